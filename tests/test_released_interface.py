@@ -1,0 +1,55 @@
+"""A program written against a release, and what it pickled, keep working."""
+
+import base64
+import json
+import pickle
+
+import pytest
+
+from support import DATA, interface
+
+RELEASES = {
+    path.stem: json.loads(path.read_bytes()) for path in sorted(DATA.glob("interface-*.json"))
+}
+pytestmark = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+
+
+def broken_calls(before, now):
+    """How a call that suited the parameters `before` could fail or change meaning `now`."""
+    positional = [name for name, kind, _ in before if kind != "KEYWORD_ONLY"]
+    if [name for name, kind, _ in now if kind != "KEYWORD_ONLY"][: len(positional)] != positional:
+        yield "the positional parameters moved"
+    current = {name: (kind, default) for name, kind, default in now}
+    for name, kind, default in before:
+        new_kind, new_default = current.pop(name, (None, None))
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD"):
+            yield f"{name} is no longer {kind}"
+        if default not in (None, new_default):
+            yield f"{name} no longer defaults to {default}"
+    yield from (f"{name} is new and required" for name, (_, d) in current.items() if d is None)
+
+
+def test_names_and_parameters(release):
+    now = interface.names()
+    assert release["names"].keys() - now.keys() == set()
+    faults = {name: list(broken_calls(old, now[name])) for name, old in release["names"].items()}
+    assert {name: found for name, found in faults.items() if found} == {}
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("part", ["flags", "json_keys"])
+def test_commands(release, part):
+    now = getattr(interface, part)()
+    lost = {name: set(items) - set(now[name]) for name, items in release[part].items()}
+    assert {name: items for name, items in lost.items() if items} == {}
+
+
+def test_pickles(release):
+    for name, stored in release["pickles"].items():
+        loaded = pickle.loads(base64.b64decode(stored["pickle"]))
+        assert type(loaded).__name__ == name
+        assert interface.plain(loaded) == stored["holds"]
+        assert interface.plain(pickle.loads(pickle.dumps(loaded))) == stored["holds"]
+        assert repr(loaded) and str(loaded)
+        for method in ("to_dict", "summary", "hf_args"):
+            assert not hasattr(loaded, method) or json.dumps(getattr(loaded, method)())
