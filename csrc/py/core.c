@@ -1,10 +1,16 @@
 /* hwcfg._core: facts and probes as plain Python values. It imports nothing and keeps no objects. */
 #include "py/core.h"
 
+#include "base/status.h"
+
 static int execute(PyObject *module) {
-    if (PyModule_AddFunctions(module, hw_py_gpu_methods) < 0)
-        return -1;
-    return PyModule_AddFunctions(module, hw_py_probe_methods);
+    PyMethodDef *tables[] = {hw_py_gpu_methods, hw_py_health_methods, hw_py_probe_methods,
+                             hw_py_topology_methods};
+    for (size_t i = 0; i < HW_COUNT(tables); i++) {
+        if (PyModule_AddFunctions(module, tables[i]) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 static PyModuleDef_Slot slots[] = {

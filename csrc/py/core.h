@@ -6,6 +6,8 @@
 
 extern PyMethodDef hw_py_fact_methods[];
 extern PyMethodDef hw_py_gpu_methods[];
+extern PyMethodDef hw_py_health_methods[];
 extern PyMethodDef hw_py_probe_methods[];
+extern PyMethodDef hw_py_topology_methods[];
 
 #endif

@@ -6,7 +6,7 @@
 
 #include "base/root.h"
 
-/* `source` is what hwcfg._sysroot.resolve returns: None for this machine, a folder as bytes, or an
+/* `source` is what hwcfg._facts.sysroot.resolve returns: None for this machine, a folder as bytes, or an
  * object with read(path) and list(path). Returns false with an exception set on failure. */
 bool hw_py_with_root(PyObject *source, void (*work)(hw_root *root, void *result), void *result);
 

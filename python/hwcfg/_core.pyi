@@ -1,6 +1,6 @@
 from typing import Any
 
-# None is this machine; otherwise what hwcfg._sysroot.resolve returns.
+# None is this machine; otherwise what hwcfg._facts.sysroot.resolve returns.
 _Root = object
 
 # Facts

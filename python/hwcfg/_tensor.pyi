@@ -4,9 +4,9 @@ from typing import Any, NoReturn, final
 import numpy as np
 from typing_extensions import disjoint_base
 
-from hwcfg._dtypes import Description
-from hwcfg._placement import DevicePlacement
-from hwcfg._sources import Source
+from hwcfg.device._dtypes import Description
+from hwcfg.device._placement import DevicePlacement
+from hwcfg.device._sources import Source
 
 @final
 class CudaTensor:

@@ -16,8 +16,9 @@ from pathlib import Path
 
 import hwcfg
 from bench.harness import Row, alternate, at_least, at_most
-from hwcfg import _core, _host, report
-from hwcfg.report._cpus import Cpus
+from hwcfg import _core, report
+from hwcfg._facts import host
+from hwcfg._measure.cpus import Cpus
 
 _LIKWID_KERNELS = {"avx512": "load_avx512", "avx2": "load_avx", "sse2": "load_sse"}
 _ROUNDS = 7
@@ -71,7 +72,7 @@ def _spin_row() -> Row:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "bare"), Path(__file__).with_name("bare_ping_pong.c")
         _output(*shlex.split(os.environ.get("CC", "cc")), "-O2", "-pthread", source, "-o", program)
-        pair = Cpus(_host.placement()).neighbours()
+        pair = Cpus(host.placement()).neighbours()
         ours, peer = alternate(
             partial(report.probe_thread_sync, _ROUND_TRIPS, mode="spin"),
             lambda: float(_output(program, *pair, _ROUND_TRIPS)),

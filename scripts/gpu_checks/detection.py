@@ -8,7 +8,8 @@ import hwcfg
 from bench._fresh import result_of, seconds
 from bench.detection import FACTS, TORCH
 from bench.harness import Row, milliseconds
-from hwcfg import _child, _gpu
+from hwcfg import _gpu
+from hwcfg._base import child
 
 TORCH_GPUS = """
     import torch
@@ -41,7 +42,7 @@ def _same(measure: str, ours: object, peer: object, name: str) -> Row:
 
 
 def _drivers_gpus(**env: str) -> list[dict[str, Any]]:
-    listing = _child.call("hwcfg._core:cuda_driver_gpus", env=env)
+    listing = child.call("hwcfg._core:cuda_driver_gpus", env=env)
     return [] if listing["code"] else list(listing["gpus"])
 
 

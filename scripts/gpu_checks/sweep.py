@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from bench.harness import Row
 from gpu_checks._transfers import download, large_array, rate, upload, weights
-from hwcfg import _cuda_runtime, _tensor
+from hwcfg import _tensor
+from hwcfg.device import _cuda_runtime
 
 DEFAULTS = {"THREADS": "2 4 8 12 16", "CHUNK_KIB": "1024 4096 16384", "DEPTH": "2 4"}
 

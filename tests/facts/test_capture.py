@@ -4,7 +4,8 @@ import socket
 import pytest
 
 import hwcfg
-from hwcfg import _capture, _host
+from hwcfg._facts import host
+from hwcfg._report import capture as _capture
 from support import DATA, sim
 from support.process import evaluate, run_hwcfg
 from support.roots import kfd, machine, write_files
@@ -52,7 +53,7 @@ def test_names_and_serial_numbers_are_left_out_and_limits_kept(tmp_path):
     assert hwcfg.cpu(sysroot=capture) == hwcfg.cpu(sysroot=root)
     assert hwcfg.cpu(sysroot=capture).quota == 1.5
     assert hwcfg.memory(sysroot=capture).limit_bytes == 1 << 30
-    assert _host.host(sysroot=capture).container == "Kubernetes"
+    assert host.host(sysroot=capture).container == "Kubernetes"
     assert [(gpu.arch, gpu.uuid) for gpu in hwcfg.gpus(sysroot=capture)] == [("gfx90a", None)]
 
 

@@ -6,7 +6,8 @@ import os
 import pytest
 
 import hwcfg
-from hwcfg import _capture, _host
+from hwcfg._facts import host as _host
+from hwcfg._report import capture as _capture
 from support.roots import machine, unpack, write_files
 
 CPUS = "sys/devices/system/cpu"

@@ -99,8 +99,8 @@ def host(monkeypatch):
     survey = types.SimpleNamespace(gpus=())
     memory = hwcfg.Memory(total_bytes=512 * GIB, usable_bytes=32 * GIB, usable_available_bytes=GIB)
     monkeypatch.setattr(_gpu, "Survey", lambda: survey)
-    monkeypatch.setattr(hwcfg, "cpu", lambda: hwcfg.Cpu(logical=128, usable=12))
-    monkeypatch.setattr(hwcfg, "memory", lambda: memory)
+    monkeypatch.setattr(hwcfg._facts, "cpu", lambda: hwcfg.Cpu(logical=128, usable=12))
+    monkeypatch.setattr(hwcfg._facts, "memory", lambda: memory)
     return survey
 
 
@@ -134,7 +134,7 @@ def test_absent_or_unreadable_hardware_asks_for_its_size(host, monkeypatch):
         hwcfg.plan(1, **JOB, device="cuda")
     with pytest.raises(ValueError, match="gpu_memory_gib"):
         hwcfg.plan(1, **JOB, gpu_count=8)
-    monkeypatch.setattr(hwcfg, "memory", hwcfg.Memory)
+    monkeypatch.setattr(hwcfg._facts, "memory", hwcfg.Memory)
     with pytest.raises(ValueError, match="ram_gib"):
         hwcfg.plan(1, **JOB)
     host.gpus = (hwcfg.Gpu(vendor="nvidia"),)

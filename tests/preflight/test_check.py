@@ -6,9 +6,11 @@ import os
 import pytest
 
 import hwcfg
-from hwcfg import _child, _cli, _host
-from hwcfg._host import Place
-from hwcfg.report import _sections
+from hwcfg import _cli
+from hwcfg._base import child
+from hwcfg._facts import host
+from hwcfg._facts.host import Place
+from hwcfg._report import sections
 from support import sim
 from support.process import run_hwcfg
 from support.roots import write_files
@@ -81,16 +83,16 @@ def warnings_on(monkeypatch, capsys):
 
     def run(*, nodes=(0, 1), shm=8 << 30, quota=None, **variables):
         places = [Place(cpu=32 * node + n, node=node) for node in nodes for n in range(32)]
-        report = _sections.live_host()
+        report = sections.live_host()
         report["cpu"]["logical_processors"] = 64
         report["limits"] |= {"usable_cpus": quota or len(places), "cpu_quota": quota}
         report["limits"]["shm_bytes"] = shm
         gpus = [{"index": 0, "vendor": "nvidia", "numa_node": 1}] * 4
         answer = {"sections": {"gpus": gpus, "gpu_problems": []}, "usable": 4, "kernels": []}
-        monkeypatch.setattr(_sections, "live_host", lambda: report)
-        monkeypatch.setattr(_host, "placement", lambda: places)
-        monkeypatch.setattr(_child, "call", lambda *args, **keywords: answer)
-        monkeypatch.setattr(hwcfg, "memory", lambda: hwcfg.Memory(total_bytes=64 << 30))
+        monkeypatch.setattr(sections, "live_host", lambda: report)
+        monkeypatch.setattr(host, "placement", lambda: places)
+        monkeypatch.setattr(child, "call", lambda *args, **keywords: answer)
+        monkeypatch.setattr(hwcfg._facts, "memory", lambda: hwcfg.Memory(total_bytes=64 << 30))
         for name in [name for name in os.environ if name.endswith("_NUM_THREADS")]:
             monkeypatch.delenv(name)
         for name, value in variables.items():

@@ -6,8 +6,10 @@ import numpy
 import pytest
 
 import hwcfg
-from hwcfg import _core, _host
-from hwcfg.report import _probes, probe_bandwidth, probe_thread_sync
+from hwcfg import _core
+from hwcfg._facts import host
+from hwcfg._measure import probes
+from hwcfg.report import probe_bandwidth, probe_thread_sync
 from support.process import evaluate
 
 PLAN = ((-1,), 2, 0, 10**11, True)
@@ -51,7 +53,7 @@ def test_round_trip_is_a_time(mode, rounds):
 
 @pytest.fixture
 def nothing_runs(monkeypatch):
-    monkeypatch.setattr(_probes, "_run", lambda *_, **__: pytest.fail("a probe was started"))
+    monkeypatch.setattr(probes, "_run", lambda *_, **__: pytest.fail("a probe was started"))
 
 
 @pytest.mark.usefixtures("nothing_runs")
@@ -91,28 +93,28 @@ class TestRefusals:
 @pytest.mark.linux
 def test_only_the_probes_own_threads_are_pinned():
     before = os.sched_getaffinity(0)
-    assert "unpinned" not in _probes.bandwidth(4096, [max(before)], 1, 0)["flags"]
-    assert "unpinned" in _probes.bandwidth(4096, [16000], 1, 0)["flags"]
+    assert "unpinned" not in probes.bandwidth(4096, [max(before)], 1, 0)["flags"]
+    assert "unpinned" in probes.bandwidth(4096, [16000], 1, 0)["flags"]
     assert os.sched_getaffinity(0) == before
 
 
 @pytest.mark.linux
 def test_threads_that_share_a_cpu_are_flagged_busy():
     crowded = [min(os.sched_getaffinity(0))] * 4
-    assert "busy" in _probes.bandwidth(4096, crowded, 2, 20_000_000)["flags"]
+    assert "busy" in probes.bandwidth(4096, crowded, 2, 20_000_000)["flags"]
 
 
 def test_throttling_during_a_probe_is_flagged(monkeypatch):
     for readings, flagged in (([5, 9], True), ([9, 9], False), ([None, None], False)):
-        monkeypatch.setattr(_host, "throttled_ns", iter(readings).__next__)
-        assert ("throttled" in _probes.bandwidth(4096, [-1], 1, 0)["flags"]) is flagged
+        monkeypatch.setattr(host, "throttled_ns", iter(readings).__next__)
+        assert ("throttled" in probes.bandwidth(4096, [-1], 1, 0)["flags"]) is flagged
 
 
 def test_spread_is_the_interquartile_range_over_the_median():
-    assert _probes.spread_of([1, 9, 10, 11, 500]) == pytest.approx(0.2)
-    assert _probes.spread_of([3]) is None
-    assert _probes.measurement(1, "ns", "", spread=0.21)["flags"] == ["noisy"]
-    assert _probes.measurement(1, "ns", "", spread=0.19)["flags"] == []
+    assert probes.spread_of([1, 9, 10, 11, 500]) == pytest.approx(0.2)
+    assert probes.spread_of([3]) is None
+    assert probes.measurement(1, "ns", "", spread=0.21)["flags"] == ["noisy"]
+    assert probes.measurement(1, "ns", "", spread=0.19)["flags"] == []
 
 
 def test_a_probe_past_its_deadline_ends():
@@ -137,14 +139,15 @@ def test_probes_run_from_several_threads():
         "probe_bandwidth(64, 10**12, threads=2)",
         "probe_thread_sync(10**12)",
         pytest.param("probe_thread_sync(10**12, mode='spin')", marks=two_cpus),
-        "_probes.latency(2**20, 64, -1, 10**12, 10**6)",
+        "probes.latency(2**20, 64, -1, 10**12, 10**6)",
     ],
 )
 def test_ctrl_c_ends_a_probe_and_its_threads(endless):
     """The signal comes from a Python thread, which can run only if the GIL was released."""
     left = evaluate(f"""
         import os, signal, threading, time
-        from hwcfg.report import _probes, probe_bandwidth, probe_thread_sync
+        from hwcfg.report import probe_bandwidth, probe_thread_sync
+        from hwcfg._measure import probes
 
         def threads():
             return len(os.listdir("/proc/self/task"))
@@ -187,6 +190,6 @@ def test_buffers_are_given_back():
 
     before = resident_bytes()
     for _ in range(3):
-        _probes.bandwidth(32 << 20, [-1, -1], 1, 0)
-        _probes.latency(32 << 20, 64, -1, 1, 0)
+        probes.bandwidth(32 << 20, [-1, -1], 1, 0)
+        probes.latency(32 << 20, 64, -1, 1, 0)
     assert resident_bytes() - before < 24 << 20

@@ -1,9 +1,9 @@
 import pytest
 
 from hwcfg import Cache, Memory
-from hwcfg._host import Place
-from hwcfg.report._buffers import Buffers
-from hwcfg.report._cpus import UNPINNED, Cpus
+from hwcfg._facts.host import Place
+from hwcfg._measure.buffers import Buffers
+from hwcfg._measure.cpus import UNPINNED, Cpus
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 PLENTY = Memory(usable_bytes=512 * GIB, usable_available_bytes=500 * GIB)

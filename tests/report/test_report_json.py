@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import hwcfg
-from hwcfg import _core, _host, report
-from hwcfg._host import Host
+from hwcfg import _core, report
+from hwcfg._facts import host
+from hwcfg._facts.host import Host
 from support import DATA, sim
 from support.process import evaluate, run_python
 
@@ -106,8 +107,10 @@ def test_windows_adds_its_keys(monkeypatch):
         hwcfg.Cache(kind="l2", size_bytes=2**20, line_bytes=64, instances=32),
         hwcfg.Cache(kind="l3", size_bytes=2**25, line_bytes=64, instances=4),
     )
-    monkeypatch.setattr(hwcfg, "cpu", lambda: hwcfg.Cpu(caches=caches, packages=2, quota=1 / 3))
-    monkeypatch.setattr(_host, "host", lambda: Host(os="Windows", system_identity="Maker Model"))
+    monkeypatch.setattr(
+        hwcfg._facts, "cpu", lambda: hwcfg.Cpu(caches=caches, packages=2, quota=1 / 3)
+    )
+    monkeypatch.setattr(host, "host", lambda: Host(os="Windows", system_identity="Maker Model"))
     cache = report.collect_cpu_topology()["cache"]
     assert (cache["l2_per_package_kb"], cache["l3_total_kb"]) == (16384, 131072)
     assert report.collect_virtualization() == {

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from hwcfg.report import _page
-from hwcfg.report._probes import measurement
+from hwcfg._cli.render import report
+from hwcfg._measure.probes import measurement
 from support import DATA
 from support.process import environment, run_python
 
@@ -30,7 +30,7 @@ def page(capsys, monkeypatch):
         for name in UNFORCED:
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("COLUMNS", str(columns))
-        _page.show(data)
+        report.show(data)
         return capsys.readouterr().out
 
     return render

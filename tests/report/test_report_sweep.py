@@ -5,10 +5,10 @@ import pytest
 
 import hwcfg
 from hwcfg import report
-from hwcfg.report import _sweep
-from hwcfg.report._buffers import Buffer
-from hwcfg.report._cache_steps import check_caches, find_steps
-from hwcfg.report._probes import measurement
+from hwcfg._measure import sweep as _sweep
+from hwcfg._measure.buffers import Buffer
+from hwcfg._measure.cache_steps import check_caches, find_steps
+from hwcfg._measure.probes import measurement
 from support import DATA
 
 KIB, MIB = 2**10, 2**20
@@ -103,7 +103,7 @@ def test_a_sweep_of_this_machine(tmp_path, capsys):
 @pytest.mark.heavy
 def test_the_plot_takes_any_machine_and_any_name(stored, tmp_path, cpus):
     pytest.importorskip("matplotlib")
-    from hwcfg.report import _plot
+    from hwcfg._cli.render import plot
 
     stored["platform"]["cpu_model"] = r"$\nonsense{$"
     stored["sweep"]["pairs"] = [
@@ -111,7 +111,7 @@ def test_the_plot_takes_any_machine_and_any_name(stored, tmp_path, cpus):
         for b in range(cpus)
         for a in range(b)
     ]
-    _plot.draw(stored, tmp_path / "sweep.svg")
+    plot.draw(stored, tmp_path / "sweep.svg")
     assert r"$\nonsense{$" in (tmp_path / "sweep.svg").read_text(encoding="utf-8")
 
 
@@ -137,7 +137,7 @@ class TestRefusedBeforeMeasuring:
         assert cause in capsys.readouterr().err
 
     def test_no_matplotlib(self, monkeypatch, capsys):
-        monkeypatch.delitem(sys.modules, "hwcfg.report._plot", raising=False)
+        monkeypatch.delitem(sys.modules, "hwcfg._cli.render.plot", raising=False)
         monkeypatch.delattr(report, "_plot", raising=False)
         monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
         assert report.main(["--plot", "a.png"]) == 2

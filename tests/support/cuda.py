@@ -11,7 +11,8 @@ from ctypes import byref, c_char_p, c_int, c_longlong, c_size_t, c_void_p
 import numpy as np
 
 import hwcfg
-from hwcfg import _cuda_runtime, device
+from hwcfg import device
+from hwcfg.device import _cuda_runtime
 
 TO_DEVICE, TO_HOST = 1, 2
 _LEDGER = ("device blocks", "device bytes", "pinned blocks", "streams", "events")

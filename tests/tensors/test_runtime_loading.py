@@ -62,7 +62,7 @@ def test_what_is_missing_is_named(settings, words):
 
 
 def test_no_runtime_names_the_extra():
-    hide = "\n    from hwcfg import _cuda_runtime; _cuda_runtime._NAMES[:] = ['absent.so']"
+    hide = "\n    from hwcfg.device import _cuda_runtime; _cuda_runtime._NAMES[:] = ['absent.so']"
     available, message = evaluate(NO_PATHFINDER + hide + COPY, env=sim.environment([sim.H100]))
     assert not available and "no usable CUDA runtime" in message and "hwcfg[cuda]" in message
 

@@ -131,12 +131,12 @@ static int execute(PyObject *module) {
     hw_py_state *state = PyModule_GetState(module);
     state->dtype_descriptions = PyDict_New();
     bool ok = state->dtype_descriptions && hw_py_import_numpy() == 0 &&
-              fetch(&state->device_error, "hwcfg._errors", "DeviceError") &&
-              fetch(&state->out_of_memory_error, "hwcfg._errors", "OutOfMemoryError") &&
-              fetch(&state->placement_of_gpu, "hwcfg._placement", "of_gpu") &&
-              fetch(&state->describe_dtype, "hwcfg._dtypes", "describe") &&
-              fetch(&state->numpy_dtype, "hwcfg._dtypes", "numpy_dtype") &&
-              fetch(&state->type_string, "hwcfg._dtypes", "type_string") &&
+              fetch(&state->device_error, "hwcfg._base.errors", "DeviceError") &&
+              fetch(&state->out_of_memory_error, "hwcfg._base.errors", "OutOfMemoryError") &&
+              fetch(&state->placement_of_gpu, "hwcfg.device._placement", "of_gpu") &&
+              fetch(&state->describe_dtype, "hwcfg.device._dtypes", "describe") &&
+              fetch(&state->numpy_dtype, "hwcfg.device._dtypes", "numpy_dtype") &&
+              fetch(&state->type_string, "hwcfg.device._dtypes", "type_string") &&
               add_type(module, &state->tensor_type, &hw_py_tensor_spec) &&
               add_type(module, &state->cache_type, &hw_py_cache_spec);
     return ok ? 0 : -1;

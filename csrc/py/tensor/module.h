@@ -9,8 +9,8 @@
 typedef struct {
     PyTypeObject *tensor_type, *cache_type;
     PyObject *device_error, *out_of_memory_error;
-    PyObject *placement_of_gpu;                           /* from hwcfg._placement */
-    PyObject *describe_dtype, *numpy_dtype, *type_string; /* from hwcfg._dtypes */
+    PyObject *placement_of_gpu;                           /* from hwcfg.device._placement */
+    PyObject *describe_dtype, *numpy_dtype, *type_string; /* from hwcfg.device._dtypes */
     PyObject *dtype_descriptions;                         /* what describe_dtype has answered */
 } hw_py_state;
 
@@ -34,7 +34,7 @@ PyObject *hw_py_raise(const hw_py_state *state, const hw_error *error);
 
 /* arrays.c, the one file that uses NumPy */
 int hw_py_import_numpy(void);
-/* Parses the tuple that hwcfg._dtypes makes. */
+/* Parses the tuple that hwcfg.device._dtypes makes. */
 bool hw_py_parse_dtype(PyObject *description, hw_dtype *dtype);
 /* `object` is a CudaTensor, an array in native byte order, or such an array paired with the
  * description of what its items really are. The source is valid while `object` lives. */

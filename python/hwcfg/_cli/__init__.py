@@ -6,8 +6,9 @@ import io
 import sys
 from collections.abc import Sequence
 
-import hwcfg
-from hwcfg._terminal import plain, write
+from hwcfg._base.errors import DeviceError
+from hwcfg._base.version import VERSION
+from hwcfg._cli.render.terminal import plain, write
 
 _COMMANDS = {
     "report": "describe and measure this machine (the default)",
@@ -23,12 +24,12 @@ _GOOD, _FINDINGS, _WRONG_USE, _INTERRUPTED = 0, 1, 2, 130
 def _parser(chosen: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hwcfg",
-        description=hwcfg.__doc__,
+        description="What hardware a training script may use, and how to use it.",
         epilog="'hwcfg COMMAND --help' lists a command's options. "
         "Exit status: 0 good, 1 findings, 2 wrong use.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"hwcfg {hwcfg.__version__}")
+    parser.add_argument("--version", action="version", version=f"hwcfg {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
@@ -73,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         write("")  # flushes what argparse printed
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except hwcfg.DeviceError as error:
+    except DeviceError as error:
         return _fail(error, _FINDINGS)
     except (OSError, ValueError) as error:
         return _fail(error, _WRONG_USE)

@@ -5,8 +5,8 @@ import json
 import sys
 from pathlib import Path
 
-from hwcfg import _capture
-from hwcfg._terminal import plain
+from hwcfg._cli.render.terminal import plain
+from hwcfg._report import capture as _capture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

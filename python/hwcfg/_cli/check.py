@@ -3,12 +3,11 @@
 import argparse
 import os
 import sys
-import threading
 
-from hwcfg import _launch
+from hwcfg._cli.render.terminal import plain, write_json
+from hwcfg._facts import launcher
 from hwcfg._preflight import exchange, job, node
 from hwcfg._preflight.finding import error
-from hwcfg._terminal import plain, write_json
 
 _MOST_SECONDS = 86400
 
@@ -33,13 +32,13 @@ def _conclude(args: argparse.Namespace, entries: list[job.Entry], silent: list[i
     if args.json:
         write_json(result)
     else:
-        from hwcfg._preflight import pages
+        from hwcfg._cli.render import preflight
 
-        pages.show_check(result)
+        preflight.show_check(result)
     return 0 if result["ok"] else 1
 
 
-def _take_part(args: argparse.Namespace, place: _launch.Place, ranks: exchange.Exchange) -> int:
+def _take_part(args: argparse.Namespace, place: launcher.Place, ranks: exchange.Exchange) -> int:
     own = node.examine(place, args.expect_gpus)
     entries = {place.rank: own}
     try:
@@ -70,9 +69,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--expect-gpus must be 0 or more, not {args.expect_gpus}")
     if not 0 < args.timeout <= _MOST_SECONDS:
         raise ValueError(f"--timeout must be above 0 and up to {_MOST_SECONDS}, not {args.timeout}")
-    place = _launch.place()
-    if not args.json:  # Rich loads while the child asks about the GPUs
-        threading.Thread(target=__import__, args=["rich.console"]).start()
+    place = launcher.place()
     if not exchange.is_possible(place):
         own = node.examine(place, args.expect_gpus)
         if args.bench and place.local_rank == 0:

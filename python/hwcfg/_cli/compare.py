@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hwcfg._base.user_files import read_json_object
+from hwcfg._cli.render.terminal import write_json
 from hwcfg._preflight.comparison import Node, compare
-from hwcfg._terminal import write_json
-from hwcfg._user_files import read_json_object
-from hwcfg.report._collect import SCHEMA_VERSION
+from hwcfg._report.collect import SCHEMA_VERSION
 
 _LIMIT_MIB = 16
 _RESULT_VERSION = 1
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         write_json({"schema_version": _RESULT_VERSION, "ok": ok, **found})
     else:
-        from hwcfg._preflight import pages
+        from hwcfg._cli.render import preflight
 
-        pages.show_comparison(found)
+        preflight.show_comparison(found)
     return 0 if ok else 1

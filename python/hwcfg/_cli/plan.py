@@ -5,10 +5,10 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-import hwcfg
-from hwcfg._planning.checks import ATTENTION_IMPLEMENTATIONS, DEVICES, PRECISIONS
-from hwcfg._planning.machine import GIB
-from hwcfg._terminal import bar, console, plain, write, write_json
+from hwcfg._cli.render.terminal import bar, console, plain, write, write_json
+from hwcfg._training import planning
+from hwcfg._training.planning.checks import ATTENTION_IMPLEMENTATIONS, DEVICES, PRECISIONS
+from hwcfg._training.planning.machine import GIB
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -72,7 +72,7 @@ def _model(text: str) -> str | float:
 def run(args: argparse.Namespace) -> int:
     keywords = {k: v for k, v in vars(args).items() if k not in ("model", "json", "run")}
     try:
-        plan = hwcfg.plan(_model(args.model), **keywords)
+        plan = planning.plan(_model(args.model), **keywords)
     except ValueError as error:
         raise ValueError(_with_flags(str(error))) from None
     if args.json:
@@ -91,7 +91,7 @@ def _with_flags(message: str) -> str:
     return re.sub(keyword, lambda match: f"--{match[0].replace('_', '-')}", message)
 
 
-def _lay_out(page: "Console", plan: hwcfg.Plan) -> None:
+def _lay_out(page: "Console", plan: planning.Plan) -> None:
     from rich.table import Table
     from rich.text import Text
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hwcfg._terminal import bar, write_json
-from hwcfg.report import _collect, _sweep
-from hwcfg.report._probes import Progress, silent
+from hwcfg._cli.render.terminal import bar, write_json
+from hwcfg._measure import sweep
+from hwcfg._measure.probes import Progress, silent
+from hwcfg._report import collect
 
 _PROGRESS_WIDTH = 56
 
@@ -53,7 +54,7 @@ def _progress() -> Iterator[Progress]:
 
 def _plotter(path: Path) -> Callable[[dict[str, Any]], None]:
     try:
-        from hwcfg.report import _plot
+        from hwcfg._cli.render import plot as _plot
     except ImportError as error:
         raise ValueError(f"--plot needs matplotlib ({error}): pip install 'hwcfg[plot]'") from None
     _plot.check_destination(path)
@@ -64,9 +65,9 @@ def _print(data: dict[str, Any], *, as_json: bool) -> None:
     if as_json:
         write_json(data)
     else:
-        from hwcfg.report import _page
+        from hwcfg._cli.render import report
 
-        _page.show(data)
+        report.show(data)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -79,12 +80,12 @@ def run(args: argparse.Namespace) -> int:
         )
     plot = None if args.plot is None else _plotter(Path(args.plot))
     if replaying:
-        data = _collect.replay(sysroot=args.sysroot, cpuid_dump=args.cpuid_dump)
+        data = collect.replay(sysroot=args.sysroot, cpuid_dump=args.cpuid_dump)
     else:
         with _progress() as progress:
-            data = _collect.live(fast=args.fast, skip_bench=args.skip_bench, progress=progress)
+            data = collect.live(fast=args.fast, skip_bench=args.skip_bench, progress=progress)
             if sweeping:
-                data["sweep"] = _sweep.run(data, fast=args.fast, progress=progress)
+                data["sweep"] = sweep.run(data, fast=args.fast, progress=progress)
     _print(data, as_json=args.json)
     if plot:
         plot(data)

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from hwcfg import specs
-from hwcfg._terminal import plain, write
+from hwcfg._cli.render.terminal import plain, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 
 from hwcfg import _core
-from hwcfg._prelude import Record, no_fork
+from hwcfg._base import Record, no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,18 +36,18 @@ class Gpu(Record):
 
     index: int
     vendor: str
-    name: str | None
-    uuid: str | None
-    pci_bus_id: str | None
-    numa_node: int | None
-    total_bytes: int | None
-    free_bytes: int | None
-    compute_capability: tuple[int, int] | None
-    arch: str | None
-    bf16: bool | None
-    tf32: bool | None
-    fp8: bool | None
-    unified_memory: bool | None
+    name: str | None = None
+    uuid: str | None = None
+    pci_bus_id: str | None = None
+    numa_node: int | None = None
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    compute_capability: tuple[int, int] | None = None
+    arch: str | None = None
+    bf16: bool | None = None
+    tf32: bool | None = None
+    fp8: bool | None = None
+    unified_memory: bool | None = None
     mig: bool
 
 
@@ -124,7 +124,7 @@ def gpus(*, sysroot: str | os.PathLike[str] | None = None) -> tuple[Gpu, ...]:
     if sysroot is None:
         return Survey().gpus
     with no_fork:
-        from hwcfg._sysroot import resolve
+        from hwcfg._facts.sysroot import resolve
 
     return replay(resolve(sysroot))
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-import hwcfg
+from hwcfg import _facts
 
 # Darwin 23 is macOS 14. The kernel's number is used because macOS tells old programs it is 10.16.
 _FIRST_DARWIN_WITH_BF16 = 23
@@ -14,10 +14,10 @@ def visible() -> list[dict[str, Any]]:
     system = os.uname()
     if system.machine != "arm64":
         return []
-    memory = hwcfg.memory()
+    memory = _facts.memory()
     return [
         {
-            "name": hwcfg.cpu().name,
+            "name": _facts.cpu().name,
             "total_bytes": memory.total_bytes,
             "free_bytes": memory.available_bytes,
             "bf16": int(system.release.partition(".")[0]) >= _FIRST_DARWIN_WITH_BF16,

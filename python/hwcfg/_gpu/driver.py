@@ -4,7 +4,7 @@ import os
 import threading
 from typing import Any
 
-from hwcfg import _child
+from hwcfg._base import child
 from hwcfg._gpu import NO_LIBRARY
 
 _answers: dict[object, dict[str, Any]] = {}
@@ -25,7 +25,7 @@ def ask(nvml: dict[str, Any]) -> dict[str, Any]:
     settings = sorted(
         setting
         for setting in os.environ.copy().items()
-        if setting[0].startswith(("CUDA_", "LD_", _child.TIMEOUT_VARIABLE))
+        if setting[0].startswith(("CUDA_", "LD_", child.TIMEOUT_VARIABLE))
     )
     # A new MIG layout or a lost card changes the answer too.
     key = (*settings, *((entry["uuid"], entry["error"]) for entry in nvml["gpus"]))
@@ -37,8 +37,8 @@ def ask(nvml: dict[str, Any]) -> dict[str, Any]:
 
 def _fetch() -> dict[str, Any]:
     try:
-        listing: dict[str, Any] = _child.call("hwcfg._core:cuda_driver_gpus", site=False)
-    except _child.ChildError as error:
+        listing: dict[str, Any] = child.call("hwcfg._core:cuda_driver_gpus", site=False)
+    except child.ChildError as error:
         return {"code": 0, "gpus": [], "failure": str(error)}
     if listing["code"] == NO_LIBRARY:
         return {**listing, "failure": "could not load the driver's library"}

@@ -2,8 +2,7 @@
 
 import os
 
-import hwcfg
-from hwcfg import _core
+from hwcfg import _core, _facts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,7 +106,7 @@ def _joined(entry: "Entry", known: "list[Entry]") -> "Entry":
 def with_host_memory(entry: "Entry") -> "Entry":
     # None with no total means that NVML has no memory to report and the driver did not say why.
     if entry["unified_memory"] or (entry["unified_memory"] is None and not entry["total_bytes"]):
-        host = hwcfg.memory()
+        host = _facts.memory()
         sizes = {"total_bytes": host.total_bytes, "free_bytes": host.available_bytes}
         return {**entry, **sizes, "unified_memory": True}
     return entry

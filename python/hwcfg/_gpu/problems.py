@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from hwcfg import _core
-from hwcfg._arguments import whole_number
-from hwcfg._errors import DeviceError
+from hwcfg._base.arguments import whole_number
+from hwcfg._base.errors import DeviceError
 from hwcfg._gpu import NO_LIBRARY, Gpu, Survey, amd, drivable, nvidia, torch_build
 
 _NVML_GPU_LOST = 15

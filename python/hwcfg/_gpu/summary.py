@@ -1,7 +1,7 @@
 """The GPUs as JSON. `hwcfg check` runs this in a child, so it imports little."""
 
+from hwcfg._base import no_fork
 from hwcfg._gpu import Gpu, Survey, drivable, kernels, problems
-from hwcfg._prelude import no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

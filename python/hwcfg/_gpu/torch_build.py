@@ -2,9 +2,9 @@
 
 import os
 
+from hwcfg._base import Record
 from hwcfg._gpu import Gpu, Survey
 from hwcfg._gpu.packages import constants, find, version_numbers
-from hwcfg._prelude import Record
 
 _WHEELS = "https://pytorch.org/get-started/locally/"
 # By CUDA's major version: the oldest driver that runs it, and the oldest card it compiles for.

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hwcfg._launch import Place
+from hwcfg._facts.launcher import Place
 
 _POLL_SECONDS = 0.05
 _PARTING_SECONDS = 5.0

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from hwcfg._base.units import cpu_list, figure, some_of
 from hwcfg._preflight.comparison import Node, compare
 from hwcfg._preflight.finding import Finding, error, warning
 from hwcfg._preflight.stragglers import LABELS
 from hwcfg._preflight.traits import TRAITS, traits_of
-from hwcfg._units import cpu_list, figure, some_of
 
 Entry = dict[str, Any]
 SCHEMA_VERSION = 1

@@ -5,13 +5,15 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-import hwcfg
-from hwcfg import _child, _host
-from hwcfg._launch import Place
+from hwcfg import _facts
+from hwcfg._base import child
+from hwcfg._base.units import binary_size, counted, cpu_list
+from hwcfg._facts import host
+from hwcfg._facts.launcher import Place
+from hwcfg._measure import suite
+from hwcfg._measure.probes import silent
 from hwcfg._preflight.finding import Finding, error, warning
-from hwcfg._units import binary_size, counted, cpu_list
-from hwcfg.report import _sections, _suite
-from hwcfg.report._probes import silent
+from hwcfg._report import sections
 
 Report = dict[str, Any]
 
@@ -24,13 +26,13 @@ _MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 def examine(place: Place, expect_gpus: int) -> dict[str, Any]:
     """This rank's entry: who it is, its facts in the report's form, and its findings."""
-    report = _sections.live_host()
-    seconds = _child.deadline()
+    report = sections.live_host()
+    seconds = child.deadline()
     try:
         # The child may start one of its own, and must live to end it.
-        inner = {_child.TIMEOUT_VARIABLE: f"{0.75 * seconds:g}"}
-        answer = _child.call("hwcfg._gpu.summary:for_check", env=inner)
-    except _child.ChildError as failure:
+        inner = {child.TIMEOUT_VARIABLE: f"{0.75 * seconds:g}"}
+        answer = child.call("hwcfg._gpu.summary:for_check", env=inner)
+    except child.ChildError as failure:
         findings = [
             error(
                 "gpu-driver-unresponsive",
@@ -55,7 +57,7 @@ def examine(place: Place, expect_gpus: int) -> dict[str, Any]:
 
 def measure(entry: dict[str, Any]) -> None:
     """Adds the probes to the entry's report, and what went wrong with them to its findings."""
-    entry["report"] |= _suite.run(entry["report"], fast=False, progress=silent)
+    entry["report"] |= suite.run(entry["report"], fast=False, progress=silent)
     probes = entry["report"]["probes"]
     failures = {p["error"] for key, p in probes.items() if key.startswith("gpu") and p["error"]}
     for failure in sorted(failures):
@@ -106,7 +108,7 @@ def _gpu_findings(
 
 
 def _numa(report: Report, gpu: dict[str, Any]) -> Iterator[Finding]:
-    places, home = _host.placement(), gpu["numa_node"]
+    places, home = host.placement(), gpu["numa_node"]
     nodes = {place.node for place in places}
     pinned = len(places) < (report["cpu"]["logical_processors"] or 0)
     if pinned and home is not None and not nodes & {home, None}:
@@ -119,7 +121,7 @@ def _numa(report: Report, gpu: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _shared_memory(report: Report) -> Iterator[Finding]:
-    size, total = report["limits"]["shm_bytes"], hwcfg.memory().total_bytes
+    size, total = report["limits"]["shm_bytes"], _facts.memory().total_bytes
     if size is not None and size < min(_ENOUGH_SHM, (total or 4 * _ENOUGH_SHM) // 4):
         yield warning(
             "small-shm",

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from hwcfg.report._gpu_copies import DIRECTIONS
-from hwcfg.report._lookup import number_at, value_at
+from hwcfg._base.lookup import number_at, value_at
+from hwcfg._measure.gpu_copies import DIRECTIONS
 
 _LEAST_SHORTFALL = 0.25
 _DEVIATIONS = 4

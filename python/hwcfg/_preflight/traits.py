@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from hwcfg._units import binary_size, decimal_size
-from hwcfg.report._lookup import number_at, value_at
-from hwcfg.report._sections import ISA_KEYS
+from hwcfg._base.lookup import number_at, value_at
+from hwcfg._base.units import binary_size, decimal_size
+from hwcfg._report.sections import ISA_KEYS
 
 Report = dict[str, Any]
 NONE = "none"

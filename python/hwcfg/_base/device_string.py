@@ -1,0 +1,37 @@
+"""The grammar of torch.device, without torch."""
+
+from hwcfg._base.errors import DeviceError
+
+_TYPES = (
+    *("cpu", "cuda", "ipu", "xpu", "mkldnn", "opengl", "opencl", "ideep", "hip", "ve", "fpga"),
+    *("maia", "xla", "lazy", "vulkan", "mps", "meta", "hpu", "mtia", "privateuseone"),
+)
+# torch keeps the index in a signed byte, and a larger one silently wraps around.
+_MAX_INDEX = 127
+
+
+def text_of(device: object) -> str:
+    """The text of a string or a torch.device, unchecked."""
+    kind = type(device)
+    if not isinstance(device, str) and (kind.__module__, kind.__name__) != ("torch", "device"):
+        raise TypeError(f"device must be a string or a torch.device, not {kind.__name__}")
+    return device if isinstance(device, str) else str(device)
+
+
+def parse(device: object) -> tuple[str, int | None]:
+    """The type and index of "cuda:1" or a torch.device. The device need not exist."""
+    text = text_of(device)
+    kind, colon, digits = text.partition(":")
+    if kind not in _TYPES:
+        raise DeviceError(
+            f"invalid device {text!r}: expected a type such as 'cpu', 'cuda' or 'mps', in lower "
+            "case, and optionally an index, as in 'cuda:0'"
+        )
+    if not colon:
+        return kind, None
+    if digits not in map(str, range(_MAX_INDEX + 1)):
+        raise DeviceError(
+            f"invalid device {text!r}: the index must be from 0 to {_MAX_INDEX}, "
+            "with no sign, space or leading zero"
+        )
+    return kind, int(digits)

@@ -1,0 +1,1 @@
+"""Pages and plots. Only these modules use Rich and matplotlib."""

@@ -1,0 +1,142 @@
+"""The report laid out for a person: the facts, the measurements, then what they mean."""
+
+import itertools
+from typing import Any
+
+from hwcfg._base.units import binary_size, counted, cpu_list, decimal_size
+from hwcfg._base.version import VERSION
+from hwcfg._cli.render import charts
+from hwcfg._cli.render.sheet import Sheet
+
+Report = dict[str, Any]
+
+# Those that decide which numeric kernels run; --json has all.
+_NOTABLE_FEATURES = (
+    *("sse4_2", "avx", "avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16"),
+    *("avx512_fp16", "amx_int8", "amx_bf16", "amx_fp16"),
+    *("neon", "asimd", "asimdhp", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme", "sme2"),
+)
+_TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def _title(sheet: Sheet, data: Report) -> None:
+    platform = data["platform"]
+    parts = (
+        " ".join(filter(None, (platform["os"], platform["os_release"]))),
+        platform["machine"],
+        platform["python"] and f"Python {platform['python']}",
+        data.get("replay") and "replayed",
+    )
+    sheet.hanging(f"hwcfg {VERSION}  ", " · ".join(filter(None, parts)), "dim", "bold")
+
+
+def _caches(cpu: Report) -> list[str]:
+    parts = []
+    for kind, caches in itertools.groupby(cpu["caches"], lambda cache: cache["kind"]):
+        sizes = [
+            (f"{c['instances']} {_TIMES} " if (c["instances"] or 1) > 1 else "")
+            + binary_size(c["size_bytes"])
+            for c in caches
+        ]
+        if kind != "l1i":
+            parts.append(f"{kind.capitalize()} {' + '.join(sizes)}")
+    return parts
+
+
+def _cores(cpu: Report) -> list[str | None]:
+    physical, performance = cpu["physical_cores"], cpu["performance_cores"]
+    cores = physical and counted(physical, "core")
+    if physical and performance and performance != physical:
+        cores += f" ({performance} performance + {physical - performance} efficiency)"
+    others = {"logical_processors": "thread", "packages": "socket", "numa_nodes": "NUMA node"}
+    return [cores, *(cpu[key] and counted(cpu[key], noun) for key, noun in others.items())]
+
+
+def _machine(sheet: Sheet, data: Report) -> None:
+    cpu, memory = data["cpu"], data["memory"]
+    features = data["isa"]["features"]
+    sheet.heading("This machine")
+    sheet.field(
+        "CPU",
+        cpu["name"] or cpu["vendor"],
+        cpu["family"]
+        and cpu["model"] is not None
+        and f"family {cpu['family']} model {cpu['model']}",
+        cpu["max_clock_mhz"] and f"up to {cpu['max_clock_mhz'] / 1000:.2f} GHz",
+    )
+    sheet.field("Cores", *_cores(cpu))
+    sheet.field("Caches", *_caches(cpu))
+    notable = " ".join(name for name in _NOTABLE_FEATURES if name in (features or ()))
+    sheet.field("Vectors", notable or (features and "none of note"))
+    sheet.field(
+        "Memory",
+        memory["total_gb"] and decimal_size(memory["total_gb"] * 1e9),
+        memory["available_gb"] and f"{decimal_size(memory['available_gb'] * 1e9)} available",
+    )
+    if detected := data["virtualization"]["detected"]:
+        sheet.field("Runs in", detected)
+    if engine := data["cism"]:
+        details = (f"{key} {engine[key]}" for key in ("kernel", "threads") if key in engine)
+        sheet.field("cism", engine["version"], engine["native_smoke_test"], *details)
+
+
+def _gpu_parts(gpu: Report) -> list[Any]:
+    memory = gpu["total_bytes"] and decimal_size(gpu["total_bytes"])
+    return [
+        gpu["name"] or gpu["vendor"],
+        gpu["mig"] and "MIG slice",
+        memory and memory + " shared" * bool(gpu["unified_memory"]),
+        gpu["arch"],
+        " ".join(name for name in ("bf16", "tf32", "fp8") if gpu[name]),
+        gpu["driver_version"] and f"driver {gpu['driver_version']}",
+    ]
+
+
+def _gpus(sheet: Sheet, data: Report) -> None:
+    for parts, group in itertools.groupby(data["gpus"], _gpu_parts):
+        indices = [gpu["index"] for gpu in group]
+        if len(indices) > 1:
+            parts = [f"{len(indices)} {_TIMES} {parts[0]}", *parts[1:]]
+        sheet.field(f"GPU {cpu_list(indices)}", *parts)
+    if not data["gpus"] and not data.get("replay"):
+        sheet.field("GPUs", "none usable" if data["gpu_problems"] else "none")
+    for problem in data["gpu_problems"]:
+        sheet.field("Problem", problem, style="red")
+
+
+def _process(sheet: Sheet, data: Report) -> None:
+    limits, logical = data["limits"], data["cpu"]["logical_processors"]
+    usable, affinity, quota = limits["usable_cpus"], limits["affinity"], limits["cpu_quota"]
+    if not (affinity or limits["usable_memory_bytes"] or data["gpus"] or data["gpu_problems"]):
+        return
+    sheet.heading("This process may use")
+    sheet.field(
+        "CPUs",
+        usable and (f"{usable} of {logical}" if logical else usable),
+        affinity and f"affinity {cpu_list(affinity)}",
+        f"quota {round(quota, 2):g}" if quota else "no quota",
+        style="yellow" if usable and logical and usable < logical else "",
+    )
+    memory, left = limits["usable_memory_bytes"], limits["usable_available_bytes"]
+    limited = limits["memory_limit_bytes"] is not None
+    sheet.field(
+        "Memory",
+        memory and f"{decimal_size(memory)} ({'its limit' if limited else 'no limit'})",
+        limited and left is not None and f"{decimal_size(left)} left",
+        limits["shm_bytes"] and f"/dev/shm {decimal_size(limits['shm_bytes'])}",
+        style="yellow" if limited else "",
+    )
+    _gpus(sheet, data)
+
+
+def show(data: Report) -> None:
+    sheet = Sheet()
+    _title(sheet, data)
+    _machine(sheet, data)
+    _process(sheet, data)
+    charts.draw(sheet, data)
+    if data["interpretation"]:
+        sheet.heading("What it means")
+        for sentence in data["interpretation"]:
+            sheet.bullet(sentence)
+    sheet.show()

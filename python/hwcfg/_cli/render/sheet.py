@@ -1,0 +1,62 @@
+"""Lines of styled text that wrap to the terminal and carry no trailing blanks when pasted."""
+
+import re
+import textwrap
+
+from rich.text import Text
+
+from hwcfg._cli.render.terminal import console, plain, write
+
+_NARROWEST, _WIDEST = 40, 88
+_LABEL_WIDTH = 12
+_ASCII = str.maketrans({"µ": "u", "·": "|", "•": "-", "\N{MULTIPLICATION SIGN}": "x", "±": "~"})
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[KMG]i?B|microseconds)")
+Piece = str | tuple[str, str]
+
+
+class Sheet:
+    def __init__(self) -> None:
+        self._console = console()
+        self.width = max(min(self._console.width, _WIDEST), _NARROWEST)
+        self._lines: list[Text] = []
+
+    def line(self, *pieces: Piece) -> None:
+        """Each piece is text, or text and its style."""
+        text = Text()
+        for piece in pieces:
+            content, style = (piece, "") if isinstance(piece, str) else piece
+            if not self._console.encoding.startswith("utf"):
+                content = content.translate(_ASCII)
+            text.append(plain(content), style)
+        text.rstrip()
+        self._lines.append(text)
+
+    def heading(self, title: str, columns: str = "") -> None:
+        self.line()
+        self.line((title, "bold cyan"), (columns, "dim"))
+
+    def hanging(self, lead: str, body: str, style: str = "", lead_style: str = "dim") -> None:
+        """A no-break space in `body` keeps its neighbours on one line."""
+        rows = textwrap.wrap(plain(body), self.width - len(lead), break_on_hyphens=False)
+        for number, row in enumerate(rows):
+            self.line(
+                (" " * len(lead) if number else lead, lead_style), (row.replace("\xa0", " "), style)
+            )
+
+    def field(self, label: str, *parts: object, style: str = "") -> None:
+        """Parts that are None, False or empty are left out."""
+        shown = [str(part) for part in parts if part]
+        room = self.width - _LABEL_WIDTH - 1
+        kept_whole = (p.replace(" ", "\xa0") if len(p) <= room else p for p in shown)
+        lead = f"  {label} ".ljust(_LABEL_WIDTH)
+        self.hanging(lead, ", ".join(kept_whole) or "unknown", style)
+
+    def bullet(self, sentence: str, style: str = "") -> None:
+        self.hanging("  • ", _BEFORE_UNIT.sub("\xa0", sentence), style)
+
+    def show(self) -> None:
+        page = Text("\n").join(self._lines)
+        if self._console.is_terminal:
+            self._console.print(page, soft_wrap=True)
+        else:
+            write(f"{page.plain}\n")

@@ -1,0 +1,60 @@
+"""Facts that only the report and the preflight check use."""
+
+import os
+import sys
+
+from hwcfg import _core
+from hwcfg._base import Record
+from hwcfg._facts import cpu, sources
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hwcfg._base.user_files import StrPath
+
+
+class Host(Record):
+    os: str | None
+    os_release: str | None
+    machine: str | None
+    max_clock_mhz: int | None
+    hypervisor: str | None
+    container: str | None
+    system_identity: str | None
+
+
+class Place(Record):
+    """One CPU. A core or package goes by the number of one of its CPUs."""
+
+    cpu: int
+    core: int | None
+    package: int | None
+    node: int | None
+    efficiency: bool
+
+
+def _live_system() -> tuple[str, str | None]:
+    """The names that the platform module gives, which on Windows it would ask of WMI."""
+    if sys.platform == "win32":
+        return "Windows", {"x86_64": "AMD64", "aarch64": "ARM64"}.get(cpu().arch or "")
+    names = os.uname()
+    return names.sysname, names.machine
+
+
+def host(sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None) -> Host:
+    root, dump = sources(sysroot, cpuid_dump)
+    system: str | None
+    if root is None:
+        system, machine = _live_system()
+    else:
+        system, machine = None if sysroot is None else "Linux", _core.cpu(root, dump)["arch"]
+    return Host(os=system, machine=machine, **_core.host(root, dump))
+
+
+def placement() -> list[Place]:
+    """Where each CPU that this process may run on lies."""
+    return [Place(**place) for place in _core.placement(None, None)]
+
+
+def throttled_ns() -> int | None:
+    """How long CPU quotas have held this process's control groups back so far."""
+    return _core.throttled_ns(None) if sys.platform == "linux" else None

@@ -1,0 +1,96 @@
+"""Turns the `sysroot` and `cpuid_dump` arguments into what the C code reads from."""
+
+import os
+
+from hwcfg import _core
+from hwcfg._base.user_files import StrPath, read_bytes, read_json_object
+
+CAPTURE_FORMAT = "hwcfg-capture"
+CAPTURE_VERSION = 1
+GPU_FACTS = {
+    **dict.fromkeys(("name", "pci_bus_id", "arch"), str),
+    **dict.fromkeys(("numa_node", "total_bytes", "free_bytes"), int),
+    **dict.fromkeys(("bf16", "tf32", "fp8", "unified_memory", "mig"), bool),
+    "compute_capability": list,
+}
+_LIMIT_MIB = 64
+
+
+class StoredFiles:
+    """A root held in memory. Paths are only ever keys, so none can reach the file system."""
+
+    def __init__(self, files: dict[str, str], folders: dict[str, list[str]]) -> None:
+        self._files = {path.encode(): text.encode() for path, text in files.items()}
+        self._folders = {
+            path.encode(): [name.encode() for name in names] for path, names in folders.items()
+        }
+        self.nvidia_gpus: list[dict[str, object]] = []
+
+    def read(self, path: bytes) -> bytes | None:
+        return self._files.get(path)
+
+    def list(self, path: bytes) -> list[bytes] | None:
+        return self._folders.get(path)
+
+
+NOTHING = StoredFiles({}, {})
+
+
+def _path(name: str, value: StrPath) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str):
+        raise TypeError(f"{name} must be a str or os.PathLike, not {type(value).__name__}")
+    if not os.path.exists(path):
+        raise ValueError(f"{name} {path!r} does not exist")
+    return path
+
+
+def _gpu_fact(gpu: dict[str, object], name: str) -> object:
+    value = gpu.get(name)
+    numbers = value if isinstance(value, list) else [value] if type(value) is int else []
+    in_range = all(type(number) is int and 0 <= number < 2**63 for number in numbers)
+    if value is not None and not (type(value) is GPU_FACTS[name] and in_range):
+        raise ValueError(f'a GPU\'s "{name}" is malformed')
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _load_capture(path: str) -> StoredFiles:
+    capture = read_json_object(path, limit_mib=_LIMIT_MIB)
+    if capture.get("format") != CAPTURE_FORMAT:
+        raise ValueError(f'its "format" is not "{CAPTURE_FORMAT}"')
+    if capture.get("version") != CAPTURE_VERSION:
+        raise ValueError(f"its version is {capture.get('version')!r}; a newer hwcfg may read it")
+    try:
+        stored = StoredFiles(capture["files"], capture["folders"])
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError('its "files" must hold texts, and its "folders" lists of names') from None
+    gpus = capture.get("nvidia_gpus", [])
+    if not isinstance(gpus, list) or not all(isinstance(gpu, dict) for gpu in gpus):
+        raise ValueError('its "nvidia_gpus" must be a list of objects')
+    stored.nvidia_gpus = [{name: _gpu_fact(gpu, name) for name in GPU_FACTS} for gpu in gpus]
+    return stored
+
+
+def resolve(sysroot: StrPath) -> bytes | StoredFiles:
+    path = _path("sysroot", sysroot)
+    if os.path.isdir(path):
+        if not any(os.path.isdir(os.path.join(path, top)) for top in ("proc", "sys")):
+            raise ValueError(f"sysroot {path!r} holds neither proc/ nor sys/")
+        return os.fsencode(path)
+    try:
+        return _load_capture(path)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"sysroot {path!r} is neither a folder nor a file from 'hwcfg capture' "
+            f"(unpack an archive first): {error}"
+        ) from None
+
+
+def read_cpuid_dump(cpuid_dump: StrPath) -> bytes:
+    path = _path("cpuid_dump", cpuid_dump)
+    try:
+        contents = read_bytes(path, limit_mib=_LIMIT_MIB).replace(b"\r", b"\n")
+        _core.check_cpuid_dump(contents)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cpuid_dump {path!r} cannot be used: {error}") from None
+    return contents

@@ -1,0 +1,1 @@
+"""Probes of the memory, the threads and the GPU copies."""

@@ -1,0 +1,68 @@
+"""The long measurement: across buffer sizes, thread counts and pairs of cores."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hwcfg._base.units import binary_size, counted
+from hwcfg._measure.buffers import Buffer
+from hwcfg._measure.cache_steps import check_caches
+from hwcfg._measure.probes import Measurement, Progress
+from hwcfg._measure.suite import Bench
+
+_SMALLEST_BYTES = 4096
+_MOST_PAIRED_CPUS = 16
+
+
+def buffer_sizes(largest: Buffer) -> list[Buffer]:
+    """4 KiB, 6 KiB, 8 KiB, 12 KiB and so on, which most caches' own sizes are among."""
+    powers = (_SMALLEST_BYTES << shift for shift in range(largest.size.bit_length()))
+    sizes = (size for power in powers for size in (power, power * 3 // 2))
+    return [*(Buffer(size) for size in sizes if size * 1.2 < largest.size), largest]
+
+
+def thread_counts(usable: int) -> list[int]:
+    steps = {round(2 ** (half / 2)) for half in range(int(2 * math.log2(usable)) + 1)}
+    return sorted(steps | {usable})
+
+
+def _better(results: Sequence[Measurement], sign: int) -> Measurement:
+    return max(results, key=lambda r: -math.inf if r["error"] else sign * r["value"])
+
+
+def run(report: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, Any]:
+    """The `sweep` section, for the machine that `report` describes."""
+    quick, careful = Bench(fast=True), Bench(fast=fast)
+    buffers, counts = buffer_sizes(careful.buffers.ram()), thread_counts(careful.usable)
+    cpus = careful.cpus.sample(_MOST_PAIRED_CPUS) if careful.usable > 1 else []
+    pairs = [list(pair) for pair in itertools.combinations(cpus, 2)]
+    # Short passes, seconds apart: a disturbance rarely hits the same size in each.
+    passes = 1 if fast else 3
+    total, done = passes * len(buffers) + len(counts) + len(pairs), itertools.count()
+
+    rates: list[list[Measurement]] = [[] for _ in buffers]
+    latencies: list[list[Measurement]] = [[] for _ in buffers]
+    for _ in range(passes):
+        for index, buffer in enumerate(buffers):
+            progress(f"a buffer of {binary_size(buffer.size)}", next(done) / total)
+            rates[index].append(quick.bandwidth(buffer))
+            latencies[index].append(quick.latency(buffer))
+    sizes = [
+        {"buffer_bytes": buffer.size, "bandwidth": _better(rate, 1), "latency": _better(delay, -1)}
+        for buffer, rate, delay in zip(buffers, rates, latencies, strict=True)
+    ]
+
+    threads = []
+    for count in counts:
+        progress(f"RAM bandwidth on {counted(count, 'thread')}", next(done) / total)
+        result = careful.bandwidth(careful.buffers.ram(count), count)
+        threads.append({"threads": count, "bandwidth": result})
+
+    trips = []
+    for pair in pairs:
+        progress(f"CPUs {pair[0]} and {pair[1]}", next(done) / total)
+        trips.append({"cpus": pair, "round_trip": quick.round_trip(pair, spin=True)})
+
+    caches = check_caches(sizes, report)
+    return {"sizes": sizes, "threads": threads, "pairs": trips, "caches": caches}

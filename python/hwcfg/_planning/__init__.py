@@ -1,7 +1,0 @@
-"""Training settings that fit a model and a machine. Pure policy: no torch and no network."""
-
-from hwcfg._planning.estimate import MemoryEstimate, estimate_memory
-from hwcfg._planning.planner import plan
-from hwcfg._planning.result import Plan
-
-__all__ = ["MemoryEstimate", "Plan", "estimate_memory", "plan"]

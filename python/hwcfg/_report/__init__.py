@@ -1,0 +1,1 @@
+"""The report's sections, its verdict, and captures."""

@@ -1,0 +1,143 @@
+"""Records the files that detection reads, less what would identify the machine or its user."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from hwcfg import _core, _facts, _gpu
+from hwcfg._base.version import VERSION
+from hwcfg._facts.sysroot import CAPTURE_FORMAT, CAPTURE_VERSION, GPU_FACTS
+
+_MOUNT_TABLES = ("proc/self/mountinfo", "proc/self/mounts", "proc/mounts")
+_PUBLIC_MOUNT_POINT = re.compile(r"/sys/fs/cgroup(/[a-z0-9_,]+)?|/dev/(shm|cpuset)")
+_KEPT_GROUP_NAMES = ("", "..", "docker")
+# The words by which csrc/decode/virtualization.c knows a container.
+_CONTAINER_MARK = re.compile(r"kubepods|libpod-|^docker-|^lxc")
+_SERIAL_LINE = re.compile(r"^(serial|ppin|unique_id|hive_id)\b.*\n?", re.IGNORECASE | re.MULTILINE)
+_S390_SERIAL = re.compile(r"(?<=identification = )\w+")
+_NUMBERED_ENTRY = re.compile(rb"[a-z]*\d+")
+
+
+class _Aliases:
+    """Control groups are named after pods, jobs, users and hosts, so each name is replaced."""
+
+    def __init__(self) -> None:
+        self._aliases: dict[str, str] = {}
+
+    def _alias(self, name: str) -> str:
+        if name in _KEPT_GROUP_NAMES:
+            return name
+        mark = _CONTAINER_MARK.search(name)
+        fresh = f"{mark[0] if mark else ''}_group{len(self._aliases) + 1}"
+        return self._aliases.setdefault(name, fresh)
+
+    def hide(self, path: str) -> str:
+        return "/".join(map(self._alias, path.split("/")))
+
+    def reveal(self, path: str) -> str:
+        names = {alias: name for name, alias in self._aliases.items()}
+        return "/".join(names.get(part, part) for part in path.split("/"))
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
+
+
+class _Recorder:
+    """A root for the C code, which gets the cleaned text and so asks for the cleaned paths."""
+
+    def __init__(self, root: Path, given: dict[str, str]) -> None:
+        self._root = root
+        self._aliases = _Aliases()
+        self.files = dict(given)
+        self.folders: dict[str, list[str]] = {}
+
+    def _mount(self, line: str) -> str:
+        """The line in mountinfo's layout, or nothing unless it is a cgroup's or /dev/shm's."""
+        words = line.split()
+        if "-" in words[6:-1]:
+            root, point, kind, options = *words[3:5], words[words.index("-", 6) + 1], words[-1]
+        elif len(words) >= 4:
+            root, point, kind, options = "/", *words[1:4]
+        else:
+            return ""
+        if kind not in ("cgroup", "cgroup2", "cpuset") and point != "/dev/shm":
+            return ""
+        if not _PUBLIC_MOUNT_POINT.fullmatch(point):
+            point = self._aliases.hide(_unescaped(point))
+        kept = [option for option in options.split(",") if re.fullmatch(r"\w+|size=\w+", option)]
+        root = self._aliases.hide(_unescaped(root))
+        return f"0 0 0:0 {root} {point} rw - {kind} none {','.join(kept) or 'rw'}\n"
+
+    def _cleaned(self, path: str, text: str) -> str:
+        if path in _MOUNT_TABLES:
+            # Never empty, or the next table would be read in its place.
+            return "".join(map(self._mount, text.splitlines())) or "\n"
+        if path in ("proc/self/cgroup", "proc/self/cpuset"):
+            return re.sub(r"/.*", lambda group: self._aliases.hide(group[0]), text)
+        if path == "proc/self/status":
+            return "".join(re.findall(r"^Cpus_allowed.*\n", text, re.MULTILINE))
+        if path in ("run/.containerenv", ".dockerenv"):
+            return ""
+        return _S390_SERIAL.sub("0", _SERIAL_LINE.sub("", text))
+
+    def read(self, path: bytes) -> bytes | None:
+        name = path.decode()
+        if name not in self.files:
+            try:
+                contents = (self._root / self._aliases.reveal(name)).read_bytes()
+            except OSError:
+                return None
+            self.files[name] = self._cleaned(name, os.fsdecode(contents))
+        return self.files[name].encode(errors="replace")
+
+    def list(self, path: bytes) -> list[bytes] | None:
+        try:
+            entries = os.listdir(os.fsencode(self._root / path.decode()))
+        except OSError:
+            return None
+        numbered = sorted(filter(_NUMBERED_ENTRY.fullmatch, entries))
+        self.folders[path.decode()] = [entry.decode() for entry in numbered]
+        return numbered
+
+
+def _system_calls() -> dict[str, str]:
+    """What live detection asks of the CPU and the kernel, as the files that a replay reads."""
+    leaves, words = _core.registers()
+    leaf_line = "0x{:08x} 0x{:02x}: eax=0x{:08x} ebx=0x{:08x} ecx=0x{:08x} edx=0x{:08x}\n"
+    affinity = ",".join(map(str, _facts.cpu().affinity or ()))
+    return {
+        "hwcfg/cpuid": "".join(leaf_line.format(*leaf) for leaf in leaves),
+        **{f"hwcfg/{name}": f"{word:x}\n" for name, word in words.items()},
+        "hwcfg/shm_bytes": f"{_facts.memory().shm_bytes or ''}\n",
+        "proc/self/status": f"Cpus_allowed_list:\t{affinity}\n",
+        "proc/sys/kernel/arch": f"{os.uname().machine}\n",
+        "proc/sys/kernel/osrelease": f"{os.uname().release}\n",
+    }
+
+
+def record(root: Path, given: dict[str, str]) -> dict[str, Any]:
+    """A capture of the files under `root`, with those `given` laid over them."""
+    recorder = _Recorder(root, given)
+    _core.cpu(recorder, None)
+    _core.memory(recorder)
+    _core.host(recorder, None)
+    _gpu.replay(recorder)
+    return {
+        "format": CAPTURE_FORMAT,
+        "version": CAPTURE_VERSION,
+        "written_by": f"hwcfg {VERSION}",
+        "files": dict(sorted(recorder.files.items())),
+        "folders": dict(sorted(recorder.folders.items())),
+    }
+
+
+def this_machine() -> dict[str, Any]:
+    # NVIDIA's GPUs are known from its libraries and not from files, so the answers are kept.
+    nvidia = [
+        {name: getattr(gpu, name) for name in GPU_FACTS}
+        for gpu in _gpu.gpus()
+        if gpu.vendor == "nvidia"
+    ]
+    return record(Path("/"), _system_calls()) | {"nvidia_gpus": nvidia}

@@ -1,0 +1,30 @@
+"""Puts the sections together."""
+
+from typing import Any
+
+from hwcfg._gpu import Survey, summary
+from hwcfg._measure import suite
+from hwcfg._measure.probes import Progress, silent
+from hwcfg._report import sections
+from hwcfg._report.cism import cism_probe
+from hwcfg._report.verdict import verdict
+
+SCHEMA_VERSION = 1
+
+
+def collect(*, fast: bool = False, skip_bench: bool = False) -> dict[str, Any]:
+    """The whole report, as `--json` prints it. The probes take about 1 s, or 0.3 s if `fast`."""
+    return live(fast=fast, skip_bench=skip_bench, progress=silent)
+
+
+def live(*, fast: bool, skip_bench: bool, progress: Progress) -> dict[str, Any]:
+    data = {"schema_version": SCHEMA_VERSION, **sections.live_host(), **summary.sections(Survey())}
+    data |= {"probes": {}} if skip_bench else suite.run(data, fast=fast, progress=progress)
+    data["cism"] = cism_probe()
+    return data | {"interpretation": verdict(data)}
+
+
+def replay(*, sysroot: str | None, cpuid_dump: str | None) -> dict[str, Any]:
+    facts = sections.replay(sysroot, cpuid_dump)
+    data = {"schema_version": SCHEMA_VERSION, "replay": True, **facts, "probes": {}, "cism": None}
+    return data | {"interpretation": verdict(data)}

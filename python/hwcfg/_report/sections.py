@@ -1,0 +1,166 @@
+"""The report's facts, as JSON-safe sections."""
+
+import sys
+from typing import Any
+
+from hwcfg import _facts, _gpu
+from hwcfg._base.units import binary_size
+from hwcfg._facts import Cpu, Memory
+from hwcfg._facts import host as _host
+from hwcfg._facts.host import Host
+from hwcfg._gpu.summary import described
+from hwcfg._measure.buffers import by_level
+
+Section = dict[str, Any]
+
+ISA_KEYS = ("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "neon", "asimddp")
+_CACHE_KEYS = ("kind", "size_bytes", "line_bytes", "instances")
+
+
+def _gb(size: int | None) -> float | None:
+    return None if size is None else round(size / 1e9, 2)
+
+
+def _python() -> str:
+    return sys.version.split()[0]
+
+
+def _platform(host: Host, cpu: Cpu, python: str | None) -> Section:
+    return {
+        "os": host.os,
+        "os_release": host.os_release,
+        "python": python,
+        "machine": host.machine,
+        "cpu_model": cpu.name,
+    }
+
+
+def _l3_note(cpu: Cpu) -> str:
+    levels = by_level(cpu.caches)
+    if "l3" not in levels:
+        return "This CPU reports no L3 cache." if levels else "The caches could not be read."
+    size = binary_size(levels["l3"][-1].size_bytes)
+    counts = [cache.instances or 0 for cache in levels["l3"]]
+    if not all(counts):
+        return f"An L3 cache of {size} is shared by a group of cores."
+    if sum(counts) == 1:
+        return f"One L3 cache of {size} is shared by the cores."
+    return (
+        f"There are {sum(counts)} L3 caches of {'up to ' * (len(counts) > 1)}{size}, each shared "
+        "by its own cores; one thread can use only one."
+    )
+
+
+def _cache(host: Host, cpu: Cpu) -> Section:
+    levels = by_level(cpu.caches)
+    largest = {level: caches[-1] for level, caches in levels.items()}
+    section: Section = {
+        "per_level_kb": {level: c.size_bytes // 1024 for level, c in largest.items()},
+        "line_sizes": {level: c.line_bytes for level, c in largest.items() if c.line_bytes},
+        "shared_l3_note": _l3_note(cpu),
+    }
+    if host.os == "Windows":
+        l2, l3 = (
+            sum(c.size_bytes * (c.instances or 0) for c in levels.get(level, ())) // 1024
+            for level in ("l2", "l3")
+        )
+        section["l2_per_package_kb"] = l2 // cpu.packages if l2 and cpu.packages else None
+        section["l3_total_kb"] = l3 or None
+    return section
+
+
+def _cpu(host: Host, cpu: Cpu) -> Section:
+    return {
+        "logical_processors": cpu.logical,
+        "physical_cores": cpu.physical,
+        "max_clock_mhz": host.max_clock_mhz,
+        "cache": _cache(host, cpu),
+        **{key: getattr(cpu, key) for key in ("arch", "vendor", "name", "family", "model")},
+        **{key: getattr(cpu, key) for key in ("performance_cores", "packages", "numa_nodes")},
+        "caches": [{key: getattr(c, key) for key in _CACHE_KEYS} for c in cpu.caches],
+    }
+
+
+def _isa(cpu: Cpu) -> Section:
+    if not cpu.features:
+        return dict.fromkeys((*ISA_KEYS, "features"))
+    known = cpu.features | ({"neon"} if "asimd" in cpu.features else set())
+    return {**{key: key in known for key in ISA_KEYS}, "features": sorted(cpu.features)}
+
+
+def _memory(memory: Memory) -> Section:
+    return {"total_gb": _gb(memory.total_bytes), "available_gb": _gb(memory.available_bytes)}
+
+
+def _virtualization(host: Host, cpu: Cpu) -> Section:
+    section: Section = {
+        "detected": " on ".join(filter(None, (host.container, host.hypervisor))) or None,
+        "vcpu_quota": None if cpu.quota is None else round(cpu.quota, 2),
+    }
+    if host.os == "Windows":
+        section["system_identity"] = host.system_identity
+    return section
+
+
+def _limits(cpu: Cpu, memory: Memory) -> Section:
+    return {
+        "affinity": None if cpu.affinity is None else list(cpu.affinity),
+        "usable_cpus": cpu.usable,
+        "cpu_quota": cpu.quota,
+        "memory_limit_bytes": memory.limit_bytes,
+        "usable_memory_bytes": memory.usable_bytes,
+        "usable_available_bytes": memory.usable_available_bytes,
+        "shm_bytes": memory.shm_bytes,
+    }
+
+
+def _all_sections(host: Host, cpu: Cpu, memory: Memory, python: str | None) -> Section:
+    return {
+        "platform": _platform(host, cpu, python),
+        "cpu": _cpu(host, cpu),
+        "isa": _isa(cpu),
+        "memory": _memory(memory),
+        "virtualization": _virtualization(host, cpu),
+        "limits": _limits(cpu, memory),
+    }
+
+
+def live_host() -> Section:
+    """All that needs no GPU driver, and so cannot hang."""
+    return _all_sections(_host.host(), _facts.cpu(), _facts.memory(), _python())
+
+
+def replay(sysroot: str | None, cpuid_dump: str | None) -> Section:
+    cpu = _facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
+    host = _host.host(sysroot=sysroot, cpuid_dump=cpuid_dump)
+    memory = Memory() if sysroot is None else _facts.memory(sysroot=sysroot)
+    gpus = () if sysroot is None else _gpu.gpus(sysroot=sysroot)
+    return _all_sections(host, cpu, memory, None) | {
+        "gpus": [described(gpu, None) for gpu in gpus],
+        "gpu_problems": [],
+    }
+
+
+def collect_platform() -> Section:
+    """The `platform` section: the OS, Python and the CPU's name."""
+    return _platform(_host.host(), _facts.cpu(), _python())
+
+
+def collect_cpu_topology() -> Section:
+    """The `cpu` section: identity, cores and caches."""
+    return _cpu(_host.host(), _facts.cpu())
+
+
+def collect_isa() -> Section:
+    """The `isa` section: the instruction sets that programs may use."""
+    return _isa(_facts.cpu())
+
+
+def collect_memory() -> Section:
+    """The `memory` section: the host's, whatever this process is limited to."""
+    return _memory(_facts.memory())
+
+
+def collect_virtualization() -> Section:
+    """The `virtualization` section: the container, the hypervisor and the CPU quota."""
+    return _virtualization(_host.host(), _facts.cpu())

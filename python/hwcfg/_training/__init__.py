@@ -1,0 +1,1 @@
+"""Settings for a training script: its device, its batch, its cores and its plan."""

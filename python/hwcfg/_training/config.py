@@ -1,0 +1,127 @@
+"""Training settings from the hardware. The policy is fixed, as resumed runs depend on it."""
+
+from dataclasses import dataclass
+
+from hwcfg import _facts, _gpu
+from hwcfg._base.arguments import finite_number, whole_number
+from hwcfg._facts.launcher import world_size_variable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    import torch
+
+_GB = 10**9
+_TOKENS_PER_STEP = 2_000_000
+_MAX_CPU_ACCUMULATION = 8
+_SMALL_MODEL_B = 1.0
+# Each is (the least vram_gb, the value), from the largest GPU down.
+_MICRO_BATCHES = ((80, 8), (40, 4), (24, 2))
+_SINGLE_GPU_ZERO = ((40, 0), (24, 1), (16, 2))
+
+
+def _hardware() -> tuple[str, int, float, bool]:
+    """The device, n_gpus, vram_gb, and whether GPU 0 has native bfloat16."""
+    device, gpus = _gpu.usable()
+    bf16 = bool(gpus and gpus[0].bf16)
+    if device != "cuda":
+        return device, 0, 0.0, bf16
+    return device, len(gpus), (gpus[0].total_bytes or 0) / _GB, bf16
+
+
+def _by_vram(steps: tuple[tuple[int, int], ...], vram_gb: float, otherwise: int) -> int:
+    return next((value for least, value in steps if vram_gb >= least), otherwise)
+
+
+def _strategy(size_b: float, device: str, n_gpus: int, vram_gb: float) -> "dict[str, Any]":
+    nodes = world_size_variable() // max(n_gpus, 1)
+    backend, tp, zero = None, 1, 0
+    if device != "cuda":
+        mode = "cpu" if device == "cpu" else "mps-single"
+    elif nodes > 1 or n_gpus > 1:
+        backend = "nccl"
+        mode, tp, zero = ("ddp", 1, 1) if size_b <= _SMALL_MODEL_B else ("fsdp", 2, 2)
+        zero += nodes > 1
+    else:
+        mode, zero = "single", _by_vram(_SINGLE_GPU_ZERO, vram_gb, otherwise=3)
+    return {"mode": mode, "backend": backend, "tp": tp, "pp": 1, "zero": zero}
+
+
+def get_training_strategy(model_size_b: float) -> "dict[str, Any]":
+    """The keys mode, backend, tp, pp and zero, for a model of so many billion parameters."""
+    size_b = finite_number("model_size_b", model_size_b, allow_zero=True)
+    return _strategy(size_b, *_hardware()[:3])
+
+
+@dataclass
+class HardwareConfig:
+    """Device, precision, batch and strategy for this machine. Every attribute may be assigned.
+
+    The batch counts one node's GPUs and ignores the model's size; hwcfg.plan() accounts for both.
+    """
+
+    model_size_b: float
+    context_length: int
+
+    def __post_init__(self) -> None:
+        size_b = finite_number("model_size_b", self.model_size_b, allow_zero=True)
+        length: object = self.context_length
+        if isinstance(length, float) and length.is_integer():  # as in 8e3
+            length = int(length)
+        self.context_length = whole_number("context_length", length, minimum=0)
+
+        self.device, self.n_gpus, self.vram_gb, bf16 = _hardware()
+        on_cpu = self.device == "cpu"
+        self.dtype_name = "float32" if on_cpu else "bfloat16" if bf16 else "float16"
+        ram_bytes = _facts.memory().usable_bytes
+        self.ram_gb = None if ram_bytes is None else ram_bytes / _GB
+        self.strategy = _strategy(size_b, self.device, self.n_gpus, self.vram_gb)
+        self.micro_batch = _by_vram(_MICRO_BATCHES, self.vram_gb, otherwise=1)
+        self.grad_accum = max(_TOKENS_PER_STEP // (self._tokens_per_pass() or 1), 1)
+        if on_cpu:
+            self.grad_accum = min(self.grad_accum, _MAX_CPU_ACCUMULATION)
+        self.use_amp = not on_cpu
+        self.use_flash_attn = self.device == "cuda" and bf16
+        self.use_qlora = False
+
+    def _tokens_per_pass(self) -> int:
+        return int(self.micro_batch) * int(self.context_length) * max(int(self.n_gpus), 1)
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        """The torch.dtype called `dtype_name`. Reading this imports torch."""
+        try:
+            import torch
+        except ImportError as error:
+            raise ImportError(
+                f"HardwareConfig.dtype needs torch, which cannot be imported ({error}); "
+                f"dtype_name gives the same as text: {self.dtype_name!r}",
+                name="torch",
+            ) from error
+        return getattr(torch, self.dtype_name)
+
+    @dtype.setter
+    def dtype(self, value: "torch.dtype") -> None:
+        if not str(value).startswith("torch."):
+            raise TypeError(f"dtype must be a torch.dtype, not {value!r}; text goes in dtype_name")
+        self.dtype_name = str(value).removeprefix("torch.")
+
+    def summary(self) -> "dict[str, Any]":
+        """The present values, ready for JSON."""
+        return {
+            "device": str(self.device),
+            "dtype": f"torch.{self.dtype_name}",
+            "n_gpus": int(self.n_gpus),
+            "vram_gb": round(float(self.vram_gb), 2),
+            "ram_gb": None if self.ram_gb is None else round(float(self.ram_gb), 2),
+            "strategy": self.strategy.copy() if isinstance(self.strategy, dict) else self.strategy,
+            "micro_batch": int(self.micro_batch),
+            "grad_accum": int(self.grad_accum),
+            "effective_batch_tokens": self._tokens_per_pass() * int(self.grad_accum),
+            "use_flash_attn": bool(self.use_flash_attn),
+        }
+
+
+# Set afterwards, because the decorator looks the class's module up.
+HardwareConfig.__module__ = "hwcfg"

@@ -1,0 +1,104 @@
+"""What users call a tensor, in the forms that the C module copies from."""
+
+import contextlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from hwcfg import _tensor
+from hwcfg._base.errors import DeviceError
+from hwcfg._tensor import CudaTensor
+from hwcfg.device import _cuda_runtime, _dtypes
+
+Array = np.ndarray[Any, Any]
+# The pair is an array of opaque items and their real type, which NumPy may not have.
+Source = CudaTensor | Array | tuple[Array, _dtypes.Description]
+
+_DLPACK_HOST = (1, 3)  # ordinary and pinned
+_DLPACK_CUDA = (2, 13)  # ordinary and managed
+
+
+def gpu_of(tensor: Any) -> int:
+    """The GPU that a tensor is on; -1 for the host."""
+    if isinstance(tensor, (np.ndarray, np.generic)):
+        return -1
+    if not (hasattr(tensor, "__dlpack__") and hasattr(tensor, "__dlpack_device__")):
+        raise TypeError(
+            "tensor must be a NumPy array, a CudaTensor or a DLPack producer, "
+            f"not {type(tensor).__name__}"
+        )
+    kind, index = tensor.__dlpack_device__()
+    if kind not in _DLPACK_HOST + _DLPACK_CUDA:
+        raise DeviceError(
+            f"tensor is on DLPack's device type {int(kind)}, which is neither the host nor an "
+            "NVIDIA GPU"
+        )
+    return int(index) if kind in _DLPACK_CUDA else -1
+
+
+def _native(array: Array) -> Array:
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(array, masked.MaskedArray):
+        raise TypeError("tensor is a masked array, whose mask would be lost; pass its filled()")
+    if array.dtype.isnative:
+        return array
+    _dtypes.describe(array.dtype)
+    swapped: Array = array.byteswap().view(array.dtype.newbyteorder("="))
+    return swapped
+
+
+def _capsule(producer: Any, gpu: int) -> object:
+    stream = {"stream": _tensor.stream_of(gpu)} if gpu >= 0 else {}
+    on_its_gpu: Any = contextlib.nullcontext()
+    torch = sys.modules.get("torch")
+    if torch and isinstance(producer, torch.Tensor):
+        # torch exports neither parameters, lazily negated views, nor from another GPU.
+        producer = producer.detach().resolve_conj().resolve_neg()
+        if gpu >= 0:
+            on_its_gpu = torch.cuda.device(gpu)
+    with on_its_gpu:
+        try:
+            return producer.__dlpack__(**stream, max_version=(1, 1))
+        except TypeError:
+            return producer.__dlpack__(**stream)
+
+
+def source_of(tensor: Any) -> Source:
+    """Also loads the runtime, since whoever asks is about to copy."""
+    source: Source
+    if isinstance(tensor, (np.ndarray, np.generic)):
+        source = _native(np.asanyarray(tensor))
+        if source.dtype.kind not in "biufc":
+            _dtypes.describe(source.dtype)  # a wrong argument is reported before a missing GPU
+        _cuda_runtime.load()
+        return source
+    if isinstance(tensor, CudaTensor):
+        return tensor
+    gpu = gpu_of(tensor)
+    _cuda_runtime.load()
+    return _tensor.import_dlpack(_capsule(tensor, gpu), _dtypes.describe_dlpack)
+
+
+def to_host(source: Source) -> Array:
+    if isinstance(source, CudaTensor):
+        return source.numpy()
+    if isinstance(source, tuple):
+        return source[0].copy().view(_dtypes.numpy_dtype(source[1][0]))
+    return source
+
+
+def form_of(tensor: Any) -> tuple[tuple[int, ...], str]:
+    """The shape and the name of the dtype."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+    return form_of_source(source_of(tensor))
+
+
+def form_of_source(source: Source) -> tuple[tuple[int, ...], str]:
+    if isinstance(source, CudaTensor):
+        return source.shape, source._dtype_name
+    if isinstance(source, tuple):
+        return source[0].shape, source[1][0]
+    return source.shape, _dtypes.describe(source.dtype)[0]
