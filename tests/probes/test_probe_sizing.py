@@ -1,7 +1,7 @@
 import pytest
 
 from hwcfg import Cache, Memory
-from hwcfg._facts.host import Place
+from hwcfg._facts.host import CpuLocation
 from hwcfg._measure.buffers import Buffers
 from hwcfg._measure.cpus import UNPINNED, Cpus
 
@@ -69,7 +69,7 @@ def test_a_cache_that_is_not_reported_is_assumed_and_flagged():
 def hybrid():
     """CPUs 0-3 are efficiency cores; 4-7 are two performance cores with SMT."""
     return Cpus(
-        Place(cpu=n, core=n if n < 4 else n & ~1, package=0, node=0, efficiency=n < 4)
+        CpuLocation(cpu=n, core=n if n < 4 else n & ~1, package=0, node=0, efficiency=n < 4)
         for n in range(8)
     )
 
@@ -77,7 +77,8 @@ def hybrid():
 def two_sockets():
     """Numbered in turn across the sockets, with the SMT siblings from 64."""
     return Cpus(
-        Place(cpu=n, core=n % 64, package=n % 2, node=n % 2, efficiency=False) for n in range(128)
+        CpuLocation(cpu=n, core=n % 64, package=n % 2, node=n % 2, efficiency=False)
+        for n in range(128)
     )
 
 
@@ -98,5 +99,5 @@ def test_threads_spread_over_sockets_and_a_pair_stays_in_one():
 
 
 def test_one_cpu_or_none_known():
-    assert Cpus([Place(cpu=12, efficiency=False)]).neighbours() == [12, 12]
+    assert Cpus([CpuLocation(cpu=12, efficiency=False)]).neighbours() == [12, 12]
     assert Cpus([]).spread(2) == [UNPINNED, UNPINNED]

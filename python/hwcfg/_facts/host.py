@@ -22,7 +22,7 @@ class Host(Record):
     system_identity: str | None
 
 
-class Place(Record):
+class CpuLocation(Record):
     """One CPU. A core or package goes by the number of one of its CPUs."""
 
     cpu: int
@@ -30,6 +30,9 @@ class Place(Record):
     package: int | None
     node: int | None
     efficiency: bool
+
+
+Place = CpuLocation
 
 
 def _live_system() -> tuple[str, str | None]:
@@ -50,9 +53,9 @@ def host(sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None) 
     return Host(os=system, machine=machine, **_core.host(root, dump))
 
 
-def placement() -> list[Place]:
+def placement() -> list[CpuLocation]:
     """Where each CPU that this process may run on lies."""
-    return [Place(**place) for place in _core.placement(None, None)]
+    return [CpuLocation(**place) for place in _core.placement(None, None)]
 
 
 def throttled_ns() -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from typing import TypeVar
 
-from hwcfg._facts.host import Place
+from hwcfg._facts.host import CpuLocation
 
 UNPINNED = -1
 _T = TypeVar("_T")
@@ -20,7 +20,7 @@ def evenly(items: Sequence[_T], count: int) -> list[_T]:
 class Cpus:
     """The affinity in tiers: performance cores, efficiency cores, then their SMT siblings."""
 
-    def __init__(self, places: Iterable[Place]) -> None:
+    def __init__(self, places: Iterable[CpuLocation]) -> None:
         siblings: Counter[int] = Counter()
         tiers: dict[tuple[int, bool], list[int]] = {}
         for place in sorted(places, key=lambda p: (p.package or 0, p.node or 0, p.cpu)):

@@ -1,30 +1,110 @@
 """The device that each rank of a job should use."""
 
+import os
+
 from hwcfg import _gpu
-from hwcfg._base import Record
-from hwcfg._facts.launcher import place
+from hwcfg._base import Record, no_fork
+from hwcfg._facts.launcher import Rank, this_rank
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hwcfg._facts.launcher import Launcher
 
 
 class Launch(Record):
-    """Where this process stands among the ranks, and the device that it should use."""
+    """Where this process stands among a job's ranks, and the device that it should use.
+
+    With no launcher the process is rank 0 of 1. Under one, a number that the launcher does not
+    state is None.
+
+    Attributes:
+        launcher: "torchrun" for every launcher that sets RANK and WORLD_SIZE as it does
+            (DeepSpeed, accelerate, Ray Train), "lightning", "slurm", "mpi", "sagemaker", or None.
+        rank: This process's number in the whole job, from 0.
+        local_rank: Its number among the job's processes on this node, from 0.
+        world_size: How many processes the job has.
+        local_world_size: How many of them run on this node.
+        device: The device for `torch.device`, such as "cuda:3", "mps" or "cpu".
+
+    Example:
+        >>> import hwcfg
+        >>> here = hwcfg.launch()
+        >>> here.rank, here.world_size
+        (0, 1)
+    """
 
     __module__ = "hwcfg"
 
-    launcher: str | None
-    rank: int
-    local_rank: int
-    world_size: int
-    local_world_size: int
+    launcher: "Launcher | None"
+    rank: int | None
+    local_rank: int | None
+    world_size: int | None
+    local_world_size: int | None
     device: str
 
 
+def _turn(rank: Rank) -> int:
+    """Without a local rank, the global one still spreads a node's ranks over its GPUs."""
+    return (rank.rank if rank.local_rank is None else rank.local_rank) or 0
+
+
+def gpu_for(rank: Rank, usable: tuple[_gpu.Gpu, ...]) -> _gpu.Gpu:
+    """A node's ranks take the usable GPUs in turn, and surplus ranks share them."""
+    return usable[_turn(rank) % len(usable)]
+
+
+def _cuda_device(rank: Rank, usable: tuple[_gpu.Gpu, ...], visible: int) -> str:
+    # Ray Train names each worker's GPU here, as a worker may have several or part of one.
+    assigned = os.environ.get("ACCELERATE_TORCH_DEVICE", "").strip()
+    if assigned in (f"cuda:{gpu.index}" for gpu in usable):
+        return assigned
+    device = f"cuda:{gpu_for(rank, usable).index}"
+    if rank.local_rank is not None and len(usable) <= rank.local_rank < visible:
+        with no_fork:
+            import warnings
+
+        warnings.warn(
+            f"local rank {rank.local_rank} shares {device} with another rank, because the "
+            f"installed torch can drive only {len(usable)} of the {visible} visible GPUs. Start "
+            "fewer ranks on this node, or see hwcfg.gpu_problems().",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return device
+
+
 def launch() -> Launch:
-    """Reads torchrun's, Open MPI's or Slurm's variables. A malformed one raises ValueError."""
-    here = place()
-    kind, gpus = _gpu.usable()
-    if kind == "cuda":
-        device = f"cuda:{here.local_rank % len(gpus)}"
+    """Reads this process's rank from its launcher's variables, and picks its device.
+
+    It knows torchrun, DeepSpeed, accelerate, Ray Train, Lightning, Slurm's srun, the MPI launchers
+    and SageMaker. Only a GPU that the installed torch can drive is handed out. Where that leaves
+    two ranks on one GPU, a RuntimeWarning says so.
+
+    Returns:
+        The ranks, the sizes and the device.
+
+    Raises:
+        ValueError: A launcher's variable is malformed, or contradicts another.
+
+    Example:
+        >>> import hwcfg
+        >>> hwcfg.launch().device
+        'cuda:0'
+    """
+    survey = _gpu.Survey()
+    kind = _gpu.usable(survey)[0]
+    usable = _gpu.drivable(survey) if kind == "cuda" else ()
+    rank = this_rank(len(survey.gpus))
+    if usable:
+        device = _cuda_device(rank, usable, len(survey.gpus))
     else:
         # torch.distributed has no backend for mps.
-        device = kind if here.world_size == 1 else "cpu"
-    return Launch(**here._asdict(), device=device)
+        device = kind if rank.world_size == 1 else "cpu"
+    return Launch(
+        launcher=rank.launcher,
+        rank=rank.rank,
+        local_rank=rank.local_rank,
+        world_size=rank.world_size,
+        local_world_size=rank.local_world_size,
+        device=device,
+    )
