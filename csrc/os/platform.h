@@ -8,6 +8,12 @@
 #define HW_ARM64 1
 #endif
 
+#ifdef _MSC_VER
+#define HW_THREAD_LOCAL __declspec(thread)
+#else
+#define HW_THREAD_LOCAL _Thread_local
+#endif
+
 typedef enum { HW_LINUX, HW_MACOS, HW_WINDOWS } hw_os_kind;
 
 #if defined(_WIN32)

@@ -27,3 +27,17 @@ void hw_py_append(PyObject **list, PyObject *item) {
         Py_CLEAR(*list);
     Py_XDECREF(item);
 }
+
+PyObject *hw_py_call_by_keyword(PyObject *function, PyObject *keywords) {
+    PyObject *none = keywords ? PyTuple_New(0) : NULL;
+    PyObject *answer = none ? PyObject_Call(function, none, keywords) : NULL;
+    Py_XDECREF(none);
+    Py_XDECREF(keywords);
+    return answer;
+}
+
+PyObject *hw_py_instance_of(PyType_Spec *spec) {
+    PyObject *cls = PyType_FromSpec(spec), *instance = cls ? PyObject_CallNoArgs(cls) : NULL;
+    Py_XDECREF(cls);
+    return instance;
+}

@@ -14,5 +14,9 @@ PyObject *hw_py_string(const char *string);
 PyObject *hw_py_ids(const hw_idset *ids);
 /* Appends `item`, which may be NULL, and drops it. On failure `*list` is dropped and cleared. */
 void hw_py_append(PyObject **list, PyObject *item);
+/* Calls `function` with the dict `keywords`, which may be NULL, and drops that. */
+PyObject *hw_py_call_by_keyword(PyObject *function, PyObject *keywords);
+/* The one instance of a new class. */
+PyObject *hw_py_instance_of(PyType_Spec *spec);
 
 #endif

@@ -1,7 +1,10 @@
-/* hwcfg._core: facts and probes as plain Python values. It imports nothing and keeps no objects. */
+/* hwcfg._core: facts and probes for Python. It imports no other part of hwcfg. */
 #include "py/core.h"
 
 #include "base/status.h"
+#include "py/fact_records.h"
+#include "py/fork_guard.h"
+#include "py/record.h"
 
 static int execute(PyObject *module) {
     PyMethodDef *tables[] = {hw_py_gpu_methods, hw_py_health_methods, hw_py_probe_methods,
@@ -10,7 +13,9 @@ static int execute(PyObject *module) {
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return -1;
     }
-    return 0;
+    if (hw_py_add_record_class(module) < 0 || hw_py_add_fact_records(module) < 0)
+        return -1;
+    return hw_py_add_fork_guard(module);
 }
 
 static PyModuleDef_Slot slots[] = {

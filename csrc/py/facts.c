@@ -5,6 +5,7 @@
 #include "detect/machine.h"
 #include "detect/registers.h"
 #include "py/convert.h"
+#include "py/fact_records.h"
 #include "py/root.h"
 
 typedef struct {
@@ -44,42 +45,58 @@ static PyObject *check_cpuid_dump(PyObject *Py_UNUSED(module), PyObject *content
     return parse_dump(contents, &cpuid) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *build_caches(const hw_cpu *cpu) {
+static PyObject *build_caches(PyObject *module, const hw_cpu *cpu) {
     static const char *const kinds[HW_CACHE_KINDS] = {"l1d", "l1i", "l2", "l3", "l4"};
     PyObject *list = PyList_New(0);
-    for (const hw_cache *cache = cpu->caches; cache < cpu->caches + cpu->cache_count; cache++)
-        hw_py_append(&list, Py_BuildValue("{ss sN sN sN}", "kind", kinds[cache->kind], "size_bytes",
-                                          hw_py_number(cache->size_bytes), "line_bytes",
-                                          hw_py_number(cache->line_bytes), "instances",
-                                          hw_py_number(cache->instances)));
-    return list;
+    for (int i = 0; list && i < cpu->cache_count; i++) {
+        const hw_cache *cache = &cpu->caches[i];
+        PyObject *fields = Py_BuildValue("{ss sN sN sN}", "kind", kinds[cache->kind], "size_bytes",
+                                         hw_py_number(cache->size_bytes), "line_bytes",
+                                         hw_py_number(cache->line_bytes), "instances",
+                                         hw_py_number(cache->instances));
+        hw_py_append(&list, hw_py_fact_record(module, "Cache", fields));
+    }
+    PyObject *caches = list ? PyList_AsTuple(list) : NULL;
+    Py_XDECREF(list);
+    return caches;
 }
 
-static PyObject *build_cpu(const hw_cpu *cpu) {
-    const hw_features *features = &cpu->features;
+static PyObject *build_features(const hw_features *features) {
+    PyObject *text = PyUnicode_DecodeUTF8(features->names, (Py_ssize_t)features->size, "replace");
+    PyObject *names = text ? PyUnicode_Split(text, NULL, -1) : NULL;
+    PyObject *set = names ? PyFrozenSet_New(names) : NULL;
+    Py_XDECREF(text);
+    Py_XDECREF(names);
+    return set;
+}
+
+static PyObject *build_cpu(PyObject *module, const hw_cpu *cpu) {
+    PyObject *caches = build_caches(module, cpu);
+    if (!caches)
+        return NULL;
     bool has_affinity = hw_idset_next(&cpu->affinity, 0) >= 0;
     // clang-format off
-    return Py_BuildValue(
+    return hw_py_fact_record(module, "Cpu", Py_BuildValue(
         "{sN sN sN sN sN sN sN sN sN sN sN sN sN sN sN}",
         "arch", hw_py_string(cpu->arch),
         "vendor", hw_py_string(cpu->vendor),
         "name", hw_py_string(cpu->name),
         "family", hw_py_number(cpu->family),
         "model", hw_py_number(cpu->model),
-        "features", PyUnicode_DecodeUTF8(features->names, (Py_ssize_t)features->size, "replace"),
+        "features", build_features(&cpu->features),
         "logical", hw_py_number(cpu->logical),
         "physical", hw_py_number(cpu->physical),
         "packages", hw_py_number(cpu->packages),
         "numa_nodes", hw_py_number(cpu->numa_nodes),
         "performance_cores", hw_py_number(cpu->performance_cores),
-        "caches", build_caches(cpu),
+        "caches", caches,
         "affinity", has_affinity ? hw_py_ids(&cpu->affinity) : Py_NewRef(Py_None),
         "quota", cpu->quota > 0 ? PyFloat_FromDouble(cpu->quota) : Py_NewRef(Py_None),
-        "usable", hw_py_number(hw_cpu_usable(cpu)));
+        "usable", hw_py_number(hw_cpu_usable(cpu))));
     // clang-format on
 }
 
-static PyObject *build_places(const hw_cpu *cpu) {
+static PyObject *build_places(PyObject *Py_UNUSED(module), const hw_cpu *cpu) {
     static const hw_place unknown = {.core = -1, .package = -1, .node = -1};
     PyObject *list = PyList_New(0);
     HW_FOR_EACH_ID(id, &cpu->affinity) {
@@ -99,39 +116,40 @@ static void detect_cpu(hw_root *root, void *context) {
     hw_detect_cpu(root, asked->dump, &asked->cpu);
 }
 
-static PyObject *ask_about_cpu(PyObject *arguments, PyObject *(*build)(const hw_cpu *)) {
+static PyObject *ask_about_cpu(PyObject *module, PyObject *arguments,
+                               PyObject *(*build)(PyObject *, const hw_cpu *)) {
     query asked;
     hw_cpu_init(&asked.cpu);
-    PyObject *answer = run_query(arguments, detect_cpu, &asked) ? build(&asked.cpu) : NULL;
+    PyObject *answer = run_query(arguments, detect_cpu, &asked) ? build(module, &asked.cpu) : NULL;
     hw_cpu_free(&asked.cpu);
     return answer;
 }
 
-static PyObject *cpu(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    return ask_about_cpu(arguments, build_cpu);
+static PyObject *cpu(PyObject *module, PyObject *arguments) {
+    return ask_about_cpu(module, arguments, build_cpu);
 }
 
-static PyObject *placement(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    return ask_about_cpu(arguments, build_places);
+static PyObject *placement(PyObject *module, PyObject *arguments) {
+    return ask_about_cpu(module, arguments, build_places);
 }
 
 static void detect_memory(hw_root *root, void *result) {
     *(hw_memory *)result = hw_detect_memory(root);
 }
 
-static PyObject *memory(PyObject *Py_UNUSED(module), PyObject *root) {
+static PyObject *memory(PyObject *module, PyObject *root) {
     hw_memory found;
     if (!hw_py_with_root(root, detect_memory, &found))
         return NULL;
     // clang-format off
-    return Py_BuildValue(
+    return hw_py_fact_record(module, "Memory", Py_BuildValue(
         "{sN sN sN sN sN sN}",
         "total_bytes", hw_py_number(found.total),
         "available_bytes", hw_py_number(found.available),
         "limit_bytes", hw_py_number(found.limit),
         "usable_bytes", hw_py_number(found.usable),
         "usable_available_bytes", hw_py_number(found.usable_available),
-        "shm_bytes", hw_py_number(found.shm));
+        "shm_bytes", hw_py_number(found.shm)));
     // clang-format on
 }
 

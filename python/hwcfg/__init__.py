@@ -1,6 +1,7 @@
 """What hardware a training script may use, and how to use it."""
 
-from hwcfg._base import no_fork as _no_fork
+from hwcfg import _core
+from hwcfg._core import Cache, Cpu, Memory
 
 __all__ = [
     "Cache",
@@ -27,15 +28,16 @@ __all__ = [
     "select_kernels",
 ]
 
-# Importing typing or dataclasses takes longer than all of detection, so names load on first use.
+# Each further module would add a fifth to a cold start. So the three calls that every script makes
+# go straight to C from here, and the other names load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hwcfg import device as device
     from hwcfg import report as report
     from hwcfg import specs as specs
     from hwcfg._base.errors import DeviceError, OutOfMemoryError
-    from hwcfg._facts import Cache, Cpu, Memory, cpu, memory
-    from hwcfg._gpu import Gpu, gpu_problems, gpus, require_gpus
+    from hwcfg._base.user_files import StrPath
+    from hwcfg._gpu import Gpu, gpu_problems, require_gpus
     from hwcfg._training.capabilities import HardwareCapabilities, detect_hardware, select_kernels
     from hwcfg._training.config import HardwareConfig, get_training_strategy
     from hwcfg._training.launch import Launch, launch
@@ -44,27 +46,27 @@ if TYPE_CHECKING:
     __version__: str
 else:
     _HOMES = {
-        "_training.capabilities": ("HardwareCapabilities", "detect_hardware", "select_kernels"),
-        "_training.config": ("HardwareConfig", "get_training_strategy"),
-        "_base.errors": ("DeviceError", "OutOfMemoryError"),
-        "_facts": ("Cache", "Cpu", "Memory", "cpu", "memory"),
-        "_gpu": ("Gpu", "gpu_problems", "gpus", "require_gpus"),
-        "_training.launch": ("Launch", "launch"),
-        "_training.planning": ("MemoryEstimate", "Plan", "estimate_memory", "plan"),
+        "hwcfg._base.errors": ("DeviceError", "OutOfMemoryError"),
+        "hwcfg._base.version": ("__version__",),
+        "hwcfg._gpu": ("Gpu", "gpu_problems", "require_gpus"),
+        "hwcfg._training.capabilities": (
+            "HardwareCapabilities",
+            "detect_hardware",
+            "select_kernels",
+        ),
+        "hwcfg._training.config": ("HardwareConfig", "get_training_strategy"),
+        "hwcfg._training.launch": ("Launch", "launch"),
+        "hwcfg._training.planning": ("MemoryEstimate", "Plan", "estimate_memory", "plan"),
     }
 
     def __getattr__(name: str) -> object:
         if name in ("device", "report", "specs"):
-            with _no_fork:
+            with _core.no_fork:
                 return __import__(f"hwcfg.{name}", fromlist=["__name__"])
-        if name == "__version__":
-            with _no_fork:
-                from hwcfg._base.version import VERSION
-            return VERSION
         for home, names in _HOMES.items():
             if name in names:
-                with _no_fork:
-                    module = __import__(f"hwcfg.{home}", fromlist=names)
+                with _core.no_fork:
+                    module = __import__(home, fromlist=names)
                 value = globals()[name] = getattr(module, name)
                 return value
         raise AttributeError(f"module 'hwcfg' has no attribute {name!r}")
@@ -74,3 +76,82 @@ else:
 
 
 del TYPE_CHECKING
+
+
+def cpu(*, sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None) -> Cpu:
+    """The machine's CPUs, and this process's share of them as it is now.
+
+    Args:
+        sysroot: A folder with another Linux machine's proc/ and sys/, or a file from
+            `hwcfg capture`, to describe in place of this machine.
+        cpuid_dump: A file with the output of `cpuid -r`, to describe in place of this CPU.
+
+    Returns:
+        A Cpu, in which a fact that cannot be read is None.
+
+    Raises:
+        TypeError: An argument is not a path.
+        ValueError: A path is absent, or holds something else.
+
+    Example:
+        >>> import hwcfg
+        >>> threads = hwcfg.cpu().usable
+        >>> has_avx2 = "avx2" in hwcfg.cpu().features
+    """
+    if sysroot is None and cpuid_dump is None:
+        return _core.cpu(None, None)
+    with _core.no_fork:
+        from hwcfg import _facts
+    return _facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
+
+
+def memory(*, sysroot: "StrPath | None" = None) -> Memory:
+    """The host's memory, and this process's share of it as it is now.
+
+    Args:
+        sysroot: A folder with another Linux machine's proc/ and sys/, or a file from
+            `hwcfg capture`, to describe in place of this machine.
+
+    Returns:
+        A Memory, in which a fact that cannot be read is None.
+
+    Raises:
+        TypeError: `sysroot` is not a path.
+        ValueError: `sysroot` is absent, or holds something else.
+
+    Example:
+        >>> import hwcfg
+        >>> cache_bytes = hwcfg.memory().usable_available_bytes // 4
+    """
+    if sysroot is None:
+        return _core.memory(None)
+    with _core.no_fork:
+        from hwcfg import _facts
+    return _facts.memory(sysroot=sysroot)
+
+
+def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
+    """The GPUs that this process can see, found without starting CUDA in it.
+
+    Args:
+        sysroot: A folder with another Linux machine's proc/ and sys/, or a file from
+            `hwcfg capture`, to describe in place of this machine.
+
+    Returns:
+        A Gpu for each, where `gpus()[N]` is torch's `cuda:N`. If one is missing, gpu_problems()
+        says why.
+
+    Raises:
+        TypeError: `sysroot` is not a path.
+        ValueError: `sysroot` is absent or holds something else, or HWCFG_GPU_TIMEOUT is malformed.
+
+    Example:
+        >>> import hwcfg
+        >>> for gpu in hwcfg.gpus():
+        ...     print(gpu.index, gpu.name, gpu.bf16)
+        0 NVIDIA H100 80GB HBM3 True
+        1 NVIDIA H100 80GB HBM3 True
+    """
+    with _core.no_fork:
+        from hwcfg import _gpu
+    return _gpu.gpus(sysroot=sysroot)

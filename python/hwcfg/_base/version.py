@@ -1,3 +1,4 @@
 """The release number. pyproject.toml reads it from here."""
 
-VERSION = "0.1.0"
+__version__ = "0.1.0"
+VERSION = __version__

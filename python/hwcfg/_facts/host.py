@@ -49,7 +49,7 @@ def host(sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None) 
     if root is None:
         system, machine = _live_system()
     else:
-        system, machine = None if sysroot is None else "Linux", _core.cpu(root, dump)["arch"]
+        system, machine = None if sysroot is None else "Linux", _core.cpu(root, dump).arch
     return Host(os=system, machine=machine, **_core.host(root, dump))
 
 
