@@ -1,11 +1,13 @@
 """Builds the two extension modules; everything else is in pyproject.toml."""
 
+import copy
 import sys
 import sysconfig
 from pathlib import Path
 
 import numpy
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 WINDOWS = sys.platform == "win32"
 OS_FOLDERS = {
@@ -20,6 +22,17 @@ if sys.platform not in OS_FOLDERS:
 ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")
 MSVC_FLAGS = ["/std:c11", "/W3", "/D_CRT_SECURE_NO_WARNINGS"]
 GNU_FLAGS = ["-std=c11", "-Wall", "-Wextra", "-fvisibility=hidden", "-pthread"]
+# A call that older headers lack would otherwise build, and fail only at import.
+GNU_FLAGS += ["-Werror=implicit-function-declaration"]
+
+
+class BuildApart(build_ext):  # type: ignore[misc]
+    """The modules share sources, so each gets a folder for its objects and both can build at once."""
+
+    def build_extension(self, ext: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(own, ext)
 
 
 def extension(name: str, folders: list[str], include_dirs: list[str]) -> Extension:
@@ -42,5 +55,10 @@ setup(
         extension("_core", ["decode", "detect", "probe", "py"], []),
         extension("_tensor", ["cuda", "py/tensor"], [numpy.get_include()]),
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}} if ABI3 else {},
+    cmdclass={"build_ext": BuildApart},
+    options={
+        # MSVC's driver is set up on first use, which two threads must not do at once.
+        "build_ext": {} if WINDOWS else {"parallel": 2},
+        "bdist_wheel": {"py_limited_api": "cp310"} if ABI3 else {},
+    },
 )

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Sourced: makes .venv, installs hwcfg in it with the extras named, and activates it.
+# INSTALL replaces pip's install command.
 # Later runs install again only when the C sources or the packaging have changed.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -14,7 +15,8 @@ enter_venv() {
     if ! grep -qs "$extras" "$stamp" ||
         [ -n "$(find "$root"/{csrc,setup.py,pyproject.toml} -newer "$stamp")" ]; then
         echo "Installing hwcfg in $root/.venv" >&2
-        python -m pip install --quiet --disable-pip-version-check --editable "$root${extras:+[$extras]}" >&2
+        ${INSTALL:-python -m pip install --disable-pip-version-check} --quiet \
+            --editable "$root${extras:+[$extras]}" >&2
         echo "$extras" >"$stamp"
     fi
     python -m compileall -q "$root/python" >&2

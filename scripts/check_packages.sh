@@ -1,24 +1,20 @@
 #!/usr/bin/env bash
-# Builds the sdist and the wheel, audits the wheel's ABI, runs the report from each outside the
-# checkout, and runs the tests against the wheel on the oldest and the newest Python at hand.
-# Needs an active environment with the 'dev' extra.
+# Builds the sdist, and from it the wheel. Audits the wheel's ABI, runs the report from it outside
+# the checkout, and runs the tests that depend on the interpreter on the oldest and the newest
+# Python at hand. Needs an active environment with the 'dev' extra. Arguments replace those tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 unset PYTHONPATH
 
-python -m build --outdir "$work" . >"$work/build.log" 2>&1 || { cat "$work/build.log" && exit 1; }
+[ $# -gt 0 ] || set -- tests/test_{docstrings,records,released_interface}.py \
+    tests/facts/test_manners.py tests/cli
+
+python -m build --installer uv --outdir "$work" . >"$work/build.log" 2>&1 ||
+    { cat "$work/build.log" && exit 1; }
 wheel=$(echo "$work"/*-cp310-abi3-*.whl)
 abi3audit --strict "$wheel"
-
-# install NAME PYTHON REQUIREMENT
-install() {
-    "$2" -m venv --without-pip "$work/$1"
-    python -m pip --python "$work/$1/bin/python" install -q "$3"
-    (cd "$work" && "$1/bin/hwcfg" --version && "$1/bin/python" -m hwcfg.report --fast >/dev/null)
-}
-install sdist python "$(echo "$work"/*.tar.gz)"
 
 pythons() {
     local version='import sys; print(sys.version_info.minor, sys.executable)' candidate
@@ -28,7 +24,10 @@ pythons() {
 }
 pythons | sed -n '1p;$p' | uniq | while read -r minor interpreter; do
     echo "== The wheel on Python 3.$minor"
-    install "3.$minor" "$interpreter" "${wheel}[test]"
-    # The tests in tests/c use no Python.
-    "$work/3.$minor/bin/python" -m pytest -q -rN -p no:cacheprovider --ignore tests/c </dev/null
+    bin=$work/3.$minor/bin
+    "$interpreter" -m venv --without-pip "$work/3.$minor"
+    uv pip install -q --python "$bin/python" "$wheel"
+    (cd "$work" && "$bin/hwcfg" --version && "$bin/python" -m hwcfg.report --fast >/dev/null)
+    uv pip install -q --python "$bin/python" "${wheel}[test]"
+    "$bin/python" -m pytest -q -rN -p no:cacheprovider "$@" </dev/null
 done

@@ -7,7 +7,7 @@ out=$PWD/build/sanitized
 
 flags="-fsanitize=address,undefined -fno-sanitize-recover=all"
 CFLAGS="-O1 -g -Werror $flags" LDFLAGS=$flags python setup.py -q \
-    build --build-base "$out" --build-lib "$out/lib" --parallel 2
+    build --build-base "$out" --build-lib "$out/lib"
 python -m compileall -q "$out/lib"
 
 # CPython keeps much until it exits, so leaks are looked for by the C tests instead. Older
