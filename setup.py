@@ -27,7 +27,7 @@ GNU_FLAGS += ["-Werror=implicit-function-declaration"]
 
 
 class BuildApart(build_ext):  # type: ignore[misc]
-    """The modules share sources, so each gets a folder for its objects and both can build at once."""
+    """The modules share sources, so each gets its own folder of objects to build at once."""
 
     def build_extension(self, ext: Extension) -> None:
         own = copy.copy(self)
@@ -53,7 +53,7 @@ def extension(name: str, folders: list[str], include_dirs: list[str]) -> Extensi
 setup(
     ext_modules=[
         extension("_core", ["decode", "detect", "probe", "py"], []),
-        extension("_tensor", ["cuda", "py/tensor"], [numpy.get_include()]),
+        extension("_tensor", ["io", "cuda", "py/tensor"], [numpy.get_include()]),
     ],
     cmdclass={"build_ext": BuildApart},
     options={

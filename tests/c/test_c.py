@@ -42,7 +42,7 @@ def run(*command, env=None):
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("objects")
-    parts = sources("decode", "detect", "probe")
+    parts = sources("decode", "detect", "probe", "io")
     compile_with("address,undefined", folder, "-r", "-nostdlib", *parts, "-o", "core.o")
     return folder / "core.o"
 
@@ -64,7 +64,7 @@ def test_the_fuzzers_seeds_and_findings(objects, tmp_path):
 def test_the_cache_under_thread_sanitizer(tmp_path):
     env = sim.environment([sim.H100], runtime=True)
     compile_with(
-        "thread", tmp_path, HERE / "stress_cache.c", *sources("cuda"), "-ldl", "-o", "test"
+        "thread", tmp_path, HERE / "stress_cache.c", *sources("io", "cuda"), "-ldl", "-o", "test"
     )
     for seed in ("1", "2"):
         run(tmp_path / "test", env["HWCFG_CUDART"], seed, env=env)

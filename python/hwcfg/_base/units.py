@@ -1,6 +1,8 @@
 """Numbers as sentences, pages and plots show them."""
 
-from collections.abc import Iterable, Sequence
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
 
 
 def figure(value: float) -> str:
@@ -24,7 +26,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def cpu_list(cpus: Iterable[int]) -> str:
+def cpu_list(cpus: "Iterable[int]") -> str:
     """Linux's notation, such as 0-3,8."""
     runs: list[list[int]] = []
     for cpu in cpus:
@@ -35,7 +37,7 @@ def cpu_list(cpus: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def some_of(names: Sequence[str], shown: int) -> str:
+def some_of(names: "Sequence[str]", shown: int) -> str:
     """Such as "a, b and 7 more"."""
     if len(names) <= shown + 1:
         return ", ".join(names)
