@@ -99,7 +99,8 @@ def host(monkeypatch):
     survey = types.SimpleNamespace(gpus=())
     memory = hwcfg.Memory(total_bytes=512 * GIB, usable_bytes=32 * GIB, usable_available_bytes=GIB)
     monkeypatch.setattr(_gpu, "Survey", lambda: survey)
-    monkeypatch.setattr(hwcfg._facts, "cpu", lambda: hwcfg.Cpu(logical=128, usable=12))
+    cpu = hwcfg.Cpu(logical=12, affinity=tuple(range(12)), usable=12)
+    monkeypatch.setattr(hwcfg._facts, "cpu", lambda: cpu)
     monkeypatch.setattr(hwcfg._facts, "memory", lambda: memory)
     return survey
 
@@ -118,6 +119,8 @@ def test_a_slurm_tasks_own_cpus_are_not_divided_again(host, monkeypatch):
     step = {"STEP_ID": 0, "PROCID": 0, "NTASKS": 4, "TASKS_PER_NODE": 4, "CPUS_PER_TASK": 12}
     for name, value in step.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
+    bound = hwcfg.Cpu(logical=128, affinity=tuple(range(12)), usable=12)
+    monkeypatch.setattr(hwcfg._facts, "cpu", lambda: bound)
     assert hwcfg.plan(0.125, **JOB).num_threads == 12
 
 
