@@ -5,7 +5,7 @@ import types
 import pytest
 
 import hwcfg
-from hwcfg import _gpu
+from hwcfg import _facts, _gpu
 from support import sim
 from support.models import CONFIGS, GIB
 from support.process import evaluate
@@ -100,8 +100,8 @@ def host(monkeypatch):
     memory = hwcfg.Memory(total_bytes=512 * GIB, usable_bytes=32 * GIB, usable_available_bytes=GIB)
     monkeypatch.setattr(_gpu, "Survey", lambda: survey)
     cpu = hwcfg.Cpu(logical=12, affinity=tuple(range(12)), usable=12)
-    monkeypatch.setattr(hwcfg._facts, "cpu", lambda: cpu)
-    monkeypatch.setattr(hwcfg._facts, "memory", lambda: memory)
+    monkeypatch.setattr(_facts, "cpu", lambda: cpu)
+    monkeypatch.setattr(_facts, "memory", lambda: memory)
     return survey
 
 
@@ -120,7 +120,7 @@ def test_a_slurm_tasks_own_cpus_are_not_divided_again(host, monkeypatch):
     for name, value in step.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     bound = hwcfg.Cpu(logical=128, affinity=tuple(range(12)), usable=12)
-    monkeypatch.setattr(hwcfg._facts, "cpu", lambda: bound)
+    monkeypatch.setattr(_facts, "cpu", lambda: bound)
     assert hwcfg.plan(0.125, **JOB).num_threads == 12
 
 
@@ -137,7 +137,7 @@ def test_absent_or_unreadable_hardware_asks_for_its_size(host, monkeypatch):
         hwcfg.plan(1, **JOB, device="cuda")
     with pytest.raises(ValueError, match="gpu_memory_gib"):
         hwcfg.plan(1, **JOB, gpu_count=8)
-    monkeypatch.setattr(hwcfg._facts, "memory", hwcfg.Memory)
+    monkeypatch.setattr(_facts, "memory", hwcfg.Memory)
     with pytest.raises(ValueError, match="ram_gib"):
         hwcfg.plan(1, **JOB)
     host.gpus = (hwcfg.Gpu(vendor="nvidia"),)
