@@ -16,9 +16,9 @@ def result_of(code: str, env: Mapping[str, str] | None = None) -> Any:
     )
 
 
-def seconds(statements: str) -> float:
+def seconds(statements: str, env: Mapping[str, str] | None = None) -> float:
     timed = f"from time import perf_counter\nstart = perf_counter()\n{statements}\n"
-    return float(result_of(f"{timed}result = perf_counter() - start"))
+    return float(result_of(f"{timed}result = perf_counter() - start", env))
 
 
 def peak_bytes(statements: str) -> float:

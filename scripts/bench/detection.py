@@ -1,13 +1,15 @@
 """Cold detection against torch and psutil, and hwcfg's own share of listing GPUs."""
 
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 
 from bench._fresh import peak_bytes, result_of, seconds
-from bench.harness import Row, alternate, at_least, milliseconds
+from bench.harness import Row, alternate, at_least, at_most, milliseconds
 
 FACTS = "import hwcfg; hwcfg.cpu(); hwcfg.memory(); hwcfg.gpus()"
 CONFIG = "import hwcfg; hwcfg.HardwareConfig(1.0, 4096).summary()"
+CAPABILITIES = "import hwcfg; hwcfg.detect_hardware()"
 TORCH = "import torch; torch.cuda.is_available()"
 PSUTIL = "import psutil; psutil.virtual_memory(); psutil.cpu_count(); psutil.cpu_count(False)"
 LISTING = """
@@ -17,24 +19,49 @@ LISTING = """
 """
 
 
-def _against(measure: str, code: str, name: str, peer_code: str, target: float, rounds: int) -> Row:
-    ours, peer = alternate(partial(seconds, code), partial(seconds, peer_code), rounds=rounds)
-    return at_least(
-        measure, milliseconds(ours), f"{name} {milliseconds(peer)}", peer / ours, target
-    )
+def _against_torch() -> Iterator[Row]:
+    measures = {
+        "Cold `import hwcfg`, `cpu()`, `memory()`, `gpus()`": (FACTS, 800),
+        "Cold `HardwareConfig(...).summary()`": (CONFIG, 300),
+        "Cold `detect_hardware()`": (CAPABILITIES, 300),
+    }
+    codes = (TORCH, *(code for code, _ in measures.values()))
+    peer, *own = alternate(*(partial(seconds, code) for code in codes), rounds=21)
+    for (measure, (_, target)), ours in zip(measures.items(), own, strict=True):
+        torch = f"torch {milliseconds(peer)}"
+        yield at_least(measure, milliseconds(ours), torch, peer / ours, target)
+
+
+def _with_gpus() -> Row:
+    """The simulated NVML answers at once, so this is hwcfg's own work and no GPU's timing."""
+    from support import process, sim
+
+    with tempfile.TemporaryDirectory() as folder:
+        env = process.environment(sim.environment([sim.H100] * 8) | sim.torch_build(folder))
+        timed = partial(seconds, f"{CONFIG}['n_gpus'] == 8 or exit(1)", env)
+        eight, none = alternate(timed, partial(seconds, CONFIG), rounds=61)
+    measure = "hwcfg's own work in a cold `summary()`, 8 simulated cards and a CUDA torch on disk"
+    return at_most(measure, milliseconds(eight), f"no GPU {milliseconds(none)}", eight / none, 2)
 
 
 def rows() -> Iterator[Row]:
     from support import process, sim
 
-    facts = "Cold `import hwcfg`, `cpu()`, `memory()`, `gpus()`"
-    yield _against(facts, FACTS, "torch", TORCH, 500, rounds=31)
-    yield _against("The same", FACTS, "psutil", PSUTIL, 8, rounds=61)
-    yield _against("Cold `HardwareConfig(...).summary()`", CONFIG, "torch", TORCH, 40, rounds=21)
+    yield from _against_torch()
+    ours, peer = alternate(partial(seconds, FACTS), partial(seconds, PSUTIL), rounds=61)
+    psutil = f"psutil {milliseconds(peer)}"
+    yield at_least("The cold facts again", milliseconds(ours), psutil, peer / ours, 8)
+    yield _with_gpus()
     used, bare = alternate(partial(peak_bytes, CONFIG), partial(peak_bytes, "pass"), rounds=5)
     more = (used - bare) / 1e6
     sizes = f"{used / 1e6:.1f} MB", f"bare interpreter {bare / 1e6:.1f} MB"
-    yield Row("Its peak memory", *sizes, f"{more:.1f} MB more", "under 5 MB more", more < 5)
+    yield Row(
+        "Peak memory of a cold `summary()`",
+        *sizes,
+        f"{more:.1f} MB more",
+        "under 5 MB more",
+        more < 5,
+    )
     own = result_of(LISTING, process.environment(sim.environment([sim.H100] * 8)))
     measure = "hwcfg's own work in `gpus()`, 8 simulated cards"
     yield Row(measure, milliseconds(own), "", "", "under 1 ms", own < 1e-3)
