@@ -12,7 +12,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # What a launcher or a user's shell may have set, and tests must not inherit.
-JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "MASTER_", "SLURM_", "OMPI_")
+JOB_VARIABLES = (
+    *("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "NODE_RANK", "CROSS_", "MASTER_", "TORCHELASTIC_"),
+    *("SLURM_", "OMPI_", "PMI", "MPI_LOCAL", "MV2_", "PALS_", "SM_", "ACCELERATE_TORCH_DEVICE"),
+)
 
 
 def pytest_runtest_setup(item):
