@@ -59,8 +59,8 @@ typedef struct {
     X(hw_cuda_result, cudaEventRecord, (hw_event, hw_stream))                                   \
     X(hw_cuda_result, cudaEventSynchronize, (hw_event))
 
-/* The runtime cannot borrow a GPU without changing which one the thread uses afterwards. */
-#define HW_CUDA_DRIVER_FUNCTIONS(X)                                  \
+/* From the driver, because the runtime cannot save and restore a thread's context. */
+#define HW_CUDA_CONTEXT_FUNCTIONS(X)                                  \
     X(hw_cuda_result, cuDriverGetVersion, (int *))                   \
     X(hw_cuda_result, cuDeviceGet, (int *, int))                     \
     X(hw_cuda_result, cuDevicePrimaryCtxRetain, (hw_context *, int)) \
@@ -72,7 +72,7 @@ typedef struct {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator
 #define HW_CUDA_MEMBER(result, name, parameters) result(*name) parameters;
     HW_CUDA_RUNTIME_FUNCTIONS(HW_CUDA_MEMBER)
-    HW_CUDA_DRIVER_FUNCTIONS(HW_CUDA_MEMBER)
+    HW_CUDA_CONTEXT_FUNCTIONS(HW_CUDA_MEMBER)
 #undef HW_CUDA_MEMBER
 } hw_cuda_api;
 

@@ -8,7 +8,7 @@
 #define ON_GPU_REPEATS 16
 
 typedef struct {
-    const hw_gpu *gpu;
+    const hw_device *gpu;
     size_t size;
     uint64_t *host;
     hw_tensor *first, *second;
@@ -31,7 +31,7 @@ static uint64_t pattern(size_t word, int round) {
     return (word + 1) * UINT64_C(0x9E3779B97F4A7C15) + (uint64_t)round;
 }
 
-static bool run_round(const buffers *b, int round, hw_gpu_rates *rates, hw_error *error) {
+static bool run_round(const buffers *b, int round, hw_copy_rates *rates, hw_error *error) {
     size_t words = b->size / sizeof *b->host;
     for (size_t i = 0; i < words; i++)
         b->host[i] = pattern(i, round);
@@ -50,14 +50,14 @@ static bool run_round(const buffers *b, int round, hw_gpu_rates *rates, hw_error
     return true;
 }
 
-bool hw_gpu_measure(int index, size_t size, int rounds, hw_gpu_rates *rates, hw_error *error) {
-    hw_gpu *gpu = hw_gpu_get(index, error);
-    hw_visit visit;
-    if (!gpu || !hw_gpu_enter(gpu, &visit, error))
+bool hw_measure_copies(int index, size_t size, int rounds, hw_copy_rates *rates, hw_error *error) {
+    hw_device *gpu = hw_device_get(index, error);
+    hw_device_guard guard;
+    if (!gpu || !hw_device_enter(gpu, &guard, error))
         return false;
-    hw_form form = {.dtype.size = size};
-    buffers b = {gpu, size, .first = hw_tensor_allocate(gpu, &form, error)};
-    b.second = b.first ? hw_tensor_allocate(gpu, &form, error) : NULL;
+    hw_spec spec = {.dtype.size = size};
+    buffers b = {gpu, size, .first = hw_tensor_allocate(gpu, &spec, error)};
+    b.second = b.first ? hw_tensor_allocate(gpu, &spec, error) : NULL;
     void *pinned = NULL;
     bool ok = b.second && HW_CUDA(error, cudaHostAlloc, &pinned, size, 0);
     if (ok) {
@@ -70,5 +70,5 @@ bool hw_gpu_measure(int index, size_t size, int rounds, hw_gpu_rates *rates, hw_
     }
     hw_tensor_release(b.first);
     hw_tensor_release(b.second);
-    return hw_gpu_leave(&visit, ok, error);
+    return hw_device_leave(&guard, ok, error);
 }

@@ -7,10 +7,10 @@
 /* Bytes copied per nanosecond, which is GB/s. */
 typedef struct {
     double to_gpu, on_gpu, to_host;
-} hw_gpu_rates;
+} hw_copy_rates;
 
 /* Each round sends a new pattern of `size` bytes from pinned memory to the GPU, across it and back,
  * and fails unless it arrives intact. One more round comes first, to warm up. */
-bool hw_gpu_measure(int index, size_t size, int rounds, hw_gpu_rates *rates, hw_error *error);
+bool hw_measure_copies(int index, size_t size, int rounds, hw_copy_rates *rates, hw_error *error);
 
 #endif

@@ -18,8 +18,8 @@ static bool is_pinned(const char *address) {
            attributes.type == HW_CUDA_MEMORY_PINNED;
 }
 
-/* The caller lets go of both ends next, so if this wait fails, a broader one is tried. */
-static bool finish_direct(const hw_gpu *gpu, hw_error *error) {
+/* The caller frees both buffers next, so if this wait fails, a broader one is tried. */
+static bool finish_direct(const hw_device *gpu, hw_error *error) {
     if (HW_CUDA(error, cudaStreamSynchronize, gpu->direct_stream))
         return true;
     hw_error ignored;
@@ -27,7 +27,7 @@ static bool finish_direct(const hw_gpu *gpu, hw_error *error) {
     return false;
 }
 
-static bool copy_direct(const hw_gpu *gpu, void *to, const void *from, size_t size,
+static bool copy_direct(const hw_device *gpu, void *to, const void *from, size_t size,
                         unsigned direction, hw_error *error) {
     return HW_CUDA(error, cudaMemcpyAsync, to, from, size, direction, gpu->direct_stream) &&
            finish_direct(gpu, error);
@@ -35,7 +35,7 @@ static bool copy_direct(const hw_gpu *gpu, void *to, const void *from, size_t si
 
 /* Fills `to` from byte `offset` on. Its GPU is current. */
 static bool upload(hw_tensor *to, size_t offset, const hw_layout *from, hw_error *error) {
-    hw_gpu *gpu = to->gpu;
+    hw_device *gpu = to->gpu;
     char *device = to->data + offset;
     if (from->axes == 0 && (from->size <= DIRECT_BYTES || is_pinned(from->data))) {
         hw_cuda_result result = hw_cuda.cudaMemcpyAsync(device, from->data, from->size,
@@ -46,42 +46,42 @@ static bool upload(hw_tensor *to, size_t offset, const hw_layout *from, hw_error
         if (result != HW_CUDA_INVALID_VALUE)
             return false;
     }
-    hw_ring *ring = hw_gpu_borrow_ring(gpu, error);
+    hw_ring *ring = hw_device_lock_ring(gpu, error);
     if (!ring)
         return false;
-    bool ok =
-        hw_ring_upload(ring, device, from, error) && hw_gpu_issue_ticket(gpu, &to->filled, error);
-    hw_gpu_return_ring(gpu);
+    bool ok = hw_ring_upload(ring, device, from, error) &&
+              hw_device_record_fence(gpu, &to->filled, error);
+    hw_device_unlock_ring(gpu);
     return ok;
 }
 
 /* Waits for every write to the tensor, whoever queued it. Its GPU is current. */
-static bool settle(const hw_tensor *tensor, hw_error *error) {
+static bool wait_for_writes(const hw_tensor *tensor, hw_error *error) {
     if (hw_atomic_load(&tensor->shared))
         return hw_cuda_check(hw_cuda.cudaDeviceSynchronize(), "cudaDeviceSynchronize", error);
-    return hw_gpu_await(tensor->gpu, tensor->filled, NULL, error);
+    return hw_device_wait_for_fence(tensor->gpu, tensor->filled, NULL, error);
 }
 
-static bool download_settled(hw_gpu *gpu, char *host, const char *device, size_t size,
-                             hw_error *error) {
+static bool download_bytes(hw_device *gpu, char *host, const char *device, size_t size,
+                           hw_error *error) {
     if (size <= DIRECT_BYTES)
         return copy_direct(gpu, host, device, size, HW_CUDA_DEVICE_TO_HOST, error);
-    hw_ring *ring = hw_gpu_borrow_ring(gpu, error);
+    hw_ring *ring = hw_device_lock_ring(gpu, error);
     if (!ring)
         return false;
     bool ok = hw_ring_download(ring, host, device, size, error);
-    hw_gpu_return_ring(gpu);
+    hw_device_unlock_ring(gpu);
     return ok;
 }
 
 static bool download(const hw_tensor *from, size_t offset, size_t size, char *host,
                      hw_error *error) {
-    hw_visit visit;
-    if (!hw_gpu_enter(from->gpu, &visit, error))
+    hw_device_guard guard;
+    if (!hw_device_enter(from->gpu, &guard, error))
         return false;
-    bool ok = settle(from, error) &&
-              (size == 0 || download_settled(from->gpu, host, from->data + offset, size, error));
-    return hw_gpu_leave(&visit, ok, error);
+    bool ok = wait_for_writes(from, error) &&
+              (size == 0 || download_bytes(from->gpu, host, from->data + offset, size, error));
+    return hw_device_leave(&guard, ok, error);
 }
 
 bool hw_copy_to_host(const hw_tensor *tensor, void *host, hw_error *error) {
@@ -101,7 +101,7 @@ static bool copy_through_host(hw_tensor *to, const hw_tensor *from, hw_error *er
 }
 
 /* Without this a peer copy still works, but leaves NVLink unused. */
-static void try_peer_access(hw_gpu *gpu, int peer) {
+static void try_peer_access(hw_device *gpu, int peer) {
     int possible = 0;
     hw_error ignored;
     if (hw_atomic_add(&gpu->peer_tried[peer], 1) == 1 &&
@@ -111,11 +111,11 @@ static void try_peer_access(hw_gpu *gpu, int peer) {
 
 /* The GPU of `to` is current. */
 static bool copy_between(hw_tensor *to, const hw_tensor *from, hw_error *error) {
-    hw_visit visit;
-    if (!hw_gpu_enter(from->gpu, &visit, error) ||
-        !hw_gpu_leave(&visit, settle(from, error), error))
+    hw_device_guard guard;
+    if (!hw_device_enter(from->gpu, &guard, error) ||
+        !hw_device_leave(&guard, wait_for_writes(from, error), error))
         return false;
-    hw_gpu *gpu = to->gpu;
+    hw_device *gpu = to->gpu;
     if (gpu == from->gpu)
         return copy_direct(gpu, to->data, from->data, to->size, HW_CUDA_DEVICE_TO_DEVICE, error);
     try_peer_access(gpu, from->gpu->index);
@@ -127,16 +127,16 @@ static bool copy_between(hw_tensor *to, const hw_tensor *from, hw_error *error) 
 }
 
 hw_tensor *hw_copy_to_gpu(const hw_source *source, int index, hw_error *error) {
-    hw_gpu *gpu = hw_gpu_get(index, error);
-    hw_visit visit;
-    if (!gpu || !hw_gpu_enter(gpu, &visit, error))
+    hw_device *gpu = hw_device_get(index, error);
+    hw_device_guard guard;
+    if (!gpu || !hw_device_enter(gpu, &guard, error))
         return NULL;
     const hw_tensor *from = source->tensor;
-    hw_form form = from ? from->form : (hw_form){source->dtype, source->dimensions, source->shape};
-    hw_tensor *to = hw_tensor_allocate(gpu, &form, error);
+    hw_spec spec = from ? from->spec : (hw_spec){source->dtype, source->dimensions, source->shape};
+    hw_tensor *to = hw_tensor_allocate(gpu, &spec, error);
     bool ok = to && (to->size == 0 || (from ? copy_between(to, from, error)
                                             : upload(to, 0, &source->layout, error)));
-    if (hw_gpu_leave(&visit, ok, error))
+    if (hw_device_leave(&guard, ok, error))
         return to;
     hw_tensor_release(to);
     return NULL;

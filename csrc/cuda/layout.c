@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "cuda/runtime.h"
+#include "base/sizes.h"
 
 /* A transposed array is read in tiles, so that each cache line is fetched once. */
 #define TILE_ROWS 32

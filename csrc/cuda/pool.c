@@ -13,7 +13,7 @@ void hw_pool_init(hw_pool *pool, size_t gpu_bytes, size_t keep_bytes) {
     *pool = (hw_pool){.gpu_bytes = gpu_bytes, .keep_bytes = keep_bytes};
     hw_mutex_init(&pool->slow_lock);
     hw_mutex_init(&pool->lock);
-    hw_list_init(&pool->quarantine);
+    hw_list_init(&pool->deferred);
     for (int bin = 0; bin < HW_POOL_BINS; bin++)
         hw_list_init(&pool->bins[bin]);
 }
@@ -111,19 +111,20 @@ static hw_block *take_best_fit(hw_pool *pool, size_t size, size_t largest_slab) 
     return best;
 }
 
-/* Ends the quarantine, if it holds `at_least` bytes. Blocks that arrive meanwhile stay in it. */
+/* Makes the deferred blocks reusable, if they total `at_least` bytes. Blocks freed meanwhile wait.
+ */
 static bool recycle(hw_pool *pool, size_t at_least, hw_error *error) {
     hw_mutex_lock(&pool->lock);
-    size_t bytes = pool->quarantined_bytes;
+    size_t bytes = pool->deferred_bytes;
     hw_mutex_unlock(&pool->lock);
     if (bytes == 0 || bytes < at_least)
         return true;
     if (!hw_cuda_check(hw_cuda.cudaDeviceSynchronize(), "cudaDeviceSynchronize", error))
         return false;
     hw_mutex_lock(&pool->lock);
-    pool->quarantined_bytes -= bytes;
+    pool->deferred_bytes -= bytes;
     while (bytes > 0) {
-        hw_block *block = (hw_block *)pool->quarantine.next;
+        hw_block *block = (hw_block *)pool->deferred.next;
         bytes -= block->size;
         hw_list_remove(&block->link);
         merge_and_add_free(pool, block);
@@ -208,7 +209,7 @@ static hw_block *take_slowly(hw_pool *pool, size_t size, hw_error *error) {
     return take_new_slab(pool, size, size, error);
 }
 
-hw_block *hw_pool_take(hw_pool *pool, size_t size, hw_error *error) {
+hw_block *hw_pool_allocate(hw_pool *pool, size_t size, hw_error *error) {
     if (size > pool->gpu_bytes) {
         hw_fail(error, HW_ERROR_GPU_FULL, "larger than the GPU");
         return NULL;
@@ -223,11 +224,11 @@ hw_block *hw_pool_take(hw_pool *pool, size_t size, hw_error *error) {
     return block;
 }
 
-bool hw_pool_give_back(hw_pool *pool, hw_block *block) {
+bool hw_pool_free(hw_pool *pool, hw_block *block) {
     hw_mutex_lock(&pool->lock);
-    hw_list_append(&pool->quarantine, &block->link);
-    pool->quarantined_bytes += block->size;
-    bool excess = pool->quarantined_bytes + pool->idle_bytes > pool->keep_bytes;
+    hw_list_append(&pool->deferred, &block->link);
+    pool->deferred_bytes += block->size;
+    bool excess = pool->deferred_bytes + pool->idle_bytes > pool->keep_bytes;
     hw_mutex_unlock(&pool->lock);
     return excess;
 }

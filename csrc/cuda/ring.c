@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/crew.h"
+#include "cuda/workers.h"
 #include "os/atomic.h"
 
 /* Below this, the fixed cost of a transfer rivals its time on the bus. */
@@ -19,9 +19,9 @@ struct hw_ring {
     hw_ring_shape shape;
     hw_context context;
     hw_stream stream;
-    hw_crew *crew;
+    hw_workers *workers;
     void *pinned;
-    int turns[HW_RING_MAX_THREADS]; /* the slot that each thread uses next */
+    int next_slots[HW_RING_MAX_THREADS]; /* the slot that each thread uses next */
     slot slots[];
 };
 
@@ -66,8 +66,8 @@ hw_ring *hw_ring_create(hw_ring_shape shape, hw_context context, hw_stream strea
         ring->slots[i] = (slot){(char *)pinned + i * shape.chunk_bytes, ok ? event : NULL, false};
     }
     if (ok) {
-        ring->crew = hw_crew_create(shape.threads);
-        ok = ring->crew || hw_fail_host_full(error);
+        ring->workers = hw_workers_create(shape.threads);
+        ok = ring->workers || hw_fail_host_full(error);
     }
     if (ok)
         return ring;
@@ -77,8 +77,8 @@ hw_ring *hw_ring_create(hw_ring_shape shape, hw_context context, hw_stream strea
 
 void hw_ring_destroy(hw_ring *ring) {
     hw_error ignored;
-    if (ring->crew)
-        hw_crew_destroy(ring->crew);
+    if (ring->workers)
+        hw_workers_destroy(ring->workers);
     for (int i = 0; i < ring->shape.threads * ring->shape.depth; i++)
         if (ring->slots[i].idle)
             HW_CUDA(&ignored, cudaEventDestroy, ring->slots[i].idle);
@@ -88,23 +88,23 @@ void hw_ring_destroy(hw_ring *ring) {
 }
 
 /* Pieces go to whichever thread is free, so a thread that is descheduled holds up only its own. */
-static bool claim(transfer *job, int member, piece *claimed) {
+static bool claim(transfer *job, int worker, piece *claimed) {
     size_t offset = (size_t)(hw_atomic_add(&job->pieces_claimed, 1) - 1) * job->piece_bytes;
     if (offset >= job->source->size || hw_atomic_load(&job->failures))
         return false;
     hw_ring *ring = job->ring;
-    int turn = ring->turns[member];
-    ring->turns[member] = (turn + 1) % ring->shape.depth;
+    int index = ring->next_slots[worker];
+    ring->next_slots[worker] = (index + 1) % ring->shape.depth;
     *claimed = (piece){offset, hw_smaller(job->piece_bytes, job->source->size - offset),
-                       &ring->slots[member * ring->shape.depth + turn]};
+                       &ring->slots[worker * ring->shape.depth + index]};
     return true;
 }
 
-static bool join(const transfer *job, int member, hw_error *error) {
-    return member == 0 || HW_CUDA(error, cuCtxSetCurrent, job->ring->context);
+static bool set_up_worker(const transfer *job, int worker, hw_error *error) {
+    return worker == 0 || HW_CUDA(error, cuCtxSetCurrent, job->ring->context);
 }
 
-static void report(transfer *job, const hw_error *error) {
+static void keep_first_error(transfer *job, const hw_error *error) {
     if (hw_atomic_add(&job->failures, 1) == 1)
         *job->error = *error;
 }
@@ -124,29 +124,29 @@ static bool upload_piece(const transfer *job, piece p, hw_error *error) {
                    error);
 }
 
-static void upload_pieces(void *argument, int member) {
+static void upload_pieces(void *argument, int worker) {
     transfer *job = argument;
     hw_error error;
-    bool ok = join(job, member, &error);
-    for (piece p; ok && claim(job, member, &p);)
+    bool ok = set_up_worker(job, worker, &error);
+    for (piece p; ok && claim(job, worker, &p);)
         ok = upload_piece(job, p, &error);
     if (!ok)
-        report(job, &error);
+        keep_first_error(job, &error);
 }
 
 /* The stream's order keeps a download from overwriting a slot that an upload still reads. */
-static void download_pieces(void *argument, int member) {
+static void download_pieces(void *argument, int worker) {
     transfer *job = argument;
     size_t depth = (size_t)job->ring->shape.depth;
-    /* Asking ahead in a short copy would take pieces from threads that have none yet. */
+    /* Queueing ahead in a short copy would take pieces from threads that have none yet. */
     bool is_long = job->source->size > job->piece_bytes * (size_t)job->ring->shape.threads;
     size_t ahead = is_long ? depth : 1, asked = 0, emptied = 0;
     piece pending[HW_RING_MAX_DEPTH];
     hw_error error;
-    bool ok = join(job, member, &error);
+    bool ok = set_up_worker(job, worker, &error);
     while (ok) {
         piece p;
-        if (asked - emptied < ahead && claim(job, member, &p)) {
+        if (asked - emptied < ahead && claim(job, worker, &p)) {
             pending[asked++ % depth] = p;
             ok = enqueue(job->ring, p, p.slot->data, job->source->data + p.offset,
                          HW_CUDA_DEVICE_TO_HOST, &error);
@@ -159,17 +159,17 @@ static void download_pieces(void *argument, int member) {
             return;
         }
     }
-    report(job, &error);
+    keep_first_error(job, &error);
 }
 
-static bool run(hw_ring *ring, hw_crew_task task, char *destination, const hw_layout *source,
+static bool run(hw_ring *ring, hw_worker_task task, char *destination, const hw_layout *source,
                 hw_error *error) {
     size_t threads = (size_t)ring->shape.threads;
     size_t share = hw_round_up(source->size / threads + 1, 4 * HW_KIB);
     size_t piece_bytes = hw_smaller(hw_larger(share, SMALLEST_PIECE), ring->shape.chunk_bytes);
     size_t pieces = (source->size + piece_bytes - 1) / piece_bytes;
     transfer job = {ring, source, destination, piece_bytes, .error = error};
-    hw_crew_run(ring->crew, (int)hw_smaller(pieces, threads), task, &job);
+    hw_workers_run(ring->workers, (int)hw_smaller(pieces, threads), task, &job);
     if (!hw_atomic_load(&job.failures))
         return true;
     /* A transfer may have been queued without its event. */

@@ -1,8 +1,8 @@
 /* Copies between ordinary host memory and a GPU, through buffers that are pinned once.
  *
- * The driver stages such a copy on one thread, which is slower than the bus. Here each thread of a
- * crew has a few pinned slots of its own, and fills or empties one while the bus works on the rest.
- * A ring serves one copy at a time, and its GPU must be current. */
+ * The driver stages such a copy on one thread, which is slower than the bus. Here each worker
+ * thread has a few pinned slots of its own, and fills or empties one while the bus works on the
+ * rest. A ring serves one copy at a time, and its GPU must be current. */
 #ifndef HW_CUDA_RING_H
 #define HW_CUDA_RING_H
 

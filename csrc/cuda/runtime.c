@@ -1,8 +1,5 @@
 #include "cuda/runtime.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 #include "os/atomic.h"
 #include "os/process.h"
 #include "os/thread.h"
@@ -16,19 +13,6 @@ hw_cuda_api hw_cuda;
 static hw_mutex lock = HW_MUTEX_INIT;
 static int driver_version;
 static hw_atomic runtime_open, started, forked, exiting, gpu_count;
-
-bool hw_fail(hw_error *error, hw_error_kind kind, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(error->message, sizeof error->message, format, arguments);
-    va_end(arguments);
-    error->kind = kind;
-    return false;
-}
-
-bool hw_fail_host_full(hw_error *error) {
-    return hw_fail(error, HW_ERROR_HOST_FULL, "the host is out of memory");
-}
 
 bool hw_cuda_check(hw_cuda_result result, const char *function, hw_error *error) {
     if (result == 0)
@@ -59,7 +43,7 @@ static bool open_driver(hw_error *error) {
     if (!library)
         return hw_fail(error, HW_ERROR_DEVICE, "no NVIDIA driver is installed (%s)", reason);
     const char *missing = NULL;
-    HW_CUDA_DRIVER_FUNCTIONS(RESOLVE)
+    HW_CUDA_CONTEXT_FUNCTIONS(RESOLVE)
     if (missing)
         return hw_fail(error, HW_ERROR_DEVICE, "the NVIDIA driver lacks %s; update it", missing);
     int version = 0;

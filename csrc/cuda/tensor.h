@@ -1,10 +1,10 @@
-/* Contiguous GPU memory with a shape and a type. Its count of holders needs no Python, because a
- * DLPack consumer may let go on any thread, or after the interpreter is gone. */
+/* Contiguous GPU memory with a shape and a type. Its reference count needs no Python, because a
+ * DLPack consumer may release it on any thread, or after the interpreter is gone. */
 #ifndef HW_CUDA_TENSOR_H
 #define HW_CUDA_TENSOR_H
 
+#include "cuda/device.h"
 #include "cuda/dlpack.h"
-#include "cuda/gpu.h"
 
 typedef struct {
     char name[32]; /* two types are the same if their names are */
@@ -16,7 +16,7 @@ typedef struct {
     hw_dtype dtype;
     int dimensions;
     const int64_t *shape;
-} hw_form;
+} hw_spec;
 
 /* Memory that another library owns. */
 typedef struct {
@@ -24,46 +24,47 @@ typedef struct {
     bool read_only;
     void (*release)(void *owner);
     void *owner;
-} hw_loan;
+} hw_external_memory;
 
 typedef struct {
-    hw_atomic holders;
-    void *wrapper; /* for the binding, to give one object for one tensor */
-    hw_gpu *gpu;
+    hw_atomic references;
+    void *wrapper; /* its Python object, if it has one now */
+    hw_device *gpu;
     char *data; /* NULL if empty */
     size_t size;
-    hw_ticket filled; /* the bytes are there once this has passed */
+    hw_fence filled;  /* the bytes are there once this is complete */
     hw_atomic shared; /* another library has the address, and may have writes queued */
     hw_block *block;
-    hw_loan loan;
-    hw_form form;
+    hw_external_memory external;
+    hw_spec spec;
     int64_t shape[];
 } hw_tensor;
 
-size_t hw_form_size(const hw_form *form);
+size_t hw_spec_size(const hw_spec *spec);
 
-/* A tensor with one holder and undefined bytes. The GPU must be current. */
-hw_tensor *hw_tensor_allocate(hw_gpu *gpu, const hw_form *form, hw_error *error);
-/* A tensor on borrowed memory, whose lender has made the GPU's `stream` wait for its writes. If
- * this fails, the loan is still the caller's to release. */
-hw_tensor *hw_tensor_borrow(int index, const hw_form *form, hw_loan loan, hw_error *error);
+/* A tensor with one reference and undefined bytes. The GPU must be current. */
+hw_tensor *hw_tensor_allocate(hw_device *gpu, const hw_spec *spec, hw_error *error);
+/* A tensor on another library's memory. That library has made the GPU's `stream` wait for its
+ * writes. If this fails, the caller must still release `external`. */
+hw_tensor *hw_tensor_from_external(int index, const hw_spec *spec, hw_external_memory external,
+                                   hw_error *error);
 
-static inline hw_tensor *hw_tensor_hold(hw_tensor *tensor) {
-    hw_atomic_add(&tensor->holders, 1);
+static inline hw_tensor *hw_tensor_retain(hw_tensor *tensor) {
+    hw_atomic_add(&tensor->references, 1);
     return tensor;
 }
 
-/* Gives up a hold. If that was the last, it is true and the caller owes hw_tensor_destroy. */
-static inline bool hw_tensor_let_go(hw_tensor *tensor) {
-    return hw_atomic_add(&tensor->holders, -1) == 0;
+/* True if that was the last reference, and the caller must then call hw_tensor_destroy. */
+static inline bool hw_tensor_drop_reference(hw_tensor *tensor) {
+    return hw_atomic_add(&tensor->references, -1) == 0;
 }
 
-/* May wait for the GPU or run a lender's code, so no lock may be held. */
+/* May wait for the GPU or run another library's deleter, so no lock may be held. */
 void hw_tensor_destroy(hw_tensor *tensor);
-/* Both of the above. Takes NULL. */
+/* Drops a reference, and destroys the tensor if it was the last. Accepts NULL. */
 void hw_tensor_release(hw_tensor *tensor);
 
-/* Has `stream` wait until the bytes are there, or the calling thread if `stream` is NULL. */
-bool hw_tensor_await(const hw_tensor *tensor, hw_stream stream, hw_error *error);
+/* Makes `stream` wait until the bytes are there, or the calling thread if `stream` is NULL. */
+bool hw_tensor_wait_until_filled(const hw_tensor *tensor, hw_stream stream, hw_error *error);
 
 #endif

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "check.h"
-#include "cuda/cache.h"
+#include "cuda/weight_cache.h"
 
 #define THREADS 6
 #define KEYS 12
@@ -18,7 +18,7 @@ typedef struct {
     char seen[LARGEST];
 } worker;
 
-static hw_cache *cache;
+static hw_weight_cache *cache;
 static char weights[KEYS][LARGEST];
 static hw_source sources[KEYS];
 
@@ -41,20 +41,21 @@ static void step(worker *self) {
     hw_error error;
     bool queued = false;
     if (action < 30) {
-        hw_tensor *tensor = hw_cache_get(cache, key);
+        hw_tensor *tensor = hw_weight_cache_get(cache, key);
         if (tensor)
             verify(self, tensor, index);
     } else if (action < 65) {
-        verify(self, hw_cache_load(cache, key, &sources[index], action < 40, &error), index);
+        verify(self, hw_weight_cache_load(cache, key, &sources[index], action < 40, &error), index);
     } else if (action < 98) {
-        self->wrong += !hw_cache_prefetch(cache, key, &sources[index], self, &queued, &error);
+        self->wrong +=
+            !hw_weight_cache_prefetch(cache, key, &sources[index], self, &queued, &error);
         self->queued += queued;
     } else {
-        hw_cache_clear(cache);
-        self->wrong += !hw_gpu_trim(0, &error);
+        hw_weight_cache_clear(cache);
+        self->wrong += !hw_device_trim(0, &error);
     }
-    self->reaped += hw_cache_take_finished(cache) != NULL;
-    self->wrong += hw_cache_statistics(cache).bytes > INT64_C(3) * LARGEST;
+    self->reaped += hw_weight_cache_take_finished(cache) != NULL;
+    self->wrong += hw_weight_cache_statistics(cache).bytes > INT64_C(3) * LARGEST;
 }
 
 static void work(void *argument) {
@@ -66,7 +67,7 @@ int main(int count, char **arguments) {
     hw_error error;
     if (count != 3 || !hw_runtime_open(arguments[1], &error))
         return 2;
-    hw_gpu_configure((hw_gpu_settings){{3, 2, 32 * HW_KIB}, 0});
+    hw_device_configure((hw_device_settings){{3, 2, 32 * HW_KIB}, 0});
     for (size_t index = 0; index < KEYS; index++) {
         size_t size = (size_t)LARGEST / KEYS * (index + 1);
         for (size_t i = 0; i < size; i++)
@@ -74,26 +75,26 @@ int main(int count, char **arguments) {
         sources[index].dtype.size = size;
         hw_layout_init_flat(&sources[index].layout, weights[index], size);
     }
-    cache = hw_cache_create(0, (size_t)3 * LARGEST);
+    cache = hw_weight_cache_create(0, (size_t)3 * LARGEST);
 
     static worker workers[THREADS];
     for (int i = 0; i < THREADS; i++) {
         workers[i].random = strtoull(arguments[2], NULL, 10) * THREADS + (uint64_t)i;
         CHECK(hw_thread_start(&workers[i].thread, work, &workers[i]) == HW_OK);
     }
-    int owed = 0;
+    int unreturned = 0;
     for (int i = 0; i < THREADS; i++) {
         hw_thread_join(&workers[i].thread);
         CHECK(workers[i].wrong == 0);
-        owed += workers[i].queued - workers[i].reaped;
+        unreturned += workers[i].queued - workers[i].reaped;
     }
-    hw_cache_stop(cache);
-    while (hw_cache_take_finished(cache))
-        owed--;
-    hw_cache_stats stats = hw_cache_statistics(cache);
-    CHECK(owed == 0 && stats.pending == 0 && stats.prefetch_failures == 0);
+    hw_weight_cache_stop(cache);
+    while (hw_weight_cache_take_finished(cache))
+        unreturned--;
+    hw_weight_cache_stats stats = hw_weight_cache_statistics(cache);
+    CHECK(unreturned == 0 && stats.pending == 0 && stats.prefetch_failures == 0);
     CHECK(stats.hits > 0 && stats.evictions > 0);
-    hw_cache_destroy(cache);
-    CHECK(hw_gpu_trim(0, &error) && hw_gpu_get(0, &error)->pool.slab_bytes == 0);
+    hw_weight_cache_destroy(cache);
+    CHECK(hw_device_trim(0, &error) && hw_device_get(0, &error)->pool.slab_bytes == 0);
     return check_result();
 }

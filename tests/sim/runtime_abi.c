@@ -28,4 +28,4 @@ _Static_assert(sizeof(hw_pointer_attributes) >= sizeof(struct cudaPointerAttribu
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 HW_CUDA_RUNTIME_FUNCTIONS(SAME_SIGNATURE)
-HW_CUDA_DRIVER_FUNCTIONS(SAME_SIGNATURE)
+HW_CUDA_CONTEXT_FUNCTIONS(SAME_SIGNATURE)

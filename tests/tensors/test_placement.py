@@ -27,6 +27,14 @@ def test_placements():
         CPU.gpu = 0
 
 
+def test_an_integer_names_a_gpu():
+    dispatcher = DeviceDispatcher([1, np.int64(0)])
+    assert [dispatcher.layer_placement(i).to_dict() for i in range(2)] == [
+        {"type": "cuda", "gpu": 1},
+        {"type": "cuda", "gpu": 0},
+    ]
+
+
 def test_the_dispatcher_copies_its_list():
     layers = ["cuda:1", CPU, DevicePlacement("cuda")]
     dispatcher = DeviceDispatcher(layers)
@@ -61,7 +69,10 @@ def test_the_cpu_needs_no_cache():
         (lambda: ensure_on(np.zeros(1, "i4,f4"), "cuda"), TypeError, "structured"),
         (lambda: ensure_on(np.ma.zeros(1), "cuda"), TypeError, "masked"),
         (lambda: ensure_on([1.0], "cuda"), TypeError, "tensor"),
-        (lambda: ensure_on(ARRAY, 0), TypeError, "target"),
+        (lambda: ensure_on(ARRAY, 0.0), TypeError, "target"),
+        (lambda: ensure_on(ARRAY, True), TypeError, "target"),
+        (lambda: ensure_on(ARRAY, np.zeros(1, int)), TypeError, "target"),
+        (lambda: ensure_on(ARRAY, -1), hwcfg.DeviceError, "from 0 to 127"),
         (lambda: ensure_on(ARRAY, "cuda:x"), hwcfg.DeviceError, "cuda:x"),
         (lambda: ensure_on(ARRAY, "mps"), hwcfg.DeviceError, "mps"),
         (lambda: ensure_on_cached(ARRAY, "cuda:0", WeightCache(1), "w"), ValueError, "cuda:1"),

@@ -1,5 +1,4 @@
-/* NumPy arrays as the two ends of a copy. */
-#include "py/tensor/module.h"
+#include "py/tensor/arrays.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
 #define NPY_TARGET_VERSION NPY_1_23_API_VERSION /* which 1.24 has too */
@@ -8,6 +7,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "py/tensor/tensor_object.h"
 
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes are shared with NumPy as int64_t");
 
@@ -51,7 +51,7 @@ static bool dtype_of(const hw_py_state *state, PyArrayObject *array, hw_dtype *d
 
 bool hw_py_parse_source(const hw_py_state *state, PyObject *object, hw_source *source) {
     if (Py_IS_TYPE(object, state->tensor_type)) {
-        *source = (hw_source){.tensor = ((hw_py_tensor *)object)->tensor};
+        *source = (hw_source){.tensor = hw_py_unwrap(object)};
         return true;
     }
     PyObject *description = NULL;
@@ -80,42 +80,42 @@ bool hw_py_parse_source(const hw_py_state *state, PyObject *object, hw_source *s
 
 int hw_py_array_matches(const hw_py_state *state, PyObject *object, const hw_tensor *tensor) {
     PyArrayObject *array = (PyArrayObject *)object;
-    if (!PyArray_Check(object) || PyArray_NDIM(array) != tensor->form.dimensions)
+    if (!PyArray_Check(object) || PyArray_NDIM(array) != tensor->spec.dimensions)
         return 0;
-    for (int i = 0; i < tensor->form.dimensions; i++)
+    for (int i = 0; i < tensor->spec.dimensions; i++)
         if (PyArray_DIM(array, i) != tensor->shape[i])
             return 0;
     hw_dtype dtype;
     if (!dtype_of(state, array, &dtype))
         return -1;
-    return strcmp(dtype.name, tensor->form.dtype.name) == 0;
+    return strcmp(dtype.name, tensor->spec.dtype.name) == 0;
 }
 
 /* Takes over the reference to `dtype`, which may be NULL after an error. */
-static PyObject *new_array(PyObject *dtype, const hw_form *form, const int64_t *strides,
+static PyObject *new_array(PyObject *dtype, const hw_spec *spec, const int64_t *strides,
                            const void *data) {
     PyArray_Descr *descriptor = NULL;
     int converted = dtype && PyArray_DescrConverter(dtype, &descriptor);
     Py_XDECREF(dtype);
     if (!converted)
         return NULL;
-    return PyArray_NewFromDescr(&PyArray_Type, descriptor, form->dimensions,
-                                (const npy_intp *)form->shape, (const npy_intp *)strides,
+    return PyArray_NewFromDescr(&PyArray_Type, descriptor, spec->dimensions,
+                                (const npy_intp *)spec->shape, (const npy_intp *)strides,
                                 (void *)data, 0, NULL);
 }
 
-PyObject *hw_py_view(const void *data, const hw_form *form, const int64_t *strides,
+PyObject *hw_py_view(const void *data, const hw_spec *spec, const int64_t *strides,
                      PyObject *base) {
     PyObject *array =
-        new_array(PyUnicode_FromFormat("V%zu", form->dtype.size), form, strides, data);
+        new_array(PyUnicode_FromFormat("V%zu", spec->dtype.size), spec, strides, data);
     if (array && data && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(base)) < 0)
         Py_CLEAR(array);
     return array;
 }
 
 PyObject *hw_py_download(const hw_py_state *state, const hw_tensor *tensor) {
-    PyObject *dtype = PyObject_CallFunction(state->numpy_dtype, "s", tensor->form.dtype.name);
-    PyObject *array = new_array(dtype, &tensor->form, NULL, NULL);
+    PyObject *dtype = PyObject_CallFunction(state->numpy_dtype, "s", tensor->spec.dtype.name);
+    PyObject *array = new_array(dtype, &tensor->spec, NULL, NULL);
     if (!array)
         return NULL;
     void *host = PyArray_DATA((PyArrayObject *)array);

@@ -1,19 +1,20 @@
-/* The base class of hwcfg.device.WeightCache. A hit runs no Python code and keeps the GIL. */
-#include "py/tensor/module.h"
+#include "py/tensor/cache_type.h"
 
-#include "cuda/cache.h"
+#include "cuda/weight_cache.h"
+#include "py/tensor/arrays.h"
+#include "py/tensor/tensor_object.h"
 
 typedef struct {
-    PyObject_HEAD hw_cache *cache; /* NULL until _open */
+    PyObject_HEAD hw_weight_cache *cache; /* NULL until _open */
     const hw_py_state *state;
     hashfunc hash_text; /* str's own, which is cached, and which no subclass can change */
     int gpu;
 } cache_object;
 
-/* Lets go of the sources of prefetches that have ended, which their thread cannot do. */
-static void reap(const cache_object *self) {
-    for (void *owner = hw_cache_take_finished(self->cache); owner;
-         owner = hw_cache_take_finished(self->cache))
+/* Releases the sources of finished prefetches. The prefetch thread cannot, as it has no GIL. */
+static void release_sources(const cache_object *self) {
+    for (void *owner = hw_weight_cache_take_finished(self->cache); owner;
+         owner = hw_weight_cache_take_finished(self->cache))
         Py_DECREF((PyObject *)owner);
 }
 
@@ -28,7 +29,7 @@ static cache_object *usable(PyObject *object) {
         hw_py_raise(self->state, &error);
         return NULL;
     }
-    reap(self);
+    release_sources(self);
     return self;
 }
 
@@ -57,21 +58,21 @@ static PyObject *open_cache(PyObject *object, PyTypeObject *defining_class, PyOb
     self->state = PyType_GetModuleState(defining_class);
     self->hash_text = (hashfunc)PyType_GetSlot(&PyUnicode_Type, Py_tp_hash);
     self->gpu = (int)gpu;
-    self->cache = hw_cache_create(self->gpu, capacity);
+    self->cache = hw_weight_cache_create(self->gpu, capacity);
     return self->cache ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static void dealloc(PyObject *object) {
     const cache_object *self = (cache_object *)object;
     if (self->cache && !hw_runtime_forked()) {
-        HW_WITHOUT_GIL(hw_cache_stop(self->cache));
-        reap(self);
+        HW_WITHOUT_GIL(hw_weight_cache_stop(self->cache));
+        release_sources(self);
         hw_error ignored;
         HW_WITHOUT_GIL({
-            bool was_used = hw_cache_statistics(self->cache).uploads > 0;
-            hw_cache_destroy(self->cache);
+            bool was_used = hw_weight_cache_statistics(self->cache).uploads > 0;
+            hw_weight_cache_destroy(self->cache);
             if (was_used && !hw_runtime_exiting())
-                hw_gpu_trim(self->gpu, &ignored);
+                hw_device_trim(self->gpu, &ignored);
         });
     }
     PyTypeObject *type = Py_TYPE(object);
@@ -84,11 +85,11 @@ static PyObject *get(PyObject *object, PyObject *name) {
     hw_key key;
     if (!self || !parse_key(self, name, &key))
         return NULL;
-    bool in_flight = false;
-    hw_tensor *tensor = hw_cache_try_get(self->cache, key, &in_flight);
-    if (in_flight) {
-        HW_WITHOUT_GIL(tensor = hw_cache_get(self->cache, key));
-        reap(self);
+    bool uploading = false;
+    hw_tensor *tensor = hw_weight_cache_try_get(self->cache, key, &uploading);
+    if (uploading) {
+        HW_WITHOUT_GIL(tensor = hw_weight_cache_get(self->cache, key));
+        release_sources(self);
     }
     return tensor ? hw_py_wrap(self->state, tensor) : Py_NewRef(Py_None);
 }
@@ -104,16 +105,16 @@ static PyObject *load(PyObject *object, PyObject *args) {
         return NULL;
     hw_error error;
     hw_tensor *tensor = NULL;
-    HW_WITHOUT_GIL(tensor = hw_cache_load(self->cache, key, &source, replace, &error));
+    HW_WITHOUT_GIL(tensor = hw_weight_cache_load(self->cache, key, &source, replace, &error));
     return tensor ? hw_py_wrap(self->state, tensor) : hw_py_raise(self->state, &error);
 }
 
-static PyObject *expect(PyObject *object, PyObject *name) {
+static PyObject *mark_prefetched(PyObject *object, PyObject *name) {
     const cache_object *self = usable(object);
     hw_key key;
     if (!self || !parse_key(self, name, &key))
         return NULL;
-    return PyBool_FromLong(hw_cache_expect(self->cache, key));
+    return PyBool_FromLong(hw_weight_cache_mark_prefetched(self->cache, key));
 }
 
 static PyObject *prefetch(PyObject *object, PyObject *args) {
@@ -126,10 +127,10 @@ static PyObject *prefetch(PyObject *object, PyObject *args) {
         return NULL;
     hw_error error;
     bool queued = false;
-    if (!hw_cache_prefetch(self->cache, key, &source, from, &queued, &error))
+    if (!hw_weight_cache_prefetch(self->cache, key, &source, from, &queued, &error))
         return hw_py_raise(self->state, &error);
     if (queued)
-        Py_INCREF(from); /* in time, since reaping needs the GIL */
+        Py_INCREF(from); /* not too late: release_sources needs the GIL, which is held */
     return Py_NewRef(Py_None);
 }
 
@@ -137,11 +138,11 @@ static PyObject *clear(PyObject *object, PyObject *Py_UNUSED(unused)) {
     const cache_object *self = usable(object);
     if (!self)
         return NULL;
-    HW_WITHOUT_GIL(hw_cache_clear(self->cache));
-    reap(self);
+    HW_WITHOUT_GIL(hw_weight_cache_clear(self->cache));
+    release_sources(self);
     hw_error error;
     bool ok = false;
-    HW_WITHOUT_GIL(ok = hw_gpu_trim(self->gpu, &error));
+    HW_WITHOUT_GIL(ok = hw_device_trim(self->gpu, &error));
     return ok ? Py_NewRef(Py_None) : hw_py_raise(self->state, &error);
 }
 
@@ -149,7 +150,7 @@ static PyObject *stop(PyObject *object, PyObject *Py_UNUSED(unused)) {
     const cache_object *self = usable(object);
     if (!self)
         return NULL;
-    HW_WITHOUT_GIL(hw_cache_stop(self->cache));
+    HW_WITHOUT_GIL(hw_weight_cache_stop(self->cache));
     return Py_NewRef(Py_None);
 }
 
@@ -157,7 +158,7 @@ static PyObject *stats(PyObject *object, PyObject *Py_UNUSED(unused)) {
     const cache_object *self = usable(object);
     if (!self)
         return NULL;
-    hw_cache_stats s = hw_cache_statistics(self->cache);
+    hw_weight_cache_stats s = hw_weight_cache_statistics(self->cache);
 #define FIELD(name) #name, (long long)s.name
     return Py_BuildValue("{sLsLsLsLsLsLsLsLsL}", FIELD(hits), FIELD(misses), FIELD(uploads),
                          FIELD(uploaded_bytes), FIELD(evictions), FIELD(prefetch_failures),
@@ -167,23 +168,35 @@ static PyObject *stats(PyObject *object, PyObject *Py_UNUSED(unused)) {
 
 static Py_ssize_t length(PyObject *object) {
     const cache_object *self = usable(object);
-    return self ? (Py_ssize_t)hw_cache_statistics(self->cache).entries : -1;
+    return self ? (Py_ssize_t)hw_weight_cache_statistics(self->cache).entries : -1;
 }
 
 static int contains(PyObject *object, PyObject *name) {
     const cache_object *self = usable(object);
     hw_key key;
-    return self && parse_key(self, name, &key) ? hw_cache_contains(self->cache, key) : -1;
+    return self && parse_key(self, name, &key) ? hw_weight_cache_contains(self->cache, key) : -1;
 }
 
 static PyMethodDef methods[] = {
     {"get", get, METH_O,
-     "get($self, key, /)\n--\n\nThe key's tensor, or None. Waits if it is being uploaded."},
+     "get($self, key, /)\n--\n\n"
+     "Looks a weight up, and waits for it if it is being uploaded.\n\n"
+     "Args:\n"
+     "    key: The weight's name.\n\n"
+     "Returns:\n"
+     "    The CudaTensor, or None on a miss.\n\n"
+     "Raises:\n"
+     "    TypeError: `key` is not a string.\n"
+     "    DeviceError: This process was forked after CUDA started.\n"},
     {"clear", clear, METH_NOARGS,
-     "clear($self, /)\n--\n\nForgets every weight, and returns unused GPU memory to the driver."},
+     "clear($self, /)\n--\n\n"
+     "Forgets every weight, cancels prefetches, and returns unused GPU memory to the driver.\n\n"
+     "Tensors that are held elsewhere stay valid. This synchronises the GPU.\n\n"
+     "Raises:\n"
+     "    DeviceError: A CUDA call failed, or this process was forked after CUDA started.\n"},
     {"_open", HW_METHOD(open_cache), METH_METHOD | METH_FASTCALL | METH_KEYWORDS, NULL},
     {"_load", load, METH_VARARGS, NULL},
-    {"_expect", expect, METH_O, NULL},
+    {"_mark_prefetched", mark_prefetched, METH_O, NULL},
     {"_prefetch", prefetch, METH_VARARGS, NULL},
     {"_stop", stop, METH_NOARGS, NULL},
     {"_stats", stats, METH_NOARGS, NULL},
@@ -198,7 +211,7 @@ static PyType_Slot slots[] = {
     {0, NULL},
 };
 
-PyType_Spec hw_py_cache_spec = {
+PyType_Spec hw_py_cache_type = {
     .name = "hwcfg._tensor.Cache",
     .basicsize = sizeof(cache_object),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_BASETYPE,

@@ -1,12 +1,14 @@
-/* CudaTensor.__dlpack__ */
-#include "py/tensor/module.h"
+#include "py/tensor/dlpack_export.h"
 
 #include <stdlib.h>
 
+#include "cuda/copy.h"
+#include "py/tensor/tensor_object.h"
+
 #define LEGACY_CAPSULE "dltensor"
 #define VERSIONED_CAPSULE "dltensor_versioned"
-#define LEGACY_DEFAULT_STREAM                                                                      \
-    1 /* the same number in DLPack and in CUDA, as is 2, the per-thread one */
+/* DLPack and CUDA give the default streams the same numbers. */
+#define LEGACY_DEFAULT_STREAM 1
 #define NO_STREAM (-1)
 
 /* Freed by the consumer, perhaps with no interpreter left, so it holds nothing of Python's. */
@@ -15,10 +17,10 @@ typedef struct {
         hw_dl_legacy legacy;
         hw_dl_versioned versioned;
     } managed;
-    hw_tensor *tensor; /* or else */
-    void *host_copy;
+    hw_tensor *tensor; /* NULL in an export to the CPU */
+    void *host_copy;   /* NULL in an export to a GPU */
     int64_t shape_and_strides[];
-} lease;
+} exported_tensor;
 
 typedef struct {
     long long stream;
@@ -27,28 +29,28 @@ typedef struct {
     bool must_copy, may_copy;
 } request;
 
-static void end_lease(lease *l) {
-    hw_tensor_release(l->tensor);
-    free(l->host_copy);
-    free(l);
+static void free_export(exported_tensor *out) {
+    hw_tensor_release(out->tensor);
+    free(out->host_copy);
+    free(out);
 }
 
 static void delete_legacy(hw_dl_legacy *managed) {
-    end_lease(managed->context);
+    free_export(managed->context);
 }
 
 static void delete_versioned(hw_dl_versioned *managed) {
-    end_lease(managed->context);
+    free_export(managed->context);
 }
 
-/* A consumer renames the capsule that it takes, and then owes the deleter's call itself. */
+/* A consumer renames the capsule that it takes, and must then call the deleter itself. */
 static void destroy_capsule(PyObject *capsule) {
     const char *name = PyCapsule_IsValid(capsule, VERSIONED_CAPSULE) ? VERSIONED_CAPSULE
                        : PyCapsule_IsValid(capsule, LEGACY_CAPSULE)  ? LEGACY_CAPSULE
                                                                      : NULL;
-    lease *l = name ? PyCapsule_GetPointer(capsule, name) : NULL;
-    if (l)
-        HW_WITHOUT_GIL(end_lease(l));
+    exported_tensor *out = name ? PyCapsule_GetPointer(capsule, name) : NULL;
+    if (out)
+        HW_WITHOUT_GIL(free_export(out));
 }
 
 static bool parse_pair(PyObject *pair, const char *name, int *first, int *second) {
@@ -94,80 +96,81 @@ static bool parse_request(PyObject *args, PyObject *keywords, int gpu, request *
     return wanted >= 0;
 }
 
-static const char *objection(const hw_tensor *tensor, const request *r) {
-    if (tensor->form.dtype.dlpack.bits == 0)
+static const char *reason_to_refuse(const hw_tensor *tensor, const request *r) {
+    if (tensor->spec.dtype.dlpack.bits == 0)
         return "DLPack has no such dtype";
     if (r->device_type != HW_DL_CUDA && r->device_type != HW_DL_CPU)
         return "dl_device must be the CPU or a CUDA GPU";
     if (r->must_copy && !r->may_copy)
         return "another device needs a copy, and copy is False";
-    if (tensor->loan.read_only && !r->must_copy && !r->versioned)
+    if (tensor->external.read_only && !r->must_copy && !r->versioned)
         return "it is read-only, which only DLPack 1.0 and later can say";
     return NULL;
 }
 
 /* Runs without the GIL. */
-static bool fill(lease *l, hw_tensor *tensor, const request *r, hw_error *error) {
+static bool fill(exported_tensor *out, hw_tensor *tensor, const request *r, hw_error *error) {
     if (r->device_type == HW_DL_CPU) {
-        l->host_copy = malloc(hw_larger(tensor->size, 1));
-        return l->host_copy ? hw_copy_to_host(tensor, l->host_copy, error)
-                            : hw_fail_host_full(error);
+        out->host_copy = malloc(hw_larger(tensor->size, 1));
+        return out->host_copy ? hw_copy_to_host(tensor, out->host_copy, error)
+                              : hw_fail_host_full(error);
     }
-    l->tensor = r->must_copy ? hw_copy_to_gpu(&(hw_source){.tensor = tensor}, r->device_id, error)
-                             : hw_tensor_hold(tensor);
-    if (!l->tensor)
+    out->tensor = r->must_copy ? hw_copy_to_gpu(&(hw_source){.tensor = tensor}, r->device_id, error)
+                               : hw_tensor_retain(tensor);
+    if (!out->tensor)
         return false;
-    hw_atomic_store(&l->tensor->shared, 1);
+    hw_atomic_store(&out->tensor->shared, 1);
     return r->stream == NO_STREAM
                ? hw_runtime_refuse_fork(error)
-               : hw_tensor_await(l->tensor, (hw_stream)(intptr_t)r->stream, error);
+               : hw_tensor_wait_until_filled(out->tensor, (hw_stream)(intptr_t)r->stream, error);
 }
 
-static void describe(lease *l, const hw_tensor *tensor, const request *r) {
-    int dimensions = tensor->form.dimensions;
-    int64_t *shape = l->shape_and_strides, *strides = shape + dimensions;
+static void describe(exported_tensor *out, const hw_tensor *tensor, const request *r) {
+    int dimensions = tensor->spec.dimensions;
+    int64_t *shape = out->shape_and_strides, *strides = shape + dimensions;
     uint64_t stride = 1;
     for (int i = dimensions - 1; i >= 0; i--) {
         shape[i] = tensor->shape[i];
         strides[i] = (int64_t)stride;
         stride *= hw_larger((size_t)shape[i], 1);
     }
-    hw_dl_tensor described = {.data = l->tensor ? l->tensor->data : l->host_copy,
+    hw_dl_tensor described = {.data = out->tensor ? out->tensor->data : out->host_copy,
                               .device_type = r->device_type,
-                              .device_id = l->tensor ? r->device_id : 0,
+                              .device_id = out->tensor ? r->device_id : 0,
                               .dimensions = dimensions,
-                              .type = tensor->form.dtype.dlpack,
+                              .type = tensor->spec.dtype.dlpack,
                               .shape = shape,
                               .strides = strides};
-    uint64_t flags = r->must_copy ? HW_DL_COPIED : tensor->loan.read_only ? HW_DL_READ_ONLY : 0;
+    uint64_t flags = r->must_copy ? HW_DL_COPIED : tensor->external.read_only ? HW_DL_READ_ONLY : 0;
     if (r->versioned)
-        l->managed.versioned =
-            (hw_dl_versioned){HW_DL_MAJOR, HW_DL_MINOR, l, delete_versioned, flags, described};
+        out->managed.versioned =
+            (hw_dl_versioned){HW_DL_MAJOR, HW_DL_MINOR, out, delete_versioned, flags, described};
     else
-        l->managed.legacy = (hw_dl_legacy){described, l, delete_legacy};
+        out->managed.legacy = (hw_dl_legacy){described, out, delete_legacy};
 }
 
 PyObject *hw_py_export_dlpack(PyObject *self, PyObject *args, PyObject *keywords) {
-    hw_tensor *tensor = ((hw_py_tensor *)self)->tensor;
+    hw_tensor *tensor = hw_py_unwrap(self);
     request r;
     if (!parse_request(args, keywords, tensor->gpu->index, &r))
         return NULL;
-    const char *reason = objection(tensor, &r);
+    const char *reason = reason_to_refuse(tensor, &r);
     if (reason)
         return PyErr_Format(PyExc_BufferError, "cannot export %R: %s", self, reason);
-    lease *l = calloc(1, sizeof *l + 2 * (size_t)tensor->form.dimensions * sizeof(int64_t));
-    if (!l)
+    exported_tensor *out =
+        calloc(1, sizeof *out + 2 * (size_t)tensor->spec.dimensions * sizeof(int64_t));
+    if (!out)
         return PyErr_NoMemory();
     hw_error error;
     bool ok = false;
-    HW_WITHOUT_GIL(ok = fill(l, tensor, &r, &error));
+    HW_WITHOUT_GIL(ok = fill(out, tensor, &r, &error));
     PyObject *capsule = NULL;
     if (ok) {
-        describe(l, tensor, &r);
+        describe(out, tensor, &r);
         capsule =
-            PyCapsule_New(l, r.versioned ? VERSIONED_CAPSULE : LEGACY_CAPSULE, destroy_capsule);
+            PyCapsule_New(out, r.versioned ? VERSIONED_CAPSULE : LEGACY_CAPSULE, destroy_capsule);
     }
     if (!capsule)
-        HW_WITHOUT_GIL(end_lease(l));
+        HW_WITHOUT_GIL(free_export(out));
     return ok ? capsule : hw_py_raise(PyType_GetModuleState(Py_TYPE(self)), &error);
 }

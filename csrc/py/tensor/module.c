@@ -1,15 +1,37 @@
 /* hwcfg._tensor: GPU tensors, copies and the weight cache, under hwcfg.device. */
-#include "py/tensor/module.h"
+#include "py/tensor/state.h"
 
 #include "cuda/bandwidth.h"
+#include "py/tensor/arrays.h"
+#include "py/tensor/cache_type.h"
+#include "py/tensor/dlpack_import.h"
+#include "py/tensor/tensor_object.h"
+#include "py/tensor/tensor_type.h"
 
 #define MAX_ROUNDS 64
 
-PyObject *hw_py_raise(const hw_py_state *state, const hw_error *error) {
-    PyObject *type = error->kind == HW_ERROR_HOST_FULL  ? PyExc_MemoryError
-                     : error->kind == HW_ERROR_GPU_FULL ? state->out_of_memory_error
-                                                        : state->device_error;
-    return PyErr_Format(type, "%s", error->message);
+static PyObject *set_callbacks(PyObject *module, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"device_error",
+                            "out_of_memory_error",
+                            "placement_of_gpu",
+                            "describe_dtype",
+                            "numpy_dtype",
+                            "type_string",
+                            NULL};
+    hw_py_state *state = PyModule_GetState(module);
+    PyObject **fields[] = {&state->device_error,     &state->out_of_memory_error,
+                           &state->placement_of_gpu, &state->describe_dtype,
+                           &state->numpy_dtype,      &state->type_string};
+    PyObject *given[HW_COUNT(fields)];
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOOOOO", names, &given[0], &given[1],
+                                     &given[2], &given[3], &given[4], &given[5]))
+        return NULL;
+    for (size_t i = 0; i < HW_COUNT(fields); i++) {
+        PyObject *old = *fields[i];
+        *fields[i] = Py_NewRef(given[i]);
+        Py_XDECREF(old);
+    }
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *none_or_raise(PyObject *module, bool ok, const hw_error *error) {
@@ -44,7 +66,8 @@ static PyObject *configure(PyObject *module, PyObject *args) {
     hw_error error;
     bool ok = hw_runtime_refuse_fork(&error);
     if (ok)
-        hw_gpu_configure((hw_gpu_settings){{threads, depth, (size_t)chunk_bytes}, keep_bytes});
+        hw_device_configure(
+            (hw_device_settings){{threads, depth, (size_t)chunk_bytes}, keep_bytes});
     return none_or_raise(module, ok, &error);
 }
 
@@ -62,8 +85,8 @@ static PyObject *stream_of(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "i", &index))
         return NULL;
     hw_error error;
-    const hw_gpu *gpu = NULL;
-    HW_WITHOUT_GIL(gpu = hw_gpu_get(index, &error));
+    const hw_device *gpu = NULL;
+    HW_WITHOUT_GIL(gpu = hw_device_get(index, &error));
     return gpu ? PyLong_FromVoidPtr(gpu->stream) : hw_py_raise(PyModule_GetState(module), &error);
 }
 
@@ -86,10 +109,10 @@ static PyObject *measure(PyObject *module, PyObject *args) {
         return NULL;
     if (mib < 1 || rounds < 1 || rounds > MAX_ROUNDS)
         return PyErr_Format(PyExc_ValueError, "the size or the rounds are out of range");
-    hw_gpu_rates rates[MAX_ROUNDS];
+    hw_copy_rates rates[MAX_ROUNDS];
     hw_error error;
     bool ok = false;
-    HW_WITHOUT_GIL(ok = hw_gpu_measure(gpu, (size_t)mib * HW_MIB, rounds, rates, &error));
+    HW_WITHOUT_GIL(ok = hw_measure_copies(gpu, (size_t)mib * HW_MIB, rounds, rates, &error));
     if (!ok)
         return hw_py_raise(PyModule_GetState(module), &error);
     PyObject *list = PyList_New(rounds);
@@ -102,6 +125,7 @@ static PyObject *measure(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
+    {"set_callbacks", HW_METHOD(set_callbacks), METH_VARARGS | METH_KEYWORDS, NULL},
     {"open_driver", open_driver, METH_NOARGS, NULL},
     {"open_runtime", open_runtime, METH_O, NULL},
     {"is_loaded", is_loaded, METH_O, NULL},
@@ -115,13 +139,6 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static bool fetch(PyObject **into, const char *module_name, const char *name) {
-    PyObject *module = PyImport_ImportModule(module_name);
-    *into = module ? PyObject_GetAttrString(module, name) : NULL;
-    Py_XDECREF(module);
-    return *into != NULL;
-}
-
 static bool add_type(PyObject *module, PyTypeObject **into, PyType_Spec *spec) {
     *into = (PyTypeObject *)PyType_FromModuleAndSpec(module, spec, NULL);
     return *into && PyModule_AddType(module, *into) == 0;
@@ -129,16 +146,13 @@ static bool add_type(PyObject *module, PyTypeObject **into, PyType_Spec *spec) {
 
 static int execute(PyObject *module) {
     hw_py_state *state = PyModule_GetState(module);
+    state->device_error = Py_NewRef(PyExc_RuntimeError);
+    state->out_of_memory_error = Py_NewRef(PyExc_RuntimeError);
     state->dtype_descriptions = PyDict_New();
     bool ok = state->dtype_descriptions && hw_py_import_numpy() == 0 &&
-              fetch(&state->device_error, "hwcfg._base.errors", "DeviceError") &&
-              fetch(&state->out_of_memory_error, "hwcfg._base.errors", "OutOfMemoryError") &&
-              fetch(&state->placement_of_gpu, "hwcfg.device._placement", "of_gpu") &&
-              fetch(&state->describe_dtype, "hwcfg.device._dtypes", "describe") &&
-              fetch(&state->numpy_dtype, "hwcfg.device._dtypes", "numpy_dtype") &&
-              fetch(&state->type_string, "hwcfg.device._dtypes", "type_string") &&
-              add_type(module, &state->tensor_type, &hw_py_tensor_spec) &&
-              add_type(module, &state->cache_type, &hw_py_cache_spec);
+
+              add_type(module, &state->tensor_type, &hw_py_tensor_type) &&
+              add_type(module, &state->cache_type, &hw_py_cache_type);
     return ok ? 0 : -1;
 }
 

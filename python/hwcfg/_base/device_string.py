@@ -7,19 +7,24 @@ _TYPES = (
     *("maia", "xla", "lazy", "vulkan", "mps", "meta", "hpu", "mtia", "privateuseone"),
 )
 # torch keeps the index in a signed byte, and a larger one silently wraps around.
-_MAX_INDEX = 127
+MAX_INDEX = 127
 
 
 def text_of(device: object) -> str:
-    """The text of a string or a torch.device, unchecked."""
+    """The unchecked text of a string, a torch.device or an integer, which names a CUDA GPU."""
     kind = type(device)
-    if not isinstance(device, str) and (kind.__module__, kind.__name__) != ("torch", "device"):
-        raise TypeError(f"device must be a string or a torch.device, not {kind.__name__}")
-    return device if isinstance(device, str) else str(device)
+    if isinstance(device, str):
+        return device
+    if (kind.__module__, kind.__name__) == ("torch", "device"):
+        return str(device)
+    # NumPy's integers have __index__ too, and so have arrays, which are no devices.
+    if hasattr(device, "__index__") and kind is not bool and not hasattr(kind, "__len__"):
+        return f"cuda:{device.__index__()}"
+    raise TypeError(f"device must be a string, an integer or a torch.device, not {kind.__name__}")
 
 
 def parse(device: object) -> tuple[str, int | None]:
-    """The type and index of "cuda:1" or a torch.device. The device need not exist."""
+    """The type and index of "cuda:1", 1 or a torch.device. The device need not exist."""
     text = text_of(device)
     kind, colon, digits = text.partition(":")
     if kind not in _TYPES:
@@ -29,9 +34,9 @@ def parse(device: object) -> tuple[str, int | None]:
         )
     if not colon:
         return kind, None
-    if digits not in map(str, range(_MAX_INDEX + 1)):
+    if digits not in map(str, range(MAX_INDEX + 1)):
         raise DeviceError(
-            f"invalid device {text!r}: the index must be from 0 to {_MAX_INDEX}, "
+            f"invalid device {text!r}: the index must be from 0 to {MAX_INDEX}, "
             "with no sign, space or leading zero"
         )
     return kind, int(digits)

@@ -1,13 +1,14 @@
 """Tensors on NVIDIA GPUs: fast copies, a cache of weights, and a placement for each layer."""
 
-from typing import Any as _Any
+from typing import Any
 
 from hwcfg import _tensor
+from hwcfg._base import errors
 from hwcfg._tensor import CudaTensor
-from hwcfg.device import _placement, _sources
+from hwcfg.device import _dtypes, _placement, _sources
 from hwcfg.device._cuda_runtime import cuda_available
 from hwcfg.device._dispatcher import DeviceDispatcher
-from hwcfg.device._placement import DevicePlacement
+from hwcfg.device._placement import DevicePlacement, Target
 from hwcfg.device._weight_cache import WeightCache
 
 __all__ = [
@@ -21,11 +22,40 @@ __all__ = [
 ]
 
 
-def ensure_on(tensor: _Any, target: _Any) -> _Any:
-    """`tensor` itself if it is on `target`, else a CudaTensor or NumPy array with the same bits.
+_tensor.set_callbacks(
+    device_error=errors.DeviceError,
+    out_of_memory_error=errors.OutOfMemoryError,
+    placement_of_gpu=_placement.of_gpu,
+    describe_dtype=_dtypes.describe,
+    numpy_dtype=_dtypes.numpy_dtype,
+    type_string=_dtypes.type_string,
+)
 
-    `tensor` is a NumPy array, a CudaTensor or any DLPack producer. `target` is a DevicePlacement,
-    a string such as "cuda:1" or a torch.device.
+
+def ensure_on(tensor: Any, target: Target) -> Any:
+    """Copies a tensor to `target`, unless it is there already.
+
+    Args:
+        tensor: A NumPy array, a CudaTensor or any DLPack producer, with any strides and any
+            fixed-width dtype. It may change once this returns.
+        target: A DevicePlacement, a string such as "cuda:1", a GPU's index or a torch.device.
+
+    Returns:
+        `tensor` itself if it is on `target`, else a CudaTensor or NumPy array with the same bits.
+
+    Raises:
+        TypeError: `tensor` is no tensor, or is an object, structured or masked array.
+        DeviceError: `target` is malformed or absent, or a CUDA call failed.
+        OutOfMemoryError: The GPU is full.
+
+    Example:
+        >>> import numpy as np
+        >>> from hwcfg.device import ensure_on
+        >>> on_gpu = ensure_on(np.arange(3, dtype=np.int32), "cuda:0")
+        >>> on_gpu
+        CudaTensor(shape=(3,), dtype=int32, device='cuda:0')
+        >>> ensure_on(on_gpu, "cpu").tolist()
+        [0, 1, 2]
     """
     gpu = _placement.gpu_of(target)
     if _sources.gpu_of(tensor) == gpu:
@@ -34,10 +64,31 @@ def ensure_on(tensor: _Any, target: _Any) -> _Any:
     return _tensor.to_gpu(source, gpu) if gpu >= 0 else _sources.to_host(source)
 
 
-def ensure_on_cached(tensor: _Any, target: _Any, cache: WeightCache | None, key: str) -> _Any:
-    """The CudaTensor that `cache` has for `key`, uploading `tensor` first if it has none.
+def ensure_on_cached(tensor: Any, target: Target, cache: WeightCache | None, key: str) -> Any:
+    """Looks a weight up in a cache, and uploads it on a miss: once, however many threads ask.
 
-    With the CPU as `target`, or with no cache, this is `ensure_on`.
+    Args:
+        tensor: Anything that `ensure_on` takes. On a hit only its shape and dtype are read.
+        target: Where the weight is wanted, as for `ensure_on`. The CPU bypasses the cache.
+        cache: The cache of `target`'s GPU, or None to copy without one.
+        key: The weight's name in the cache.
+
+    Returns:
+        The cached CudaTensor or, where the cache is bypassed, what `ensure_on` returns.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: `cache` is another GPU's, or has another shape or dtype under `key`.
+        DeviceError: `target` is malformed or absent, or a CUDA call failed.
+        OutOfMemoryError: The GPU is full even after evicting.
+
+    Example:
+        >>> import numpy as np
+        >>> from hwcfg.device import WeightCache, ensure_on_cached
+        >>> cache, weight = WeightCache(0), np.ones((4, 4), np.float16)
+        >>> first = ensure_on_cached(weight, "cuda:0", cache, "blocks.0.attn")
+        >>> ensure_on_cached(weight, "cuda:0", cache, "blocks.0.attn") is first
+        True
     """
     gpu = _placement.gpu_of(target)
     if cache is not None and not isinstance(cache, WeightCache):
@@ -50,11 +101,11 @@ def ensure_on_cached(tensor: _Any, target: _Any, cache: WeightCache | None, key:
     if cached is None:
         tensor = _sources.source_of(tensor)
         cached = cache._load(key, tensor, False)
-        given = _sources.form_of_source(tensor)
+        given = _sources.spec_of_source(tensor)
     elif cached._matches(tensor):
         return cached
     else:
-        given = _sources.form_of(tensor)
+        given = _sources.spec_of(tensor)
     if given != (cached.shape, cached._dtype_name):
         raise ValueError(
             f"the cache holds {key!r} as {cached._dtype_name} of shape {cached.shape}, but tensor "

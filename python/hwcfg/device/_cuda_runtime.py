@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hwcfg import _gpu, _tensor
+from hwcfg import _facts, _gpu, _tensor
 from hwcfg._base.errors import DeviceError
 from hwcfg._facts.share import cpu_share
 
@@ -32,10 +32,17 @@ def _variable(name: str, default: int, low: int, high: int) -> int:
     return int(text)
 
 
+def usable_cpus() -> int:
+    try:
+        return cpu_share()
+    except ValueError:  # a launcher's malformed variables are for launch() to report
+        return _facts.cpu().usable or 1
+
+
 def settings() -> Settings:
     keep_mib = _variable("HWCFG_POOL_KEEP_MIB", -1, 0, 1 << 24)
     return Settings(
-        threads=_variable("HWCFG_COPY_THREADS", min(cpu_share(), _MOST_THREADS), 1, 64),
+        threads=_variable("HWCFG_COPY_THREADS", min(usable_cpus(), _MOST_THREADS), 1, 64),
         chunk_bytes=_variable("HWCFG_COPY_CHUNK_KIB", 4096, 4, 256 << 10) << 10,
         depth=_variable("HWCFG_COPY_DEPTH", 2, 1, 16),
         pool_keep_bytes=max(keep_mib << 20, -1),
@@ -90,8 +97,26 @@ def load() -> None:
     _loaded = True
 
 
+def measure_copies(gpu: int, mib: int, rounds: int) -> list[tuple[float, float, float]]:
+    """Each round's GB/s to the GPU, from it and within it. Starts CUDA."""
+    load()
+    return _tensor.measure(gpu, mib, rounds)
+
+
 def cuda_available() -> bool:
-    """Whether copies can work: there is a visible NVIDIA GPU and a runtime. Does not start CUDA."""
+    """Whether copies to a GPU can work. Does not start CUDA.
+
+    Returns:
+        True if there is a visible NVIDIA GPU and a CUDA Runtime that its driver can run, and this
+        process was not forked after a copy. Where it is False, a copy's error names the cause.
+
+    Raises:
+        ValueError: One of the HWCFG_COPY_* or HWCFG_POOL_* variables is malformed.
+
+    Example:
+        >>> from hwcfg.device import cuda_available
+        >>> target = "cuda:0" if cuda_available() else "cpu"
+    """
     if _tensor.forked() or not any(gpu.vendor == "nvidia" for gpu in _gpu.gpus()):
         return False
     try:

@@ -7,7 +7,7 @@ from hwcfg import _gpu
 from hwcfg._base.arguments import whole_number
 from hwcfg.device import _placement
 from hwcfg.device._cuda_runtime import cuda_available
-from hwcfg.device._placement import DevicePlacement
+from hwcfg.device._placement import DevicePlacement, Target
 from hwcfg.device._weight_cache import WeightCache, checked_capacity
 
 
@@ -18,11 +18,27 @@ def _listed(name: str, items: object) -> list[Any]:
 
 
 class DeviceDispatcher:
-    """A placement for each layer, and a WeightCache of `capacity_bytes` for each GPU."""
+    """A placement for each layer of a model, and a WeightCache for each GPU.
+
+    Args:
+        layer_devices: Each layer's placement, in order. The list is copied.
+        capacity_bytes: The budget of each GPU's cache, or None for no limit.
+
+    Raises:
+        TypeError: `layer_devices` is no list of placements.
+        ValueError: `capacity_bytes` is negative.
+        DeviceError: A placement is malformed.
+
+    Example:
+        >>> from hwcfg.device import DeviceDispatcher
+        >>> dispatcher = DeviceDispatcher(["cuda:0", "cuda:1", "cpu"])
+        >>> dispatcher.layer_placement(1), dispatcher.num_gpu_layers()
+        (DevicePlacement(type='cuda', gpu=1), 2)
+    """
 
     __module__ = "hwcfg.device"
 
-    def __init__(self, layer_devices: Iterable[Any], *, capacity_bytes: int | None = None) -> None:
+    def __init__(self, layer_devices: Iterable[Target], *, capacity_bytes: int | None = None) -> None:
         self._layers = tuple(
             _placement.of_gpu(_placement.gpu_of(place, f"layer_devices[{i}]"))
             for i, place in enumerate(_listed("layer_devices", layer_devices))
@@ -34,7 +50,16 @@ class DeviceDispatcher:
     def fit(cls, layer_bytes: Iterable[int], *, reserve_bytes: int = 2 << 30) -> "DeviceDispatcher":
         """Fills each GPU's free memory in turn with consecutive layers; the rest go to the CPU.
 
-        `reserve_bytes` stay free on each GPU, for CUDA's context and the activations.
+        Args:
+            layer_bytes: Each layer's size, in order.
+            reserve_bytes: What stays free on each GPU, for CUDA's context and the activations.
+
+        Returns:
+            A dispatcher whose caches have no budget.
+
+        Raises:
+            TypeError: A size is no whole number.
+            ValueError: A size is negative.
         """
         sizes = [
             whole_number(f"layer_bytes[{i}]", size, minimum=0)
@@ -52,22 +77,39 @@ class DeviceDispatcher:
         return cls(layers + [_placement.CPU] * (len(sizes) - len(layers)))
 
     def layer_placement(self, i: int) -> DevicePlacement:
-        """The CPU if there is no such layer; a negative `i` does not count from the end."""
+        """Where a layer runs. A layer that is not in the list runs on the CPU.
+
+        Args:
+            i: The layer's index. A negative one does not count from the end.
+        """
         i = whole_number("i", i)
         return self._layers[i] if 0 <= i < len(self._layers) else _placement.CPU
 
     def is_layer_on_gpu(self, i: int) -> bool:
+        """Whether a layer is placed on a GPU.
+
+        Args:
+            i: The layer's index, as for `layer_placement`.
+        """
         return self.layer_placement(i).type == "cuda"
 
     def num_gpu_layers(self) -> int:
+        """How many layers are placed on GPUs."""
         return sum(place.type == "cuda" for place in self._layers)
 
     def get_weight_cache(self, gpu_id: int) -> WeightCache:
-        """The GPU's one cache, made when first asked for."""
+        """A GPU's one cache, made when it is first asked for.
+
+        Args:
+            gpu_id: The GPU's index.
+
+        Raises:
+            ValueError: `gpu_id` is negative.
+        """
         gpu = whole_number("gpu_id", gpu_id, minimum=0)
         if gpu in self._caches:
             return self._caches[gpu]
-        # Of two racing threads' caches, setdefault keeps one, and the other has cost nothing.
+        # If two threads race, setdefault keeps one cache. The other is empty and is dropped.
         return self._caches.setdefault(gpu, WeightCache(gpu, capacity_bytes=self._capacity))
 
     def clear(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 # The name, the bytes of an item, and DLPack's code, bits and lanes (zeros where it has none).
 Description = tuple[str, int, tuple[int, int, int]]
 
+# The codes are DLDataTypeCode in dlpack.h of DLPack 1.1 (2025).
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _IN_NUMPY = {
     "bool": (6, 8, 1),
@@ -30,7 +31,7 @@ _DLPACK_NAMES = {triple: name for name, triple in _IN_DLPACK.items()}
 
 
 def describe(dtype: np.dtype[Any]) -> Description:
-    """The same in either byte order."""
+    """Raises TypeError for a dtype that cannot be copied. Byte order makes no difference."""
     from_ml_dtypes = dtype.type.__module__.startswith("ml_dtypes")
     plain = dtype.kind in "biufcmMSUV" and dtype.isbuiltin != 2
     if dtype.hasobject or dtype.names is not None or not (plain or from_ml_dtypes):

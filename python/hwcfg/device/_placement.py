@@ -1,22 +1,42 @@
 """Where a tensor or a layer lives."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from hwcfg._base import device_string
 from hwcfg._base.arguments import whole_number
 from hwcfg._base.errors import DeviceError
 
-_LAST_GPU = 127
+if TYPE_CHECKING:
+    import torch
+
+Target: TypeAlias = "DevicePlacement | str | int | torch.device"
 
 
 @dataclass(frozen=True)
 class DevicePlacement:
-    """The CPU, or the GPU that torch calls `cuda:gpu`."""
+    """The CPU, or the GPU that torch calls `cuda:gpu`.
+
+    Wherever one is taken, a string such as "cuda:1", a GPU's index and a torch.device work too.
+
+    Attributes:
+        type: "cpu" or "cuda".
+        gpu: The GPU's index. A negative one means GPU 0 for "cuda"; "cpu" ignores it.
+
+    Raises:
+        TypeError: `type` is no string, or `gpu` is no whole number.
+        ValueError: `type` is neither "cpu" nor "cuda".
+
+    Example:
+        >>> from hwcfg.device import DevicePlacement
+        >>> DevicePlacement("cuda").normalize().to_dict()
+        {'type': 'cuda', 'gpu': 0}
+    """
 
     __module__ = "hwcfg.device"
 
-    type: str = "cpu"
+    type: Literal["cpu", "cuda"] = "cpu"
     gpu: int = -1
 
     def __post_init__(self) -> None:
@@ -27,9 +47,13 @@ class DevicePlacement:
         object.__setattr__(self, "gpu", whole_number("gpu", self.gpu))
 
     def normalize(self) -> "DevicePlacement":
-        """The same place, with gpu -1 for the CPU and 0 for a GPU that was left open."""
+        """The same place, with gpu -1 for the CPU and 0 for "cuda" with no index."""
         gpu = max(self.gpu, 0) if self.type == "cuda" else -1
         return self if gpu == self.gpu else DevicePlacement(self.type, gpu)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Both fields by name, ready for JSON."""
+        return asdict(self)
 
 
 CPU = DevicePlacement()
@@ -37,13 +61,13 @@ CPU = DevicePlacement()
 
 @functools.cache
 def of_gpu(gpu: int) -> DevicePlacement:
-    """The CPU for -1."""
+    """The placement of a GPU's index. Inside this package, the index -1 stands for the CPU."""
     return DevicePlacement("cuda", gpu) if gpu >= 0 else CPU
 
 
 def checked_gpu(gpu: int) -> int:
-    if gpu > _LAST_GPU:
-        raise DeviceError(f"there is no cuda:{gpu}: the index is {_LAST_GPU} at most")
+    if gpu > device_string.MAX_INDEX:
+        raise DeviceError(f"there is no cuda:{gpu}: the index is {device_string.MAX_INDEX} at most")
     return gpu
 
 
@@ -56,7 +80,7 @@ def _gpu_of_text(text: str) -> int:
 
 
 def gpu_of(place: object, name: str = "target") -> int:
-    """The GPU of a DevicePlacement, a string or a torch.device; -1 for the CPU."""
+    """The GPU's index of a Target, or -1 for the CPU. Errors call the argument `name`."""
     if isinstance(place, str):
         return _gpu_of_text(place)
     if isinstance(place, DevicePlacement):
@@ -65,6 +89,6 @@ def gpu_of(place: object, name: str = "target") -> int:
         return _gpu_of_text(device_string.text_of(place))
     except TypeError:
         raise TypeError(
-            f"{name} must be a DevicePlacement, a string such as 'cuda:0' or a torch.device, "
-            f"not {type(place).__name__}"
+            f"{name} must be a DevicePlacement, a string such as 'cuda:0', a GPU's index or a "
+            f"torch.device, not {type(place).__name__}"
         ) from None

@@ -53,7 +53,8 @@ def _capsule(producer: Any, gpu: int) -> object:
     on_its_gpu: Any = contextlib.nullcontext()
     torch = sys.modules.get("torch")
     if torch and isinstance(producer, torch.Tensor):
-        # torch exports neither parameters, lazily negated views, nor from another GPU.
+        # torch refuses to export a tensor that needs gradients, is lazily conjugated or negated,
+        # or is not on the current GPU.
         producer = producer.detach().resolve_conj().resolve_neg()
         if gpu >= 0:
             on_its_gpu = torch.cuda.device(gpu)
@@ -65,7 +66,7 @@ def _capsule(producer: Any, gpu: int) -> object:
 
 
 def source_of(tensor: Any) -> Source:
-    """Also loads the runtime, since whoever asks is about to copy."""
+    """`tensor` as the C module takes it. Loads the CUDA Runtime, because a copy follows."""
     source: Source
     if isinstance(tensor, (np.ndarray, np.generic)):
         source = _native(np.asanyarray(tensor))
@@ -88,15 +89,15 @@ def to_host(source: Source) -> Array:
     return source
 
 
-def form_of(tensor: Any) -> tuple[tuple[int, ...], str]:
+def spec_of(tensor: Any) -> tuple[tuple[int, ...], str]:
     """The shape and the name of the dtype."""
     torch = sys.modules.get("torch")
     if torch and isinstance(tensor, torch.Tensor):
         return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
-    return form_of_source(source_of(tensor))
+    return spec_of_source(source_of(tensor))
 
 
-def form_of_source(source: Source) -> tuple[tuple[int, ...], str]:
+def spec_of_source(source: Source) -> tuple[tuple[int, ...], str]:
     if isinstance(source, CudaTensor):
         return source.shape, source._dtype_name
     if isinstance(source, tuple):

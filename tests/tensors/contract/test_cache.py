@@ -53,7 +53,7 @@ def test_a_cycle_that_does_not_fit_still_hits(room, excess):
 
 
 @given(room=st.integers(1, 20), old=st.integers(1, 40), passes=st.integers(1, 4), data=st.data())
-def test_a_new_set_that_fits_is_resident_after_three_passes(room, old, passes, data):
+def test_a_new_set_that_fits_is_cached_after_three_passes(room, old, passes, data):
     cache, new = WeightCache(0, capacity_bytes=room * SIZE), data.draw(st.integers(1, room))
     for _ in range(passes):
         hits_in_a_pass(cache, old)

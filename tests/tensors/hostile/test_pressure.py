@@ -63,14 +63,14 @@ def test_a_failed_prefetch_is_counted_and_the_next_use_raises(simulator):
         ensure_on_cached(noise(MIB), "cuda", cache, "w")
 
 
-def test_an_upload_in_flight_holds_no_lock_and_does_not_outlive_clear(simulator):
+def test_a_running_upload_holds_no_lock_and_does_not_outlive_clear(simulator):
     cache, results = WeightCache(0), []
-    resident = cache.put("resident", noise(10))
+    cached = cache.put("cached", noise(10))
     upload = threading.Thread(target=lambda: results.append(cache.put("w", noise(MIB))))
     with simulator.holding("cudaMemcpyAsync") as until_held:
         upload.start()
         until_held()
-        assert cache.get("resident") is resident and cache.stats()["pending"] == 1
+        assert cache.get("cached") is cached and cache.stats()["pending"] == 1
         cache.clear()
     upload.join()
     assert len(cache) == 0 and np.array_equal(results[0].numpy(), noise(MIB))

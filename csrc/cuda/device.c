@@ -1,40 +1,40 @@
-#include "cuda/gpu.h"
+#include "cuda/device.h"
 
 #define POOL_KEEP_SHARE 32
 
-static hw_gpu gpus[HW_MAX_GPUS];
+static hw_device gpus[HW_MAX_DEVICES];
 static hw_mutex start_lock = HW_MUTEX_INIT, settings_lock = HW_MUTEX_INIT;
-static hw_gpu_settings settings = {{1, 2, 4 * HW_MIB}, HW_UNKNOWN};
+static hw_device_settings settings = {{1, 2, 4 * HW_MIB}, HW_UNKNOWN};
 
-void hw_gpu_configure(hw_gpu_settings wanted) {
+void hw_device_configure(hw_device_settings wanted) {
     hw_mutex_lock(&settings_lock);
     settings = wanted;
     hw_mutex_unlock(&settings_lock);
 }
 
-static hw_gpu_settings current_settings(void) {
+static hw_device_settings current_settings(void) {
     hw_mutex_lock(&settings_lock);
-    hw_gpu_settings now = settings;
+    hw_device_settings now = settings;
     hw_mutex_unlock(&settings_lock);
     return now;
 }
 
 /* The runtime works on whichever primary context is current. cudaSetDevice would do too, but it
  * cannot be undone on a thread that had no context without making one on another GPU. */
-bool hw_gpu_enter(const hw_gpu *gpu, hw_visit *visit, hw_error *error) {
-    if (!hw_runtime_refuse_fork(error) || !HW_CUDA(error, cuCtxGetCurrent, &visit->previous))
+bool hw_device_enter(const hw_device *gpu, hw_device_guard *guard, hw_error *error) {
+    if (!hw_runtime_refuse_fork(error) || !HW_CUDA(error, cuCtxGetCurrent, &guard->previous))
         return false;
-    visit->switched = visit->previous != gpu->context;
-    return !visit->switched || HW_CUDA(error, cuCtxSetCurrent, gpu->context);
+    guard->switched = guard->previous != gpu->context;
+    return !guard->switched || HW_CUDA(error, cuCtxSetCurrent, gpu->context);
 }
 
-bool hw_gpu_leave(const hw_visit *visit, bool ok, hw_error *error) {
+bool hw_device_leave(const hw_device_guard *guard, bool ok, hw_error *error) {
     hw_error second;
-    return (!visit->switched || HW_CUDA(ok ? error : &second, cuCtxSetCurrent, visit->previous)) &&
+    return (!guard->switched || HW_CUDA(ok ? error : &second, cuCtxSetCurrent, guard->previous)) &&
            ok;
 }
 
-static bool ensure_context(hw_gpu *gpu, hw_error *error) {
+static bool ensure_context(hw_device *gpu, hw_error *error) {
     int device = 0;
     hw_context context = gpu->context;
     if (!context && !(HW_CUDA(error, cuDeviceGet, &device, gpu->index) &&
@@ -54,15 +54,15 @@ static bool ensure_stream(hw_stream *kept, hw_error *error) {
 }
 
 /* What a failed start has made is kept for the next attempt. */
-static bool start(hw_gpu *gpu, int index, hw_error *error) {
+static bool start(hw_device *gpu, int index, hw_error *error) {
     gpu->index = index;
-    hw_visit visit;
-    if (!ensure_context(gpu, error) || !hw_gpu_enter(gpu, &visit, error))
+    hw_device_guard guard;
+    if (!ensure_context(gpu, error) || !hw_device_enter(gpu, &guard, error))
         return false;
     size_t free_bytes = 0, total_bytes = 0;
     bool ok = ensure_stream(&gpu->stream, error) && ensure_stream(&gpu->direct_stream, error) &&
               HW_CUDA(error, cudaMemGetInfo, &free_bytes, &total_bytes);
-    if (!hw_gpu_leave(&visit, ok, error))
+    if (!hw_device_leave(&guard, ok, error))
         return false;
     int64_t keep = current_settings().pool_keep_bytes;
     hw_pool_init(&gpu->pool, total_bytes, keep < 0 ? total_bytes / POOL_KEEP_SHARE : (size_t)keep);
@@ -72,18 +72,18 @@ static bool start(hw_gpu *gpu, int index, hw_error *error) {
     return true;
 }
 
-hw_gpu *hw_gpu_get(int index, hw_error *error) {
+hw_device *hw_device_get(int index, hw_error *error) {
     int count = 0;
     if (!hw_runtime_start(&count, error))
         return NULL;
-    if (count > HW_MAX_GPUS)
-        count = HW_MAX_GPUS;
+    if (count > HW_MAX_DEVICES)
+        count = HW_MAX_DEVICES;
     if (index < 0 || index >= count) {
         hw_fail(error, HW_ERROR_DEVICE, "there is no cuda:%d: this process sees %d GPU%s", index,
                 count, count == 1 ? "" : "s");
         return NULL;
     }
-    hw_gpu *gpu = &gpus[index];
+    hw_device *gpu = &gpus[index];
     if (hw_atomic_load(&gpu->ready))
         return gpu;
     hw_mutex_lock(&start_lock);
@@ -92,16 +92,16 @@ hw_gpu *hw_gpu_get(int index, hw_error *error) {
     return ok ? gpu : NULL;
 }
 
-bool hw_gpu_trim(int index, hw_error *error) {
-    if (index < 0 || index >= HW_MAX_GPUS || !hw_atomic_load(&gpus[index].ready))
+bool hw_device_trim(int index, hw_error *error) {
+    if (index < 0 || index >= HW_MAX_DEVICES || !hw_atomic_load(&gpus[index].ready))
         return true;
-    hw_visit visit;
-    if (!hw_gpu_enter(&gpus[index], &visit, error))
+    hw_device_guard guard;
+    if (!hw_device_enter(&gpus[index], &guard, error))
         return false;
-    return hw_gpu_leave(&visit, hw_pool_trim(&gpus[index].pool, 0, error), error);
+    return hw_device_leave(&guard, hw_pool_trim(&gpus[index].pool, 0, error), error);
 }
 
-static bool ensure_ring(hw_gpu *gpu, hw_error *error) {
+static bool ensure_ring(hw_device *gpu, hw_error *error) {
     hw_ring_shape wanted = current_settings().ring, had = gpu->ring_shape;
     if (gpu->ring) {
         if (had.threads == wanted.threads && had.depth == wanted.depth &&
@@ -116,7 +116,7 @@ static bool ensure_ring(hw_gpu *gpu, hw_error *error) {
     return gpu->ring != NULL;
 }
 
-hw_ring *hw_gpu_borrow_ring(hw_gpu *gpu, hw_error *error) {
+hw_ring *hw_device_lock_ring(hw_device *gpu, hw_error *error) {
     hw_mutex_lock(&gpu->ring_lock);
     if (ensure_ring(gpu, error))
         return gpu->ring;
@@ -124,51 +124,51 @@ hw_ring *hw_gpu_borrow_ring(hw_gpu *gpu, hw_error *error) {
     return NULL;
 }
 
-void hw_gpu_return_ring(hw_gpu *gpu) {
+void hw_device_unlock_ring(hw_device *gpu) {
     hw_mutex_unlock(&gpu->ring_lock);
 }
 
-static void note_passed(hw_gpu *gpu, hw_ticket ticket) {
-    if (ticket > hw_atomic_load(&gpu->passed))
-        hw_atomic_store(&gpu->passed, ticket);
+static void note_completed(hw_device *gpu, hw_fence fence) {
+    if (fence > hw_atomic_load(&gpu->completed_fence))
+        hw_atomic_store(&gpu->completed_fence, fence);
 }
 
-/* Tickets share a few events, so a tensor needs none of its own. An event is taken again only when
- * its old ticket has passed, so a weight that arrived long ago never waits for a newer one. */
-static bool issue_ticket(hw_gpu *gpu, hw_error *error) {
-    hw_ticket next = gpu->issued + 1;
-    hw_event fence = gpu->fences[next % HW_FENCES];
-    if (!(fence ? HW_CUDA(error, cudaEventSynchronize, fence)
-                : HW_CUDA(error, cudaEventCreateWithFlags, &fence, HW_CUDA_EVENT_NO_TIMING)))
+/* Fences share a few events, so that a tensor needs none of its own. An event is reused only when
+ * its old fence is complete, so a weight that arrived long ago never waits for a newer one. */
+static bool record_fence(hw_device *gpu, hw_error *error) {
+    hw_fence next = gpu->last_fence + 1;
+    hw_event event = gpu->fence_events[next % HW_FENCE_EVENTS];
+    if (!(event ? HW_CUDA(error, cudaEventSynchronize, event)
+                : HW_CUDA(error, cudaEventCreateWithFlags, &event, HW_CUDA_EVENT_NO_TIMING)))
         return false;
-    if (!gpu->fences[next % HW_FENCES])
-        gpu->fences[next % HW_FENCES] = fence;
-    note_passed(gpu, next - HW_FENCES);
-    if (!HW_CUDA(error, cudaEventRecord, fence, gpu->stream))
+    if (!gpu->fence_events[next % HW_FENCE_EVENTS])
+        gpu->fence_events[next % HW_FENCE_EVENTS] = event;
+    note_completed(gpu, next - HW_FENCE_EVENTS);
+    if (!HW_CUDA(error, cudaEventRecord, event, gpu->stream))
         return false;
-    gpu->issued = next;
+    gpu->last_fence = next;
     return true;
 }
 
-bool hw_gpu_issue_ticket(hw_gpu *gpu, hw_ticket *ticket, hw_error *error) {
+bool hw_device_record_fence(hw_device *gpu, hw_fence *fence, hw_error *error) {
     hw_mutex_lock(&gpu->fence_lock);
-    bool ok = issue_ticket(gpu, error);
-    *ticket = gpu->issued;
+    bool ok = record_fence(gpu, error);
+    *fence = gpu->last_fence;
     hw_mutex_unlock(&gpu->fence_lock);
     return ok;
 }
 
-bool hw_gpu_await(hw_gpu *gpu, hw_ticket ticket, hw_stream stream, hw_error *error) {
-    if (ticket <= hw_atomic_load(&gpu->passed))
+bool hw_device_wait_for_fence(hw_device *gpu, hw_fence fence, hw_stream stream, hw_error *error) {
+    if (fence <= hw_atomic_load(&gpu->completed_fence))
         return true;
-    /* If the event is taken again meanwhile, this waits for a later point, which is still right. */
-    hw_event fence = gpu->fences[ticket % HW_FENCES];
+    /* If the event is reused meanwhile, this waits for a later point, which is still right. */
+    hw_event event = gpu->fence_events[fence % HW_FENCE_EVENTS];
     if (stream)
-        return HW_CUDA(error, cudaStreamWaitEvent, stream, fence, 0);
-    if (!HW_CUDA(error, cudaEventSynchronize, fence))
+        return HW_CUDA(error, cudaStreamWaitEvent, stream, event, 0);
+    if (!HW_CUDA(error, cudaEventSynchronize, event))
         return false;
     hw_mutex_lock(&gpu->fence_lock);
-    note_passed(gpu, ticket);
+    note_completed(gpu, fence);
     hw_mutex_unlock(&gpu->fence_lock);
     return true;
 }

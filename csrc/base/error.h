@@ -1,0 +1,21 @@
+/* A failure with its message. A function that takes an `hw_error` fills it, and returns false or
+ * NULL, when it fails. */
+#ifndef HW_BASE_ERROR_H
+#define HW_BASE_ERROR_H
+
+#include <stdbool.h>
+
+#include "base/status.h"
+
+typedef enum { HW_ERROR_DEVICE, HW_ERROR_GPU_FULL, HW_ERROR_HOST_FULL } hw_error_kind;
+
+typedef struct {
+    hw_error_kind kind;
+    char message[512];
+} hw_error;
+
+/* Both return false. */
+bool hw_fail(hw_error *error, hw_error_kind kind, const char *format, ...) HW_PRINTF(3);
+bool hw_fail_host_full(hw_error *error);
+
+#endif
