@@ -12,7 +12,7 @@
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes are shared with NumPy as int64_t");
 
 int hw_py_import_numpy(void) {
-    return PyArray_ImportNumPyAPI();
+    return _import_array(); /* NumPy 1's headers lack PyArray_ImportNumPyAPI */
 }
 
 bool hw_py_parse_dtype(PyObject *description, hw_dtype *dtype) {

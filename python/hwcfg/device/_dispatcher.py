@@ -38,7 +38,9 @@ class DeviceDispatcher:
 
     __module__ = "hwcfg.device"
 
-    def __init__(self, layer_devices: Iterable[Target], *, capacity_bytes: int | None = None) -> None:
+    def __init__(
+        self, layer_devices: Iterable[Target], *, capacity_bytes: int | None = None
+    ) -> None:
         self._layers = tuple(
             _placement.of_gpu(_placement.gpu_of(place, f"layer_devices[{i}]"))
             for i, place in enumerate(_listed("layer_devices", layer_devices))
