@@ -78,3 +78,21 @@ def test_a_closed_pipe_changes_nothing(arguments, status, unbuffered):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=env, timeout=120)
     os.close(writer)
     assert (done.returncode, done.stderr) == (status, b"")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["--help"], 0),
+        (["--fast"], 0),
+        (["--skip-bench", "--json"], 0),
+        (["specs"], 0),
+        (PLAN, 0),
+        (["compare", REPORT, REPORT], 0),
+        (["check", "--expect-gpus", "999"], 1),
+    ],
+)
+def test_a_closed_standard_output_changes_nothing(arguments, status, monkeypatch):
+    """After a shell's >&-, Python starts with None for it."""
+    monkeypatch.setattr(sys, "stdout", None)
+    assert _cli.main(arguments) == status

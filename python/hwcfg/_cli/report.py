@@ -31,9 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     replaying = parser.add_argument_group("describing another machine (measures nothing)")
     replaying.add_argument(
-        "--sysroot", metavar="PATH", help="a folder with its proc/ and sys/, or a capture"
+        "--sysroot",
+        metavar="PATH",
+        help="a folder with its proc/ and sys/, or a capture (- for standard input)",
     )
-    replaying.add_argument("--cpuid-dump", metavar="FILE", help="the output of 'cpuid -r' on it")
+    replaying.add_argument(
+        "--cpuid-dump", metavar="FILE", help="the output of 'cpuid -r' on it (or -)"
+    )
 
 
 @contextlib.contextmanager

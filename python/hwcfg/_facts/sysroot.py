@@ -1,9 +1,11 @@
 """Turns the `sysroot` and `cpuid_dump` arguments into what the C code reads from."""
 
 import os
+from collections.abc import Callable
+from typing import cast
 
 from hwcfg import _core
-from hwcfg._base.user_files import StrPath, read_bytes, read_json_object
+from hwcfg._base.user_files import STANDARD_INPUT, StrPath, read_bytes, read_json_object
 
 CAPTURE_FORMAT = "hwcfg-capture"
 CAPTURE_VERSION = 1
@@ -19,15 +21,26 @@ _LIMIT_MIB = 64
 class StoredFiles:
     """A root held in memory. Paths are only ever keys, so none can reach the file system."""
 
-    def __init__(self, files: dict[str, str], folders: dict[str, list[str]]) -> None:
+    def __init__(
+        self,
+        files: dict[str, str],
+        folders: dict[str, list[str]],
+        links: dict[str, str] | None = None,
+    ) -> None:
         self._files = {path.encode(): text.encode() for path, text in files.items()}
         self._folders = {
             path.encode(): [name.encode() for name in names] for path, names in folders.items()
         }
+        self._links = {path.encode(): to.encode() for path, to in (links or {}).items()}
         self.nvidia_gpus: list[dict[str, object]] = []
+        # Two PCI addresses and the number of links between them; None if the capture is silent.
+        self.nvlinks: list[tuple[str, str, int | None]] | None = None
 
     def read(self, path: bytes) -> bytes | None:
         return self._files.get(path)
+
+    def link(self, path: bytes) -> bytes | None:
+        return self._links.get(path)
 
     def list(self, path: bytes) -> list[bytes] | None:
         return self._folders.get(path)
@@ -36,13 +49,26 @@ class StoredFiles:
 NOTHING = StoredFiles({}, {})
 
 
+class ReadOnce:
+    """A path that carries what was read from it, because a pipe cannot be read a second time."""
+
+    def __init__(self, path: StrPath, read: Callable[[StrPath], object]) -> None:
+        self._path = path
+        self.contents = read(path)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self._path)
+
+
 def _path(name: str, value: StrPath) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str):
         raise TypeError(f"{name} must be a str or os.PathLike, not {type(value).__name__}")
+    if value == STANDARD_INPUT:
+        return path
     if not os.path.exists(path):
         raise ValueError(f"{name} {path!r} does not exist")
-    return path
+    return os.path.join(os.curdir, path) if path == STANDARD_INPUT else path
 
 
 def _gpu_fact(gpu: dict[str, object], name: str) -> object:
@@ -61,19 +87,30 @@ def _load_capture(path: str) -> StoredFiles:
     if capture.get("version") != CAPTURE_VERSION:
         raise ValueError(f"its version is {capture.get('version')!r}; a newer hwcfg may read it")
     try:
-        stored = StoredFiles(capture["files"], capture["folders"])
+        stored = StoredFiles(capture["files"], capture["folders"], capture.get("links"))
     except (AttributeError, KeyError, TypeError):
-        raise ValueError('its "files" must hold texts, and its "folders" lists of names') from None
+        raise ValueError(
+            'its "files" and "links" must hold texts, and its "folders" lists of names'
+        ) from None
     gpus = capture.get("nvidia_gpus", [])
     if not isinstance(gpus, list) or not all(isinstance(gpu, dict) for gpu in gpus):
         raise ValueError('its "nvidia_gpus" must be a list of objects')
     stored.nvidia_gpus = [{name: _gpu_fact(gpu, name) for name in GPU_FACTS} for gpu in gpus]
+    if (nvlinks := capture.get("nvlinks")) is not None:
+        shapes = ([str, str, int], [str, str, type(None)])
+        if not isinstance(nvlinks, list) or not all(
+            isinstance(row, list) and [*map(type, row)] in shapes for row in nvlinks
+        ):
+            raise ValueError('its "nvlinks" must be a list of [address, address, count]')
+        stored.nvlinks = [tuple(row) for row in nvlinks]
     return stored
 
 
 def resolve(sysroot: StrPath) -> bytes | StoredFiles:
+    if isinstance(sysroot, ReadOnce):
+        return cast("bytes | StoredFiles", sysroot.contents)
     path = _path("sysroot", sysroot)
-    if os.path.isdir(path):
+    if path != STANDARD_INPUT and os.path.isdir(path):
         if not any(os.path.isdir(os.path.join(path, top)) for top in ("proc", "sys")):
             raise ValueError(f"sysroot {path!r} holds neither proc/ nor sys/")
         return os.fsencode(path)
@@ -87,9 +124,13 @@ def resolve(sysroot: StrPath) -> bytes | StoredFiles:
 
 
 def read_cpuid_dump(cpuid_dump: StrPath) -> bytes:
+    if isinstance(cpuid_dump, ReadOnce):
+        return cast(bytes, cpuid_dump.contents)
     path = _path("cpuid_dump", cpuid_dump)
     try:
         contents = read_bytes(path, limit_mib=_LIMIT_MIB).replace(b"\r", b"\n")
+        if not contents.strip():
+            raise ValueError("it is empty, so 'cpuid -r' wrote nothing")
         _core.check_cpuid_dump(contents)
     except (OSError, ValueError) as error:
         raise ValueError(f"cpuid_dump {path!r} cannot be used: {error}") from None

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from hwcfg._base.user_files import STANDARD_INPUT
+from hwcfg._facts.sysroot import ReadOnce, read_cpuid_dump, resolve
 from hwcfg._gpu import Survey, summary
 from hwcfg._measure import suite
 from hwcfg._measure.probes import Progress, silent
@@ -25,6 +27,10 @@ def live(*, fast: bool, skip_bench: bool, progress: Progress) -> dict[str, Any]:
 
 
 def replay(*, sysroot: str | None, cpuid_dump: str | None) -> dict[str, Any]:
-    facts = sections.replay(sysroot, cpuid_dump)
+    if sysroot == cpuid_dump == STANDARD_INPUT:
+        raise ValueError("only one of --sysroot and --cpuid-dump can be standard input")
+    root = None if sysroot is None else ReadOnce(sysroot, resolve)
+    dump = None if cpuid_dump is None else ReadOnce(cpuid_dump, read_cpuid_dump)
+    facts = sections.replay(root, dump)
     data = {"schema_version": SCHEMA_VERSION, "replay": True, **facts, "probes": {}, "cism": None}
     return data | {"interpretation": verdict(data)}

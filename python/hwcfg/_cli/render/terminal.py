@@ -27,6 +27,8 @@ def console() -> "Console":
 
 def write(text: str) -> None:
     """To standard output. A reader that has left changes neither the work nor the exit status."""
+    if sys.stdout is None:  # it was closed before the command started
+        return
     try:
         sys.stdout.write(text)
         sys.stdout.flush()
@@ -41,6 +43,6 @@ def write_json(value: object) -> None:
 def bar(fraction: float, width: int) -> str:
     """A bar of up to `width` cells that is never empty for a fraction above zero."""
     eighths = max(round(min(fraction, 1.0) * width * 8), 1) if fraction > 0 else 0
-    if not (sys.stdout.encoding or "").lower().startswith("utf"):
+    if not (getattr(sys.stdout, "encoding", None) or "").lower().startswith("utf"):
         return "#" * -(-eighths // 8)
     return ("█" * (eighths // 8) + _EIGHTHS[eighths % 8]).rstrip()
