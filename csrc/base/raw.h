@@ -36,6 +36,8 @@ typedef struct {
 typedef struct {
     int64_t total, available, shm;
     int64_t limit[2], used[2];
+    /* Linux: the soft limits of `ulimit -v` and `ulimit -d`, or 0 where there is none. */
+    int64_t address_space_limit, data_limit;
 } hw_raw_memory;
 
 #endif

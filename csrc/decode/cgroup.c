@@ -91,7 +91,7 @@ static bool choose_location(hw_text table, const membership *group, location *be
     return any;
 }
 
-void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_visitor *visit,
+void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_callback *callback,
                     void *context) {
     membership group = {.controller = controller};
     if (!find_membership(root, &group))
@@ -109,6 +109,6 @@ void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_visitor *vi
     for (char *end = at.folder + strlen(at.folder); end && end >= at.folder + at.point_size;
          end = strrchr(at.folder, '/')) {
         *end = '\0';
-        visit(root, at.folder + 1, at.v2, context);
+        callback(root, at.folder + 1, at.v2, context);
     }
 }

@@ -4,10 +4,11 @@
 
 #include "base/root.h"
 
-typedef void hw_cgroup_visitor(hw_root *root, const char *folder, bool v2, void *context);
+typedef void hw_cgroup_callback(hw_root *root, const char *folder, bool v2, void *context);
 
-/* Visits the process's group under a controller ("cpu", "cpuset", "memory") and then each ancestor
- * that is mounted. A folder need not exist, and may be visited twice. */
-void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_visitor *visit, void *context);
+/* Calls back with the process's group under a controller ("cpu", "cpuset", "memory") and then with
+ * each ancestor that is mounted. A folder need not exist, and may come twice. */
+void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_callback *callback,
+                    void *context);
 
 #endif

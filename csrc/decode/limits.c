@@ -53,10 +53,15 @@ static void take_nearest_cpuset(hw_root *root, const char *folder, bool v2, void
         hw_idset_parse_list(hw_root_read(root, "%s/%s", folder, files[i]), cpus);
 }
 
+bool hw_linux_cpuset(hw_root *root, hw_idset *cpus) {
+    *cpus = (hw_idset){0};
+    hw_cgroup_walk(root, "cpuset", take_nearest_cpuset, cpus);
+    return hw_idset_next(cpus, 0) >= 0;
+}
+
 bool hw_linux_affinity(hw_root *root, hw_idset *cpus) {
     hw_text status = hw_root_read(root, "proc/self/status");
-    if (!hw_idset_parse_list(hw_text_field(status, "Cpus_allowed_list", ':'), cpus) &&
-        !hw_idset_parse_mask(hw_text_field(status, "Cpus_allowed", ':'), cpus))
-        hw_cgroup_walk(root, "cpuset", take_nearest_cpuset, cpus);
-    return hw_idset_next(cpus, 0) >= 0;
+    return hw_idset_parse_list(hw_text_field(status, "Cpus_allowed_list", ':'), cpus) ||
+           hw_idset_parse_mask(hw_text_field(status, "Cpus_allowed", ':'), cpus) ||
+           hw_linux_cpuset(root, cpus);
 }

@@ -13,27 +13,35 @@ static bool binds(const hw_memory *memory, int64_t limit) {
     return limit >= 0 && limit < (memory->total >= 0 ? memory->total : UNLIMITED);
 }
 
-/* A looser limit can leave less than a tighter one, when other processes share it. */
-static void apply_limit(hw_memory *memory, int64_t limit, int64_t used) {
-    if (!binds(memory, limit))
-        return;
+/* A looser limit can leave less than a tighter one, when more is counted against it. `kind` is the
+ * field `shared` or `own`. */
+static void cap(hw_memory *memory, int64_t *kind, int64_t limit, int64_t used) {
     int64_t left = used > limit ? 0 : limit - (used > 0 ? used : 0);
-    memory->limit = least_known(memory->limit, limit);
+    *kind = least_known(*kind, limit);
     memory->usable = least_known(memory->usable, limit);
     if (used >= 0 || memory->usable_available >= 0)
         memory->usable_available = least_known(memory->usable_available, left);
 }
 
+static void apply_limit(hw_memory *memory, int64_t *kind, int64_t limit, int64_t used) {
+    if (!binds(memory, limit))
+        return;
+    memory->limit = least_known(memory->limit, limit);
+    cap(memory, kind, limit, used);
+}
+
 hw_raw_memory hw_raw_memory_unknown(void) {
     const int64_t none = HW_UNKNOWN;
-    return (hw_raw_memory){none, none, none, {none, none}, {none, none}};
+    return (hw_raw_memory){none, none, none, {none, none}, {none, none}, 0, 0};
 }
 
 hw_memory hw_memory_from_raw(const hw_raw_memory *raw) {
-    hw_memory memory = {raw->total, raw->available, HW_UNKNOWN,
-                        raw->total, raw->available, raw->shm};
-    for (size_t i = 0; i < HW_COUNT(raw->limit); i++)
-        apply_limit(&memory, raw->limit[i], raw->used[i]);
+    hw_memory memory = {.shm = raw->shm};
+    memory.total = memory.usable = memory.shared = raw->total;
+    memory.available = memory.usable_available = raw->available;
+    memory.limit = memory.own = memory.huge_pages = HW_UNKNOWN;
+    apply_limit(&memory, &memory.own, raw->limit[0], raw->used[0]);
+    apply_limit(&memory, &memory.shared, raw->limit[1], raw->used[1]);
     return memory;
 }
 
@@ -63,16 +71,62 @@ static void apply_group(hw_root *root, const char *folder, bool v2, void *contex
         limit = least_known(limit, counter(hw_root_read(root, "%s/memory.stat", folder),
                                            "hierarchical_memory_limit"));
     if (binds(memory, limit))
-        apply_limit(memory, limit, read_used(root, folder, v2));
+        apply_limit(memory, &memory->shared, limit, read_used(root, folder, v2));
+}
+
+/* The line is "Max data size    4294967296    unlimited    bytes", with the soft limit first. */
+static int64_t listed_limit(hw_text lines, const char *name) {
+    hw_text line, soft;
+    while (hw_text_split(&lines, '\n', &line))
+        if (hw_text_skip(&line, name) && hw_text_word(&line, &soft) && hw_text_number(soft) > 0)
+            return hw_text_number(soft);
+    return 0;
+}
+
+void hw_linux_resource_limits(hw_root *root, hw_raw_memory *raw) {
+    hw_text lines = hw_root_read(root, "proc/self/limits");
+    raw->address_space_limit = listed_limit(lines, "Max address space");
+    raw->data_limit = listed_limit(lines, "Max data size");
+}
+
+static int64_t size_field(hw_text lines, const char *name) {
+    return hw_text_size(hw_text_field(lines, name, ':'));
+}
+
+/* These limits count what the process has mapped, whether or not it has touched it. */
+static void apply_resource_limits(hw_root *root, const hw_raw_memory *raw, hw_memory *memory) {
+    if (raw->address_space_limit <= 0 && raw->data_limit <= 0)
+        return;
+    hw_text status = hw_root_read(root, "proc/self/status");
+    if (raw->address_space_limit > 0)
+        cap(memory, &memory->own, raw->address_space_limit, size_field(status, "VmSize"));
+    if (raw->data_limit > 0)
+        cap(memory, &memory->own, raw->data_limit, size_field(status, "VmData"));
+}
+
+/* Hugetlb sums the pools of every page size. Before Linux 4.16 only the default pool is listed. */
+static int64_t huge_page_bytes(hw_text meminfo) {
+    int64_t bytes = size_field(meminfo, "Hugetlb");
+    if (bytes >= 0)
+        return bytes;
+    int64_t pages = hw_text_number(hw_text_field(meminfo, "HugePages_Total", ':'));
+    int64_t page = size_field(meminfo, "Hugepagesize");
+    return pages >= 0 && page > 0 && pages <= INT64_MAX / page ? pages * page : HW_UNKNOWN;
 }
 
 hw_memory hw_memory_from_linux(hw_root *root, hw_raw_memory raw) {
     hw_text meminfo = hw_root_read(root, "proc/meminfo");
-    int64_t total = hw_text_size(hw_text_field(meminfo, "MemTotal", ':'));
+    int64_t total = size_field(meminfo, "MemTotal");
+    /* LXCFS shows a container's limit as MemTotal, beside the huge pages of the whole host. */
+    int64_t host_total = raw.total > total ? raw.total : total;
     if (total > 0)
         raw.total = total;
-    raw.available = hw_text_size(hw_text_field(meminfo, "MemAvailable", ':'));
+    raw.available = size_field(meminfo, "MemAvailable");
     hw_memory memory = hw_memory_from_raw(&raw);
+    memory.huge_pages = huge_page_bytes(meminfo);
+    if (memory.huge_pages > 0 && memory.huge_pages < host_total)
+        cap(&memory, &memory.shared, host_total - memory.huge_pages, HW_UNKNOWN);
+    apply_resource_limits(root, &raw, &memory);
     hw_cgroup_walk(root, "memory", apply_group, &memory);
     return memory;
 }

@@ -8,12 +8,19 @@
 /* Bytes, or HW_UNKNOWN. */
 typedef struct {
     int64_t total, available, limit, usable, usable_available, shm;
+    /* `usable` is the lesser of what a node's processes share and what each may have to itself. */
+    int64_t shared, own;
+    /* The reserved pool, which ordinary allocations cannot use. */
+    int64_t huge_pages;
 } hw_memory;
 
 /* Nothing known yet. */
 hw_raw_memory hw_raw_memory_unknown(void);
 hw_memory hw_memory_from_raw(const hw_raw_memory *raw);
-/* Takes proc/meminfo over `raw`, then applies every cgroup limit. */
+/* The resource limits that proc/self/limits shows, for a root whose system calls cannot be made. */
+void hw_linux_resource_limits(hw_root *root, hw_raw_memory *raw);
+/* Takes proc/meminfo over `raw`, then applies the huge pages and every resource and cgroup limit.
+ */
 hw_memory hw_memory_from_linux(hw_root *root, hw_raw_memory raw);
 
 #endif

@@ -12,6 +12,8 @@ bool hw_sysfs_online(hw_root *root, hw_idset *online);
 void hw_sysfs_places(hw_root *root, hw_cpu *cpu);
 void hw_sysfs_nodes(hw_root *root, hw_cpu *cpu);
 void hw_sysfs_caches(hw_root *root, hw_cpu *cpu);
+/* The CPUs that share CPU `id`'s cache number `index`; returns how many they are. */
+int hw_sysfs_cache_sharers(hw_root *root, int id, int index, hw_idset *sharers);
 /* Arm designs, for the places that lack one. */
 void hw_sysfs_designs(hw_root *root, hw_cpu *cpu);
 /* Marks the efficiency cores; call it after the caches and designs are known. */

@@ -39,7 +39,7 @@ static int64_t read_size(hw_root *root, int id, int index) {
     return hw_text_size(hw_root_read(root, CACHE "size", id, index));
 }
 
-static int read_sharers(hw_root *root, int id, int index, hw_idset *sharers) {
+int hw_sysfs_cache_sharers(hw_root *root, int id, int index, hw_idset *sharers) {
     if (!hw_idset_parse_list(hw_root_read(root, CACHE "shared_cpu_list", id, index), sharers))
         hw_idset_parse_mask(hw_root_read(root, CACHE "shared_cpu_map", id, index), sharers);
     return hw_idset_count(sharers);
@@ -78,7 +78,7 @@ static void read_in_full(hw_root *root, hw_cpu *cpu, coverage *covered, int id, 
             continue;
         if (!hw_idset_has(&covered->cpus[e.kind], id)) {
             e.size = read_size(root, id, index);
-            e.sharer_count = read_sharers(root, id, index, &e.sharers);
+            e.sharer_count = hw_sysfs_cache_sharers(root, id, index, &e.sharers);
             count_cache(root, cpu, covered, id, &e);
         }
         entry *before = seen->count > 0 ? &seen->at[seen->count - 1] : NULL;
@@ -107,7 +107,7 @@ static bool read_as_repeat(hw_root *root, hw_cpu *cpu, coverage *covered, int id
             return false;
         if (e->shared_like_next && is_new[i + 1])
             e->sharers = e[1].sharers;
-        else if (read_sharers(root, id, e->index, &e->sharers) != e->sharer_count)
+        else if (hw_sysfs_cache_sharers(root, id, e->index, &e->sharers) != e->sharer_count)
             return false;
     }
     for (int i = 0; i < seen->count; i++)

@@ -73,10 +73,18 @@ static void detect_windows_cpu(const hw_raw_host *host, hw_cpu *cpu) {
     set_text(cpu->name, sizeof cpu->name, host->processor_name);
 }
 
+/* LXCFS shows a container's N CPUs as 0 to N-1, while the affinity keeps the host's numbers. */
+static bool is_renumbered(const hw_cpu *cpu) {
+    hw_idset common = cpu->affinity;
+    hw_idset_intersect(&common, &cpu->online);
+    return cpu->place_count == cpu->logical && hw_idset_count(&cpu->affinity) >= cpu->logical &&
+           hw_idset_count(&common) < cpu->logical;
+}
+
 static void detect_affinity(hw_root *root, hw_cpu *cpu) {
     if (root->live)
         hw_os_affinity(&cpu->affinity);
-    else if (hw_linux_affinity(root, &cpu->affinity) && cpu->logical > 0)
+    else if (hw_linux_affinity(root, &cpu->affinity) && cpu->logical > 0 && !is_renumbered(cpu))
         hw_idset_intersect(&cpu->affinity, &cpu->online); /* files list offline CPUs too */
     if (hw_idset_next(&cpu->affinity, 0) < 0)
         cpu->affinity = cpu->online;
@@ -113,6 +121,7 @@ hw_memory hw_detect_memory(hw_root *root) {
         raw.shm = hw_root_number(root, HW_CAPTURED "shm_bytes");
         if (raw.shm < 0)
             raw.shm = hw_mounts_shm_bytes(hw_mounts_read(root));
+        hw_linux_resource_limits(root, &raw);
     }
     return is_linux(root) ? hw_memory_from_linux(root, raw) : hw_memory_from_raw(&raw);
 }

@@ -7,6 +7,9 @@
 
 /* The CPUs that the calling thread may run on; false if the OS does not restrict them. */
 bool hw_os_affinity(hw_idset *cpus);
+/* If an OpenMP runtime in this process has pinned the calling thread to `cpus`, adds the CPUs that
+ * the runtime's other threads run on. It reads the environment, so no thread may be changing it. */
+void hw_os_add_openmp_places(hw_idset *cpus);
 
 /* Each fills in what its OS knows and leaves the other fields alone. */
 void hw_os_fetch_host(hw_raw_host *host);

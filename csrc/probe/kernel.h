@@ -11,7 +11,7 @@
 #define HW_READ_BLOCK ((size_t)256)
 
 /* Reads `size` bytes `passes` times and returns the sum of the 64-bit words read, which lets the
- * caller check that none was skipped. Blocks are visited `stride` apart, then again one block
+ * caller check that none was skipped. Blocks are read `stride` apart, then again one block
  * further on: a stride of one block is one sequential stream, and one of size / N interleaves N.
  * `data`, `size` and `stride` are multiples of HW_READ_BLOCK.
  *

@@ -12,7 +12,7 @@ typedef struct {
     hw_thread thread;
     int64_t wall_ns, cpu_ns;
     bool pinned;
-} seat;
+} worker;
 
 struct hw_team {
     hw_atomic stop;
@@ -26,7 +26,7 @@ struct hw_team {
     hw_member_body *body;
     void *shared;
     hw_samples *samples;
-    seat *seats;
+    worker *workers;
 };
 
 static void stop_locked(hw_team *team, hw_status reason) {
@@ -55,13 +55,13 @@ bool hw_team_meet(const hw_member *self) {
 }
 
 void hw_team_start_sampling(const hw_member *self) {
-    seat *own = &self->team->seats[self->index];
+    worker *own = &self->team->workers[self->index];
     own->wall_ns = hw_clock_ns();
     own->cpu_ns = hw_thread_cpu_ns();
 }
 
 void hw_team_stop_sampling(const hw_member *self) {
-    seat *own = &self->team->seats[self->index];
+    worker *own = &self->team->workers[self->index];
     own->cpu_ns = hw_thread_cpu_ns() - own->cpu_ns;
     own->wall_ns = hw_clock_ns() - own->wall_ns;
 }
@@ -77,7 +77,7 @@ void hw_team_record(const hw_member *self, double sample) {
 }
 
 static void run_member(void *argument) {
-    seat *own = argument;
+    worker *own = argument;
     hw_team *team = own->member.team;
     hw_mutex_lock(&team->lock);
     while (!team->open)
@@ -119,8 +119,8 @@ hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *sha
     if (plan->threads < 1 || plan->samples < 1 || plan->sample_ns < 0)
         return HW_INVALID;
     hw_team team = {.body = body, .shared = shared, .samples = samples};
-    team.seats = calloc((size_t)plan->threads, sizeof *team.seats);
-    if (!team.seats)
+    team.workers = calloc((size_t)plan->threads, sizeof *team.workers);
+    if (!team.workers)
         return HW_NO_MEMORY;
     hw_mutex_init(&team.lock);
     hw_condition_init(&team.opened);
@@ -128,7 +128,7 @@ hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *sha
 
     int started = 0;
     for (; started < plan->threads; started++) {
-        seat *next = &team.seats[started];
+        worker *next = &team.workers[started];
         next->member = (hw_member){&team, plan, &team.stop, started};
         if (hw_thread_start(&next->thread, run_member, next) != HW_OK)
             break;
@@ -144,7 +144,7 @@ hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *sha
     hw_mutex_unlock(&team.lock);
 
     for (int i = 0; i < started; i++) {
-        seat *done = &team.seats[i];
+        worker *done = &team.workers[i];
         hw_thread_join(&done->thread);
         samples->pinned = samples->pinned && done->pinned;
         if (i == 0 || done->wall_ns - done->cpu_ns > samples->wall_ns - samples->cpu_ns) {
@@ -155,6 +155,6 @@ hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *sha
     hw_condition_destroy(&team.finished);
     hw_condition_destroy(&team.opened);
     hw_mutex_destroy(&team.lock);
-    free(team.seats);
+    free(team.workers);
     return (hw_status)hw_atomic_load(&team.stop);
 }

@@ -4,6 +4,7 @@
 #include "decode/limits.h"
 #include "detect/machine.h"
 #include "detect/registers.h"
+#include "os/host.h"
 #include "py/convert.h"
 #include "py/fact_records.h"
 #include "py/root.h"
@@ -120,7 +121,11 @@ static PyObject *ask_about_cpu(PyObject *module, PyObject *arguments,
                                PyObject *(*build)(PyObject *, const hw_cpu *)) {
     query asked;
     hw_cpu_init(&asked.cpu);
-    PyObject *answer = run_query(arguments, detect_cpu, &asked) ? build(module, &asked.cpu) : NULL;
+    bool found = run_query(arguments, detect_cpu, &asked);
+    /* Under the GIL, so that no Python thread changes the environment or forks meanwhile. */
+    if (found && PyTuple_GetItem(arguments, 0) == Py_None)
+        hw_os_add_openmp_places(&asked.cpu.affinity);
+    PyObject *answer = found ? build(module, &asked.cpu) : NULL;
     hw_cpu_free(&asked.cpu);
     return answer;
 }
@@ -131,6 +136,17 @@ static PyObject *cpu(PyObject *module, PyObject *arguments) {
 
 static PyObject *placement(PyObject *module, PyObject *arguments) {
     return ask_about_cpu(module, arguments, build_places);
+}
+
+static void read_cpuset(hw_root *root, void *result) {
+    hw_linux_cpuset(root, result);
+}
+
+static PyObject *cpuset(PyObject *Py_UNUSED(module), PyObject *root) {
+    hw_idset cpus;
+    if (!hw_py_with_root(root, read_cpuset, &cpus))
+        return NULL;
+    return hw_idset_next(&cpus, 0) >= 0 ? hw_py_ids(&cpus) : Py_NewRef(Py_None);
 }
 
 static void detect_memory(hw_root *root, void *result) {
@@ -151,6 +167,15 @@ static PyObject *memory(PyObject *module, PyObject *root) {
         "usable_available_bytes", hw_py_number(found.usable_available),
         "shm_bytes", hw_py_number(found.shm)));
     // clang-format on
+}
+
+static PyObject *memory_limits(PyObject *Py_UNUSED(module), PyObject *root) {
+    hw_memory found;
+    if (!hw_py_with_root(root, detect_memory, &found))
+        return NULL;
+    return Py_BuildValue("{sN sN sN}", "shared_bytes", hw_py_number(found.shared), "own_bytes",
+                         hw_py_number(found.own), "huge_page_bytes",
+                         hw_py_number(found.huge_pages));
 }
 
 static void detect_host(hw_root *root, void *context) {
@@ -200,9 +225,11 @@ static PyObject *registers(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(noth
 
 PyMethodDef hw_py_fact_methods[] = {
     {"cpu", cpu, METH_VARARGS, NULL},
+    {"cpuset", cpuset, METH_O, NULL},
     {"host", host, METH_VARARGS, NULL},
     {"check_cpuid_dump", check_cpuid_dump, METH_O, NULL},
     {"memory", memory, METH_O, NULL},
+    {"memory_limits", memory_limits, METH_O, NULL},
     {"placement", placement, METH_VARARGS, NULL},
     {"registers", registers, METH_NOARGS, NULL},
     {"throttled_ns", throttled_ns, METH_O, NULL},

@@ -1,10 +1,13 @@
 """Affinity, quotas and memory limits. A name such as owner/repo#1 is the report behind a case."""
 
+import ctypes.util
 import os
 
 import pytest
 
 import hwcfg
+from hwcfg import _core
+from hwcfg._facts import host
 from support.process import evaluate
 from support.roots import write_files
 
@@ -93,6 +96,7 @@ def test_a_cpuset(root):
 def test_the_status_beats_the_cpuset(root, status):
     sysroot = root({"cpuset.cpus.effective": "0-99"}, others={"proc/self/status": status})
     assert hwcfg.cpu(sysroot=sysroot).affinity == (1, 32)
+    assert _core.cpuset(os.fsencode(sysroot)) == tuple(range(100))
 
 
 def test_a_memory_limit_caps_what_is_available_and_file_cache_counts_as_left(root):
@@ -118,6 +122,106 @@ def test_no_limit_below_the_hosts_total_is_none(root, limit):
     files = {"memory/memory.limit_in_bytes": limit}
     memory = hwcfg.memory(sysroot=root(files, cgroup="5:memory:/", mounts=v1_mount("memory")))
     assert (memory.limit_bytes, memory.usable_bytes) == (None, memory.total_bytes)
+
+
+MEMINFO = "MemTotal: 67108864 kB\nMemAvailable: 20000000 kB\n"
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "HugePages_Total: 0\nHugepagesize: 2048 kB\nHugetlb: 40960000 kB",  # pages of 1 GiB
+        "HugePages_Total: 20000\nHugepagesize: 2048 kB",  # before Linux 4.16
+    ],
+)
+def test_reserved_huge_pages_are_not_usable(root, pool):
+    """ray-project/ray#2733"""
+    sysroot = root({"memory.max": 32 * GIB}, others={"proc/meminfo": MEMINFO + pool})
+    memory = hwcfg.memory(sysroot=sysroot)
+    assert (memory.total_bytes, memory.limit_bytes) == (64 * GIB, 32 * GIB)
+    assert memory.usable_bytes == (67108864 - 40960000) * 1024
+    assert memory.usable_available_bytes == 20000000 * 1024  # the kernel has left them out already
+
+
+def test_a_pool_larger_than_the_memory_is_the_hosts_seen_through_lxcfs(root):
+    sysroot = root({}, others={"proc/meminfo": MEMINFO + "Hugetlb: 99000000 kB"})
+    assert hwcfg.memory(sysroot=sysroot).usable_bytes == 64 * GIB
+
+
+@pytest.mark.parametrize(("limit", "left"), [("address space", 1), ("data size", 3)])
+def test_a_resource_limit_in_a_replay(root, limit, left):
+    files = {
+        "proc/self/limits": f"Max stack size  8192  unlimited\nMax {limit}  {4 * GIB}  unlimited",
+        "proc/self/status": f"VmSize: {3 << 20} kB\nVmData: {1 << 20} kB",
+    }
+    memory = hwcfg.memory(sysroot=root({}, others=files))
+    assert (memory.limit_bytes, memory.usable_bytes) == (None, 4 * GIB)
+    assert memory.usable_available_bytes == left * GIB
+
+
+@pytest.mark.linux
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer reserves terabytes")
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_a_resource_limit_binds_and_is_not_shared_among_ranks(limit):
+    """cBio/cbio-cluster#50. The kernel is the judge of what is left."""
+    code = f"""
+        import mmap, resource
+        from hwcfg._facts.host import ram_per_rank
+
+        def fits(size):
+            try:
+                mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
+            except OSError:
+                return False
+            return True
+
+        resource.setrlimit(resource.{limit}, (256 << 20, resource.RLIM_INFINITY))
+        memory = hwcfg.memory()
+        left = memory.usable_available_bytes
+        result = [memory.usable_bytes, ram_per_rank(2), fits(left - 2**21), fits(left + 2**21)]
+    """
+    assert evaluate(code) == [256 << 20, 256 << 20, True, False]
+
+
+def test_ranks_share_the_rest(monkeypatch):
+    limits = host.MemoryLimits(shared_bytes=64 * GIB, own_bytes=10 * GIB)
+    monkeypatch.setattr(host, "memory_limits", lambda: limits)
+    assert [host.ram_per_rank(ranks) // GIB for ranks in (1, 4, 8)] == [10, 10, 8]
+
+
+@pytest.mark.parametrize(
+    ("online", "allowed", "affinity"),
+    [
+        ("0-3", "1-4", (1, 2, 3, 4)),  # lxc/lxcfs#305
+        ("0-1", "8,9", (8, 9)),
+        # Without LXCFS, the list also names CPUs that are offline.
+        ("0-3", "0-255", (0, 1, 2, 3)),
+        ("0-3", "2-4", (2, 3)),
+        ("0,2", "1-3", (2,)),
+    ],
+)
+def test_an_affinity_beyond_the_online_cpus(root, online, allowed, affinity):
+    files = {"sys/devices/system/cpu/online": online}
+    files["proc/self/status"] = f"Cpus_allowed_list:\t{allowed}"
+    cpu = hwcfg.cpu(sysroot=root({}, others=files))
+    assert (cpu.affinity, cpu.usable) == (affinity, len(affinity))
+
+
+@pytest.mark.linux
+def test_a_main_thread_that_openmp_pinned():
+    """pytorch/pytorch#91989. Importing torch loads this runtime."""
+    allowed, runtime = sorted(os.sched_getaffinity(0)), ctypes.util.find_library("gomp")
+    if len(allowed) < 2 or not runtime:
+        pytest.skip("needs two CPUs and GNU OpenMP")
+    code = f"""
+        import ctypes, os
+        ctypes.CDLL({runtime!r})
+        result = [hwcfg.cpu().affinity, sorted(os.sched_getaffinity(0))]
+        os.sched_setaffinity(0, [{allowed[-1]}])
+        result.append(hwcfg.cpu().affinity)
+    """
+    found = evaluate(code, env={"OMP_PROC_BIND": "close", "OMP_PLACES": "threads"})
+    assert found == [allowed, allowed[:1], allowed[-1:]]
 
 
 def test_shared_memory(root):

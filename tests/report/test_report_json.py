@@ -10,8 +10,8 @@ import pytest
 
 import hwcfg
 from hwcfg import _core, report
-from hwcfg._facts import host
 from hwcfg._facts.host import Host
+from hwcfg._report import sections
 from support import DATA, sim
 from support.process import evaluate, run_python
 
@@ -110,7 +110,7 @@ def test_windows_adds_its_keys(monkeypatch):
     monkeypatch.setattr(
         hwcfg._facts, "cpu", lambda: hwcfg.Cpu(caches=caches, packages=2, quota=1 / 3)
     )
-    monkeypatch.setattr(host, "host", lambda: Host(os="Windows", system_identity="Maker Model"))
+    monkeypatch.setattr(sections, "host", lambda: Host(os="Windows", system_identity="Maker Model"))
     cache = report.collect_cpu_topology()["cache"]
     assert (cache["l2_per_package_kb"], cache["l3_total_kb"]) == (16384, 131072)
     assert report.collect_virtualization() == {

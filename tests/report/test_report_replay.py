@@ -1,9 +1,13 @@
 import json
+import os
+import threading
 
 import pytest
 
 from hwcfg import _core, report
-from support.roots import unpack, write_files
+from support import DATA
+from support.process import run_hwcfg
+from support.roots import cpuid_dump, unpack, write_files
 
 CPU0 = "sys/devices/system/cpu/cpu0"
 
@@ -76,6 +80,45 @@ def test_what_is_no_dump_is_named(flag, name, tmp_path, capsys):
     printed = capsys.readouterr()
     assert printed.out == ""
     assert name in printed.err
+
+
+@pytest.fixture(params=["--sysroot", "--cpuid-dump"])
+def source(request):
+    """A flag, and text for it that describes an Intel CPU."""
+    if request.param == "--cpuid-dump":
+        return request.param, cpuid_dump({(0, 0): (0, 0x756E6547, 0x6C65746E, 0x49656E69)})
+    files = {"proc/cpuinfo": "processor : 0\nvendor_id : GenuineIntel\n"}
+    capture = json.loads((DATA / "capture-v1.json").read_text()) | {"files": files}
+    return request.param, json.dumps(capture)
+
+
+@pytest.mark.linux
+def test_a_named_pipe_is_read_once(source, tmp_path):
+    """So is the /dev/fd/63 of a shell's <(...)."""
+    (flag, text), pipe = source, tmp_path / "pipe"
+    os.mkfifo(pipe)
+    threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
+    done = run_hwcfg(flag, pipe, "--json", timeout=60)
+    assert json.loads(done.stdout)["cpu"]["vendor"] == "GenuineIntel"
+
+
+def test_a_dash_is_standard_input(source):
+    done = run_hwcfg(source[0], "-", "--json", input=source[1])
+    assert json.loads(done.stdout)["cpu"]["vendor"] == "GenuineIntel"
+
+
+def test_standard_input_serves_one_flag(capsys):
+    assert report.main(["--sysroot", "-", "--cpuid-dump", "-"]) == 2
+    assert "only one" in capsys.readouterr().err
+
+
+def test_the_page_names_the_limit_that_binds(replay, tmp_path):
+    files = {"proc/meminfo": "MemTotal: 64000000 kB\nHugetlb: 8000000 kB"}
+    files["proc/self/limits"] = "Max address space  4000000000  unlimited  bytes"
+    data, page = replay("--sysroot", write_files(tmp_path, files))
+    assert data["limits"]["process_memory_limit_bytes"] == 4_000_000_000
+    assert data["limits"]["huge_page_bytes"] == 8_192_000_000
+    assert "(its ulimit)" in page and "8.19 GB reserved as huge pages" in page
 
 
 def test_every_real_cpuid_dump(replay, machines):

@@ -1,6 +1,7 @@
 #include "os/posix/host.h"
 
 #include <sys/auxv.h>
+#include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <sys/sysinfo.h>
 
@@ -16,6 +17,12 @@ void hw_os_fetch_host(hw_raw_host *host) {
 #endif
 }
 
+static int64_t soft_limit(int resource) {
+    struct rlimit limit;
+    bool set = getrlimit(resource, &limit) == 0 && limit.rlim_cur < (rlim_t)INT64_MAX;
+    return set ? (int64_t)limit.rlim_cur : 0;
+}
+
 void hw_os_fetch_memory(hw_raw_memory *memory) {
     struct sysinfo system;
     if (sysinfo(&system) == 0)
@@ -24,4 +31,6 @@ void hw_os_fetch_memory(hw_raw_memory *memory) {
     struct statvfs shm;
     if (statvfs("/dev/shm", &shm) == 0 && shm.f_blocks > 0)
         memory->shm = (int64_t)(shm.f_blocks * shm.f_frsize);
+    memory->address_space_limit = soft_limit(RLIMIT_AS);
+    memory->data_limit = soft_limit(RLIMIT_DATA);
 }

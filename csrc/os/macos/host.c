@@ -36,6 +36,10 @@ bool hw_os_affinity(hw_idset *cpus) {
     return false;
 }
 
+void hw_os_add_openmp_places(hw_idset *cpus) {
+    (void)cpus;
+}
+
 bool hw_thread_pin(int cpu) {
     (void)cpu;
     return false;

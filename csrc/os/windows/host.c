@@ -107,6 +107,11 @@ void hw_os_fetch_processors(hw_raw_processors *processors) {
 }
 
 /* The masks speak of one group. A process that was not narrowed there may use every group. */
+/* The affinity below is the process's, which a pinned thread does not change. */
+void hw_os_add_openmp_places(hw_idset *cpus) {
+    (void)cpus;
+}
+
 bool hw_os_affinity(hw_idset *cpus) {
     DWORD_PTR allowed = 0, present = 0;
     GROUP_AFFINITY thread;

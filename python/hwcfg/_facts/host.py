@@ -1,4 +1,4 @@
-"""Facts that only the report and the preflight check use."""
+"""Facts beyond cpu() and memory(), for the report, the preflight check and the planner."""
 
 import os
 import sys
@@ -32,6 +32,21 @@ class CpuLocation(Record):
     efficiency: bool
 
 
+class MemoryLimits(Record):
+    """What lies behind Memory.usable_bytes, which is the lesser of the first two.
+
+    Attributes:
+        shared_bytes: What a node's ranks have between them: the host's RAM less its huge pages,
+            within the cgroup's limit.
+        own_bytes: The limit on each process alone (`ulimit -v` or `-d`), or None.
+        huge_page_bytes: The pool of reserved huge pages.
+    """
+
+    shared_bytes: int | None = None
+    own_bytes: int | None = None
+    huge_page_bytes: int | None = None
+
+
 Place = CpuLocation
 
 
@@ -56,6 +71,17 @@ def host(sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None) 
 def placement() -> list[CpuLocation]:
     """Where each CPU that this process may run on lies."""
     return [CpuLocation(**place) for place in _core.placement(None, None)]
+
+
+def memory_limits(sysroot: "StrPath | None" = None) -> MemoryLimits:
+    return MemoryLimits(**_core.memory_limits(sources(sysroot, None)[0]))
+
+
+def ram_per_rank(local_ranks: int) -> int | None:
+    """The RAM that each of a node's ranks can count on. They do not share a resource limit."""
+    limits = memory_limits()
+    share = limits.shared_bytes and limits.shared_bytes // local_ranks
+    return min(filter(None, (share, limits.own_bytes)), default=None)
 
 
 def throttled_ns() -> int | None:

@@ -178,8 +178,9 @@ def _sagemaker() -> Rank | None:
     )
 
 
-def _scheduler() -> Rank | None:
-    """Under Slurm, mpirun starts its daemons with srun, so Slurm's variables describe those."""
+def scheduler() -> Rank | None:
+    """The task that Slurm, MPI or SageMaker started: this process, or a torchrun above it."""
+    # Under Slurm, mpirun starts its daemons with srun, so Slurm's variables describe those.
     return _mpirun() or _slurm() or _process_manager() or _sagemaker()
 
 
@@ -224,11 +225,11 @@ def _lightning(own: Rank, outer: Rank | None, gpu_count: int | None) -> Rank:
 
 def _stated(gpu_count: int | None) -> Rank:
     if not (_text("RANK") or _text("WORLD_SIZE") or _text("LOCAL_RANK")):
-        return _scheduler() or _ALONE
+        return scheduler() or _ALONE
     own = _torch_variables()
     if None not in (own.rank, own.local_rank, own.world_size, own.local_world_size, own.node):
         return own
-    outer = _scheduler()
+    outer = scheduler()
     by_torch = own.rank is not None or own.world_size is not None
     if outer and _copied_from(own, outer):
         if not by_torch:

@@ -5,9 +5,9 @@ from typing import Any
 
 from hwcfg import _facts, _gpu
 from hwcfg._base.units import binary_size
+from hwcfg._base.user_files import StrPath
 from hwcfg._facts import Cpu, Memory
-from hwcfg._facts import host as _host
-from hwcfg._facts.host import Host
+from hwcfg._facts.host import Host, MemoryLimits, host, memory_limits
 from hwcfg._gpu.summary import described
 from hwcfg._measure.buffers import by_level
 
@@ -102,40 +102,44 @@ def _virtualization(host: Host, cpu: Cpu) -> Section:
     return section
 
 
-def _limits(cpu: Cpu, memory: Memory) -> Section:
+def _limits(cpu: Cpu, memory: Memory, limits: MemoryLimits) -> Section:
     return {
         "affinity": None if cpu.affinity is None else list(cpu.affinity),
         "usable_cpus": cpu.usable,
         "cpu_quota": cpu.quota,
         "memory_limit_bytes": memory.limit_bytes,
+        "process_memory_limit_bytes": limits.own_bytes,
+        "huge_page_bytes": limits.huge_page_bytes,
         "usable_memory_bytes": memory.usable_bytes,
         "usable_available_bytes": memory.usable_available_bytes,
         "shm_bytes": memory.shm_bytes,
     }
 
 
-def _all_sections(host: Host, cpu: Cpu, memory: Memory, python: str | None) -> Section:
+def _all_sections(
+    host: Host, cpu: Cpu, memory: Memory, limits: MemoryLimits, python: str | None
+) -> Section:
     return {
         "platform": _platform(host, cpu, python),
         "cpu": _cpu(host, cpu),
         "isa": _isa(cpu),
         "memory": _memory(memory),
         "virtualization": _virtualization(host, cpu),
-        "limits": _limits(cpu, memory),
+        "limits": _limits(cpu, memory, limits),
     }
 
 
 def live_host() -> Section:
     """All that needs no GPU driver, and so cannot hang."""
-    return _all_sections(_host.host(), _facts.cpu(), _facts.memory(), _python())
+    return _all_sections(host(), _facts.cpu(), _facts.memory(), memory_limits(), _python())
 
 
-def replay(sysroot: str | None, cpuid_dump: str | None) -> Section:
+def replay(sysroot: StrPath | None, cpuid_dump: StrPath | None) -> Section:
     cpu = _facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
-    host = _host.host(sysroot=sysroot, cpuid_dump=cpuid_dump)
     memory = Memory() if sysroot is None else _facts.memory(sysroot=sysroot)
+    limits = MemoryLimits() if sysroot is None else memory_limits(sysroot)
     gpus = () if sysroot is None else _gpu.gpus(sysroot=sysroot)
-    return _all_sections(host, cpu, memory, None) | {
+    return _all_sections(host(sysroot, cpuid_dump), cpu, memory, limits, None) | {
         "gpus": [described(gpu, None) for gpu in gpus],
         "gpu_problems": [],
     }
@@ -143,12 +147,12 @@ def replay(sysroot: str | None, cpuid_dump: str | None) -> Section:
 
 def collect_platform() -> Section:
     """The `platform` section: the OS, Python and the CPU's name."""
-    return _platform(_host.host(), _facts.cpu(), _python())
+    return _platform(host(), _facts.cpu(), _python())
 
 
 def collect_cpu_topology() -> Section:
     """The `cpu` section: identity, cores and caches."""
-    return _cpu(_host.host(), _facts.cpu())
+    return _cpu(host(), _facts.cpu())
 
 
 def collect_isa() -> Section:
@@ -163,4 +167,4 @@ def collect_memory() -> Section:
 
 def collect_virtualization() -> Section:
     """The `virtualization` section: the container, the hypervisor and the CPU quota."""
-    return _virtualization(_host.host(), _facts.cpu())
+    return _virtualization(host(), _facts.cpu())

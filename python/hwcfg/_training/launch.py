@@ -53,11 +53,15 @@ def gpu_for(rank: Rank, usable: tuple[_gpu.Gpu, ...]) -> _gpu.Gpu:
     return usable[_turn(rank) % len(usable)]
 
 
+def assigned_gpu(usable: tuple[_gpu.Gpu, ...]) -> _gpu.Gpu | None:
+    """Ray Train names each worker's GPU, as a worker may have several or part of one."""
+    name = os.environ.get("ACCELERATE_TORCH_DEVICE", "").strip()
+    return next((gpu for gpu in usable if name == f"cuda:{gpu.index}"), None)
+
+
 def _cuda_device(rank: Rank, usable: tuple[_gpu.Gpu, ...], visible: int) -> str:
-    # Ray Train names each worker's GPU here, as a worker may have several or part of one.
-    assigned = os.environ.get("ACCELERATE_TORCH_DEVICE", "").strip()
-    if assigned in (f"cuda:{gpu.index}" for gpu in usable):
-        return assigned
+    if assigned := assigned_gpu(usable):
+        return f"cuda:{assigned.index}"
     device = f"cuda:{gpu_for(rank, usable).index}"
     if rank.local_rank is not None and len(usable) <= rank.local_rank < visible:
         with no_fork:

@@ -118,11 +118,14 @@ def _process(sheet: Sheet, data: Report) -> None:
         style="yellow" if usable and logical and usable < logical else "",
     )
     memory, left = limits["usable_memory_bytes"], limits["usable_available_bytes"]
-    limited = limits["memory_limit_bytes"] is not None
+    named = {"memory_limit_bytes": "its limit", "process_memory_limit_bytes": "its ulimit"}
+    limited = next((name for key, name in named.items() if memory and limits[key] == memory), None)
+    huge_pages = limits["huge_page_bytes"]
     sheet.field(
         "Memory",
-        memory and f"{decimal_size(memory)} ({'its limit' if limited else 'no limit'})",
+        memory and f"{decimal_size(memory)} ({limited or 'no limit'})",
         limited and left is not None and f"{decimal_size(left)} left",
+        huge_pages and f"{decimal_size(huge_pages)} reserved as huge pages",
         limits["shm_bytes"] and f"/dev/shm {decimal_size(limits['shm_bytes'])}",
         style="yellow" if limited else "",
     )
