@@ -137,6 +137,11 @@ static void describe(hw_root *root, hw_gpu_list *list, const kfd_node *nodes, in
     }
 }
 
+bool hw_kfd_loaded(hw_root *root) {
+    hw_idset ids;
+    return hw_root_numbered(root, &ids, "", NODES);
+}
+
 void hw_decode_kfd(hw_root *root, hw_gpu_list *list) {
     hw_gpu_list_clear(list);
     hw_idset ids;

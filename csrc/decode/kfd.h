@@ -4,6 +4,9 @@
 
 #include "decode/gpu.h"
 
+/* Whether the kernel lists any compute node. */
+bool hw_kfd_loaded(hw_root *root);
+
 /* Every card and partition in ROCm's order. One that a device cgroup forbids is an entry with the
  * error HW_DENIED and no facts. */
 void hw_decode_kfd(hw_root *root, hw_gpu_list *list);

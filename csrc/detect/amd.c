@@ -20,3 +20,9 @@ void hw_amd_list(hw_root *root, hw_gpu_list *list) {
         }
     }
 }
+
+hw_gpu_fault hw_amd_fault(int status) {
+    if (status == HW_OK)
+        return HW_FAULT_NONE;
+    return status == HW_ABSENT ? HW_FAULT_NO_DEVICE : HW_FAULT_FORBIDDEN;
+}

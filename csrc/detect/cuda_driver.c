@@ -21,9 +21,34 @@ static bool load(driver_api *api) {
     return api->cuInit && api->cuDeviceGetCount && api->cuDeviceGet;
 }
 
-bool hw_cuda_driver_present(void) {
+int hw_cuda_driver_check(void) {
     driver_api api;
-    return load(&api);
+    if (!load(&api))
+        return HW_NO_LIBRARY;
+    /* The toolkit's stub fails every call, and a driver answers this one without starting. */
+    int version, code = api.cuDriverGetVersion ? api.cuDriverGetVersion(&version) : 0;
+    return code == HW_CUDA_ERROR_STUB_LIBRARY ? code : 0;
+}
+
+hw_gpu_fault hw_cuda_driver_fault(int code) {
+    switch (code) {
+    case 0:
+        return HW_FAULT_NONE;
+    case HW_NO_LIBRARY:
+        return HW_FAULT_NO_LIBRARY;
+    case HW_CUDA_ERROR_STUB_LIBRARY:
+        return HW_FAULT_STUB_LIBRARY;
+    case HW_CUDA_ERROR_NO_DEVICE:
+        return HW_FAULT_NO_DEVICE;
+    case HW_CUDA_ERROR_SYSTEM_NOT_READY:
+        return HW_FAULT_NOT_READY;
+    case HW_CUDA_ERROR_DRIVER_MISMATCH:
+        return HW_FAULT_VERSION_MISMATCH;
+    case HW_CUDA_ERROR_COMPAT_UNSUPPORTED:
+        return HW_FAULT_COMPAT_UNSUPPORTED;
+    default:
+        return HW_FAULT_OTHER;
+    }
 }
 
 static int attribute(const driver_api *api, int device, unsigned which) {

@@ -1,12 +1,15 @@
-#include <stdio.h>
+#include "detect/nvml.h"
 
-#include "detect/gpus.h"
-#include "detect/nvidia_abi.h"
+#include <stdio.h>
+#include <stdlib.h>
+
 #include "os/atomic.h"
+#include "os/platform.h"
 #include "os/process.h"
 #include "os/thread.h"
 
 typedef struct {
+    void *library;
     HW_NVML_FUNCTIONS(HW_DECLARE_FUNCTION)
 } nvml_api;
 
@@ -31,30 +34,76 @@ static bool load(const char *name, nvml_api *api) {
     void *library = hw_library_open(name, reason, sizeof reason);
     if (!library)
         return false;
+    api->library = library;
     HW_NVML_FUNCTIONS(HW_LOAD_FUNCTION)
     return api->nvmlInit_v2 && api->nvmlDeviceGetCount_v2 && api->nvmlDeviceGetHandleByIndex_v2;
 }
 
-/* NVML's state does not survive a fork, so a child starts it again. */
-static int start(const char *library) {
-    nvml_api api = nvml;
-    if (!api.nvmlInit_v2 && !load(library, &api))
-        return HW_NO_LIBRARY;
-    int code = api.nvmlInit_v2();
-    if (code == 0) {
-        nvml = api;
-        hw_atomic_store(&started_in, hw_process_id());
+bool hw_nvml_candidate(int attempt, char name[HW_MAX_PATH]) {
+    if (HW_OS == HW_MACOS || attempt > 1)
+        return false;
+    if (HW_OS == HW_LINUX) {
+        /* Under WSL2 a distribution's own NVML can shadow the one that works. */
+        snprintf(name, HW_MAX_PATH, "%slibnvidia-ml.so.1", attempt ? "/usr/lib/wsl/lib/" : "");
+    } else if (attempt == 0) {
+        snprintf(name, HW_MAX_PATH, "nvml.dll");
+    } else {
+        const char *programs = getenv("ProgramW6432");
+        if (!programs)
+            return false;
+        snprintf(name, HW_MAX_PATH, "%s\\NVIDIA Corporation\\NVSMI\\nvml.dll", programs);
     }
-    return code;
+    return true;
 }
 
-int hw_nvml_start(const char *library) {
+/* NVML's state does not survive a fork, so a child starts it again. The lock is not held in NVML,
+ * where a thread can hang; NVML counts its starts, so racing threads may each make one. */
+int hw_nvml_start(const char *name) {
     if (hw_atomic_add(&starts, 1) == 1)
         hw_process_after_fork(after_fork);
+    if (started())
+        return 0;
     hw_mutex_lock(&lock);
-    int code = started() ? 0 : start(library);
+    nvml_api api = nvml;
     hw_mutex_unlock(&lock);
-    return code;
+    if (!api.library && !load(name, &api))
+        return HW_NO_LIBRARY;
+    int code = api.nvmlInit_v2();
+    if (code != 0)
+        return code;
+    hw_mutex_lock(&lock);
+    if (!nvml.library)
+        nvml = api;
+    hw_atomic_store(&started_in, hw_process_id());
+    hw_mutex_unlock(&lock);
+    return 0;
+}
+
+void *hw_nvml_library(void) {
+    return started() ? nvml.library : NULL;
+}
+
+int hw_nvml_card(unsigned index, hw_nvml_device *device) {
+    return started() ? CALL(nvmlDeviceGetHandleByIndex_v2, index, device) : HW_NVML_UNINITIALIZED;
+}
+
+hw_gpu_fault hw_nvml_fault(int code) {
+    switch (code) {
+    case 0:
+        return HW_FAULT_NONE;
+    case HW_NO_LIBRARY:
+        return HW_FAULT_NO_LIBRARY;
+    case HW_NVML_NO_PERMISSION:
+        return HW_FAULT_FORBIDDEN;
+    case HW_NVML_DRIVER_NOT_LOADED:
+        return HW_FAULT_NO_DRIVER;
+    case HW_NVML_GPU_IS_LOST:
+        return HW_FAULT_LOST;
+    case HW_NVML_VERSION_MISMATCH:
+        return HW_FAULT_VERSION_MISMATCH;
+    default:
+        return HW_FAULT_OTHER;
+    }
 }
 
 /* Empties text that a failed call may have half written. Returns the code. */
@@ -156,7 +205,7 @@ int hw_nvml_list(hw_root *root, hw_gpu_list *list) {
             break;
         hw_nvml_device device = NULL;
         card->number = index;
-        card->error = CALL(nvmlDeviceGetHandleByIndex_v2, index, &device);
+        card->error = hw_nvml_card(index, &device);
         if (!card->error)
             read_card(root, device, card);
         if (!card->error && card->mig_mode)
@@ -168,7 +217,7 @@ int hw_nvml_list(hw_root *root, hw_gpu_list *list) {
 hw_gpu_state hw_nvml_state(unsigned index) {
     hw_gpu_state state = HW_UNKNOWN_GPU_STATE;
     hw_nvml_device device;
-    if (!started() || CALL(nvmlDeviceGetHandleByIndex_v2, index, &device) != 0)
+    if (hw_nvml_card(index, &device) != 0)
         return state;
     READ_TEXT(nvmlDeviceGetVbiosVersion, device, state.vbios);
     unsigned value;

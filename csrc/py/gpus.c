@@ -1,11 +1,77 @@
 /* Each source's GPUs as plain values. hwcfg._gpu chooses among the sources. */
-#include "py/core.h"
+#include "py/gpus.h"
+
+#include <stdlib.h>
 
 #include "decode/gpu_mask.h"
 #include "decode/kfd.h"
 #include "detect/gpus.h"
+#include "detect/nvml.h"
+#include "detect/watchdog.h"
 #include "py/convert.h"
+#include "py/core.h"
 #include "py/root.h"
+
+#define TIMEOUT_VARIABLE "HWCFG_GPU_TIMEOUT"
+#define DEFAULT_SECONDS 30.0
+#define MAX_SECONDS 86400
+
+/* Negative with an exception set. */
+static double timeout_seconds(void) {
+    const char *value = getenv(TIMEOUT_VARIABLE);
+    hw_text text = hw_text_trim(hw_text_of(value ? value : ""));
+    if (text.size == 0)
+        return DEFAULT_SECONDS;
+    PyObject *string = PyUnicode_DecodeFSDefaultAndSize(text.data, (Py_ssize_t)text.size);
+    if (!string)
+        return -1;
+    PyObject *number = PyFloat_FromString(string);
+    double seconds = number ? PyFloat_AsDouble(number) : -1;
+    if (!(seconds > 0 && seconds <= MAX_SECONDS)) {
+        PyErr_Clear();
+        PyErr_Format(PyExc_ValueError,
+                     "%s must be a number of seconds above 0 and up to %d, not %R",
+                     TIMEOUT_VARIABLE, MAX_SECONDS, string);
+        seconds = -1;
+    }
+    Py_XDECREF(number);
+    Py_DECREF(string);
+    return seconds;
+}
+
+static PyObject *gpu_timeout(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    double seconds = timeout_seconds();
+    return seconds < 0 ? NULL : PyFloat_FromDouble(seconds);
+}
+
+static bool signal_raised(void *thread) {
+    PyEval_RestoreThread(thread);
+    bool raised = PyErr_CheckSignals() < 0;
+    PyEval_SaveThread();
+    return raised;
+}
+
+hw_status hw_py_ask_driver(PyObject *source, void (*work)(hw_root *root, void *data), void *data,
+                           size_t size) {
+    if (source != Py_None)
+        return hw_py_with_root(source, work, data) ? HW_OK : HW_FAILED;
+    double seconds = timeout_seconds();
+    if (seconds < 0)
+        return HW_FAILED;
+    PyThreadState *thread = PyEval_SaveThread();
+    hw_watched_call call = {work, data, size, (int64_t)(seconds * 1e9), signal_raised, thread};
+    hw_status status = hw_watchdog_run(&call);
+    PyEval_RestoreThread(thread);
+    if (status == HW_NO_MEMORY)
+        PyErr_NoMemory();
+    return PyErr_Occurred() ? HW_FAILED : status;
+}
+
+PyObject *hw_py_fault_name(hw_gpu_fault fault) {
+#define FAULT_NAME(constant, name) name,
+    static const char *const names[] = {NULL, HW_GPU_FAULTS(FAULT_NAME)};
+    return hw_py_string(names[fault]);
+}
 
 static PyObject *flag(int64_t value) {
     return value == HW_UNKNOWN ? Py_NewRef(Py_None) : PyBool_FromLong(value != 0);
@@ -17,10 +83,10 @@ static PyObject *capability(const hw_gpu *gpu) {
     return Py_BuildValue("ii", (int)gpu->major, (int)gpu->minor);
 }
 
-static PyObject *gpu_dict(const hw_gpu *gpu) {
+static PyObject *gpu_dict(const hw_gpu *gpu, hw_gpu_fault fault) {
     /* clang-format off */
     return Py_BuildValue(
-        "{sNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsi}",
+        "{sNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsi}",
         "name", hw_py_string(gpu->name),
         "uuid", hw_py_string(gpu->uuid),
         "pci_bus_id", hw_py_string(gpu->pci_bus_id),
@@ -37,36 +103,32 @@ static PyObject *gpu_dict(const hw_gpu *gpu) {
         "mig_mode", flag(gpu->mig_mode),
         "device_id", hw_py_number(gpu->device_id),
         "number", hw_py_number(gpu->number),
+        "fault", hw_py_fault_name(fault),
         "error", gpu->error);
     /* clang-format on */
 }
 
 typedef struct {
-    const char *library;
+    char library[HW_MAX_PATH];
     int code;
     hw_gpu_list list;
 } listing;
 
-static PyObject *run_listing(PyObject *source, void (*work)(hw_root *, void *),
-                             const char *library) {
-    listing *result = PyMem_Malloc(sizeof *result);
-    if (!result)
-        return PyErr_NoMemory();
-    result->library = library;
-    result->code = 0;
-    hw_gpu_list_clear(&result->list);
-
-    PyObject *answer = NULL;
-    if (hw_py_with_root(source, work, result)) {
-        PyObject *gpus = PyList_New(0);
-        for (int i = 0; gpus && i < result->list.count; i++)
-            hw_py_append(&gpus, gpu_dict(&result->list.at[i]));
-        answer = Py_BuildValue("{sisNsNsN}", "code", result->code, "gpus", gpus, "driver_version",
-                               hw_py_string(result->list.driver_version), "cuda_version",
-                               hw_py_number(result->list.cuda_version));
-    }
-    PyMem_Free(result);
-    return answer;
+static PyObject *listing_dict(const listing *result, hw_gpu_fault (*fault_of)(int code),
+                              bool timed_out) {
+    const hw_gpu_list *list = &result->list;
+    PyObject *gpus = PyList_New(0);
+    for (const hw_gpu *gpu = list->at; gpus && gpu < list->at + list->count; gpu++)
+        hw_py_append(&gpus, gpu_dict(gpu, fault_of(gpu->error)));
+    /* clang-format off */
+    return Py_BuildValue(
+        "{sNsisNsNsN}",
+        "fault", hw_py_fault_name(timed_out ? HW_FAULT_TIMED_OUT : fault_of(result->code)),
+        "code", result->code,
+        "gpus", gpus,
+        "driver_version", hw_py_string(list->driver_version),
+        "cuda_version", hw_py_number(list->cuda_version));
+    /* clang-format on */
 }
 
 static void list_nvml(hw_root *root, void *context) {
@@ -85,24 +147,71 @@ static void list_amd(hw_root *root, void *context) {
     hw_amd_list(root, &((listing *)context)->list);
 }
 
+static PyObject *run_listing(PyObject *source, void (*work)(hw_root *, void *),
+                             hw_gpu_fault (*fault_of)(int code), const char *library) {
+    listing *result = PyMem_Malloc(sizeof *result);
+    if (!result)
+        return PyErr_NoMemory();
+    hw_text_copy(hw_text_of(library), result->library, sizeof result->library);
+    result->code = 0;
+    hw_gpu_list_clear(&result->list);
+
+    /* The CUDA driver is asked in a child process, whose parent keeps the deadline. */
+    hw_status status;
+    if (work == list_driver)
+        status = hw_py_with_root(source, work, result) ? HW_OK : HW_FAILED;
+    else
+        status = hw_py_ask_driver(source, work, result, sizeof *result);
+    PyObject *answer =
+        status == HW_FAILED ? NULL : listing_dict(result, fault_of, status == HW_TIMED_OUT);
+    PyMem_Free(result);
+    return answer;
+}
+
+static PyObject *nvml_libraries(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    PyObject *names = PyList_New(0);
+    char name[HW_MAX_PATH];
+    for (int attempt = 0; names && hw_nvml_candidate(attempt, name); attempt++)
+        hw_py_append(&names, PyBytes_FromString(name));
+    return names;
+}
+
 static PyObject *nvml_gpus(PyObject *Py_UNUSED(module), PyObject *library) {
     const char *name = PyBytes_AsString(library);
-    return name ? run_listing(Py_None, list_nvml, name) : NULL;
+    return name ? run_listing(Py_None, list_nvml, hw_nvml_fault, name) : NULL;
 }
 
 static PyObject *cuda_driver_gpus(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    return run_listing(Py_None, list_driver, NULL);
+    return run_listing(Py_None, list_driver, hw_cuda_driver_fault, "");
 }
 
 static PyObject *amd_gpus(PyObject *Py_UNUSED(module), PyObject *source) {
-    return run_listing(source, list_amd, NULL);
+    return run_listing(source, list_amd, hw_amd_fault, "");
 }
 
-static PyObject *cuda_driver_present(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+static PyObject *cuda_driver_fault(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     PyThreadState *thread = PyEval_SaveThread();
-    bool present = hw_cuda_driver_present();
+    int code = hw_cuda_driver_check();
     PyEval_RestoreThread(thread);
-    return PyBool_FromLong(present);
+    return hw_py_fault_name(hw_cuda_driver_fault(code));
+}
+
+static void find_vendors(hw_root *root, void *result) {
+    *(hw_gpu_vendors *)result = hw_find_gpu_vendors(root);
+}
+
+static PyObject *gpu_vendors(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    hw_gpu_vendors found;
+    if (!hw_py_with_root(Py_None, find_vendors, &found))
+        return NULL;
+    PyObject *names = PyList_New(0);
+    if (found.nvidia)
+        hw_py_append(&names, PyUnicode_FromString("nvidia"));
+    if (found.amd)
+        hw_py_append(&names, PyUnicode_FromString("amd"));
+    if (found.apple)
+        hw_py_append(&names, PyUnicode_FromString("apple"));
+    return names;
 }
 
 static void scan_pci(hw_root *root, void *result) {
@@ -130,9 +239,9 @@ static void read_state(hw_root *root, void *context) {
 
 static PyObject *gpu_state(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *source;
-    state_query query;
+    state_query query = {.state = HW_UNKNOWN_GPU_STATE};
     if (!PyArg_ParseTuple(arguments, "Opi", &source, &query.amd, &query.number) ||
-        !hw_py_with_root(source, read_state, &query))
+        hw_py_ask_driver(source, read_state, &query, sizeof query) == HW_FAILED)
         return NULL;
     const hw_gpu_state *state = &query.state;
     return Py_BuildValue("{sNsNsNsN}", "vbios", hw_py_string(state->vbios), "performance_level",
@@ -166,8 +275,11 @@ static PyObject *apply_gpu_mask(PyObject *Py_UNUSED(module), PyObject *arguments
 }
 
 PyMethodDef hw_py_gpu_methods[] = {
+    {"gpu_vendors", gpu_vendors, METH_NOARGS, NULL},
+    {"gpu_timeout", gpu_timeout, METH_NOARGS, NULL},
+    {"nvml_libraries", nvml_libraries, METH_NOARGS, NULL},
     {"nvml_gpus", nvml_gpus, METH_O, NULL},
-    {"cuda_driver_present", cuda_driver_present, METH_NOARGS, NULL},
+    {"cuda_driver_fault", cuda_driver_fault, METH_NOARGS, NULL},
     {"cuda_driver_gpus", cuda_driver_gpus, METH_NOARGS, NULL},
     {"amd_gpus", amd_gpus, METH_O, NULL},
     {"pci_gpus", pci_gpus, METH_O, NULL},

@@ -8,8 +8,8 @@ import hwcfg
 from bench._fresh import result_of, seconds
 from bench.detection import FACTS, TORCH
 from bench.harness import Row, milliseconds
-from hwcfg import _gpu
 from hwcfg._base import child
+from hwcfg._gpu.vendors.nvidia import ask_nvml
 
 TORCH_GPUS = """
     import torch
@@ -43,12 +43,12 @@ def _same(measure: str, ours: object, peer: object, name: str) -> Row:
 
 def _drivers_gpus(**env: str) -> list[dict[str, Any]]:
     listing = child.call("hwcfg._core:cuda_driver_gpus", env=env)
-    return [] if listing["code"] else list(listing["gpus"])
+    return [] if listing["fault"] else list(listing["gpus"])
 
 
 def _totals() -> Iterator[Row]:
     """That NVML's total less its reserved memory is CUDA's total is not promised by NVIDIA."""
-    by_nvml = {entry["uuid"]: entry["total_bytes"] for entry in _gpu.ask_nvml()["gpus"]}
+    by_nvml = {entry["uuid"]: entry["total_bytes"] for entry in ask_nvml()["gpus"]}
     for index, gpu in enumerate(_drivers_gpus()):
         measure = f"GPU {index}: NVML's total less reserved"
         yield _same(measure, by_nvml.get(gpu["uuid"]), gpu["total_bytes"], "cuDeviceTotalMem")

@@ -122,9 +122,9 @@ def test_wsl2_has_a_second_nvml(on):
     """ollama/ollama#1888"""
     shadow = str(sim.library("nvml", defines=("SIM_INIT_ERROR=9",)))
     code = f"""
-        from hwcfg._gpu import NVML_LIBRARIES
-        result = NVML_LIBRARIES["linux"][1:]
-        NVML_LIBRARIES["linux"] = [{shadow!r}, {str(sim.library("nvml"))!r}]
+        from hwcfg._gpu.vendors.nvidia import NVML_LIBRARIES
+        result = [name.decode() for name in NVML_LIBRARIES[1:]]
+        NVML_LIBRARIES[:] = {shadow!r}.encode(), {str(sim.library("nvml"))!r}.encode()
         result += [gpu.name for gpu in hwcfg.gpus()], hwcfg.gpu_problems()
     """
     assert on([L4], code) == ["/usr/lib/wsl/lib/libnvidia-ml.so.1", [L4.name], []]

@@ -4,17 +4,17 @@ import os
 import sys
 import types
 
-from hwcfg import _core, _gpu
+from hwcfg import _core
 from support import sim
 from support.roots import write_files
 
-_NO_NVML = {"code": _gpu.NO_LIBRARY, "gpus": [], "driver_version": None, "cuda_version": None}
+_NO_NVML = {"fault": "no-library", "gpus": [], "driver_version": None, "cuda_version": None}
 
 
-def no_nvidia(monkeypatch):
-    monkeypatch.setattr(_gpu, "ask_nvml", lambda: _NO_NVML)
+def no_nvidia(monkeypatch, *vendors):
+    """Leaves only these vendors' drivers installed."""
+    monkeypatch.setattr(_core, "gpu_vendors", lambda: list(vendors))
     monkeypatch.setattr(_core, "nvml_gpus", lambda library: _NO_NVML)
-    monkeypatch.setattr(_core, "cuda_driver_present", lambda: False)
     monkeypatch.setattr(_core, "pci_gpus", lambda root: {"nvidia": 0, "amd": 0})
 
 
@@ -28,7 +28,7 @@ def amd(monkeypatch, folder, files):
     """Live detection reads these files in place of /sys, beside a ROCm build of torch."""
     root = os.fsencode(write_files(folder, files))
     decode, state = _core.amd_gpus, _core.gpu_state
-    no_nvidia(monkeypatch)
+    no_nvidia(monkeypatch, "amd")
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(_core, "amd_gpus", lambda _: decode(root))
     monkeypatch.setattr(_core, "gpu_state", lambda _, *which: state(root, *which))
@@ -38,7 +38,7 @@ def amd(monkeypatch, folder, files):
 
 
 def mac(monkeypatch, machine, darwin):
-    no_nvidia(monkeypatch)
+    no_nvidia(monkeypatch, "apple")
     names = types.SimpleNamespace(sysname="Darwin", machine=machine, release=darwin)
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(os, "uname", lambda: names, raising=False)

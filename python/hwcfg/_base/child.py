@@ -1,54 +1,90 @@
-"""Runs a function in a fresh interpreter, for work that starts CUDA or may hang in a driver."""
+"""Runs functions in fresh interpreters, for work that starts CUDA or may hang in a driver."""
 
 import contextlib
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hwcfg._base import no_fork
+from hwcfg import _core
+from hwcfg._base import Record, no_fork
 from hwcfg._base.errors import DeviceError
 
 TIMEOUT_VARIABLE = "HWCFG_GPU_TIMEOUT"
-_DEFAULT_SECONDS = 30.0
-_MAX_SECONDS = 86400
+_STARTED = "hwcfg-child-started"
+_GRACE_SECONDS = 5
+_INHERITED_OPTIONS = {
+    "isolated": "-I",
+    "ignore_environment": "-E",
+    "no_user_site": "-s",
+    "no_site": "-S",
+    "dont_write_bytecode": "-B",
+}
 
-# The first line keeps the working folder from shadowing a module. The answer gets a descriptor of
-# its own because drivers print, and os._exit skips their teardown, which can hang.
-_PROGRAM = """\
-import sys; sys.path[:] = sys.argv[3:]
-import importlib, json, os
-answer = os.fdopen(os.dup(1), "w")
+# The first line keeps the working folder from shadowing a module. Standard input is a pipe that
+# closes when the parent ends, however it ends. The watcher of that pipe needs the GIL, so
+# faulthandler's timer, which does not, stands behind it. The answer gets a descriptor of its own
+# because drivers print, and os._exit skips their teardown, which can hang.
+_PROGRAM = f"""\
+import sys; sys.path[:] = sys.argv[4:]
+import _thread, faulthandler, importlib, json, os
+parent, answer = os.dup(0), os.fdopen(os.dup(1), "w")
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 os.dup2(2, 1)
-module, _, name = sys.argv[1].partition(":")
 try:
-    reply = {"value": getattr(importlib.import_module(module), name)(*json.loads(sys.argv[2]))}
+    _thread.start_new_thread(lambda: (os.read(parent, 1), os._exit(1)), ())
+    faulthandler.dump_traceback_later(float(sys.argv[3]), exit=True)
+except RuntimeError:
+    pass
+module, _, name = sys.argv[1].partition(":")
+function = getattr(importlib.import_module(module), name)
+print("{_STARTED}", file=answer, flush=True)
+try:
+    reply = dict(value=function(*json.loads(sys.argv[2])))
 except Exception as error:
-    reply = {"error": f"{type(error).__name__}: {error}"}
-answer.write("\\n" + json.dumps(reply))
+    reply = dict(error=type(error).__name__ + ": " + str(error))
+answer.write(json.dumps(reply))
 answer.flush()
 os._exit(0)
 """
 
 
 class ChildError(DeviceError):
-    """The child gave no answer. The text continues a sentence: "the child process ..."."""
+    """The function crashed or raised. The text continues a sentence: "the child process ..."."""
+
+
+class ChildNotStarted(ChildError):  # noqa: N818
+    """The function was never called, so this says nothing about the driver."""
+
+
+class ChildTimedOut(ChildError):  # noqa: N818
+    """The function was called, and had not returned by the deadline."""
+
+
+class Call(Record):
+    """A function to run in a child.
+
+    Attributes:
+        function: "module:name".
+        arguments: Its arguments. They and its value travel as JSON.
+        env: Variables to add to the environment.
+        site: False starts sooner and runs none of the user's start-up code, but leaves out what
+            .pth files and a virtual environment's prefix provide.
+    """
+
+    function: str
+    arguments: tuple[object, ...] = ()
+    env: Mapping[str, str] | None = None
+    site: bool = True
 
 
 def deadline() -> float:
-    """The seconds that a child is given."""
-    text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
-    if not text:
-        return _DEFAULT_SECONDS
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= _MAX_SECONDS:
-            return float(text)
-    raise ValueError(
-        f"{TIMEOUT_VARIABLE} must be a number of seconds above 0 and up to {_MAX_SECONDS}, "
-        f"not {text!r}"
-    )
+    """The seconds that a driver is given. Raises ValueError if the variable is malformed."""
+    return _core.gpu_timeout()
 
 
 def call(
@@ -58,59 +94,105 @@ def call(
     env: Mapping[str, str] | None = None,
     site: bool = True,
 ) -> Any:
-    """The value of "module:name" for these arguments, both by way of JSON; else ChildError.
+    """The value of one `Call`. Raises ChildError if there is none."""
+    one = Call(function=function, arguments=arguments, env=env, site=site)
+    (outcome,) = call_all([one], timeout=timeout)
+    if isinstance(outcome, ChildError):
+        raise outcome
+    return outcome
 
-    `env` adds to the environment. `site=False` starts sooner and runs none of the user's start-up
-    code, but leaves out what .pth files and a virtual environment's prefix provide.
-    """
+
+def call_all(calls: Sequence[Call], *, timeout: float | None = None) -> list[Any]:
+    """Runs the calls side by side under one deadline: for each, its value or a ChildError."""
     seconds = deadline() if timeout is None else timeout
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise ChildError("could not start, as this program has no Python interpreter to run")
-    home = os.path.dirname(os.path.dirname(__file__))
+    setting = f" ({TIMEOUT_VARIABLE} sets the deadline)" if timeout is None else ""
+    children = [_Child(one, seconds, f"in {seconds:g} s and was ended{setting}") for one in calls]
+    # Each needs its own reader, or one that hangs would leave the others stuck on full pipes.
+    readers = [threading.Thread(target=child.collect, daemon=True) for child in children[1:]]
+    with contextlib.ExitStack() as cleanup:
+        for child in children:
+            child.start(cleanup)
+        for reader in readers:
+            reader.start()
+        for child in children[:1]:
+            child.collect()
+        for reader in readers:
+            reader.join()
+    return [child.outcome for child in children]
+
+
+class _Child:
+    def __init__(self, one: Call, seconds: float, too_late: str) -> None:
+        self._call, self._seconds, self._too_late = one, seconds, too_late
+        self._deadline = time.monotonic() + seconds
+        self._process: subprocess.Popen[bytes] | None = None
+        self.outcome: Any = None
+
+    def start(self, cleanup: contextlib.ExitStack) -> None:
+        if not sys.executable or getattr(sys, "frozen", False):
+            reason = "could not start, as this program has no Python interpreter to run"
+            self.outcome = ChildNotStarted(reason)
+            return
+        try:
+            with no_fork:
+                childs_end, our_end = os.pipe()
+                cleanup.callback(os.close, our_end)
+                with open(childs_end, "rb") as stdin:
+                    self._process = subprocess.Popen(
+                        _command(self._call, self._seconds + _GRACE_SECONDS),
+                        stdin=stdin,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.PIPE,
+                        env={**os.environ, **(self._call.env or {})},
+                    )
+                cleanup.callback(_end, self._process)
+        except OSError as error:
+            self.outcome = ChildNotStarted(f"could not start ({error})")
+
+    def collect(self) -> None:
+        if self._process is None:
+            return
+        try:
+            output, errors = self._process.communicate(timeout=self._deadline - time.monotonic())
+        except subprocess.TimeoutExpired as late:
+            self._process.kill()
+            # Windows does not hand over what was read so far.
+            if os.name != "posix" or _STARTED.encode() in (late.output or b""):
+                self.outcome = ChildTimedOut(f"gave no answer {self._too_late}")
+            else:
+                self.outcome = ChildNotStarted(f"could not start {self._too_late}")
+        except (OSError, ValueError):  # Ctrl-C had the pipes closed under this thread
+            self.outcome = ChildError("was interrupted")
+        else:
+            self.outcome = _outcome(output, errors, self._process.returncode)
+
+
+def _command(one: Call, lifetime: float) -> list[str]:
+    options = [option for flag, option in _INHERITED_OPTIONS.items() if getattr(sys.flags, flag)]
+    options += [] if one.site else ["-S"]
+    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     paths = [path for path in (*sys.path, home) if path and isinstance(path, str)]
-    options = [] if site else ["-S"]
-    command = [sys.executable, *options, "-c", _PROGRAM, function, json.dumps(arguments), *paths]
-    try:
-        with no_fork:
-            child = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env={**os.environ, **(env or {})},
-            )
-    except OSError as error:
-        raise ChildError(f"could not start ({error})") from error
-    try:
-        output, errors = child.communicate(timeout=seconds)
-    except subprocess.TimeoutExpired:
-        setting = f" ({TIMEOUT_VARIABLE} sets the deadline)" if timeout is None else ""
-        raise ChildError(f"gave no answer in {seconds:g} s and was ended{setting}") from None
-    finally:
-        _end(child)
-    return _value(output, errors, child.returncode)
+    arguments = [one.function, json.dumps(one.arguments), str(lifetime)]
+    return [sys.executable, *options, "-c", _PROGRAM, *arguments, *paths]
 
 
-def _end(child: "subprocess.Popen[bytes]") -> None:
+def _end(process: "subprocess.Popen[bytes]") -> None:
     """A process stuck in the kernel survives even this, and is left behind."""
-    child.kill()
+    process.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(timeout=1)
+        process.wait(timeout=1)
     # On Windows a thread may still be reading, and closing would wait for it.
-    for pipe in (child.stdout, child.stderr):
+    for pipe in (process.stdout, process.stderr):
         if pipe and os.name == "posix":
             pipe.close()
 
 
-def _value(output: bytes, errors: bytes, status: int) -> Any:
-    try:
-        reply = json.loads(output.rpartition(b"\n")[2])
-    except ValueError:
-        reply = None
-    if isinstance(reply, dict) and "value" in reply:
-        return reply["value"]
-    if isinstance(reply, dict) and "error" in reply:
-        raise ChildError(f"failed with {reply['error']}")
+def _outcome(output: bytes, errors: bytes, status: int) -> Any:
+    _, started, text = output.partition(_STARTED.encode())
+    with contextlib.suppress(ValueError):
+        reply = json.loads(text)
+        return reply["value"] if "value" in reply else ChildError(f"failed with {reply['error']}")
     ending = f"crashed with signal {-status}" if status < 0 else f"exited with status {status}"
-    last_words = errors.decode(errors="replace").strip().rpartition("\n")[2][:200]
-    raise ChildError(f"{ending} ({last_words!r})" if last_words else ending)
+    if last_words := errors.decode(errors="replace").strip().rpartition("\n")[2][:200]:
+        ending += f" ({last_words!r})"
+    return ChildError(ending) if started else ChildNotStarted(f"could not start: it {ending}")

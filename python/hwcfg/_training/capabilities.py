@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from hwcfg import _gpu
 from hwcfg._base import device_string
 from hwcfg._base.errors import DeviceError
-from hwcfg._gpu import Gpu, kernels
+from hwcfg._gpu.records import Gpu
+from hwcfg._gpu.software import KERNEL_PACKAGES
+from hwcfg._gpu.survey import runs, vendor_named
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ class HardwareCapabilities:
         return 10 * major + minor
 
     def supports(self, kernel: str) -> bool:
-        if kernel in tuple(kernels.PACKAGES):
+        if kernel in tuple(KERNEL_PACKAGES):
             return bool(self.cuda and getattr(self, kernel))
         return kernel == "sdpa"
 
@@ -66,7 +68,7 @@ def detect_hardware(device: "str | torch.device" = "cuda:0") -> HardwareCapabili
     text = device_string.text_of(device)
     available, gpus = _gpu.usable() if kind == "cuda" else ("cpu", ())
     if available != "cuda":
-        flags = dict.fromkeys(("cuda", "bf16", *kernels.PACKAGES), False)
+        flags = dict.fromkeys(("cuda", "bf16", *KERNEL_PACKAGES), False)
         return HardwareCapabilities(text, "CPU", None, 0.0, **flags)
 
     index = _current_index() if index is None else index
@@ -81,7 +83,7 @@ def detect_hardware(device: "str | torch.device" = "cuda:0") -> HardwareCapabili
         total_memory_gib=(gpu.total_bytes or 0) / _GIB,
         cuda=True,
         bf16=bool(gpu.bf16),
-        **{kernel: kernels.runs(kernel, gpu) for kernel in kernels.PACKAGES},
+        **{kernel: runs(kernel, gpu) for kernel in KERNEL_PACKAGES},
     )
 
 
@@ -105,8 +107,8 @@ def select_kernels(
 
 
 def _cause_and_remedy(capabilities: HardwareCapabilities, kernel: str) -> str:
-    if kernel not in kernels.PACKAGES:
-        return f"there is no such kernel; choose from auto, sdpa, {', '.join(kernels.PACKAGES)}"
+    if kernel not in KERNEL_PACKAGES:
+        return f"there is no such kernel; choose from auto, sdpa, {', '.join(KERNEL_PACKAGES)}"
     if not capabilities.cuda:
         return (
             "it needs a GPU that torch can use; pass attention='auto', or see "
@@ -117,7 +119,7 @@ def _cause_and_remedy(capabilities: HardwareCapabilities, kernel: str) -> str:
         index=0, mig=False, vendor="nvidia", compute_capability=capabilities.compute_capability
     )
     gpu = next((gpu for gpu in _gpu.gpus() if _name(gpu) == capabilities.device_name), described)
-    if reason := kernels.obstacle(kernel, gpu):
+    if reason := vendor_named(gpu.vendor).kernel_obstacle(kernel, gpu):
         return f"{reason}; pass attention='auto' for the best kernel that it runs"
-    package = kernels.missing_package(kernel, gpu.vendor) or kernels.PACKAGES[kernel]
+    package = vendor_named(gpu.vendor).missing_module(kernel) or KERNEL_PACKAGES[kernel]
     return f"the module {package} was not found; install it, or pass attention='auto'"

@@ -2,6 +2,7 @@
  * a child must initialise again, and the parent's handles are invalid there. */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "sim/devices.h"
@@ -50,6 +51,14 @@ static nvmlReturn_t issue(int position, nvmlDevice_t *handle) {
     return NVML_SUCCESS;
 }
 
+static void read_table(void) {
+    table_size = sim_read_devices(table);
+    for (int i = 0; i < table_size; i++) {
+        handles[i].device = &table[i];
+        card_count += table[i].parent < 0;
+    }
+}
+
 nvmlReturn_t nvmlInit_v2(void) {
     int fault = sim_enter(__func__);
 #ifdef SIM_INIT_ERROR
@@ -57,12 +66,8 @@ nvmlReturn_t nvmlInit_v2(void) {
 #endif
     if (fault || started_in == getpid())
         return (nvmlReturn_t)fault;
-    table_size = sim_read_devices(table);
-    card_count = 0;
-    for (int i = 0; i < table_size; i++) {
-        handles[i].device = &table[i];
-        card_count += table[i].parent < 0;
-    }
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_table);
     started_in = getpid();
     return NVML_SUCCESS;
 }

@@ -1,7 +1,22 @@
 """What is installed, found without running any of it."""
 
 import sys
-from importlib.machinery import ModuleSpec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+else:
+    ModuleSpec = type(__spec__)  # importing importlib would add a third to a cold start
+
+# Each attention kernel's package.
+KERNEL_PACKAGES = {
+    "flash_attn2": "flash_attn",
+    "flash_attn3": "flash_attn_interface",
+    "block_sparse": "block_sparse_attn",
+    "triton_block_sparse": "flashvsr_attn",
+}
+# FlashAttention 4 installs into the flash_attn folder too, so only this proves version 2.
+FLASH2_EXTENSION = "flash_attn_2_cuda"
 
 _MAX_SOURCE_BYTES = 1 << 16
 

@@ -1,0 +1,113 @@
+"""A GPU, and a problem with one."""
+
+from hwcfg._base import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal
+
+# Fields that tell one card from every other, and so stay out of reports and captures.
+_IDENTIFIERS = ("uuid",)
+
+
+class Gpu(Record):
+    """A GPU, an AMD partition or a MIG slice. A fact that is unknown is None.
+
+    Attributes:
+        index: The N of torch's `cuda:N` in this process, with masks and CUDA's order applied.
+        vendor: "nvidia", "amd" or "apple".
+        name: The product's name.
+        uuid: The text that a mask takes for it, with its "GPU-" or "MIG-".
+        pci_bus_id: Its PCI address as Linux spells it, such as "0000:19:00.0".
+        numa_node: The NUMA node that it is attached to.
+        total_bytes: Its memory as torch's `total_memory` gives it, below nvidia-smi's total.
+        free_bytes: The part of that which no process holds now.
+        compute_capability: (9, 0) for an H100, and (9, 4) for an MI300.
+        arch: The compiler's name for its design: "sm_90" or "gfx942".
+        bf16: Whether it computes in bfloat16 natively, and not by emulation.
+        tf32: The same for TensorFloat-32.
+        fp8: The same for 8-bit floats.
+        unified_memory: Whether it shares the host's RAM.
+        mig: Whether it is a MIG slice.
+
+    Example:
+        >>> import hwcfg
+        >>> gpu = hwcfg.gpus()[0]
+        >>> gpu.name, gpu.compute_capability, gpu.bf16
+        ('NVIDIA H100 80GB HBM3', (9, 0), True)
+    """
+
+    __module__ = "hwcfg"
+
+    index: int
+    vendor: "Literal['nvidia', 'amd', 'apple']"
+    name: str | None = None
+    uuid: str | None = None
+    pci_bus_id: str | None = None
+    numa_node: int | None = None
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    compute_capability: tuple[int, int] | None = None
+    arch: str | None = None
+    bf16: bool | None = None
+    tf32: bool | None = None
+    fp8: bool | None = None
+    unified_memory: bool | None = None
+    mig: bool
+
+
+class Problem(Record):
+    """A reason that GPUs are hidden or unusable. `str()` gives it as one sentence.
+
+    Attributes:
+        id: A stable name for its kind, such as "gpu-lost".
+        message: What is wrong, with no full stop.
+        remedy: What to do, starting in lower case and with no full stop.
+        gpu: The `index` of the visible GPU concerned, if it is one.
+        card: The card concerned as the vendor's own tool numbers it, if it is hidden.
+    """
+
+    id: str
+    message: str
+    remedy: str
+    gpu: int | None = None
+    card: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.remedy}."
+
+
+def numbered(vendor: str, entries: "list[dict[str, Any]]") -> tuple[Gpu, ...]:
+    """Records of a source's entries, in this order."""
+    return tuple(
+        Gpu(**{name: entry.get(name) for name in Gpu._fields} | {"index": index, "vendor": vendor})
+        for index, entry in enumerate(entries)
+    )
+
+
+def shareable(gpu: Gpu) -> "dict[str, Any]":
+    """The facts that may be published, as JSON."""
+    return {name: value for name, value in gpu.to_dict().items() if name not in _IDENTIFIERS}
+
+
+def from_shareable(stored: "dict[str, Any]") -> "dict[str, Any]":
+    """An entry from what `shareable` gave, which a user may have edited. Raises ValueError."""
+    entry = {}
+    for name, annotation in Gpu.__annotations__.items():
+        value = stored.get(name)
+        if value is None or name in ("index", "vendor", *_IDENTIFIERS):
+            continue
+        entry[name] = tuple(value) if isinstance(value, list) else value
+        if not _is_of_type(entry[name], annotation):
+            raise ValueError(f'a GPU\'s "{name}" is malformed')
+    return entry
+
+
+def _is_of_type(value: object, annotation: "Any") -> bool:
+    if getattr(annotation, "__origin__", None) is tuple:
+        parts = annotation.__args__
+        whole = isinstance(value, tuple) and len(value) == len(parts)
+        return whole and all(map(_is_of_type, value, parts))  # type: ignore[call-overload]
+    if hasattr(annotation, "__args__"):
+        return any(_is_of_type(value, option) for option in annotation.__args__)
+    return type(value) is annotation and (not isinstance(value, int) or 0 <= value < 2**63)

@@ -1,0 +1,198 @@
+"""Asks every vendor, settles whose GPUs torch would see, and judges each of those."""
+
+from hwcfg import _core
+from hwcfg._base import no_fork
+from hwcfg._gpu.records import Gpu, Problem
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from hwcfg._gpu.software.torch_build import Build
+    from hwcfg._gpu.vendors import Vendor
+
+# In order of preference. An AMD GPU beside an NVIDIA one is nearly always the processor's own.
+VENDORS = ("nvidia", "amd", "apple")
+
+
+def vendor_named(name: str) -> "type[Vendor]":
+    """The class for a `Gpu.vendor`."""
+    with no_fork:
+        if name == "nvidia":
+            from hwcfg._gpu.vendors.nvidia import Nvidia
+
+            return Nvidia
+        if name == "amd":
+            from hwcfg._gpu.vendors.amd import Amd
+
+            return Amd
+        from hwcfg._gpu.vendors.apple import Apple
+
+        return Apple
+
+
+def mask_variables() -> tuple[str, ...]:
+    """Every environment variable that chooses among any vendor's GPUs."""
+    names = (variable for name in VENDORS for variable in vendor_named(name).mask_variables)
+    return tuple(dict.fromkeys(names))
+
+
+def _installed_torch() -> "Build | None":
+    with no_fork:
+        from hwcfg._gpu.software import torch_build
+
+        return torch_build.installed()
+
+
+class Survey:
+    """What the drivers say now. Nothing about torch is read until a GPU has to be judged.
+
+    Attributes:
+        vendor: The vendor whose GPUs torch would see, or None if none has any.
+        gpus: Those GPUs, with masks applied.
+        driver_version: That vendor's driver's version.
+    """
+
+    def __init__(self) -> None:
+        with no_fork:
+            self._asked = {name: vendor_named(name)() for name in _core.gpu_vendors()}
+            self.vendor = _choose([vendor for vendor in self._asked.values() if vendor.present])
+        self.gpus = self.vendor.gpus if self.vendor else ()
+        self.driver_version = self.vendor.driver_version if self.vendor else None
+        self._obstacles: dict[int, Problem] | None = None
+
+    @property
+    def obstacles(self) -> dict[int, Problem]:
+        """By index, why each visible GPU that torch cannot drive is unusable."""
+        if self._obstacles is None:
+            with no_fork:
+                self._obstacles = _judge(self.vendor) if self.vendor and self.gpus else {}
+        return self._obstacles
+
+    @property
+    def usable(self) -> tuple[Gpu, ...]:
+        """The visible GPUs that torch can drive."""
+        return tuple(gpu for gpu in self.gpus if gpu.index not in self.obstacles)
+
+    @property
+    def device_type(self) -> str:
+        """torch's name for the usable GPUs, "cuda" or "mps"; "cpu" if there is none."""
+        return self.vendor.device_type if self.vendor and self.usable else "cpu"
+
+    @property
+    def default_device(self) -> str:
+        """The same for a program that names no index, and so gets GPU 0."""
+        return "cpu" if 0 in self.obstacles else self.device_type
+
+    def gpu_for_rank(self, local_rank: int) -> Gpu | None:
+        """A node's ranks take the usable GPUs in turn; None if there is none.
+
+        Raises DeviceError for a rank that is left over because torch cannot drive some of them.
+        """
+        usable = self.usable
+        if usable and self.obstacles and local_rank >= len(usable):
+            reasons = _sentences(list(self.obstacles.values()))
+            raise _device_error(
+                f"Local rank {local_rank} has no GPU: only {len(usable)} of the {len(self.gpus)} "
+                f"visible can be used. {' '.join(reasons)}"
+            )
+        return usable[local_rank % len(usable)] if usable else None
+
+    def require(self, count: int) -> tuple[Gpu, ...]:
+        """The usable GPUs, or DeviceError with the reasons if they are too few."""
+        usable = self.usable
+        if len(usable) >= count:
+            return usable
+        needed = "1 GPU is" if count == 1 else f"{count} GPUs are"
+        reasons = " ".join(self.sentences()) or self._why_no_more()
+        raise _device_error(f"{needed} required and {len(usable) or 'none'} can be used. {reasons}")
+
+    def _why_no_more(self) -> str:
+        if not (self.vendor and self.gpus):
+            return "No GPU was found on this machine."
+        if self.vendor.masks() and len(self.vendor.entries) > len(self.gpus):
+            return f"{self.vendor.shown_masks()} hides the others."
+        return "No others are available to this process."
+
+    def problems(self) -> tuple[Problem, ...]:
+        """Every reason that a GPU of this machine is hidden or unusable."""
+        found: list[Problem] = []
+        with no_fork:
+            # A preferred vendor that lists nothing may have cards with a broken or absent driver.
+            for name in VENDORS:
+                vendor = self._asked.get(name)
+                if vendor is None:
+                    found += vendor_named(name).problems_without_driver()
+                elif vendor is self.vendor:
+                    found += vendor.problems()
+                    break
+                elif not vendor.present:
+                    found += vendor.problems()
+        return tuple(dict.fromkeys((*found, *self.obstacles.values())))
+
+    def sentences(self) -> tuple[str, ...]:
+        """The problems in words. Like cards with like problems share a sentence."""
+        return _sentences(list(self.problems()))
+
+
+def _choose(vendors: "list[Vendor]") -> "Vendor | None":
+    """One torch drives one vendor, so its build decides between two."""
+    if len(vendors) > 1 and (build := _installed_torch()):
+        vendors = [v for v in vendors if v.toolkit_of(build) and v.reachable] or vendors
+    return vendors[0] if vendors else None
+
+
+def _judge(vendor: "Vendor") -> dict[int, Problem]:
+    if problem := vendor.driver_obstacle():
+        return {gpu.index: problem for gpu in vendor.gpus}
+    build = _installed_torch()
+    found = {
+        gpu.index: problem._replace(gpu=gpu.index)
+        for gpu in vendor.gpus
+        if build and (problem := vendor.torch_obstacle(build, gpu))
+    }
+    if len(found) == len(vendor.gpus):
+        return found
+    return {
+        index: problem._replace(
+            remedy=f"{problem.remedy}, or leave cuda:{index} out of {vendor.mask_variables[0]}"
+        )
+        for index, problem in found.items()
+    }
+
+
+def _sentences(problems: list[Problem]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(str, problems)))
+
+
+def _device_error(text: str) -> Exception:
+    with no_fork:
+        from hwcfg._base.errors import DeviceError
+
+    return DeviceError(text)
+
+
+def replay(root: object) -> tuple[Gpu, ...]:
+    """The GPUs of a resolved sysroot. This process's masks do not apply."""
+    return next(filter(None, (vendor_named(name).replay(root) for name in VENDORS)), ())
+
+
+def for_capture() -> "dict[str, Any]":
+    """The keys that a capture needs beside its files for `replay` to give this machine's GPUs."""
+    gpus = Survey().gpus
+    parts = (vendor_named(name).for_capture(gpus) for name in VENDORS)
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def specs_of(number: int) -> "dict[str, Any]":
+    """GPU `number` as its vendor's own tool counts, with no mask; see `Vendor.specs`."""
+    with no_fork:
+        answers = (vendor_named(name).specs(number) for name in _core.gpu_vendors())
+        return next((answer for answer in answers if answer is not None), {})
+
+
+def runs(kernel: str, gpu: Gpu) -> bool:
+    """Whether an attention kernel is installed and the GPU can run it."""
+    vendor = vendor_named(gpu.vendor)
+    with no_fork:
+        return not vendor.missing_module(kernel) and not vendor.kernel_obstacle(kernel, gpu)

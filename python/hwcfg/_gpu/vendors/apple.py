@@ -1,0 +1,39 @@
+"""Apple silicon's GPU, which is part of the processor."""
+
+import os
+
+from hwcfg import _facts
+from hwcfg._gpu.records import numbered
+from hwcfg._gpu.vendors import Vendor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hwcfg._gpu.vendors import Entry
+
+# Darwin 23 is macOS 14. The kernel's number is used because macOS tells old programs it is 10.16.
+_FIRST_DARWIN_WITH_BF16 = 23
+
+
+class Apple(Vendor):
+    name = "apple"
+    device_type = "mps"
+    supports_ranks = False
+
+    def __init__(self) -> None:
+        # torch is no longer built for Intel Macs, nor therefore for Rosetta.
+        self.entries = self.visible = [_entry()] if os.uname().machine == "arm64" else []
+        self.gpus = numbered(self.name, self.visible)
+
+
+def _entry() -> "Entry":
+    memory = _facts.memory()
+    return {
+        "name": _facts.cpu().name,
+        "total_bytes": memory.total_bytes,
+        "free_bytes": memory.available_bytes,
+        "bf16": int(os.uname().release.partition(".")[0]) >= _FIRST_DARWIN_WITH_BF16,
+        "tf32": False,
+        "fp8": False,
+        "unified_memory": True,
+        "mig": False,
+    }

@@ -1,0 +1,249 @@
+"""NVIDIA's GPUs as CUDA would show them: from NVML alone where that is certain."""
+
+import os
+
+from hwcfg import _core, _facts
+from hwcfg._gpu.records import Gpu, Problem, from_shareable, numbered, shareable
+from hwcfg._gpu.software import FLASH2_EXTENSION, KERNEL_PACKAGES, version_numbers
+from hwcfg._gpu.vendors import Vendor, masked, name_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from hwcfg._gpu.software.torch_build import Build
+    from hwcfg._gpu.vendors import Entry, Listing
+
+MASK = "CUDA_VISIBLE_DEVICES"
+NVML_LIBRARIES = _core.nvml_libraries()
+_NO_NVML: "Listing" = {
+    "fault": "no-library",
+    "gpus": [],
+    "driver_version": None,
+    "cuda_version": None,
+}
+
+# By CUDA's major version: the oldest driver that runs it, and the oldest card it compiles for.
+_OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
+_OLDEST_CARD = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
+# By a card's major capability: the first CUDA that compiles for it.
+_FIRST_CUDA = {8: (11, 0), 9: (11, 8), 10: (12, 8), 11: (13, 0), 12: (12, 8)}
+
+
+class Nvidia(Vendor):
+    name = "nvidia"
+    toolkit = "CUDA"
+    mask_variables = (MASK,)
+    supports_copies = True
+
+    def __init__(self) -> None:
+        self._nvml = ask_nvml()
+        self._driver: Listing | None = None  # the CUDA driver's answer, if it was asked
+        self.entries = self._nvml["gpus"]
+        self.driver_version = self._nvml["driver_version"]
+        self.visible = [with_host_memory(entry) for entry in self._in_cudas_order()]
+        self.gpus = numbered(self.name, self.visible)
+
+    def _in_cudas_order(self) -> "list[Entry]":
+        mask = os.environ.get(MASK)
+        settled = hides_any_machine(mask) or _nvml_suffices(self._nvml, mask)
+        if not settled and _core.cuda_driver_fault() is None:
+            from hwcfg._gpu.vendors import cuda_driver
+
+            self._driver = cuda_driver.ask(self._nvml)
+        if self._driver is None or self._driver["failure"]:
+            return _from_nvml(self._nvml, mask)
+        return [_joined(entry, self.entries) for entry in self._driver["gpus"]]
+
+    def problems(self) -> list[Problem]:
+        from hwcfg._gpu.vendors import nvidia_problems
+
+        return nvidia_problems.find(self._nvml, self._driver, len(self.gpus), self.masks())
+
+    @classmethod
+    def problems_without_driver(cls) -> list[Problem]:
+        from hwcfg._gpu.vendors import nvidia_problems
+
+        return nvidia_problems.no_card_listed(_NO_NVML)
+
+    def driver_obstacle(self) -> Problem | None:
+        answer = self._driver or {"fault": _core.cuda_driver_fault()}
+        if answer["fault"] in (None, "not-asked"):
+            return None
+        from hwcfg._gpu.vendors import nvidia_problems
+
+        return nvidia_problems.of_cuda(answer)
+
+    @classmethod
+    def specs(cls, number: int) -> "Entry | None":
+        whole = cards(ask_nvml())
+        for card in whole:
+            if card["number"] == number:
+                return with_host_memory(card) | _core.gpu_state(None, False, number)
+        return {} if whole else None
+
+    @classmethod
+    def replay(cls, root: object) -> tuple[Gpu, ...]:
+        stored = getattr(root, "nvidia_gpus", ())
+        try:
+            return numbered(cls.name, [from_shareable(gpu) for gpu in stored])
+        except ValueError as error:
+            raise ValueError(f"sysroot is not a file from 'hwcfg capture': {error}") from None
+
+    @classmethod
+    def for_capture(cls, gpus: tuple[Gpu, ...]) -> "dict[str, Any]":
+        """These GPUs are known from libraries and not from files, so the answers are kept."""
+        return {"nvidia_gpus": [shareable(gpu) for gpu in gpus if gpu.vendor == cls.name]}
+
+    @classmethod
+    def toolkit_of(cls, build: "Build") -> str | None:
+        return build.cuda
+
+    def torch_obstacle(self, build: "Build", gpu: Gpu) -> Problem | None:
+        cuda = version_numbers(build.cuda)
+        if len(cuda) < 2:
+            return super().torch_obstacle(build, gpu)
+        start = f"torch {build.version} is built for CUDA {build.cuda}"
+        if self._driver_too_old(cuda[0]):
+            oldest = _OLDEST_DRIVER.get(cuda[0])
+            return Problem(
+                id="driver-too-old",
+                message=f"{start}, which is too new for the NVIDIA driver "
+                f"{self.driver_version or 'in use'}",
+                remedy=f"update the driver to {f'{oldest} or later' if oldest else 'a newer one'}, "
+                "or install a torch built for an older CUDA",
+            )
+        if gpu.compute_capability is None:
+            return None
+        card = f"{name_of(gpu)} ({gpu.arch})"
+        if gpu.compute_capability < _OLDEST_CARD.get(min(cuda[0], max(_OLDEST_CARD)), (0, 0)):
+            older = "12.6" if gpu.compute_capability >= _OLDEST_CARD[12] else "10.2"
+            return Problem(
+                id="torch-lacks-kernels",
+                message=f"{start} and has no kernels for a card as old as {card}",
+                remedy=f"install a torch built for CUDA {older}",
+            )
+        first = _FIRST_CUDA.get(min(gpu.compute_capability[0], max(_FIRST_CUDA)), (0, 0))
+        if cuda < first:
+            return Problem(
+                id="torch-lacks-kernels",
+                message=f"{start}, which is too old for {card}",
+                remedy=f"install a torch built for CUDA {first[0]}.{first[1]} or later",
+            )
+        return None
+
+    def _driver_too_old(self, cuda_major: int) -> bool:
+        """A driver runs every minor version of its CUDA. Its own word covers cuda-compat."""
+        if newest := self._nvml["cuda_version"] or (self._driver or {}).get("cuda_version"):
+            return bool(newest // 1000 < cuda_major)
+        driver = version_numbers(self.driver_version)
+        return bool(driver) and driver[0] < _OLDEST_DRIVER.get(cuda_major, 0)
+
+    @classmethod
+    def kernel_modules(cls, kernel: str) -> tuple[str, ...]:
+        return (KERNEL_PACKAGES[kernel], *[FLASH2_EXTENSION] * (kernel == "flash_attn2"))
+
+    @classmethod
+    def kernel_obstacle(cls, kernel: str, gpu: Gpu) -> str | None:
+        capability = gpu.compute_capability or (0, 0)
+        if kernel == "flash_attn3":
+            runs, needed = (8, 0) <= capability <= (9, 0), "8.x or 9.0"
+        else:
+            runs, needed = capability >= (8, 0), "8.0 or later"
+        has = f" has {capability[0]}.{capability[1]}" if gpu.compute_capability else "'s is unknown"
+        return None if runs else f"it needs compute capability {needed}, and this GPU{has}"
+
+
+def ask_nvml() -> "Listing":
+    """From the first library that starts or hangs; failing that, the first error."""
+    failure = _NO_NVML
+    for library in NVML_LIBRARIES:
+        listing = _core.nvml_gpus(library)
+        if listing["fault"] in (None, "timed-out"):
+            return listing
+        if failure["fault"] == "no-library":
+            failure = listing
+    return failure
+
+
+def cards(nvml: "Listing") -> "list[Entry]":
+    """The whole cards that answer."""
+    return [entry for entry in nvml["gpus"] if not entry["fault"] and not entry["mig"]]
+
+
+def hides_any_machine(mask: str | None) -> bool:
+    """Whether the mask's first item is neither a UUID nor a number that could be a GPU's."""
+    if mask is None or _by_uuid(mask):
+        return False
+    return not _core.apply_gpu_mask(os.fsencode(mask), (None,) * 256, False)
+
+
+def _by_uuid(mask: str | None) -> bool:
+    return mask is not None and mask.startswith(("GPU-", "MIG-"))
+
+
+def _by_bus() -> bool:
+    return os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+
+
+def _nvml_suffices(nvml: "Listing", mask: str | None) -> bool:
+    if nvml["fault"]:
+        # With a kernel module that is absent, wrong or stuck, CUDA would fail the same way.
+        return nvml["fault"] in ("no-driver", "version-mismatch", "timed-out")
+    for entry in nvml["gpus"]:
+        # CUDA skips a forbidden card. A lost one it may skip, or it may fail altogether.
+        if entry["fault"] not in (None, "forbidden") or entry["mig_mode"]:
+            return False
+    whole = cards(nvml)
+    for card in whole:
+        if not card["arch"] or not (card["unified_memory"] or card["total_bytes"]):
+            return False
+    if mask is not None and _by_uuid(mask):
+        return mask.startswith("GPU-") and all(card["uuid"] for card in whole)
+    return _by_bus() or len({(card["name"], card["arch"], card["device_id"]) for card in whole}) < 2
+
+
+def _from_nvml(nvml: "Listing", mask: str | None) -> "list[Entry]":
+    """Exact where NVML suffices, and otherwise what stands in for a driver that gave no answer."""
+    entries = cards(nvml)
+    if all(card["pci_bus_id"] for card in entries):
+        entries.sort(key=lambda card: card["pci_bus_id"].zfill(16))
+    if not _by_bus() and len({card["name"] for card in entries}) > 1:
+        entries.sort(key=_likely_speed, reverse=True)
+    slices = [entry for entry in nvml["gpus"] if entry["mig"]]
+    if mask is not None:
+        entries = masked(slices if mask.startswith("MIG-") else entries, mask)
+    # Every driver exposes the first MIG slice, and most expose nothing beside it.
+    for entry in entries:
+        for part in slices:
+            if part is entry or (entry["mig_mode"] and part["number"] == entry["number"]):
+                return [part]
+    return [entry for entry in entries if not entry["mig_mode"]]
+
+
+def _likely_speed(card: "Entry") -> tuple[tuple[int, int], int]:
+    return card["compute_capability"] or (0, 0), card["total_bytes"] or 0
+
+
+def _joined(entry: "Entry", known: "list[Entry]") -> "Entry":
+    """The driver's facts, and from NVML those that need a context: free memory above all."""
+    facts = {name: value for name, value in entry.items() if value is not None}
+    for other in known:
+        if entry["uuid"] and other["uuid"]:
+            same = entry["uuid"][4:] == other["uuid"][4:]
+        else:
+            same = entry["pci_bus_id"] and entry["pci_bus_id"] == other["pci_bus_id"]
+        if same and other["mig_mode"]:  # an old driver, which names a slice after its card
+            return {**entry, "mig": True, "uuid": None}
+        if same:
+            return other | facts | {"uuid": other["uuid"] or entry["uuid"], "mig": other["mig"]}
+    return entry
+
+
+def with_host_memory(entry: "Entry") -> "Entry":
+    # None with no total means that NVML has no memory to report and the driver did not say why.
+    if entry["unified_memory"] or (entry["unified_memory"] is None and not entry["total_bytes"]):
+        host = _facts.memory()
+        sizes = {"total_bytes": host.total_bytes, "free_bytes": host.available_bytes}
+        return {**entry, **sizes, "unified_memory": True}
+    return entry
