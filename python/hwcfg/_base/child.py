@@ -57,11 +57,11 @@ class ChildError(DeviceError):
     """The function crashed or raised. The text continues a sentence: "the child process ..."."""
 
 
-class ChildNotStarted(ChildError):  # noqa: N818
+class ChildNotStarted(ChildError):
     """The function was never called, so this says nothing about the driver."""
 
 
-class ChildTimedOut(ChildError):  # noqa: N818
+class ChildTimedOut(ChildError):
     """The function was called, and had not returned by the deadline."""
 
 

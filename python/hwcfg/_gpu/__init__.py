@@ -28,28 +28,7 @@ def detect() -> "Survey | None":
 
 
 def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
-    """The GPUs that this process can see, where `gpus()[N]` is torch's `cuda:N`.
-
-    A GPU is listed even if the installed torch cannot drive it; `require_gpus` leaves those out.
-    A driver that does not answer in HWCFG_GPU_TIMEOUT seconds (30) lists none.
-
-    Args:
-        sysroot: Another Linux machine, as a folder with its proc/ and sys/ or a file from
-            `hwcfg capture`. This process's masks do not apply to it.
-
-    Returns:
-        A record for each GPU, AMD partition or MIG slice; empty if there is none.
-
-    Raises:
-        TypeError: `sysroot` is not a path.
-        ValueError: `sysroot` is neither such a folder nor a capture, or HWCFG_GPU_TIMEOUT is
-            not a number of seconds.
-
-    Example:
-        >>> import hwcfg
-        >>> [(gpu.index, gpu.arch) for gpu in hwcfg.gpus()]
-        [(0, 'sm_90'), (1, 'sm_90')]
-    """
+    """What hwcfg.gpus() returns."""
     if sysroot is None:
         survey = detect()
         return survey.gpus if survey else ()
@@ -111,7 +90,7 @@ def require_gpus(n: int = 1) -> "tuple[Gpu, ...]":
 def usable(survey: "Survey | None" = None) -> "tuple[str, tuple[Gpu, ...]]":
     """What torch would train on ("cuda", "mps" or "cpu"), and the visible GPUs unless "cpu"."""
     survey = survey or detect()
-    if survey is None or survey.default_device == "cpu":
+    if not (survey and survey.gpus) or survey.default_device == "cpu":
         return "cpu", ()
     return survey.default_device, survey.gpus
 

@@ -84,28 +84,24 @@ class Survey:
         """The same for a program that names no index, and so gets GPU 0."""
         return "cpu" if 0 in self.obstacles else self.device_type
 
-    def gpu_for_rank(self, local_rank: int) -> Gpu | None:
-        """A node's ranks take the usable GPUs in turn; None if there is none.
-
-        Raises DeviceError for a rank that is left over because torch cannot drive some of them.
-        """
-        usable = self.usable
-        if usable and self.obstacles and local_rank >= len(usable):
-            reasons = _sentences(list(self.obstacles.values()))
-            raise _device_error(
-                f"Local rank {local_rank} has no GPU: only {len(usable)} of the {len(self.gpus)} "
-                f"visible can be used. {' '.join(reasons)}"
-            )
-        return usable[local_rank % len(usable)] if usable else None
+    @property
+    def copy_targets(self) -> tuple[Gpu, ...]:
+        """The visible GPUs that hwcfg.device can copy to, whatever torch is installed."""
+        with no_fork:
+            can = self.vendor and self.vendor.supports_copies and not self.vendor.driver_obstacle()
+        return self.gpus if can else ()
 
     def require(self, count: int) -> tuple[Gpu, ...]:
         """The usable GPUs, or DeviceError with the reasons if they are too few."""
         usable = self.usable
         if len(usable) >= count:
             return usable
+        with no_fork:
+            from hwcfg._base.errors import DeviceError
+
         needed = "1 GPU is" if count == 1 else f"{count} GPUs are"
         reasons = " ".join(self.sentences()) or self._why_no_more()
-        raise _device_error(f"{needed} required and {len(usable) or 'none'} can be used. {reasons}")
+        raise DeviceError(f"{needed} required and {len(usable) or 'none'} can be used. {reasons}")
 
     def _why_no_more(self) -> str:
         if not (self.vendor and self.gpus):
@@ -132,7 +128,7 @@ class Survey:
 
     def sentences(self) -> tuple[str, ...]:
         """The problems in words. Like cards with like problems share a sentence."""
-        return _sentences(list(self.problems()))
+        return tuple(dict.fromkeys(map(str, self.problems())))
 
 
 def _choose(vendors: "list[Vendor]") -> "Vendor | None":
@@ -159,17 +155,6 @@ def _judge(vendor: "Vendor") -> dict[int, Problem]:
         )
         for index, problem in found.items()
     }
-
-
-def _sentences(problems: list[Problem]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(map(str, problems)))
-
-
-def _device_error(text: str) -> Exception:
-    with no_fork:
-        from hwcfg._base.errors import DeviceError
-
-    return DeviceError(text)
 
 
 def replay(root: object) -> tuple[Gpu, ...]:

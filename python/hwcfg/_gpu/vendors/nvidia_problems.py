@@ -108,7 +108,8 @@ def _broken_card(entry: "Entry") -> Problem:
         return Problem(
             id="gpu-forbidden",
             message=f"{card} is forbidden to this process",
-            remedy="ask the scheduler or container for it, or check the permissions of /dev/nvidia*",
+            remedy="ask the scheduler or container for it, or check the permissions of "
+            "/dev/nvidia*",
             card=entry["number"],
         )
     state = "is lost (it has fallen off the bus)" if entry["fault"] == "lost" else "does not answer"
