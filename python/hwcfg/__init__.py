@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from hwcfg import specs as specs
     from hwcfg._base.errors import DeviceError, OutOfMemoryError
     from hwcfg._base.user_files import StrPath
-    from hwcfg._gpu import Gpu, gpu_problems, require_gpus
+    from hwcfg._gpu import gpu_problems, require_gpus
+    from hwcfg._gpu.records import Gpu
     from hwcfg._training.capabilities import HardwareCapabilities, detect_hardware, select_kernels
     from hwcfg._training.config import HardwareConfig, get_training_strategy
     from hwcfg._training.launch import Launch, launch
@@ -48,7 +49,8 @@ else:
     _HOMES = {
         "hwcfg._base.errors": ("DeviceError", "OutOfMemoryError"),
         "hwcfg._base.version": ("__version__",),
-        "hwcfg._gpu": ("Gpu", "gpu_problems", "require_gpus"),
+        "hwcfg._gpu": ("gpu_problems", "require_gpus"),
+        "hwcfg._gpu.records": ("Gpu",),
         "hwcfg._training.capabilities": (
             "HardwareCapabilities",
             "detect_hardware",
@@ -153,5 +155,7 @@ def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
         1 NVIDIA H100 80GB HBM3 True
     """
     with _core.no_fork:
+        if sysroot is None and not _core.gpu_vendors():
+            return ()
         from hwcfg import _gpu
     return _gpu.gpus(sysroot=sysroot)
