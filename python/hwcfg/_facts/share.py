@@ -1,16 +1,202 @@
-"""A rank's share of the CPUs. Every count of threads or workers starts from here."""
+"""A rank's share of the CPUs. Every count of threads or workers starts from here.
+
+A narrow affinity alone does not say whether it is this rank's own or common to all of a node's
+ranks. So the rule also needs the pool: how many CPUs those ranks have between them.
+"""
 
 import os
+import sys
 
-from hwcfg import _facts
+from hwcfg import _core, _facts
+from hwcfg._base import Record
 from hwcfg._facts import launcher
+
+# bind() leaves its work here, so that child processes, which inherit its affinity, know of it too.
+BINDING_VARIABLE = "HWCFG_BINDING"
+
+
+class Allowance(Record):
+    """What one rank and the others of its node may use.
+
+    Attributes:
+        cpus: The CPUs that this rank may run on.
+        pool: How many CPUs the node's ranks have between them; never fewer than `cpus`.
+        budget: How many CPUs they may keep busy, under a quota or Slurm's grant; else None.
+    """
+
+    cpus: tuple[int, ...]
+    pool: int
+    budget: float | None = None
+
+    @property
+    def pinned(self) -> bool:
+        """Whether a launcher chose these CPUs for this rank."""
+        return len(self.cpus) < self.pool
+
+    def share(self, ranks: int) -> int:
+        """How many CPUs each of `ranks` local ranks may keep busy."""
+        return self.threads_on(min(len(self.cpus), self.pool // ranks), ranks)
+
+    def threads_on(self, own_cpus: int, ranks: int) -> int:
+        """How many of the CPUs that it has to itself a rank may keep busy."""
+        return max(min(own_cpus, int(self.budget / ranks) if self.budget else own_cpus), 1)
+
+
+class Bound(Record):
+    """What the last bind() did, in this process or an ancestor.
+
+    Attributes:
+        identity: identity() at the time. A child with another one is a rank of its own.
+        local_rank, ranks: The ranks that it bound for; -1 where unknown.
+        pool, before: The allowance's pool and CPUs before it.
+        cpus, threads: Its answer.
+        variables: The names of the variables that it set to `threads`.
+    """
+
+    identity: str
+    local_rank: int
+    ranks: int
+    pool: int
+    threads: int
+    before: tuple[int, ...]
+    cpus: tuple[int, ...]
+    variables: tuple[str, ...]
+
+    def save(self) -> None:
+        masks = (f"{sum(1 << cpu for cpu in cpus):x}" for cpus in (self.before, self.cpus))
+        fields = (self.identity, self.local_rank, self.ranks, self.pool, self.threads, *masks)
+        os.environ[BINDING_VARIABLE] = ":".join((*map(str, fields), *self.variables))
+
+    def holds(self, affinity: tuple[int, ...]) -> bool:
+        """False once something else has set the affinity, as on another node of the job."""
+        # OpenMP narrows it to one place, and tells of all the places that it found at its start.
+        by_openmp = openmp_pins() and ({*affinity} <= {*self.cpus} or affinity == self.before)
+        return affinity == self.cpus or by_openmp
+
+
+def last_binding() -> Bound | None:
+    try:
+        who, local_rank, ranks, pool, threads, before, cpus, *variables = os.environ.get(
+            BINDING_VARIABLE, ""
+        ).split(":")
+        return Bound(
+            identity=who,
+            local_rank=int(local_rank),
+            ranks=int(ranks),
+            pool=int(pool),
+            threads=max(int(threads), 1),
+            before=_cpus_of(before),
+            cpus=_cpus_of(cpus),
+            variables=tuple(variables),
+        )
+    except ValueError:
+        return None
+
+
+def _cpus_of(mask: str) -> tuple[int, ...]:
+    return tuple(cpu for cpu, bit in enumerate(reversed(f"{int(mask, 16):b}")) if bit == "1")
+
+
+def identity(rank: launcher.Rank) -> str:
+    return f"{rank.launcher},{rank.local_rank},{rank.world_size}"
+
+
+def openmp_pins() -> bool:
+    """Whether an OpenMP runtime pins the thread that loads it, and those that it starts."""
+    if policy := os.environ.get("OMP_PROC_BIND", "").strip():
+        return policy.lower() != "false"
+    intel = os.environ.get("KMP_AFFINITY", "")
+    by_intel = any(word in intel for word in ("compact", "scatter", "balanced", "explicit"))
+    return by_intel or any(map(os.environ.get, ("OMP_PLACES", "GOMP_CPU_AFFINITY")))
+
+
+def under_torchrun() -> bool:
+    """torchrun itself, and not one of the launchers that set the same variables."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def scheduler_of(rank: launcher.Rank) -> "launcher.Launcher | None":
+    """Slurm or MPI, if it started each rank itself, whatever variables a job script then set."""
+    outer = launcher.scheduler()
+    started_each = outer and outer.world_size == rank.world_size and not under_torchrun()
+    return outer.launcher if outer and started_each else None
+
+
+def _count(name: str) -> int:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdecimal() and len(text) < 10 else 0
+
+
+def _slurm_grant(ranks: int) -> int:
+    """The CPUs that srun's tasks on this node asked for, or 0. Not every site enforces it."""
+    outer = launcher.scheduler()
+    if not outer or outer.launcher != "slurm":
+        return 0
+    return _count("SLURM_CPUS_PER_TASK") * (outer.local_world_size or ranks)
+
+
+def _slurm_pool(own_cpus: int, ranks: int) -> int:
+    """The pool by srun's variables, or 0."""
+    masks = {*os.environ.get("SLURM_CPU_BIND_LIST", "").split(",")}
+    pool = _count("SLURM_CPUS_ON_NODE") or _slurm_grant(ranks)
+    return max(pool, own_cpus * len(masks)) if len(masks) > 1 else pool
+
+
+def _launcher_cpus(leads_group: bool) -> int:
+    """How many CPUs the process that started this rank may run on, or 0.
+
+    torchrun, srun and mpirun give each rank a process group. That leads to the launcher past any
+    wrapper script, and from a DataLoader worker.
+    """
+    if sys.platform != "linux":
+        return 0
+    try:
+        parent = os.getppid()
+        if leads_group and os.getpgrp() != os.getpid():
+            with open(f"/proc/{os.getpgrp()}/stat", "rb") as leader:
+                parent = int(leader.read().rpartition(b")")[2].split()[1])
+        # A parent outside this container has the number 0, which would mean this process.
+        return len(os.sched_getaffinity(parent)) if parent else 0
+    except (OSError, IndexError):
+        return 0
+
+
+def _pool(cpu: _facts.Cpu, rank: launcher.Rank, ranks: int, root: object) -> int:
+    """The pool of a launcher's ranks, or 0. Each source is a bound, so the least one holds."""
+    scheduler = scheduler_of(rank)
+    # Slurm can give each task a cpuset of its own, so its count goes before the cpuset's.
+    by_slurm = _slurm_pool(len(cpu.affinity or ()), ranks) if scheduler == "slurm" else 0
+    bounds = [by_slurm or len(_core.cpuset(root) or ()), cpu.logical]
+    if root is None and not by_slurm:
+        bounds.append(_launcher_cpus(leads_group=bool(scheduler) or under_torchrun()))
+    return min(filter(None, bounds), default=0)
+
+
+def allowance(
+    cpu: _facts.Cpu, rank: launcher.Rank, ranks: int, root: object = None
+) -> tuple[Allowance, Bound | None]:
+    """The allowance of one of `ranks` local ranks as it was before any bind(), and that bind()."""
+    bound = last_binding() if root is None else None
+    if bound and not bound.holds(cpu.affinity or ()):
+        bound = None
+    cpus = bound.before if bound else cpu.affinity or ()
+    if rank.launcher in (None, "lightning") or (rank.local_world_size == 1 and ranks > 1):
+        pool = 0  # the script starts these ranks itself, so they inherit one affinity
+    elif bound:
+        # Ranks whose launcher was started by a bound process share what that process had.
+        pool = bound.pool if bound.identity == identity(rank) else 0
+    else:
+        pool = _pool(cpu, rank, ranks, root)
+    budget = min(filter(None, (cpu.quota, _slurm_grant(ranks))), default=None)
+    return Allowance(cpus=cpus, pool=max(pool, len(cpus)), budget=budget), bound
 
 
 def cpu_share(local_ranks: int | None = None) -> int:
     """How many CPUs this rank may keep busy. `local_ranks` replaces the launcher's count."""
-    place, usable = launcher.place(), _facts.cpu().usable or 1
-    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "").strip()
-    if place.launcher == "slurm" and per_task.isdecimal():
-        # srun may have bound this task to its own CPUs already, which must not be divided again.
-        return max(min(int(per_task), usable), 1)
-    return max(usable // (local_ranks or place.local_world_size), 1)
+    rank = launcher.this_rank()
+    ranks = local_ranks or rank.local_world_size or 1
+    allowed, bound = allowance(_facts.cpu(), rank, ranks)
+    same_job = bound and local_ranks in (None, bound.ranks, rank.local_world_size)
+    if bound and same_job and bound.identity == identity(rank):
+        return bound.threads
+    return allowed.share(ranks)

@@ -1,0 +1,18 @@
+"""The variables that launchers give the first of 8 local ranks, and the files of its limits."""
+
+TORCHRUN = {"RANK": 0, "WORLD_SIZE": 8, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 8}
+TORCHRUN |= {"TORCHELASTIC_RUN_ID": "none"}
+OPEN_MPI = {f"OMPI_COMM_WORLD_{name}": 0 for name in ("RANK", "LOCAL_RANK")}
+OPEN_MPI |= {f"OMPI_COMM_WORLD_{name}": 8 for name in ("SIZE", "LOCAL_SIZE")}
+SLURM = {f"SLURM_{name}": 0 for name in ("STEP_ID", "PROCID", "LOCALID")}
+SLURM |= {"SLURM_NTASKS": 8, "SLURM_TASKS_PER_NODE": 8}
+
+
+def confined(*, affinity=None, cpuset=None, quota=None):
+    """Files for a root. The first two are CPU lists, and the quota is in CPUs."""
+    return {
+        "proc/self/cgroup": "0::/",
+        "proc/self/status": f"Cpus_allowed_list:\t{affinity or cpuset or ''}",
+        "sys/fs/cgroup/cpuset.cpus.effective": cpuset or "",
+        "sys/fs/cgroup/cpu.max": f"{int(quota * 100000) if quota else 'max'} 100000",
+    }
