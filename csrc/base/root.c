@@ -58,6 +58,17 @@ int64_t hw_root_number(hw_root *root, const char *format, ...) {
     return hw_text_number(text);
 }
 
+hw_text hw_root_read_link(hw_root *root, const char *format, ...) {
+    char path[HW_MAX_PATH];
+    va_list arguments;
+    va_start(arguments, format);
+    root->size = 0;
+    if (format_path(root, path, format, arguments))
+        root->status = root->read_link ? root->read_link(root, path) : HW_ABSENT;
+    va_end(arguments);
+    return root->status == HW_OK ? (hw_text){root->buffer, root->size} : HW_NO_TEXT;
+}
+
 bool hw_root_list(hw_root *root, hw_entry_visitor *visit, void *context, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

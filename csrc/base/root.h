@@ -17,6 +17,8 @@ struct hw_root {
     /* Fills `buffer` with the file, or with at least its first `enough` bytes. */
     hw_status (*read)(hw_root *root, const char *path, size_t enough);
     hw_status (*list)(hw_root *root, const char *path, hw_entry_visitor *visit, void *context);
+    /* Fills `buffer` with a symbolic link's target; NULL for a backend without links. */
+    hw_status (*read_link)(hw_root *root, const char *path);
     /* Frees what the backend holds; may be NULL. */
     void (*release)(hw_root *root);
     void *backend;
@@ -34,6 +36,8 @@ hw_text hw_root_read(hw_root *root, const char *format, ...) HW_PRINTF(2);
 /* At least the first `enough` bytes, for files that the kernel makes slowly. */
 hw_text hw_root_read_start(hw_root *root, size_t enough, const char *format, ...) HW_PRINTF(3);
 int64_t hw_root_number(hw_root *root, const char *format, ...) HW_PRINTF(2);
+/* A symbolic link's target as it is written, which is not followed. */
+hw_text hw_root_read_link(hw_root *root, const char *format, ...) HW_PRINTF(2);
 /* Visits a folder's entries in no particular order. The visitor may read files. */
 bool hw_root_list(hw_root *root, hw_entry_visitor *visit, void *context, const char *format, ...)
     HW_PRINTF(4);

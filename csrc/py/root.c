@@ -26,14 +26,22 @@ static hw_text text_of_bytes(PyObject *bytes) {
     return (hw_text){data, (size_t)size};
 }
 
-static hw_status read_file(hw_root *root, const char *path, size_t enough) {
-    (void)enough;
-    PyObject *bytes = enter_and_call(root->backend, "read", path);
+static hw_status fill_from(hw_root *root, const char *method, const char *path) {
+    PyObject *bytes = enter_and_call(root->backend, method, path);
     hw_text contents = text_of_bytes(bytes);
     hw_status status = contents.data ? hw_root_fill(root, contents) : HW_ABSENT;
     Py_XDECREF(bytes);
     PyEval_SaveThread();
     return status;
+}
+
+static hw_status read_file(hw_root *root, const char *path, size_t enough) {
+    (void)enough;
+    return fill_from(root, "read", path);
+}
+
+static hw_status read_link(hw_root *root, const char *path) {
+    return fill_from(root, "link", path);
 }
 
 static hw_status list_folder(hw_root *root, const char *path, hw_entry_visitor *visit,
@@ -54,7 +62,8 @@ static hw_status list_folder(hw_root *root, const char *path, hw_entry_visitor *
 
 bool hw_py_with_root(PyObject *source, void (*work)(hw_root *root, void *result), void *result) {
     python_files backend = {.files = source};
-    hw_root root = {.read = read_file, .list = list_folder, .backend = &backend};
+    hw_root root = {
+        .read = read_file, .list = list_folder, .read_link = read_link, .backend = &backend};
     bool on_disk = source == Py_None || PyBytes_Check(source);
     const char *folder = PyBytes_Check(source) ? PyBytes_AsString(source) : NULL;
 

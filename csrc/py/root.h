@@ -6,8 +6,9 @@
 
 #include "base/root.h"
 
-/* `source` is what hwcfg._facts.sysroot.resolve returns: None for this machine, a folder as bytes, or an
- * object with read(path) and list(path). Returns false with an exception set on failure. */
+/* `source` is what hwcfg._facts.sysroot.resolve returns: None for this machine, a folder as bytes,
+ * or an object with read(path), list(path) and link(path). Returns false with an exception set on
+ * failure. */
 bool hw_py_with_root(PyObject *source, void (*work)(hw_root *root, void *result), void *result);
 
 #endif

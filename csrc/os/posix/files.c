@@ -135,6 +135,23 @@ static hw_status list_folder(hw_root *root, const char *path, hw_entry_visitor *
     return HW_OK;
 }
 
+/* The link's folder is opened like any other, so it too must lie inside the root. */
+static hw_status read_link(hw_root *root, const char *path) {
+    const char *slash = strrchr(path, '/');
+    if (!slash || hw_root_reserve(root, HW_MAX_PATH) != HW_OK)
+        return slash ? HW_NO_MEMORY : HW_INVALID;
+    char folder[HW_MAX_PATH];
+    hw_text_copy((hw_text){path, (size_t)(slash - path)}, folder, sizeof folder);
+    int descriptor = open_path(root, folder);
+    if (descriptor < 0)
+        return status_of(errno);
+    ssize_t size = readlinkat(descriptor, slash + 1, root->buffer, HW_MAX_PATH);
+    hw_status status = size < 0 ? status_of(errno) : size == HW_MAX_PATH ? HW_TOO_LARGE : HW_OK;
+    close(descriptor);
+    root->size = status == HW_OK ? (size_t)size : 0;
+    return status;
+}
+
 static void release_folder(hw_root *root) {
     root_folder *folder = root->backend;
     close(folder->descriptor);
@@ -142,7 +159,8 @@ static void release_folder(hw_root *root) {
 }
 
 hw_status hw_os_open_root(hw_root *root, const char *folder) {
-    *root = (hw_root){.read = read_file, .list = list_folder, .live = folder == NULL};
+    *root = (hw_root){
+        .read = read_file, .list = list_folder, .read_link = read_link, .live = folder == NULL};
     if (!folder)
         return HW_OK;
     root_folder *opened = malloc(sizeof *opened);

@@ -97,6 +97,8 @@ static void release_folder(hw_root *root) {
     free(root->backend);
 }
 
+/* No links are read: all that detection follows have PCI addresses as names, and those have colons,
+ * which Windows forbids. */
 hw_status hw_os_open_root(hw_root *root, const char *folder) {
     *root = (hw_root){.read = read_file, .list = list_folder, .live = folder == NULL};
     if (!folder)

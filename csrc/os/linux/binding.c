@@ -1,0 +1,51 @@
+#define _GNU_SOURCE
+#include "os/binding.h"
+
+#include <dirent.h>
+#include <sched.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* A thread that has not moved yet may start another, so the list is read until none is left. */
+#define MOST_PASSES 64
+
+/* One cpu_set_t holds only 1,024 CPUs. */
+typedef cpu_set_t wide_cpu_set[HW_MAX_IDS / (8 * sizeof(cpu_set_t))];
+
+/* A /proc from another PID namespace lists numbers that mean other processes here. */
+static bool is_own_thread(int64_t id) {
+    return id > 0 && id <= INT32_MAX && syscall(SYS_tgkill, getpid(), (pid_t)id, 0) == 0;
+}
+
+/* A thread may end meanwhile, and the kernel's own (io_uring's) may refuse. Neither is a fault. */
+static bool move_stragglers(DIR *threads, const wide_cpu_set wanted) {
+    bool moved = false;
+    rewinddir(threads);
+    for (const struct dirent *entry; (entry = readdir(threads)) != NULL;) {
+        wide_cpu_set has;
+        int64_t id = hw_text_number(hw_text_of(entry->d_name));
+        if (is_own_thread(id) && sched_getaffinity((pid_t)id, sizeof has, has) == 0 &&
+            memcmp(has, wanted, sizeof has) != 0)
+            moved |= sched_setaffinity((pid_t)id, sizeof has, wanted) == 0;
+    }
+    return moved;
+}
+
+hw_status hw_os_bind_process(const hw_idset *cpus) {
+    wide_cpu_set set;
+    CPU_ZERO_S(sizeof set, set);
+    HW_FOR_EACH_ID(cpu, cpus)
+        CPU_SET_S((size_t)cpu, sizeof set, set);
+    DIR *threads = opendir("/proc/self/task");
+    if (!threads)
+        return HW_ABSENT;
+    /* The kernel drops the CPUs that the cpuset forbids, so the others get what this one got. */
+    bool bound =
+        sched_setaffinity(0, sizeof set, set) == 0 && sched_getaffinity(0, sizeof set, set) == 0;
+    int passes = 0;
+    while (bound && passes < MOST_PASSES && move_stragglers(threads, set))
+        passes++;
+    closedir(threads);
+    return bound ? HW_OK : HW_DENIED;
+}
