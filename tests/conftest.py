@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 JOB_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "NODE_RANK", "CROSS_", "MASTER_", "TORCHELASTIC_"),
     *("SLURM_", "OMPI_", "PMI", "MPI_LOCAL", "MV2_", "PALS_", "SM_", "ACCELERATE_TORCH_DEVICE"),
+    "HWCFG_BINDING",
 )
 
 
