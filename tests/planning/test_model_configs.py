@@ -83,8 +83,35 @@ def test_layer_types_say_which_layers_have_a_window():
     assert peak() < listed == peak(max_window_layers=1) < peak(max_window_layers=0)
 
 
-def test_quantization_is_said_to_be_ignored():
-    assert "not quantized" in estimate(LLAMA | {"quantization_config": {"bits": 4}}).model
+BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+
+
+@pytest.mark.parametrize(("double", "name"), [(False, "nf4"), (True, "nf4-double")])
+def test_a_configs_own_quantization_is_heeded(double, name):
+    config = LLAMA | {"quantization_config": BNB | {"bnb_4bit_use_double_quant": double}}
+    asked = estimate(LLAMA, lora_rank=8, quantization=name)
+    assert (
+        estimate(config, lora_rank=8) == estimate(config, lora_rank=8, quantization=name) == asked
+    )
+    nested = estimate({"model_type": "llava", "text_config": config}, lora_rank=8)
+    assert nested.breakdown == asked.breakdown
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "cause"),
+    [
+        (BNB, {}, "needs lora_rank"),
+        (BNB, {"lora_rank": 8, "quantization": "nf4-double"}, "quantization=.*quantization_config"),
+        ({"bits": 4}, {}, "quantization_config"),
+        ({"quant_method": "gptq", "bits": 4}, {"lora_rank": 8}, "quantization_config.*'gptq'"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, {"lora_rank": 8}, "4-bit"),
+        (BNB | {"llm_int8_skip_modules": ["mlp"]}, {"lora_rank": 8}, "llm_int8_skip_modules"),
+        ("nf4", {}, "'quantization_config' must be an object"),
+    ],
+)
+def test_a_configs_own_quantization_is_otherwise_refused(given, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        estimate(LLAMA | {"quantization_config": given}, **settings)
 
 
 def without(key):
@@ -100,11 +127,13 @@ def without(key):
         (LLAMA | {"num_hidden_layers": None}, "'num_hidden_layers' is missing"),
         ({"model_type": "gpt2"}, "'n_embd' is missing"),
         (LLAMA | {"model_type": "mamba"}, "'mamba' is not one of llama, mistral"),
-        (LLAMA | {"model_type": ["llama"]}, "a list is not one of"),
-        (LLAMA | {"model_type": "mixtral"}, "'mixtral' is a mixture-of-experts"),
-        (LLAMA | {"model_type": "qwen3_moe"}, "'qwen3_moe' is a mixture-of-experts"),
-        (LLAMA | {"num_local_experts": 8}, "'llama' is a mixture-of-experts"),
-        ({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}, "'gemma3_text'"),
+        (LLAMA | {"model_type": ["llama"]}, "must be a name, not a list"),
+        (LLAMA | {"model_type": "mixtral", "num_experts_per_tok": 9}, "exceeds the 8 experts"),
+        (LLAMA | {"model_type": "mixtral", "output_router_logits": True}, "'output_router_logits'"),
+        (LLAMA | {"model_type": "qwen3_moe", "mlp_only_layers": 3}, "must be a list of layers"),
+        (LLAMA | {"architectures": "LlamaForCausalLM"}, "must be a list of class names"),
+        (LLAMA | {"num_local_experts": 8}, "mixture of experts, and model_type 'llama' has none"),
+        ({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}, "'llama4_text'"),
         (LLAMA | {"hidden_size": "2048"}, "'hidden_size' must be a whole number"),
         (LLAMA | {"hidden_size": float("inf")}, "'hidden_size' must be a whole number"),
         (LLAMA | {"num_attention_heads": 0}, "'num_attention_heads' must be a whole number"),
@@ -118,7 +147,7 @@ def without(key):
 )
 def test_an_unusable_config_names_the_cause_and_offers_a_size(config, cause):
     with pytest.raises(ValueError, match=f"{cause}.*size in billions"):
-        estimate(config)
+        estimate(config, method="formula")
 
 
 @pytest.mark.parametrize(
@@ -127,12 +156,7 @@ def test_an_unusable_config_names_the_cause_and_offers_a_size(config, cause):
 def test_a_broken_file_is_named(tmp_path, contents):
     (tmp_path / "config.json").write_text(contents)
     with pytest.raises(ValueError, match=r"config\.json: "):
-        estimate(tmp_path)
-
-
-def test_a_hub_name_is_not_downloaded():
-    with pytest.raises(FileNotFoundError, match=r"local config\.json"):
-        estimate("some-lab/some-model")
+        estimate(tmp_path, method="formula")
 
 
 JSON_VALUES = st.recursive(
@@ -149,6 +173,6 @@ KEYS = sorted(
 @pytest.mark.heavy
 def test_any_value_gives_an_estimate_or_a_clear_error(config, key, value):
     try:
-        assert estimate(config | {key: value}).peak_bytes > 0
+        assert estimate(config | {key: value}, method="formula").peak_bytes > 0
     except ValueError as error:
         assert "size in billions" in str(error)

@@ -1,6 +1,10 @@
 """Checks of the arguments that estimate_memory and plan share."""
 
+from typing import TypeVar
+
 from hwcfg._base.arguments import whole_number
+
+_Choice = TypeVar("_Choice", bound=str)
 
 PRECISIONS = ("32-true", "bf16-true", "bf16-mixed", "16-mixed")
 ATTENTION_IMPLEMENTATIONS = ("sdpa", "flash_attention_2", "flash_attention_3", "eager")
@@ -21,12 +25,12 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
-def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
+def one_of(name: str, value: object, choices: tuple[_Choice, ...]) -> _Choice:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be text, not {type(value).__name__}")
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    return value
+    return choices[choices.index(value)]
 
 
 def precision_name(value: object) -> str:
