@@ -4,8 +4,10 @@
 
 #include "decode/gpu_mask.h"
 #include "decode/kfd.h"
+#include "decode/last_cache.h"
 #include "decode/limits.h"
 #include "decode/windows.h"
+#include "decode/xgmi.h"
 #include "detect/machine.h"
 
 static void require(bool holds) {
@@ -98,6 +100,29 @@ static void kfd(hw_root *root) {
     hw_decode_pci_gpus(root);
 }
 
+static void note_peers(void *context, hw_pci_address from, hw_pci_address to, int64_t links) {
+    (void)context;
+    require(from >= 0 && to >= 0 && links >= HW_UNKNOWN);
+}
+
+static void pci_tree(hw_root *root, hw_text text) {
+    static int32_t caches[HW_MAX_IDS];
+    hw_pci_place named = {.address = hw_pci_parse(text)}, linked;
+    hw_pci_parse_path(text, &named);
+    hw_pci_locate(root, 0, &linked);
+    require(named.depth <= HW_PCI_MAX_DEPTH && linked.depth <= HW_PCI_MAX_DEPTH);
+    require(hw_pci_distance_between(&named, &linked, true) ==
+            hw_pci_distance_between(&linked, &named, true));
+    hw_rdma_adapter adapters[4];
+    hw_pci_address alike[4];
+    require(hw_pci_rdma_adapters(root, adapters, 4) <= 4 &&
+            hw_pci_same_kind(root, 0, alike, 4) <= 4);
+    hw_decode_xgmi(root, note_peers, NULL);
+    hw_idset cpus;
+    hw_idset_parse_list(hw_text_of("0-3,9"), &cpus);
+    hw_sysfs_last_caches(root, &cpus, caches);
+}
+
 static void windows_records(hw_text text) {
     hw_cpu cpu;
     hw_cpu_init(&cpu);
@@ -107,7 +132,8 @@ static void windows_records(hw_text text) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     hw_text text = {(const char *)data, size}, parser = hw_text_of(getenv("PARSER"));
-    hw_root root = {.read = read_section, .list = list_some, .backend = &text};
+    hw_root root = {
+        .read = read_section, .read_link = read_section, .list = list_some, .backend = &text};
     if (hw_text_equals(parser, "cpu_lists"))
         cpu_lists(text);
     else if (hw_text_equals(parser, "mountinfo"))
@@ -120,6 +146,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         gpu_masks(text);
     else if (hw_text_equals(parser, "kfd"))
         kfd(&root);
+    else if (hw_text_equals(parser, "pci"))
+        pci_tree(&root, text);
     else if (hw_text_equals(parser, "windows"))
         windows_records(text);
     else
