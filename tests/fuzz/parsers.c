@@ -35,6 +35,10 @@ static hw_status read_section(hw_root *root, const char *path, size_t enough) {
     return HW_ABSENT;
 }
 
+static hw_status read_link(hw_root *root, const char *path) {
+    return read_section(root, path, 0);
+}
+
 static hw_status list_some(hw_root *root, const char *path, hw_entry_visitor *visit,
                            void *context) {
     (void)root;
@@ -133,7 +137,7 @@ static void windows_records(hw_text text) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     hw_text text = {(const char *)data, size}, parser = hw_text_of(getenv("PARSER"));
     hw_root root = {
-        .read = read_section, .read_link = read_section, .list = list_some, .backend = &text};
+        .read = read_section, .read_link = read_link, .list = list_some, .backend = &text};
     if (hw_text_equals(parser, "cpu_lists"))
         cpu_lists(text);
     else if (hw_text_equals(parser, "mountinfo"))
