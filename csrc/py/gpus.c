@@ -2,9 +2,11 @@
 #include "py/gpus.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "decode/gpu_mask.h"
 #include "decode/kfd.h"
+#include "decode/torch_archs.h"
 #include "detect/gpus.h"
 #include "detect/nvml.h"
 #include "detect/watchdog.h"
@@ -274,6 +276,26 @@ static PyObject *apply_gpu_mask(PyObject *Py_UNUSED(module), PyObject *arguments
     return positions;
 }
 
+static size_t read_binary(void *file, uint64_t offset, char *buffer, size_t size) {
+    if (PyErr_Occurred())
+        return 0;
+    PyObject *moved = PyObject_CallMethod(file, "seek", "K", (unsigned long long)offset);
+    PyObject *bytes = moved ? PyObject_CallMethod(file, "read", "n", (Py_ssize_t)size) : NULL;
+    Py_ssize_t got = bytes ? PyBytes_Size(bytes) : -1;
+    size = got < 0 || (size_t)got > size ? 0 : (size_t)got;
+    if (size > 0)
+        memcpy(buffer, PyBytes_AsString(bytes), size);
+    Py_XDECREF(moved);
+    Py_XDECREF(bytes);
+    return size;
+}
+
+static PyObject *torch_arch_list(PyObject *Py_UNUSED(module), PyObject *file) {
+    char list[HW_MAX_ARCH_LIST];
+    bool found = hw_decode_torch_archs(&(hw_binary_file){read_binary, file}, list);
+    return PyErr_Occurred() ? NULL : hw_py_string(found ? list : NULL);
+}
+
 PyMethodDef hw_py_gpu_methods[] = {
     {"gpu_vendors", gpu_vendors, METH_NOARGS, NULL},
     {"gpu_timeout", gpu_timeout, METH_NOARGS, NULL},
@@ -285,5 +307,6 @@ PyMethodDef hw_py_gpu_methods[] = {
     {"pci_gpus", pci_gpus, METH_O, NULL},
     {"gpu_state", gpu_state, METH_VARARGS, NULL},
     {"apply_gpu_mask", apply_gpu_mask, METH_VARARGS, NULL},
+    {"torch_arch_list", torch_arch_list, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import shlex
+import struct
 import subprocess
 import sys
 import tempfile
@@ -174,8 +175,21 @@ def calls(log, function):
     return [int(pid) for pid, name in map(str.split, lines) if name == function]
 
 
-def torch_build(folder, *, cuda="13.0", hip=None, version="2.11.0"):
-    """Changes that put ahead of the real torch a stand-in, which has a build but no code."""
+def elf_file(constants, elsewhere=b""):
+    """The least ELF file with a .rodata section, and other bytes outside that."""
+    names = b"\0.rodata\0.shstrtab\0"
+    names_at = 64 + len(constants)
+    sections = [(0, 0, 0, 0), (1, 1, 64, len(constants)), (9, 3, names_at, len(names))]
+    header = struct.pack("<40sQ10xHHH", b"\x7fELF\2\1\1", names_at + len(names), 64, 3, 2)
+    table = b"".join(struct.pack("<II16xQQ24x", *section) for section in sections)
+    return header + constants + names + table + elsewhere
+
+
+def torch_build(folder, *, cuda="13.0", hip=None, version="2.11.0", archs=None):
+    """Changes that put ahead of the real torch a stand-in, which has a build but no code.
+
+    `archs` is the list of kernels in its binary, such as "sm_80 sm_90". None leaves no binary.
+    """
     package = Path(folder, "torch")
     package.mkdir(parents=True, exist_ok=True)
     (package / "__init__.py").write_text("raise ImportError('this torch is a stand-in')\n")
@@ -183,4 +197,11 @@ def torch_build(folder, *, cuda="13.0", hip=None, version="2.11.0"):
         f"from typing import Optional\n\n__version__ = {version!r}\ndebug = False\n"
         f"cuda: Optional[str] = {cuda!r}\nhip: Optional[str] = {hip!r}\n"
     )
+    binary = package / "lib" / ("torch_python.dll" if os.name == "nt" else "libtorch_python.so")
+    binary.unlink(missing_ok=True)
+    if archs is not None:
+        binary.parent.mkdir(exist_ok=True)
+        # As in a real wheel, the list lies among a megabyte of other strings.
+        others = b"expected a tensor of this size\0N5torch8autograd4NodeE\0contiguous\0" * 8000
+        binary.write_bytes(elf_file(others + archs.encode() + b"\0" + others))
     return {"PYTHONPATH": _joined(folder, os.environ.get("PYTHONPATH"))}

@@ -4,7 +4,7 @@ from hwcfg._base import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Literal
+    from typing import Any
 
 # Fields that tell one card from every other, and so stay out of reports and captures.
 _IDENTIFIERS = ("uuid",)
@@ -40,7 +40,7 @@ class Gpu(Record):
     __module__ = "hwcfg"
 
     index: int
-    vendor: "Literal['nvidia', 'amd', 'apple']"
+    vendor: str
     name: str | None = None
     uuid: str | None = None
     pci_bus_id: str | None = None

@@ -2,7 +2,7 @@
 
 from hwcfg import _core
 from hwcfg._base import no_fork
-from hwcfg._gpu.records import Gpu, Problem
+from hwcfg._gpu.records import Gpu, Problem, numbered
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -157,9 +157,12 @@ def _judge(vendor: "Vendor") -> dict[int, Problem]:
     }
 
 
-def replay(root: object) -> tuple[Gpu, ...]:
-    """The GPUs of a resolved sysroot. This process's masks do not apply."""
-    return next(filter(None, (vendor_named(name).replay(root) for name in VENDORS)), ())
+def replay(root: object, *, masks: bool = False) -> tuple[Gpu, ...]:
+    """The GPUs of a resolved sysroot. This process's mask variables apply only if `masks`."""
+    for vendor in map(vendor_named, VENDORS):
+        if entries := vendor.replay(root):
+            return numbered(vendor.name, vendor.apply_masks(entries) if masks else entries)
+    return ()
 
 
 def for_capture() -> "dict[str, Any]":

@@ -1,10 +1,9 @@
 """Training settings from the hardware. The policy is fixed, as resumed runs depend on it."""
 
-from dataclasses import dataclass
-
-from hwcfg import _facts, _gpu
+from hwcfg import _core, _gpu
 from hwcfg._base.arguments import finite_number, whole_number
 from hwcfg._facts.launcher import world_size_variable
+from hwcfg._training.lazy_dataclass import dataclass, fields_for_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,15 +18,21 @@ _SMALL_MODEL_B = 1.0
 # Each is (the least vram_gb, the value), from the largest GPU down.
 _MICRO_BATCHES = ((80, 8), (40, 4), (24, 2))
 _SINGLE_GPU_ZERO = ((40, 0), (24, 1), (16, 2))
+_SETTINGS = (
+    *("device", "dtype_name", "n_gpus", "vram_gb", "ram_gb", "strategy", "micro_batch"),
+    *("grad_accum", "use_amp", "use_flash_attn", "use_qlora"),
+)
 
 
 def _hardware() -> tuple[str, int, float, bool]:
     """The device, n_gpus, vram_gb, and whether GPU 0 has native bfloat16."""
-    device, gpus = _gpu.usable()
-    bf16 = bool(gpus and gpus[0].bf16)
-    if device != "cuda":
-        return device, 0, 0.0, bf16
-    return device, len(gpus), (gpus[0].total_bytes or 0) / _GB, bf16
+    survey = _gpu.detect()
+    if survey is None or survey.default_device == "cpu":
+        return "cpu", 0, 0.0, False
+    first = survey.gpus[0]
+    if survey.default_device != "cuda":
+        return survey.default_device, 0, 0.0, bool(first.bf16)
+    return "cuda", len(survey.gpus), (first.total_bytes or 0) / _GB, bool(first.bf16)
 
 
 def _by_vram(steps: tuple[tuple[int, int], ...], vram_gb: float, otherwise: int) -> int:
@@ -49,20 +54,72 @@ def _strategy(size_b: float, device: str, n_gpus: int, vram_gb: float) -> "dict[
 
 
 def get_training_strategy(model_size_b: float) -> "dict[str, Any]":
-    """The keys mode, backend, tp, pp and zero, for a model of so many billion parameters."""
+    """How to spread a model over this job's GPUs, by a fixed rule that ignores whether it fits.
+
+    Args:
+        model_size_b: The model's parameters, in billions.
+
+    Returns:
+        `mode` ("cpu", "mps-single", "single", "ddp" or "fsdp"), `backend` ("nccl" or None), the
+        tensor and pipeline parallel sizes `tp` and `pp`, and the ZeRO stage `zero`.
+
+    Raises:
+        TypeError: `model_size_b` is not a number.
+        ValueError: It is negative or not finite, or WORLD_SIZE or HWCFG_GPU_TIMEOUT is malformed.
+
+    Example:
+        >>> import hwcfg
+        >>> hwcfg.get_training_strategy(7)
+        {'mode': 'fsdp', 'backend': 'nccl', 'tp': 2, 'pp': 1, 'zero': 2}
+    """
     size_b = finite_number("model_size_b", model_size_b, allow_zero=True)
     return _strategy(size_b, *_hardware()[:3])
 
 
-@dataclass
+@dataclass()
 class HardwareConfig:
     """Device, precision, batch and strategy for this machine. Every attribute may be assigned.
 
     The batch counts one node's GPUs and ignores the model's size; hwcfg.plan() accounts for both.
+    This is a dataclass whose fields are its two arguments.
+
+    Args:
+        model_size_b: The model's parameters, in billions.
+        context_length: The tokens in one sequence.
+
+    Attributes:
+        device: "cuda" or "mps" if the installed torch can drive GPU 0, else "cpu".
+        dtype_name: "bfloat16" where GPU 0 has it natively, else "float16"; "float32" on the CPU.
+        n_gpus: The visible GPUs; 0 unless `device` is "cuda".
+        vram_gb: GPU 0's memory in GB; 0.0 unless `device` is "cuda".
+        ram_gb: The RAM that this process may use in GB, or None if that is unknown.
+        strategy: What `get_training_strategy(model_size_b)` returns.
+        micro_batch: Sequences in one pass: 8, 4 or 2 from 80, 40 or 24 GB upward, else 1.
+        grad_accum: Passes in a step of about two million tokens; at most 8 on the CPU.
+        use_amp: Whether to use autocast, which is so on any GPU.
+        use_flash_attn: Whether GPU 0 is new enough for FlashAttention, installed or not.
+        use_qlora: False.
+
+    Raises:
+        TypeError: An argument is not a number, or `context_length` is not whole.
+        ValueError: An argument is negative, or WORLD_SIZE or HWCFG_GPU_TIMEOUT is malformed.
+
+    Example:
+        >>> import hwcfg
+        >>> config = hwcfg.HardwareConfig(model_size_b=1.0, context_length=4096)
+        >>> config.device, config.dtype_name, config.micro_batch, config.grad_accum
+        ('cuda', 'bfloat16', 8, 30)
     """
+
+    __module__ = "hwcfg"
 
     model_size_b: float
     context_length: int
+
+    def __init__(self, model_size_b: float, context_length: int) -> None:
+        self.model_size_b = model_size_b
+        self.context_length = context_length
+        self.__post_init__()
 
     def __post_init__(self) -> None:
         size_b = finite_number("model_size_b", self.model_size_b, allow_zero=True)
@@ -74,7 +131,7 @@ class HardwareConfig:
         self.device, self.n_gpus, self.vram_gb, bf16 = _hardware()
         on_cpu = self.device == "cpu"
         self.dtype_name = "float32" if on_cpu else "bfloat16" if bf16 else "float16"
-        ram_bytes = _facts.memory().usable_bytes
+        ram_bytes = _core.memory(None).usable_bytes
         self.ram_gb = None if ram_bytes is None else ram_bytes / _GB
         self.strategy = _strategy(size_b, self.device, self.n_gpus, self.vram_gb)
         self.micro_batch = _by_vram(_MICRO_BATCHES, self.vram_gb, otherwise=1)
@@ -108,7 +165,12 @@ class HardwareConfig:
         self.dtype_name = str(value).removeprefix("torch.")
 
     def summary(self) -> "dict[str, Any]":
-        """The present values, ready for JSON."""
+        """The main settings as they are now, rounded and ready for JSON.
+
+        Returns:
+            `device`, `dtype`, `n_gpus`, `vram_gb`, `ram_gb`, `strategy`, `micro_batch`,
+            `grad_accum`, `effective_batch_tokens` (a step's, on this node) and `use_flash_attn`.
+        """
         return {
             "device": str(self.device),
             "dtype": f"torch.{self.dtype_name}",
@@ -122,6 +184,6 @@ class HardwareConfig:
             "use_flash_attn": bool(self.use_flash_attn),
         }
 
-
-# Set afterwards, because the decorator looks the class's module up.
-HardwareConfig.__module__ = "hwcfg"
+    def to_dict(self) -> "dict[str, Any]":
+        """Both arguments and every setting by name, unrounded."""
+        return fields_for_json(self, *_SETTINGS)

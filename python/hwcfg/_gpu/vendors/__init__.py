@@ -30,6 +30,7 @@ class Vendor:
         mask_variables: The variables that choose among them, the one to advise first.
         supports_copies: Whether hwcfg.device can copy to them.
         supports_ranks: Whether torch.distributed can give each rank one.
+        link_name: How a topology matrix labels the link between two of them.
         entries: Every card and slice that the driver lists, with no mask, broken ones too.
         visible: The entries that this process sees, in torch's order.
         gpus: A record of each of those.
@@ -43,6 +44,7 @@ class Vendor:
     mask_variables: tuple[str, ...] = ()
     supports_copies = False
     supports_ranks = True
+    link_name = ""
 
     entries: "list[Entry]"
     visible: "list[Entry]"
@@ -57,9 +59,17 @@ class Vendor:
         """Whether the driver lists any GPU, visible or not."""
         return bool(self.entries or self.gpus)
 
-    def masks(self) -> dict[str, str]:
+    @classmethod
+    def masks(cls) -> dict[str, str]:
         """The mask variables in force, in the order that they apply."""
-        return {name: os.environ[name] for name in self.mask_variables if name in os.environ}
+        return {name: os.environ[name] for name in cls.mask_variables if name in os.environ}
+
+    @classmethod
+    def apply_masks(cls, entries: "list[Entry]") -> "list[Entry]":
+        """What those leave of entries that are in torch's order."""
+        for mask in cls.masks().values():
+            entries = masked(entries, mask)
+        return entries
 
     def shown_masks(self) -> str:
         return show_masks(self.masks())
@@ -85,12 +95,20 @@ class Vendor:
         """
         return None
 
+    @classmethod
+    def peers(cls, root: object) -> list[tuple[str, str, int | None]] | None:
+        """The PCI addresses of each two GPUs with links of their own, and how many links.
+
+        None if that is unknown. `root` is None for this machine, or a resolved sysroot.
+        """
+        return None
+
     # Other machines
 
     @classmethod
-    def replay(cls, root: object) -> tuple[Gpu, ...]:
+    def replay(cls, root: object) -> "list[Entry]":
         """The GPUs that a resolved sysroot shows."""
-        return ()
+        return []
 
     @classmethod
     def for_capture(cls, gpus: tuple[Gpu, ...]) -> "dict[str, Any]":
@@ -137,7 +155,7 @@ def name_of(gpu: Gpu) -> str:
 
 def masked(entries: "list[Entry]", mask: str, *, rocr: bool = False) -> "list[Entry]":
     """The entries that a mask leaves, in its order."""
-    uuids = tuple(entry["uuid"] for entry in entries)
+    uuids = tuple(entry.get("uuid") for entry in entries)
     return [entries[i] for i in _core.apply_gpu_mask(os.fsencode(mask), uuids, rocr)]
 
 

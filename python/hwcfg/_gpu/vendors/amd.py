@@ -12,7 +12,7 @@ from hwcfg._gpu.software import (
     torch_build,
     version_numbers,
 )
-from hwcfg._gpu.vendors import Vendor, all_hidden, masked, show_masks, unresponsive
+from hwcfg._gpu.vendors import Vendor, all_hidden, masked, name_of, show_masks, unresponsive
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +20,20 @@ if TYPE_CHECKING:
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 
+OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+_FLASH_TRITON = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
+_LAST_FLASH_WITH_OWN_TRITON = (2, 8, 3)
+
+# The beginnings of the names that each target covers, from LLVM 20's AMDGPUUsage (March 2025).
+_GENERIC_TARGETS = {
+    "gfx9-generic": ("gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c"),
+    "gfx9-4-generic": ("gfx94", "gfx950"),
+    "gfx10-1-generic": ("gfx101",),
+    "gfx10-3-generic": ("gfx103",),
+    "gfx11-generic": ("gfx110", "gfx115"),
+    "gfx12-generic": ("gfx120",),
+    "amdgcnspirv": ("gfx",),
+}
 # From setup.py of Dao-AILab/flash-attention, August 2026.
 _FLASH_CDNA = ("gfx90a", "gfx942", "gfx950")
 _FLASH_RDNA = ("gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
@@ -29,22 +43,28 @@ class Amd(Vendor):
     name = "amd"
     toolkit = "ROCm"
     mask_variables = (HIP, ROCR, CUDA)
+    link_name = "XGMI"
 
     def __init__(self) -> None:
         self._kfd = _core.amd_gpus(None)
         self.entries = self._kfd["gpus"]
         self.driver_version = self._kfd["driver_version"]
         self.reachable = bool(accessible(self._kfd))
-        masks = self.masks()
-        self.visible = [] if _torch_refuses(masks) else accessible(self._kfd)
-        for name, mask in masks.items():
-            self.visible = masked(self.visible, mask, rocr=name == ROCR)
+        self.visible = self.apply_masks(accessible(self._kfd))
         self.gpus = numbered(self.name, self.visible)
 
-    def masks(self) -> dict[str, str]:
+    @classmethod
+    def masks(cls) -> dict[str, str]:
         """Either of ROCm's variables displaces CUDA's."""
         names = [name for name in (ROCR, HIP) if name in os.environ] or [CUDA]
         return {name: os.environ[name] for name in names if name in os.environ}
+
+    @classmethod
+    def apply_masks(cls, entries: "list[Entry]") -> "list[Entry]":
+        masks = cls.masks()
+        for name, mask in masks.items():
+            entries = masked(entries, mask, rocr=name == ROCR)
+        return [] if _torch_refuses(masks) else entries
 
     def problems(self) -> list[Problem]:
         if self._kfd["fault"]:
@@ -98,34 +118,90 @@ class Amd(Vendor):
         return entry | _core.gpu_state(root, True, first["number"] or -1)
 
     @classmethod
-    def replay(cls, root: object) -> tuple[Gpu, ...]:
-        return numbered(cls.name, accessible(_core.amd_gpus(root)))
+    def peers(cls, root: object) -> list[tuple[str, str, int | None]] | None:
+        return _core.xgmi_peers(root)
+
+    @classmethod
+    def replay(cls, root: object) -> "list[Entry]":
+        return accessible(_core.amd_gpus(root))
 
     @classmethod
     def toolkit_of(cls, build: torch_build.Build) -> str | None:
         return build.hip
 
+    def torch_obstacle(self, build: torch_build.Build, gpu: Gpu) -> Problem | None:
+        if not (build.hip and build.archs):
+            return super().torch_obstacle(build, gpu)
+        arch = _overridden(OVERRIDE) or gpu.arch
+        # ROCm's numbers for its per-card overrides cannot be known here, so any of them may apply.
+        per_card = [_overridden(name) for name in os.environ if name.startswith(f"{OVERRIDE}_")]
+        if arch is None or any(_has_kernels(build.archs, one) for one in (arch, *per_card) if one):
+            return None
+        card = f"{name_of(gpu)} ({arch})"
+        remedy = (
+            f"install a torch built for {arch}, or set {OVERRIDE} to a listed design of the same "
+            "family (10.3.0 stands for gfx1030)"
+        )
+        if arch != gpu.arch:
+            card = f"{arch}, which {OVERRIDE} makes of {name_of(gpu)}"
+            remedy = f"unset {OVERRIDE}, or set it to a listed design of the card's family"
+        message = f"torch {build.version} has no kernels for {card}, only for "
+        return Problem(
+            id="torch-lacks-kernels", message=message + " ".join(build.archs), remedy=remedy
+        )
+
     @classmethod
     def kernel_modules(cls, kernel: str) -> tuple[str, ...]:
-        return (KERNEL_PACKAGES[kernel], *["aiter"] * (kernel == "flash_attn3"))
+        """FlashAttention 3, and 2 after 2.8.3, take their Triton backend from aiter."""
+        needs_aiter = kernel == "flash_attn3" or (
+            kernel == "flash_attn2"
+            and _flash_version() > _LAST_FLASH_WITH_OWN_TRITON
+            and (_triton_chosen() or not find(FLASH2_EXTENSION))
+        )
+        return (KERNEL_PACKAGES[kernel], *["aiter"] * needs_aiter)
 
     @classmethod
     def kernel_obstacle(cls, kernel: str, gpu: Gpu) -> str | None:
+        arch = _overridden(OVERRIDE) or gpu.arch
         if kernel == "block_sparse":
             return "it is written for NVIDIA GPUs only"
-        if gpu.arch not in _FLASH_CDNA + _FLASH_RDNA:
-            return f"it does not support {gpu.arch or 'this architecture'}"
+        if arch not in _FLASH_CDNA + _FLASH_RDNA:
+            return f"it does not support {arch or 'this architecture'}"
         if kernel == "triton_block_sparse":
             build = torch_build.installed()
             if build and () < version_numbers(build.hip) < (6, 2):
                 return f"it needs ROCm 6.2 or later, and torch is built for {build.hip}"
-        # The Triton backend has no compiled extension, and covers RDNA in every release.
-        if kernel == "flash_attn2" and gpu.arch in _FLASH_RDNA and find(FLASH2_EXTENSION):
-            spec = find(KERNEL_PACKAGES[kernel])
-            version = constants(spec.origin).get("__version__") if spec and spec.origin else None
-            if version_numbers(version) <= (2, 8, 3):
-                return f"on {gpu.arch} it needs a release after 2.8.3, or its Triton backend"
+        if kernel != "flash_attn2" or _triton_chosen() or not find(KERNEL_PACKAGES[kernel]):
+            return None
+        # Later releases fall back to Triton by themselves, and their extension covers RDNA.
+        if _flash_version() > _LAST_FLASH_WITH_OWN_TRITON:
+            return None
+        if not find(FLASH2_EXTENSION):
+            return f"without its extension {FLASH2_EXTENSION} it needs {_FLASH_TRITON}=TRUE"
+        if arch in _FLASH_RDNA:
+            return f"on {arch} it needs a release after 2.8.3, or {_FLASH_TRITON}=TRUE"
         return None
+
+
+def _overridden(variable: str) -> str | None:
+    """The design that ROCm takes a card for: "gfx90a" if the variable is "9.0.10"."""
+    numbers = version_numbers(os.environ.get(variable, "").strip())
+    return "gfx{}{:x}{:x}".format(*numbers) if len(numbers) == 3 else None
+
+
+def _has_kernels(targets: tuple[str, ...], arch: str) -> bool:
+    names = [target.partition(":")[0] for target in targets]
+    return any(name == arch or arch.startswith(_GENERIC_TARGETS.get(name, ())) for name in names)
+
+
+def _triton_chosen() -> bool:
+    return os.environ.get(_FLASH_TRITON) == "TRUE"  # FlashAttention takes no other spelling
+
+
+def _flash_version() -> tuple[int, ...]:
+    spec = find(KERNEL_PACKAGES["flash_attn2"])
+    source = constants(spec.origin) if spec and spec.origin else {}
+    return version_numbers(source.get("__version__"))
 
 
 def accessible(kfd: "Listing") -> "list[Entry]":

@@ -2,7 +2,7 @@
 
 import os
 
-from hwcfg import _facts
+from hwcfg import _core
 from hwcfg._gpu.records import numbered
 from hwcfg._gpu.vendors import Vendor
 
@@ -26,9 +26,9 @@ class Apple(Vendor):
 
 
 def _entry() -> "Entry":
-    memory = _facts.memory()
+    memory = _core.memory(None)
     return {
-        "name": _facts.cpu().name,
+        "name": _core.cpu(None, None).name,
         "total_bytes": memory.total_bytes,
         "free_bytes": memory.available_bytes,
         "bf16": int(os.uname().release.partition(".")[0]) >= _FIRST_DARWIN_WITH_BF16,

@@ -2,7 +2,7 @@
 
 import os
 
-from hwcfg import _core, _facts
+from hwcfg import _core
 from hwcfg._gpu.records import Gpu, Problem, from_shareable, numbered, shareable
 from hwcfg._gpu.software import FLASH2_EXTENSION, KERNEL_PACKAGES, version_numbers
 from hwcfg._gpu.vendors import Vendor, masked, name_of
@@ -23,11 +23,17 @@ _NO_NVML: "Listing" = {
     "cuda_version": None,
 }
 
-# By CUDA's major version: the oldest driver that runs it, and the oldest card it compiles for.
+# From the CUDA Toolkit's release notes up to 13.0 (August 2025). By CUDA's major version: the
+# oldest driver that runs it, and the oldest card that it compiles for.
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _OLDEST_CARD = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
 # By a card's major capability: the first CUDA that compiles for it.
 _FIRST_CUDA = {8: (11, 0), 9: (11, 8), 10: (12, 8), 11: (13, 0), 12: (12, 8)}
+# From DEVICE_REQUIREMENT in torch 2.14.1 (September 2026). A Jetson runs only its own binaries and
+# nothing else runs them, except that Xavier and Orin run other cards' from CUDA 13.2 on.
+_JETSONS = (53, 62, 72, 87, 110)
+_JETSONS_SINCE_CUDA_13_2 = (53, 62, 110)
+_RENAMED = {101: 110}
 
 
 class Nvidia(Vendor):
@@ -35,6 +41,7 @@ class Nvidia(Vendor):
     toolkit = "CUDA"
     mask_variables = (MASK,)
     supports_copies = True
+    link_name = "NV"
 
     def __init__(self) -> None:
         self._nvml = ask_nvml()
@@ -83,17 +90,22 @@ class Nvidia(Vendor):
         return {} if whole else None
 
     @classmethod
-    def replay(cls, root: object) -> tuple[Gpu, ...]:
+    def peers(cls, root: object) -> list[tuple[str, str, int | None]] | None:
+        return _core.nvlink_peers() if root is None else getattr(root, "nvlinks", None)
+
+    @classmethod
+    def replay(cls, root: object) -> "list[Entry]":
         stored = getattr(root, "nvidia_gpus", ())
         try:
-            return numbered(cls.name, [from_shareable(gpu) for gpu in stored])
+            return [from_shareable(gpu) for gpu in stored]
         except ValueError as error:
             raise ValueError(f"sysroot is not a file from 'hwcfg capture': {error}") from None
 
     @classmethod
     def for_capture(cls, gpus: tuple[Gpu, ...]) -> "dict[str, Any]":
         """These GPUs are known from libraries and not from files, so the answers are kept."""
-        return {"nvidia_gpus": [shareable(gpu) for gpu in gpus if gpu.vendor == cls.name]}
+        own = [shareable(gpu) for gpu in gpus if gpu.vendor == cls.name]
+        return {"nvidia_gpus": own, "nvlinks": cls.peers(None)}
 
     @classmethod
     def toolkit_of(cls, build: "Build") -> str | None:
@@ -103,39 +115,39 @@ class Nvidia(Vendor):
         cuda = version_numbers(build.cuda)
         if len(cuda) < 2:
             return super().torch_obstacle(build, gpu)
-        start = f"torch {build.version} is built for CUDA {build.cuda}"
         if self._driver_too_old(cuda[0]):
             oldest = _OLDEST_DRIVER.get(cuda[0])
-            return Problem(
-                id="driver-too-old",
-                message=f"{start}, which is too new for the NVIDIA driver "
-                f"{self.driver_version or 'in use'}",
-                remedy=f"update the driver to {f'{oldest} or later' if oldest else 'a newer one'}, "
-                "or install a torch built for an older CUDA",
-            )
-        if gpu.compute_capability is None:
+            return self._needs_driver(build, f"{oldest} or later" if oldest else "a newer one")
+        capability = gpu.compute_capability
+        if capability is None:
             return None
-        card = f"{name_of(gpu)} ({gpu.arch})"
-        if gpu.compute_capability < _OLDEST_CARD.get(min(cuda[0], max(_OLDEST_CARD)), (0, 0)):
-            older = "12.6" if gpu.compute_capability >= _OLDEST_CARD[12] else "10.2"
-            return Problem(
-                id="torch-lacks-kernels",
-                message=f"{start} and has no kernels for a card as old as {card}",
-                remedy=f"install a torch built for CUDA {older}",
-            )
-        first = _FIRST_CUDA.get(min(gpu.compute_capability[0], max(_FIRST_CUDA)), (0, 0))
-        if cuda < first:
-            return Problem(
-                id="torch-lacks-kernels",
-                message=f"{start}, which is too old for {card}",
-                remedy=f"install a torch built for CUDA {first[0]}.{first[1]} or later",
-            )
+        if build.archs is None:
+            return None if _toolkit_covers(cuda, capability) else _no_kernels(build, gpu)
+        code = [arch for arch in build.archs if runs_code(capability, arch, cuda)]
+        if not code:
+            return _no_kernels(build, gpu)
+        # A driver runs the binaries of a later minor version of CUDA, but cannot compile its PTX.
+        only_ptx = all(arch.startswith("compute_") for arch in code)
+        if only_ptx and 0 < self._newest_cuda() < 1000 * cuda[0] + 10 * cuda[1]:
+            return self._needs_driver(build, f"one for CUDA {build.cuda}")
         return None
 
+    def _newest_cuda(self) -> int:
+        """As 1000 * major + 10 * minor, or 0. The driver's own word covers cuda-compat."""
+        return self._nvml["cuda_version"] or (self._driver or {}).get("cuda_version") or 0
+
+    def _needs_driver(self, build: "Build", wanted: str) -> Problem:
+        return Problem(
+            id="driver-too-old",
+            message=f"torch {build.version} is built for CUDA {build.cuda}, which is too new for "
+            f"the NVIDIA driver {self.driver_version or 'in use'}",
+            remedy=f"update the driver to {wanted}, or install a torch built for an older CUDA",
+        )
+
     def _driver_too_old(self, cuda_major: int) -> bool:
-        """A driver runs every minor version of its CUDA. Its own word covers cuda-compat."""
-        if newest := self._nvml["cuda_version"] or (self._driver or {}).get("cuda_version"):
-            return bool(newest // 1000 < cuda_major)
+        """A driver runs every minor version of its CUDA."""
+        if newest := self._newest_cuda():
+            return newest // 1000 < cuda_major
         driver = version_numbers(self.driver_version)
         return bool(driver) and driver[0] < _OLDEST_DRIVER.get(cuda_major, 0)
 
@@ -152,6 +164,54 @@ class Nvidia(Vendor):
             runs, needed = capability >= (8, 0), "8.0 or later"
         has = f" has {capability[0]}.{capability[1]}" if gpu.compute_capability else "'s is unknown"
         return None if runs else f"it needs compute capability {needed}, and this GPU{has}"
+
+
+def runs_code(capability: tuple[int, int], arch: str, cuda: tuple[int, ...]) -> bool:
+    """Whether a card runs what was compiled for `arch`, such as "sm_90a" or "compute_120"."""
+    kind, _, target = arch.partition("_")
+    digits = target.rstrip("af")
+    if not digits.isdecimal():
+        return False
+    card, code = 10 * capability[0] + capability[1], int(digits)
+    card, code = _RENAMED.get(card, card), _RENAMED.get(code, code)
+    if card == code or target.endswith("a"):
+        return card == code
+    if kind == "compute" and not target.endswith("f"):
+        return card > code
+    apart = _JETSONS_SINCE_CUDA_13_2 if cuda >= (13, 2) else _JETSONS
+    return card // 10 == code // 10 and card > code and card not in apart and code not in _JETSONS
+
+
+def _oldest_card(cuda: tuple[int, ...]) -> tuple[int, int]:
+    return _OLDEST_CARD.get(min(cuda[0], max(_OLDEST_CARD)), (0, 0))
+
+
+def _first_cuda(capability: tuple[int, int]) -> tuple[int, int]:
+    return _FIRST_CUDA.get(min(capability[0], max(_FIRST_CUDA)), (0, 0))
+
+
+def _toolkit_covers(cuda: tuple[int, ...], capability: tuple[int, int]) -> bool:
+    return capability >= _oldest_card(cuda) and cuda >= _first_cuda(capability)
+
+
+def _no_kernels(build: "Build", gpu: Gpu) -> Problem:
+    cuda, capability = version_numbers(build.cuda), gpu.compute_capability or (0, 0)
+    card, first = f"{name_of(gpu)} ({gpu.arch})", _first_cuda(capability)
+    wanted = f"a torch built for {gpu.arch}, or build one with that in TORCH_CUDA_ARCH_LIST"
+    if 10 * capability[0] + capability[1] in _JETSONS:
+        wanted = "the torch that NVIDIA builds for this Jetson's JetPack"
+    elif cuda < first:
+        wanted = f"a torch built for CUDA {first[0]}.{first[1]} or later"
+    elif capability < _OLDEST_CARD[13] and (cuda > (12, 6) or capability < _oldest_card(cuda)):
+        card = f"a card as old as {card}"
+        wanted = f"a torch built for CUDA {'12.6' if capability >= _OLDEST_CARD[12] else '10.2'}"
+    only = f", only for {' '.join(build.archs)}" if build.archs else ""
+    return Problem(
+        id="torch-lacks-kernels",
+        message=f"torch {build.version} is built for CUDA {build.cuda} and has no kernels for "
+        f"{card}{only}",
+        remedy=f"install {wanted}",
+    )
 
 
 def ask_nvml() -> "Listing":
@@ -243,7 +303,7 @@ def _joined(entry: "Entry", known: "list[Entry]") -> "Entry":
 def with_host_memory(entry: "Entry") -> "Entry":
     # None with no total means that NVML has no memory to report and the driver did not say why.
     if entry["unified_memory"] or (entry["unified_memory"] is None and not entry["total_bytes"]):
-        host = _facts.memory()
+        host = _core.memory(None)
         sizes = {"total_bytes": host.total_bytes, "free_bytes": host.available_bytes}
         return {**entry, **sizes, "unified_memory": True}
     return entry

@@ -1,0 +1,104 @@
+"""A `dataclass` decorator that leaves importing dataclasses to whoever asks about the fields.
+
+That import takes longer than all of detection. This covers only what hwcfg's own two classes need:
+fields without defaults, and `frozen`. Their users' subclasses may use the real decorator.
+"""
+
+from hwcfg._core import no_fork
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar
+
+    from typing_extensions import dataclass_transform
+
+    _Class = TypeVar("_Class", bound=type)
+else:
+
+    def dataclass_transform() -> object:
+        return lambda function: function
+
+
+def _dataclasses() -> "Any":
+    with no_fork:
+        import dataclasses
+    return dataclasses
+
+
+class _FromRealDataclass:
+    """Stands for an attribute that the real decorator sets, and runs that on first use."""
+
+    def __init__(self, cls: type, name: str, frozen: bool) -> None:
+        self._cls, self._name, self._frozen = cls, name, frozen
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        fields = self._cls.__annotations__.items()
+        twin = _dataclasses().make_dataclass(self._cls.__name__, fields, frozen=self._frozen)
+        value = getattr(twin, self._name)
+        setattr(self._cls, self._name, value)
+        return value
+
+
+def _methods(cls: type, frozen: bool) -> "dict[str, Any]":
+    names = tuple(cls.__annotations__)
+
+    def values(self: object) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in names)
+
+    def equals(self: object, other: object) -> "Any":
+        return values(self) == values(other) if type(other) is type(self) else NotImplemented
+
+    def text(self: object) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__qualname__}({fields})"
+
+    def refuse(self: object, name: str, action: str) -> None:
+        if type(self) is cls or name in names:
+            raise _dataclasses().FrozenInstanceError(f"cannot {action} field {name!r}")
+
+    def assign(self: object, name: str, value: object) -> None:
+        refuse(self, name, "assign to")
+        object.__setattr__(self, name, value)
+
+    def delete(self: object, name: str) -> None:
+        refuse(self, name, "delete")
+        object.__delattr__(self, name)
+
+    def replace(self: object, /, **changes: object) -> object:
+        return _dataclasses().replace(self, **changes)
+
+    methods = {"__eq__": equals, "__repr__": text, "__replace__": replace, "__hash__": None}
+    if frozen:
+        methods |= {"__setattr__": assign, "__delattr__": delete}
+        methods["__hash__"] = lambda self: hash(values(self))
+    return methods
+
+
+@dataclass_transform()
+def dataclass(*, frozen: bool = False) -> "Callable[[_Class], _Class]":
+    """The class writes its own `__init__`."""
+
+    def decorate(cls: "_Class") -> "_Class":
+        attributes = _methods(cls, frozen) | {"__match_args__": tuple(cls.__annotations__)}
+        for name in ("__dataclass_fields__", "__dataclass_params__"):
+            attributes[name] = _FromRealDataclass(cls, name, frozen)
+        for name, value in attributes.items():
+            setattr(cls, name, value)
+        return cls
+
+    return decorate
+
+
+def fields_for_json(instance: object, *more: str) -> "dict[str, Any]":
+    """The fields, a subclass's too, and the attributes named."""
+    names = [*(field.name for field in _dataclasses().fields(instance)), *more]
+    return {name: _plain(getattr(instance, name)) for name in names}
+
+
+def _plain(value: "Any") -> object:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's scalars are accepted
