@@ -103,9 +103,10 @@ static void consider(best_so_far *best, const char *start) {
 
 /* Whether a string starts at `at` as a list does. It has no branches, so that it vectorises. */
 static inline unsigned char may_start(const char *at) {
-    unsigned char sm = (at[0] == 's') & (at[1] == 'm'), gf = (at[0] == 'g') & (at[1] == 'f');
-    unsigned char co = (at[0] == 'c') & (at[1] == 'o');
-    return (unsigned char)(((signed char)at[-1] < ' ') & (sm | gf | co));
+    int sm = (at[0] == 's') & (at[1] == 'm') & (at[2] == '_');
+    int gfx = (at[0] == 'g') & (at[1] == 'f') & (at[2] == 'x');
+    int compute = (at[0] == 'c') & (at[3] == 'p') & (at[7] == '_');
+    return (unsigned char)(((signed char)at[-1] < ' ') & (sm | gfx | compute));
 }
 
 static void scan_block(best_so_far *best, const char *block) {

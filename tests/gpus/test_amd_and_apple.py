@@ -82,7 +82,11 @@ def test_a_cuda_build_of_torch_cannot_drive_an_amd_card(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("target", "flash"), [(90402, True), (90006, False)])
 def test_kernels_on_amd(tmp_path, monkeypatch, target, flash):
-    packages = {"flash_attn/__init__.py": "", "block_sparse_attn/__init__.py": ""}
+    packages = {
+        "flash_attn/__init__.py": "",
+        "flash_attn_2_cuda.py": "",
+        "block_sparse_attn/__init__.py": "",
+    }
     stand_ins.amd(monkeypatch, tmp_path, kfd({"gfx_target_version": target}) | packages)
     found = hwcfg.detect_hardware()
     assert (found.cuda, found.flash_attn2, found.block_sparse) == (True, flash, False)
