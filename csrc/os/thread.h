@@ -27,6 +27,8 @@ typedef struct {
 
 /* The new thread has a small stack (256 kB) and receives no asynchronous signals. */
 hw_status hw_thread_start(hw_thread *thread, void (*run)(void *), void *argument);
+/* The same with the system's default stack, for a thread that calls a vendor's library. */
+hw_status hw_thread_start_full_stack(hw_thread *thread, void (*run)(void *), void *argument);
 void hw_thread_join(hw_thread *thread);
 /* Binds the calling thread to one CPU; false where that is refused (always, on macOS). */
 bool hw_thread_pin(int cpu);

@@ -7,7 +7,8 @@
 #include <time.h>
 
 #define NS_PER_SECOND INT64_C(1000000000)
-#define STACK_BYTES ((size_t)256 << 10)
+#define SMALL_STACK ((size_t)256 << 10)
+#define LEAST_FULL_STACK ((size_t)2 << 20) /* macOS and musl default to far less */
 
 static struct timespec to_timespec(int64_t ns) {
     return (struct timespec){.tv_sec = (time_t)(ns / NS_PER_SECOND),
@@ -26,7 +27,7 @@ static void *thread_main(void *context) {
     return NULL;
 }
 
-hw_status hw_thread_start(hw_thread *thread, void (*run)(void *), void *argument) {
+static hw_status start(hw_thread *thread, void (*run)(void *), void *argument, bool small_stack) {
     thread->run = run;
     thread->argument = argument;
 
@@ -40,7 +41,10 @@ hw_status hw_thread_start(hw_thread *thread, void (*run)(void *), void *argument
 
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    size_t usual = 0;
+    pthread_attr_getstacksize(&attributes, &usual);
+    if (small_stack || usual < LEAST_FULL_STACK)
+        pthread_attr_setstacksize(&attributes, small_stack ? SMALL_STACK : LEAST_FULL_STACK);
     int error = pthread_create(&thread->handle, &attributes, thread_main, thread);
     /* Thread-local storage comes out of the stack, and some processes have more than fits. */
     if (error == EINVAL)
@@ -48,6 +52,14 @@ hw_status hw_thread_start(hw_thread *thread, void (*run)(void *), void *argument
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return error ? HW_FAILED : HW_OK;
+}
+
+hw_status hw_thread_start(hw_thread *thread, void (*run)(void *), void *argument) {
+    return start(thread, run, argument, true);
+}
+
+hw_status hw_thread_start_full_stack(hw_thread *thread, void (*run)(void *), void *argument) {
+    return start(thread, run, argument, false);
 }
 
 void hw_thread_join(hw_thread *thread) {

@@ -22,12 +22,20 @@ static unsigned __stdcall thread_main(void *context) {
     return 0;
 }
 
-hw_status hw_thread_start(hw_thread *thread, void (*run)(void *), void *argument) {
+static hw_status start(hw_thread *thread, void (*run)(void *), void *argument, bool small_stack) {
     thread->run = run;
     thread->argument = argument;
-    thread->handle = (HANDLE)_beginthreadex(NULL, STACK_BYTES, thread_main, thread,
-                                            STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
+    thread->handle = (HANDLE)_beginthreadex(NULL, small_stack ? STACK_BYTES : 0, thread_main,
+                                            thread, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
     return thread->handle ? HW_OK : HW_FAILED;
+}
+
+hw_status hw_thread_start(hw_thread *thread, void (*run)(void *), void *argument) {
+    return start(thread, run, argument, true);
+}
+
+hw_status hw_thread_start_full_stack(hw_thread *thread, void (*run)(void *), void *argument) {
+    return start(thread, run, argument, false);
 }
 
 void hw_thread_join(hw_thread *thread) {
