@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* One name for each bit, from bit 0. */
+/* One name for each bit, from bit 0, in the order of Linux 7.2's asm/hwcap.h (checked 2026-12). */
 static const char *const HWCAP_NAMES[2] = {
     "fp asimd evtstrm aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm jscvt fcma "
     "lrcpc dcpop sha3 sm3 sm4 asimddp sha512 sve asimdfhm dit uscat ilrcpc flagm ssbs sb paca pacg "
@@ -21,6 +21,8 @@ typedef struct {
     const char *name;
 } named_id;
 
+/* The implementer and part numbers of MIDR_EL1. The names follow lscpu's, in util-linux 2.42
+ * (checked 2026-12). A design that is not here is shown by its number. */
 static const named_id IMPLEMENTERS[] = {
     {0x41, "ARM"},       {0x42, "Broadcom"}, {0x43, "Cavium"},    {0x46, "Fujitsu"},
     {0x48, "HiSilicon"}, {0x4e, "NVIDIA"},   {0x50, "APM"},       {0x51, "Qualcomm"},

@@ -64,6 +64,7 @@ static bool take_hex4(hw_text *rest, const char *label, int64_t *value) {
 
 /* "cpu:type:x86,ven0000fam0006mod0055:feature:,0000,0001,..." */
 void hw_modalias_identity(hw_text modalias, hw_cpu *cpu) {
+    /* Indexed by Linux's X86_VENDOR_ numbers, which are part of the modalias format. */
     static const char *const vendors[] = {"GenuineIntel", NULL, "AuthenticAMD"};
     int64_t vendor, family, model;
     if (hw_text_skip(&modalias, "cpu:type:aarch64"))

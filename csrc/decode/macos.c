@@ -26,6 +26,26 @@ static int64_t of_level(hw_sysctl *sysctl, int level, const char *key) {
     return positive(sysctl, name);
 }
 
+/* Levels go from fastest to slowest, but the slowest need not be efficiency cores: the M5 Pro's are
+ * named "Super" and "Performance". A macOS that gives no names is older than that chip. */
+static bool is_efficiency_level(hw_sysctl *sysctl, int level, int levels) {
+    char key[64], name[64] = {0};
+    snprintf(key, sizeof key, "hw.perflevel%d.name", level);
+    if (sysctl(key, name, sizeof name - 1) == 0)
+        return level == levels - 1;
+    return hw_text_equals_any_case(hw_text_trim(hw_text_of(name)), "Efficiency");
+}
+
+static int64_t performance_cores(hw_sysctl *sysctl, int levels, int64_t cores) {
+    for (int level = 1; level < levels; level++) {
+        if (!is_efficiency_level(sysctl, level, levels))
+            continue;
+        int64_t efficient = of_level(sysctl, level, "physicalcpu");
+        cores = efficient > 0 && efficient < cores ? cores - efficient : HW_UNKNOWN;
+    }
+    return cores;
+}
+
 static void add_cache(hw_sysctl *sysctl, hw_cpu *cpu, hw_cache_kind kind, int64_t size,
                       int64_t cpus, int64_t sharers) {
     bool counted = cpus > 0 && cpus <= HW_MAX_IDS && sharers > 0;
@@ -67,17 +87,13 @@ void hw_macos_cpu(hw_sysctl *sysctl, hw_cpu *cpu) {
     for (int id = 0; id < logical && id < HW_MAX_IDS; id++)
         hw_idset_add(&online, id);
     hw_cpu_set_online(cpu, &online);
-    cpu->performance_cores = cpu->physical = positive(sysctl, "hw.physicalcpu");
+    cpu->physical = positive(sysctl, "hw.physicalcpu");
     cpu->packages = positive(sysctl, "hw.packages");
     cpu->numa_nodes = 1;
 
-    /* Level 0 is the fastest. */
     int64_t known = positive(sysctl, "hw.nperflevels");
     int levels = known <= MAX_LEVELS ? (int)known : 0;
-    int64_t slowest = levels > 1 ? of_level(sysctl, levels - 1, "physicalcpu") : 0;
-    if (levels > 1)
-        cpu->performance_cores =
-            slowest > 0 && slowest < cpu->physical ? cpu->physical - slowest : HW_UNKNOWN;
+    cpu->performance_cores = performance_cores(sysctl, levels, cpu->physical);
     for (int level = 0; level < levels; level++)
         add_level_caches(sysctl, cpu, level);
     if (cpu->cache_count == 0)
@@ -85,7 +101,8 @@ void hw_macos_cpu(hw_sysctl *sysctl, hw_cpu *cpu) {
 }
 
 void hw_macos_arm_features(hw_sysctl *sysctl, hw_features *features) {
-    /* The keys without "arm." are those of macOS 11. */
+    /* The keys that `sysctl hw.optional` lists on Apple silicon (checked 2026-12). Those without
+     * "arm." are the only ones in macOS 11. */
     static const char *const keys[][2] = {
         {"arm.FEAT_AES", "aes"},
         {"arm.FEAT_PMULL", "pmull"},

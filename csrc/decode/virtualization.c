@@ -14,6 +14,7 @@ static const char *first_sign(hw_text text, const sign *signs, size_t count) {
 }
 
 const char *hw_hypervisor_of_identity(hw_text identity) {
+    /* The DMI strings that systemd's src/basic/virt.c goes by too (checked 2026-12). */
     static const sign signs[] = {
         {".metal", NULL}, /* EC2's and Google's bare-metal hosts name the cloud too */
         {"-metal", NULL},

@@ -125,6 +125,7 @@ void hw_windows_cpu(const hw_raw_processors *processors, hw_cpu *cpu) {
 }
 
 void hw_windows_arm_features(const uint64_t processor_features[2], hw_features *features) {
+    /* The PF_ARM_ constants of winnt.h, in mingw-w64 15 (checked 2026-12). */
     static const struct {
         int number;
         const char *names;

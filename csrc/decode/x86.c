@@ -5,6 +5,8 @@
 /* Set whenever the OS uses XSAVE at all. */
 #define XCR0_ANY UINT64_C(0x1)
 
+/* Bits as in clang 22's cpuid.h (checked 2026-12), under the names of Linux's /proc/cpuinfo.
+ * That file leaves out amx_fp16 and avx10, which go by the kernel's constants. */
 static const struct {
     uint32_t leaf, subleaf;
     int reg;
@@ -98,6 +100,8 @@ static const struct {
     {0x7, 0, HW_EDX, HW_XCR0_AMX, {{22, "amx_bf16"}, {24, "amx_tile"}, {25, "amx_int8"}}},
     {0x7, 1, HW_EAX, HW_XCR0_AVX, {{4, "avx_vnni"}}},
     {0x7, 1, HW_EAX, HW_XCR0_AVX512, {{5, "avx512_bf16"}}},
+    {0x7, 1, HW_EAX, HW_XCR0_AMX, {{21, "amx_fp16"}}},
+    {0x7, 1, HW_EDX, HW_XCR0_AVX512, {{19, "avx10"}}},
     {0xd, 1, HW_EAX, XCR0_ANY, {{0, "xsaveopt"}, {1, "xsavec"}}},
     {0x80000001,
      0,
@@ -118,6 +122,14 @@ static void append_text(char *out, uint32_t value) {
         out[i] = (char)bits(value, 8 * i, 8);
 }
 
+/* AVX10 has a version in place of feature bits, and each version includes those before it. */
+static void add_avx10_versions(const hw_cpuid *cpuid, hw_features *features) {
+    static const char *const names[] = {"avx10_1", "avx10_2"};
+    uint32_t version = bits(hw_cpuid_get(cpuid, 0x24, 0)[HW_EBX], 0, 8);
+    for (size_t i = 0; i < version && i < HW_COUNT(names); i++)
+        hw_features_add(features, hw_text_of(names[i]));
+}
+
 void hw_x86_features(const hw_cpuid *cpuid, uint64_t xcr0, hw_features *features) {
     features->size = 0;
     for (size_t i = 0; i < HW_COUNT(FEATURES); i++) {
@@ -132,6 +144,8 @@ void hw_x86_features(const hw_cpuid *cpuid, uint64_t xcr0, hw_features *features
             if (bits(value, FEATURES[i].flags[j].bit, 1))
                 hw_features_add(features, hw_text_of(FEATURES[i].flags[j].name));
     }
+    if (hw_features_has(features, "avx10"))
+        add_avx10_versions(cpuid, features);
 }
 
 void hw_x86_identity(const hw_cpuid *cpuid, hw_cpu *cpu) {
@@ -199,6 +213,8 @@ int64_t hw_x86_max_clock_mhz(const hw_cpuid *cpuid) {
 }
 
 const char *hw_x86_hypervisor(const hw_cpuid *cpuid) {
+    /* The signatures in systemd's src/basic/virt.c (checked 2026-12), with VirtualBox's and
+     * Parallels' own. */
     static const char *const names[][2] = {
         {"KVMKVMKVM", "KVM"},
         {"Linux KVM Hv", "KVM"},

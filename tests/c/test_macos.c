@@ -16,6 +16,13 @@ static const char M1_PRO[] = "machdep.cpu.brand_string: Apple M1 Pro\n"
                              "hw.perflevel1.l1dcachesize: 65536\n"
                              "hw.perflevel1.l2cachesize: 4194304\nhw.perflevel1.cpusperl2: 2\n"
                              "hw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_BF16: 0\n";
+/* pytorch/cpuinfo#424 gives the M5 Pro's counts. */
+static const char M5_PRO[] = "hw.logicalcpu: 15\nhw.physicalcpu: 15\nhw.nperflevels: 2\n"
+                             "hw.perflevel0.name: Super\nhw.perflevel0.physicalcpu: 5\n"
+                             "hw.perflevel1.name: Performance\nhw.perflevel1.physicalcpu: 10\n";
+static const char M5[] = "hw.logicalcpu: 10\nhw.physicalcpu: 10\nhw.nperflevels: 2\n"
+                         "hw.perflevel0.name: Super\nhw.perflevel0.physicalcpu: 4\n"
+                         "hw.perflevel1.name: Efficiency\nhw.perflevel1.physicalcpu: 6\n";
 static const char XEON_W[] = "hw.logicalcpu: 16\nhw.physicalcpu: 8\nhw.cachelinesize: 64\n"
                              "hw.l1dcachesize: 32768\nhw.l3cachesize: 11534336\nhw.cacheconfig: 0\n"
                              "hw.optional.avx512f: 1\nhw.cpufrequency_max: 3200000000\n";
@@ -70,6 +77,8 @@ int main(void) {
     CHECK(hw_features_has(&cpu.features, "asimd") && hw_features_has(&cpu.features, "asimddp"));
     CHECK(!hw_features_has(&cpu.features, "bf16") && !hw_features_has(&cpu.features, "i8mm"));
     CHECK(!hw_macos_hypervisor(recorded) && hw_macos_max_clock_mhz(recorded) == HW_UNKNOWN);
+
+    CHECK(decode(M5_PRO).performance_cores == 15 && decode(M5).performance_cores == 4);
 
     cpu = decode(XEON_W);
     CHECK(cpu.logical == 16 && cpu.performance_cores == 8 && cpu.cache_count == 2);

@@ -3,6 +3,9 @@ import json
 import pytest
 
 import hwcfg
+from hwcfg._cli.render.report import _NOTABLE_FEATURES
+from hwcfg._report.sections import ISA_KEYS
+from hwcfg._report.verdict import _INT8_DOT_PRODUCTS
 from support.roots import cpuid_dump, write_files
 
 AES, OSXSAVE = 1 << 25, 1 << 27
@@ -48,6 +51,43 @@ def test_features_need_the_os_to_save_their_registers(tmp_path, xcr0, usable):
     root = write_files(tmp_path, {"hwcfg/cpuid": DUMP, "hwcfg/xcr0": xcr0, "proc/cpuinfo": ""})
     features = hwcfg.cpu(sysroot=root).features
     assert features & {"sse4_2", "avx", "avx2", "fma", "avx512f"} == usable | {"sse4_2"}
+
+
+NEWEST = {"amx_fp16", "avx10", "avx10_1", "avx10_2"}
+
+
+@pytest.mark.parametrize(
+    ("version", "xcr0", "expected"),
+    [
+        (2, "600e7", NEWEST),
+        (1, "600e7", NEWEST - {"avx10_2"}),
+        (2, "e7", NEWEST - {"amx_fp16"}),
+        (2, "7", set()),
+    ],
+)
+def test_amx_fp16_and_avx10(tmp_path, version, xcr0, expected):
+    leaves = {(0, 0): (0x24, 0, 0, 0), (7, 0): (1, 0, 0, 0), (7, 1): (1 << 21, 0, 0, 1 << 19)}
+    dump = cpuid_dump(leaves | {(0x24, 0): (0, 0x70000 | version, 0, 0)})
+    root = write_files(tmp_path, {"hwcfg/cpuid": dump, "hwcfg/xcr0": xcr0, "proc/cpuinfo": ""})
+    assert hwcfg.cpu(sysroot=root).features == expected
+
+
+def test_granite_rapids_under_a_kvm_that_passes_them_on_and_one_that_does_not(machines):
+    new, old = (
+        hwcfg.cpu(cpuid_dump=machines / "cpuid" / f"vm-kvm-graniterapids-host{kernel}.txt")
+        for kernel in ("6.18", "5.10")
+    )
+    assert (new.features & NEWEST, old.features & NEWEST) == (NEWEST - {"avx10_2"}, set())
+
+
+def test_every_feature_that_is_displayed_can_be_decoded(cpu_of, tmp_path):
+    leaves = (0, 1, 7, 0xD, 0x24, 0x80000000, 0x80000001)
+    x86 = cpu_of(cpuid_dump({(leaf, sub): [2**32 - 1] * 4 for leaf in leaves for sub in (0, 1)}))
+    every_bit = {"hwcfg/hwcap": "f" * 16, "hwcfg/hwcap2": "f" * 16, "proc/cpuinfo": ""}
+    arm = hwcfg.cpu(sysroot=write_files(tmp_path / "arm", every_bit))
+    displayed = {*_NOTABLE_FEATURES, *ISA_KEYS, *_INT8_DOT_PRODUCTS}
+    # That is asimd's name in the cpuinfo of 32-bit Arm, which is taken word for word.
+    assert displayed - x86.features - arm.features == {"neon"}
 
 
 def test_a_masked_feature_takes_no_other_with_it(cpu_of):

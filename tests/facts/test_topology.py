@@ -6,8 +6,8 @@ import os
 import pytest
 
 import hwcfg
-from hwcfg._facts import host as _host
-from hwcfg._report import capture as _capture
+from hwcfg._facts.host import host
+from hwcfg._report.capture import record
 from support.roots import machine, unpack, write_files
 
 CPUS = "sys/devices/system/cpu"
@@ -169,8 +169,8 @@ def test_what_is_no_sysroot_is_named(tmp_path, function):
     ],
 )
 def test_virtualization(tmp_path, files, container, hypervisor):
-    host = _host.host(sysroot=write_files(tmp_path, machine(1) | files))
-    assert (host.container, host.hypervisor) == (container, hypervisor)
+    found = host(sysroot=write_files(tmp_path, machine(1) | files))
+    assert (found.container, found.hypervisor) == (container, hypervisor)
 
 
 @pytest.mark.linux
@@ -186,12 +186,14 @@ def test_every_real_root_and_its_capture(machines, tmp_path):
         ours |= {"packages": cpu.packages, "numa_nodes": cpu.numa_nodes}
         for kind in ("l1d", "l1i", "l2", "l3"):
             ours[kind] = [[c.size_bytes, c.instances] for c in cpu.caches if c.kind == kind]
-        # The label is a model's. POWER's files do not say which byte order the kernel had.
-        ours["arch"] = facts["arch"] if name.startswith("ppc") and not cpu.arch else cpu.arch
+        ours["arch"] = cpu.arch
         found[name] = {key: ours[key] for key in facts}
+        # POWER's files do not say which byte order the kernel had, so there it cannot be known.
+        if name.startswith("ppc"):
+            facts["arch"] = None
 
         capture = tmp_path / f"{name}.json"
-        capture.write_text(json.dumps(_capture.record(root, {})))
+        capture.write_text(json.dumps(record(root, {})))
         assert hwcfg.cpu(sysroot=capture) == cpu, name
         assert hwcfg.memory(sysroot=capture) == hwcfg.memory(sysroot=root), name
     assert found == expected
