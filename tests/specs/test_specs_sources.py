@@ -79,22 +79,39 @@ def test_every_shape(amd_smi, tmp_path, document, before):
     ids=["another gpu", "n/a", "fails", "hangs"],
 )
 def test_no_answer(amd_smi, monkeypatch, document, before):
-    monkeypatch.setenv("HWCFG_GPU_TIMEOUT", "1")
+    monkeypatch.setenv("HWCFG_GPU_TIMEOUT", "0.2" if "sleep" in before else "60")
     assert specs.get_amdsmi_specs(1, amd_smi(document, before)) == NOTHING
+
+
+@pytest.mark.linux
+def test_in_a_virtual_machine_only_the_performance_level_is_lost(amd_smi):
+    guest = amd_smi([ENTRY | {"perf_level": None}], 'case "$*" in *--perf-level*) exit 2; esac')
+    assert specs.get_amdsmi_specs(1, guest) == FACTS | {"performance_level": None}
 
 
 @pytest.fixture
 def patched(monkeypatch):
     def answer(output):
         done = types.SimpleNamespace(stdout=output, returncode=0)
-        monkeypatch.setattr(specs.shutil, "which", lambda name: name)
         monkeypatch.setattr(specs.subprocess, "run", lambda *args, **keywords: done)
 
     return answer
 
 
+def test_callers_may_patch_subprocess_alone(patched):
+    patched(json.dumps([ENTRY]).encode())
+    assert specs.get_amdsmi_specs(1, "absent-amd-smi") == FACTS
+
+
+def test_an_amd_smi_that_is_not_installed_is_not_run(monkeypatch):
+    monkeypatch.setattr(specs.shutil, "which", lambda name: None)
+    monkeypatch.setattr(specs.subprocess, "run", lambda *_, **__: pytest.fail("it was run"))
+    assert specs.get_machine_specs(999).deviceinfo == "no amd-smi"
+
+
 def test_callers_may_patch_subprocess_and_shutil(patched, monkeypatch):
     patched(json.dumps([ENTRY]).encode())
+    monkeypatch.setattr(specs.shutil, "which", lambda name: name)
     monkeypatch.setenv("NODE_NAME", "node-7")
     found = specs.get_machine_specs(1)
     assert (found.hostname, found.vram, found.sclk) == ("node-7", "287.98 GiB", "132Mhz")

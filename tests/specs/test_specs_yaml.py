@@ -72,15 +72,40 @@ def test_no_file_or_no_tag_gives_empty_specs(load, tmp_path):
         ("cpu: [1]\n", 2),
         ("cpu: a\ncpu: b\n", 3),
         ("cpu: \x01\n", 2),
+        ('ram: x\ncpu: "\\q"\n', 3),
+        ('ram: x\ncpu: "\\U00110000"\n', 3),
+        ('ram: x\ncpu: "\\UFFFFFFFF"\n', 3),
         ("x: " + "[" * 5000, 2),
         ("cpu: !!python/object/apply:os.abort []\n", 2),
         (f"cpu: a\n--- {TAG}cpu: b\n", 3),
     ],
-    ids=["quote", "list", "twice", "control", "deep", "code", "two documents"],
+    ids=[
+        "quote",
+        "list",
+        "twice",
+        "control",
+        "escape",
+        "no character",
+        "past int",
+        "deep",
+        "code",
+        "two documents",
+    ],
 )
 def test_a_broken_file_is_named_with_its_line(load, body, line):
     with pytest.raises(ValueError, match=rf"specs\.yaml, line {line}: "):
         load(TAG + body)
+
+
+@pytest.mark.parametrize("lead", ["machine:", "runs:\n-", "--- {}\n---\n- a: 1\n  b:"])
+def test_nested_specs_are_not_taken_for_none(load, lead):
+    line = lead.count("\n") + 1
+    with pytest.raises(ValueError, match=rf"specs\.yaml, line {line}: .*nested"):
+        load(f"{lead} {TAG}    cpu: x\n")
+
+
+def test_a_mention_of_the_tag_is_no_tag(load):
+    assert load(f"# {TAG}note: 'see {TAG.strip()}'") == MachineSpecs()
 
 
 def test_a_huge_file_is_refused(load):

@@ -1,4 +1,4 @@
-"""hwcfg specs"""
+"""`hwcfg specs`."""
 
 import argparse
 import dataclasses

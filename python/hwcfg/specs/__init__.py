@@ -1,5 +1,6 @@
 """The specs of a host and one GPU, as a YAML record to keep beside benchmark results."""
 
+import contextlib
 import os
 import platform
 import re
@@ -10,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from hwcfg import _facts
-from hwcfg._base import child as _child
-from hwcfg._base.arguments import whole_number as _whole_number
-from hwcfg._facts import host as _host
+from hwcfg._base import child
+from hwcfg._base.arguments import whole_number
+from hwcfg._base.user_files import StrPath
+from hwcfg._facts import host
 from hwcfg.specs import _amd_smi, _native
 from hwcfg.specs._record import MachineSpecs, load_machine_specs
 
@@ -20,57 +22,104 @@ __all__ = ["MachineSpecs", "get_amdsmi_specs", "get_machine_specs", "load_machin
 
 _ROCM_INFO = Path("/opt/rocm/.info")
 _NO_AMD_SMI = "no amd-smi"
-_QUERIES = {"static": ("--asic", "--vbios"), "metric": ("--mem-usage", "--clock", "--perf-level")}
 
 
 def search(pattern: str, string: str) -> str | None:
-    """Group 1 of a multiline search, or None."""
+    r"""Searches text, with ^ and $ matching at each line.
+
+    Args:
+        pattern: A regular expression with at least one group.
+        string: The text to search.
+
+    Returns:
+        Group 1 of the first match, or None.
+
+    Example:
+        >>> from hwcfg import specs
+        >>> specs.search(r"^b=(\d)$", "a=1\nb=2")
+        '2'
+    """
     match = re.search(pattern, string, re.MULTILINE)
     return match.group(1) if match else None
 
 
-def get_amdsmi_specs(
-    devicenum: int = 0, amd_smi_path: str | os.PathLike[str] = "amd-smi"
-) -> dict[str, Any]:
-    """What amd-smi says of one GPU, with None for each fact that it does not give.
-
-    The keys are gpuid, market_name, vbios_version, vram (bytes), performance_level, system_clk and
-    memory_clk.
-    """
-    number = _whole_number("devicenum", devicenum, minimum=0)
+def _checked(devicenum: int, amd_smi_path: StrPath) -> tuple[int, str]:
+    number = whole_number("devicenum", devicenum, minimum=0)
     if not isinstance(amd_smi_path, str | os.PathLike):
         raise TypeError(f"amd_smi_path must be a path, not {type(amd_smi_path).__name__}")
-    program = os.fspath(amd_smi_path)
-    outputs = dict.fromkeys(_QUERIES, b"")
-    # Callers' tests patch shutil.which and subprocess.run through this module, and their results
-    # have only stdout and returncode.
-    for query, options in _QUERIES.items() if shutil.which(program) else ():
-        try:
-            done = subprocess.run(
-                [program, query, "-g", str(number), *options, "--json"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                timeout=_child.deadline(),
-            )
-        except (OSError, subprocess.SubprocessError):
-            break
-        if done.returncode == 0:
-            outputs[query] = done.stdout
-    return _amd_smi.decode(outputs["static"], outputs["metric"], number)
+    return number, os.fspath(amd_smi_path)
 
 
-def get_machine_specs(
-    devicenum: int, amd_smi_path: str | os.PathLike[str] = "amd-smi"
-) -> MachineSpecs:
-    """This host and GPU `devicenum`, as amd-smi or nvidia-smi counts: masks do not apply."""
-    gpu = get_amdsmi_specs(devicenum, amd_smi_path)
+def _ask(program: str, query: str, number: int, *options: str) -> bytes | None:
+    """What amd-smi prints, or None if it fails."""
+    # Callers' tests patch subprocess.run through this module, with only stdout and returncode.
+    done = subprocess.run(
+        [program, query, "-g", str(number), *options, "--json"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        timeout=child.deadline(),
+    )
+    return done.stdout if done.returncode == 0 else None
+
+
+def get_amdsmi_specs(devicenum: int = 0, amd_smi_path: StrPath = "amd-smi") -> dict[str, Any]:
+    """What amd-smi says of one GPU. Each call to it is given HWCFG_GPU_TIMEOUT seconds.
+
+    Args:
+        devicenum: The GPU, as amd-smi counts.
+        amd_smi_path: The program's name or path.
+
+    Returns:
+        The keys gpuid, market_name, vbios_version, vram (bytes), performance_level, system_clk and
+        memory_clk. A fact is None where amd-smi does not give it, is absent, fails or hangs.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: `devicenum` is negative.
+
+    Example:
+        >>> from hwcfg import specs
+        >>> print(specs.get_amdsmi_specs(0, "/no/such/amd-smi")["vram"])
+        None
+    """
+    number, program = _checked(devicenum, amd_smi_path)
+    static = metric = None
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        static = _ask(program, "static", number, "--asic", "--vbios")
+        metric = _ask(program, "metric", number, "--mem-usage", "--clock", "--perf-level")
+        if metric is None:  # in a virtual machine amd-smi has no --perf-level
+            metric = _ask(program, "metric", number, "--mem-usage", "--clock")
+    return _amd_smi.decode(static or b"", metric or b"", number)
+
+
+def get_machine_specs(devicenum: int, amd_smi_path: StrPath = "amd-smi") -> MachineSpecs:
+    """The specs of this host and one of its GPUs, from amd-smi, or else from sysfs or NVML.
+
+    Args:
+        devicenum: The GPU, as amd-smi or nvidia-smi counts. Masks do not apply.
+        amd_smi_path: The program's name or path.
+
+    Returns:
+        The specs. The fields of a GPU that is not there are "no amd-smi", "0.00 GiB" or "".
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: `devicenum` is negative.
+
+    Example:
+        >>> from hwcfg import specs
+        >>> specs.get_machine_specs(0).vram
+        '... GiB'
+    """
+    number, program = _checked(devicenum, amd_smi_path)
+    gpu = get_amdsmi_specs(number, program) if shutil.which(program) else {}
     if all(value is None for value in gpu.values()):
-        gpu = _native.describe(int(devicenum))
+        gpu = _native.describe(number)
     return MachineSpecs(
         hostname=os.environ.get("NODE_NAME") or socket.gethostname(),
         cpu=_facts.cpu().name or "",
-        kernel=_host.host().os_release or "",
+        kernel=host.host().os_release or "",
         ram=_gib(_facts.memory().total_bytes),
         distro=_distro(),
         rocmversion=_rocm_version(),

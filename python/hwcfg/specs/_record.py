@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from hwcfg._base.user_files import StrPath, read_bytes
+from hwcfg._base.user_files import StrPath, name_of, read_bytes
 
 _LIMIT_MIB = 1
 _STANDARD_TAGS = "tag:yaml.org,2002:"
@@ -27,7 +27,31 @@ _LOADERS = [
 @functools.total_ordering
 @dataclass
 class MachineSpecs(yaml.YAMLObject):
-    """A host and one of its GPUs, as text to keep beside benchmark results."""
+    """A host and one of its GPUs, as text to keep beside benchmark results.
+
+    Specs are equal by value, hashable, and sort by their text. `str()` gives YAML under the tag
+    !rrperfMachineSpecs, which PyYAML's own loaders and dumpers handle too.
+
+    Attributes:
+        hostname: NODE_NAME if that is set, else the host's name.
+        cpu: The CPU's brand string.
+        kernel: The kernel's release.
+        ram: The host's memory, such as "23.54 GiB".
+        distro: The PRETTY_NAME of os-release.
+        rocmversion: The version under /opt/rocm, or "rocm info not available".
+        vbios: The part number of the GPU's firmware.
+        gpuid: Its PCI device id, such as "0x75a0".
+        deviceinfo: Its product name.
+        vram: Its memory, such as "287.98 GiB".
+        perflevel: Its performance level, such as "auto".
+        mclk: Its current memory clock, such as "1877Mhz".
+        sclk: Its current core clock.
+
+    Example:
+        >>> from hwcfg.specs import MachineSpecs
+        >>> str(MachineSpecs(cpu="EPYC")).splitlines()[:2]
+        ['!rrperfMachineSpecs', 'cpu: EPYC']
+    """
 
     yaml_tag = "!rrperfMachineSpecs"
     yaml_loader = _LOADERS
@@ -46,25 +70,42 @@ class MachineSpecs(yaml.YAMLObject):
     mclk: str = ""
     sclk: str = ""
 
-    def _values(self) -> dict[str, str]:
+    def to_dict(self) -> dict[str, str]:
+        """Every field by name."""
         return {name: getattr(self, name) for name in _NAMES}
 
     def __str__(self) -> str:
         return yaml.dump(self)
 
     def __hash__(self) -> int:
-        return hash(tuple(self._values().values()))
+        return hash(tuple(self.to_dict().values()))
 
     def __lt__(self, other: "MachineSpecs") -> bool:
         return str(self) < str(other) if isinstance(other, MachineSpecs) else NotImplemented
 
     @classmethod
     def to_yaml(cls, dumper: Any, data: "MachineSpecs") -> Any:
-        return dumper.represent_mapping(cls.yaml_tag, data._values(), flow_style=False)
+        """Makes the YAML node of some specs. PyYAML calls this.
+
+        Args:
+            dumper: PyYAML's dumper.
+            data: The specs.
+        """
+        return dumper.represent_mapping(cls.yaml_tag, data.to_dict(), flow_style=False)
 
     @classmethod
     def from_yaml(cls, loader: Any, node: yaml.Node) -> "MachineSpecs":
-        """Takes each value as typed, so that 0x75a0 and 6.10 do not turn into numbers."""
+        """Makes specs from a YAML node. PyYAML calls this.
+
+        Each value is taken as typed, so that 0x75a0 and 6.10 do not turn into numbers.
+
+        Args:
+            loader: PyYAML's loader.
+            node: The mapping that carries the tag. Absent keys become "", and null becomes None.
+
+        Raises:
+            yaml.YAMLError: The node is not a mapping of texts.
+        """
         if not isinstance(node, yaml.MappingNode):
             raise _broken("expected 'key: value' lines after the tag", node)
         values: dict[str, Any] = {}
@@ -82,6 +123,7 @@ class MachineSpecs(yaml.YAMLObject):
         return cls(**values)
 
     def pretty_string(self) -> str:
+        """The specs laid out for a person, with a final newline."""
         return (
             "Host info:\n"
             f"    hostname:       {self.hostname}\n"
@@ -107,12 +149,30 @@ for _dumper in ("Dumper", "SafeDumper", "CDumper", "CSafeDumper"):
         getattr(yaml, _dumper).add_multi_representer(MachineSpecs, MachineSpecs.to_yaml)
 
 
-def _broken(problem: str, node: yaml.Node) -> yaml.YAMLError:
-    return yaml.constructor.ConstructorError(problem=problem, problem_mark=node.start_mark)
+def _broken(problem: str, at: Any) -> yaml.YAMLError:
+    """`at` is a node or a parser's event."""
+    return yaml.constructor.ConstructorError(problem=problem, problem_mark=at.start_mark)
 
 
 def load_machine_specs(path: StrPath) -> MachineSpecs:
-    """The specs in a file; empty ones if it is absent or lacks the tag. No code in it is run."""
+    """Reads specs from a YAML file, without running any code in it.
+
+    Args:
+        path: The file, of up to 1 MiB. "-" is standard input.
+
+    Returns:
+        The specs; empty ones if the file is absent or lacks the tag.
+
+    Raises:
+        TypeError: `path` is not a path.
+        ValueError: The file has the tag but is broken, or holds the specs below a key or in a
+            list. The message gives the line.
+
+    Example:
+        >>> from hwcfg import specs
+        >>> specs.load_machine_specs("absent.yaml") == specs.MachineSpecs()
+        True
+    """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or os.PathLike, not {type(path).__name__}")
     try:
@@ -132,22 +192,31 @@ def load_machine_specs(path: StrPath) -> MachineSpecs:
             f"not YAML text ({error.reason})",
             contents.count(b"\n", 0, error.position) + 1,
         )
-    raise ValueError(f"{os.fspath(path)}, line {line}: {problem}")
+    raise ValueError(f"{name_of(path)}, line {line}: {problem}")
+
+
+def _documents(loader: yaml.SafeLoader) -> list[yaml.Node]:
+    documents = []
+    try:
+        while loader.check_node():
+            documents.append(loader.get_node())
+    except (RecursionError, ValueError, OverflowError) as error:
+        # PyYAML passes on what chr() says of an escape such as "\U99999999", or int() of a number.
+        deep = isinstance(error, RecursionError)
+        problem = "nested too deeply" if deep else "an escape or a number is out of range"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=loader.get_mark()) from None
+    return [document for document in documents if document is not None]
 
 
 def _parse(contents: bytes) -> MachineSpecs:
     """Builds nodes only. No constructor but ours ever sees them."""
     loader = yaml.SafeLoader(contents)
-    tagged = []
-    try:
-        while loader.check_node():
-            document = loader.get_node()
-            if document is not None and document.tag == MachineSpecs.yaml_tag:
-                tagged.append(document)
-    except RecursionError:
-        raise yaml.MarkedYAMLError(
-            problem="nested too deeply", problem_mark=loader.get_mark()
-        ) from None
+    tagged = [document for document in _documents(loader) if document.tag == MachineSpecs.yaml_tag]
     if len(tagged) > 1:
         raise _broken("a second set of specs starts here; a file holds one", tagged[1])
-    return MachineSpecs.from_yaml(loader, tagged[0]) if tagged else MachineSpecs()
+    if tagged:
+        return MachineSpecs.from_yaml(loader, tagged[0])
+    for event in yaml.parse(contents, yaml.SafeLoader):
+        if getattr(event, "tag", None) == MachineSpecs.yaml_tag:
+            raise _broken("the specs are nested here; read such a file with yaml.safe_load", event)
+    return MachineSpecs()
