@@ -71,15 +71,6 @@ def _path(name: str, value: StrPath) -> str:
     return os.path.join(os.curdir, path) if path == STANDARD_INPUT else path
 
 
-def _gpu_fact(gpu: dict[str, object], name: str) -> object:
-    value = gpu.get(name)
-    numbers = value if isinstance(value, list) else [value] if type(value) is int else []
-    in_range = all(type(number) is int and 0 <= number < 2**63 for number in numbers)
-    if value is not None and not (type(value) is GPU_FACTS[name] and in_range):
-        raise ValueError(f'a GPU\'s "{name}" is malformed')
-    return tuple(value) if isinstance(value, list) else value
-
-
 def _load_capture(path: str) -> StoredFiles:
     capture = read_json_object(path, limit_mib=_LIMIT_MIB)
     if capture.get("format") != CAPTURE_FORMAT:
@@ -95,7 +86,7 @@ def _load_capture(path: str) -> StoredFiles:
     gpus = capture.get("nvidia_gpus", [])
     if not isinstance(gpus, list) or not all(isinstance(gpu, dict) for gpu in gpus):
         raise ValueError('its "nvidia_gpus" must be a list of objects')
-    stored.nvidia_gpus = [{name: _gpu_fact(gpu, name) for name in GPU_FACTS} for gpu in gpus]
+    stored.nvidia_gpus = gpus
     if (nvlinks := capture.get("nvlinks")) is not None:
         shapes = ([str, str, int], [str, str, type(None)])
         if not isinstance(nvlinks, list) or not all(

@@ -8,7 +8,8 @@ from hwcfg._facts.launcher import Rank, this_rank
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hwcfg._facts.launcher import Launcher
+    from hwcfg._gpu.records import Gpu
+    from hwcfg._gpu.survey import Survey
 
 
 class Launch(Record):
@@ -35,7 +36,7 @@ class Launch(Record):
 
     __module__ = "hwcfg"
 
-    launcher: "Launcher | None"
+    launcher: str | None
     rank: int | None
     local_rank: int | None
     world_size: int | None
@@ -48,32 +49,31 @@ def _turn(rank: Rank) -> int:
     return (rank.rank if rank.local_rank is None else rank.local_rank) or 0
 
 
-def gpu_for(rank: Rank, usable: tuple[_gpu.Gpu, ...]) -> _gpu.Gpu:
+def gpu_for(rank: Rank, usable: "tuple[Gpu, ...]") -> "Gpu":
     """A node's ranks take the usable GPUs in turn, and surplus ranks share them."""
     return usable[_turn(rank) % len(usable)]
 
 
-def assigned_gpu(usable: tuple[_gpu.Gpu, ...]) -> _gpu.Gpu | None:
+def assigned_gpu(usable: "tuple[Gpu, ...]") -> "Gpu | None":
     """Ray Train names each worker's GPU, as a worker may have several or part of one."""
     name = os.environ.get("ACCELERATE_TORCH_DEVICE", "").strip()
     return next((gpu for gpu in usable if name == f"cuda:{gpu.index}"), None)
 
 
-def _cuda_device(rank: Rank, usable: tuple[_gpu.Gpu, ...], visible: int) -> str:
-    if assigned := assigned_gpu(usable):
-        return f"cuda:{assigned.index}"
-    device = f"cuda:{gpu_for(rank, usable).index}"
-    if rank.local_rank is not None and len(usable) <= rank.local_rank < visible:
+def _device(rank: Rank, survey: "Survey | None") -> str:
+    if not (survey and survey.vendor and (usable := survey.usable)):
+        return "cpu"
+    if not survey.vendor.supports_ranks:
+        return survey.device_type if rank.world_size == 1 else "cpu"
+    assigned = assigned_gpu(usable)
+    device = f"{survey.device_type}:{(assigned or gpu_for(rank, usable)).index}"
+    if survey.obstacles and not assigned and (rank.local_rank or 0) >= len(usable):
         with no_fork:
             import warnings
 
-        warnings.warn(
-            f"local rank {rank.local_rank} shares {device} with another rank, because the "
-            f"installed torch can drive only {len(usable)} of the {visible} visible GPUs. Start "
-            "fewer ranks on this node, or see hwcfg.gpu_problems().",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+        reasons = " ".join(map(str, survey.obstacles.values()))
+        message = f"local rank {rank.local_rank} shares {device} with another rank. {reasons}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return device
 
 
@@ -95,20 +95,13 @@ def launch() -> Launch:
         >>> hwcfg.launch().device
         'cuda:0'
     """
-    survey = _gpu.Survey()
-    kind = _gpu.usable(survey)[0]
-    usable = _gpu.drivable(survey) if kind == "cuda" else ()
-    rank = this_rank(len(survey.gpus))
-    if usable:
-        device = _cuda_device(rank, usable, len(survey.gpus))
-    else:
-        # torch.distributed has no backend for mps.
-        device = kind if rank.world_size == 1 else "cpu"
+    survey = _gpu.detect()
+    rank = this_rank(len(survey.gpus) if survey else 0)
     return Launch(
         launcher=rank.launcher,
         rank=rank.rank,
         local_rank=rank.local_rank,
         world_size=rank.world_size,
         local_world_size=rank.local_world_size,
-        device=device,
+        device=_device(rank, survey),
     )
