@@ -31,7 +31,23 @@ __all__ = [
 
 
 def main(argv: _Sequence[str] | None = None) -> int:
-    """Runs `python -m hwcfg.report` and returns its exit status."""
+    """Runs `python -m hwcfg.report`.
+
+    Args:
+        argv: The options, such as ["--json", "--fast"]. The default is the command line's.
+
+    Returns:
+        The exit status: 0, or 2 for wrong use.
+
+    Example:
+        >>> from hwcfg import report
+        >>> report.main(["--json", "--skip-bench"])
+        {
+          "schema_version": 1,
+          ...
+        }
+        0
+    """
     from hwcfg import _cli
 
     return _cli.main(["report", *(_sys.argv[1:] if argv is None else argv)])

@@ -1,12 +1,16 @@
 """The probes against likwid-bench and a bare C loop, and the report against its time budget."""
 
+import collections
 import contextlib
+import json
 import os
 import re
 import shlex
 import shutil
 import signal
+import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -18,6 +22,7 @@ import hwcfg
 from bench.harness import Row, alternate, at_least, at_most
 from hwcfg import _core, report
 from hwcfg._facts import host
+from hwcfg._measure import probes
 from hwcfg._measure.cpus import Cpus
 
 _LIKWID_KERNELS = {"avx512": "load_avx512", "avx2": "load_avx", "sse2": "load_sse"}
@@ -26,6 +31,7 @@ _ROUNDS = 7
 # and each side's figure is the best of its rounds.
 _CACHE_BYTES_READ, _RAM_PASSES = 5_000_000_000, 3
 _ROUND_TRIPS = 200_000
+_REPORTS = 20
 
 
 def _output(*command: object) -> str:
@@ -42,6 +48,12 @@ def _likwid(size: int, threads: int) -> float:
     return float(re.findall(r"^MByte/s:\s*(\S+)", text, re.MULTILINE)[0]) / 1000
 
 
+def _sustained(size: int, threads: int) -> float:
+    """Over 10 ms at least: the far shorter samples of probe_bandwidth would not be a fair match."""
+    cpus = Cpus(host.placement()).spread(threads)
+    return float(probes.bandwidth(size, cpus, 5, 10_000_000).measure()["value"])
+
+
 def _bandwidth_rows() -> Iterator[Row]:
     if not shutil.which("likwid-bench"):
         yield Row("Read bandwidth", "", "", "likwid-bench is not installed", "", False)
@@ -54,7 +66,7 @@ def _bandwidth_rows() -> Iterator[Row]:
         (f"All {usable} cores reading 1 GB", 10**9, usable, 1.25),
     ):
         ours, peer = alternate(
-            partial(report.probe_bandwidth, size / 1e6, threads=threads),
+            partial(_sustained, size, threads),
             partial(_likwid, size, threads),
             # A neighbour on the same core halves a cache's rate for seconds at a time.
             rounds=_ROUNDS * (3 if size < 10**6 else 1),
@@ -83,6 +95,27 @@ def _spin_row() -> Row:
     )
 
 
+def _steadiness_row() -> Row:
+    """Each report comes from a process of its own, as a user's would."""
+    command = sys.executable, "-m", "hwcfg.report", "--json"
+    reports = [json.loads(_output(*command))["probes"] for _ in range(_REPORTS)]
+    astray, flagged, total = collections.Counter[str](), 0, 0
+    for key in (key for key, first in reports[0].items() if not first["error"]):
+        usual = statistics.median(each[key]["value"] for each in reports)
+        for result in (each[key] for each in reports):
+            doubted = not {"noisy", "busy", "throttled"}.isdisjoint(result["flags"])
+            astray[key] += not doubted and abs(result["value"] / usual - 1) > 0.1
+            flagged, total = flagged + doubted, total + 1
+    return Row(
+        f"Figures over 10% from the median of {_REPORTS} reports, and not flagged",
+        ", ".join(f"{count} of {key}" for key, count in (+astray).items()) or "0",
+        "",
+        f"{flagged} of {total} flagged",
+        "0",
+        not astray.total(),
+    )
+
+
 def _seconds(*, fast: bool) -> float:
     start = time.perf_counter()
     report.collect(fast=fast)
@@ -107,6 +140,7 @@ def _interrupt_seconds(delay: float) -> float:
 def rows() -> Iterator[Row]:
     yield from _bandwidth_rows()
     yield _spin_row()
+    yield _steadiness_row()
     slowest = max(map(_interrupt_seconds, (0.01, 0.05, 0.1, 0.3, 0.6, 1.0)))
     measure = "Ctrl-C during a 1 GB probe, slowest of 6"
     yield Row(measure, f"{slowest:.3f} s", "", "", "at most 0.2 s", slowest <= 0.2)

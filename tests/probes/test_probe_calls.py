@@ -1,6 +1,7 @@
 import math
 import os
 import threading
+import time
 
 import numpy
 import pytest
@@ -40,15 +41,24 @@ def test_a_kernel_that_this_cpu_lacks_is_refused():
     ("size_mb", "threads"), [(1e-9, 1), (0.016, 1), (numpy.float32(2), numpy.int64(2)), (1, 3)]
 )
 def test_bandwidth_is_a_rate(size_mb, threads):
+    """The buffer is read within the call, and no core loads 2,000 bytes a nanosecond."""
+    start = time.perf_counter()
     rate = probe_bandwidth(size_mb, 1, threads=threads)
     assert type(rate) is float
-    assert 0 < rate < math.inf
+    assert size_mb / 1e3 / (time.perf_counter() - start) < rate < 2000 * threads
 
 
 @pytest.mark.parametrize("mode", ["block", pytest.param("spin", marks=two_cpus)])
-@pytest.mark.parametrize("rounds", [1, 100])
+@pytest.mark.parametrize("rounds", [10, 300])
 def test_round_trip_is_a_time(mode, rounds):
-    assert 0 <= probe_thread_sync(rounds, mode=mode) < math.inf
+    """The trips fit into the call, and no two cores exchange a cache line twice in 2 ns."""
+    start = time.perf_counter()
+    microseconds = probe_thread_sync(rounds, mode=mode)
+    assert 0.002 <= microseconds <= (time.perf_counter() - start) * 1e6 / rounds
+
+
+def test_one_round_trip_is_enough():
+    assert probe_thread_sync(1) > 0
 
 
 @pytest.fixture
@@ -93,28 +103,21 @@ class TestRefusals:
 @pytest.mark.linux
 def test_only_the_probes_own_threads_are_pinned():
     before = os.sched_getaffinity(0)
-    assert "unpinned" not in probes.bandwidth(4096, [max(before)], 1, 0)["flags"]
-    assert "unpinned" in probes.bandwidth(4096, [16000], 1, 0)["flags"]
+    assert "unpinned" not in probes.bandwidth(4096, [max(before)], 1, 0).measure()["flags"]
+    assert "unpinned" in probes.bandwidth(4096, [16000], 1, 0).measure()["flags"]
     assert os.sched_getaffinity(0) == before
 
 
 @pytest.mark.linux
 def test_threads_that_share_a_cpu_are_flagged_busy():
     crowded = [min(os.sched_getaffinity(0))] * 4
-    assert "busy" in probes.bandwidth(4096, crowded, 2, 20_000_000)["flags"]
+    assert "busy" in probes.bandwidth(4096, crowded, 2, 20_000_000).measure()["flags"]
 
 
 def test_throttling_during_a_probe_is_flagged(monkeypatch):
     for readings, flagged in (([5, 9], True), ([9, 9], False), ([None, None], False)):
         monkeypatch.setattr(host, "throttled_ns", iter(readings).__next__)
-        assert ("throttled" in probes.bandwidth(4096, [-1], 1, 0)["flags"]) is flagged
-
-
-def test_spread_is_the_interquartile_range_over_the_median():
-    assert probes.spread_of([1, 9, 10, 11, 500]) == pytest.approx(0.2)
-    assert probes.spread_of([3]) is None
-    assert probes.measurement(1, "ns", "", spread=0.21)["flags"] == ["noisy"]
-    assert probes.measurement(1, "ns", "", spread=0.19)["flags"] == []
+        assert ("throttled" in probes.bandwidth(4096, [-1], 1, 0).measure()["flags"]) is flagged
 
 
 def test_a_probe_past_its_deadline_ends():
@@ -129,7 +132,7 @@ def test_probes_run_from_several_threads():
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(rates) == 3
+    assert len(rates) == 3 and min(rates) > 0
 
 
 @pytest.mark.linux
@@ -139,7 +142,7 @@ def test_probes_run_from_several_threads():
         "probe_bandwidth(64, 10**12, threads=2)",
         "probe_thread_sync(10**12)",
         pytest.param("probe_thread_sync(10**12, mode='spin')", marks=two_cpus),
-        "probes.latency(2**20, 64, -1, 10**12, 10**6)",
+        "probes.latency(2**20, 64, -1, 10**12, 10**6).measure()",
     ],
 )
 def test_ctrl_c_ends_a_probe_and_its_threads(endless):
@@ -190,6 +193,6 @@ def test_buffers_are_given_back():
 
     before = resident_bytes()
     for _ in range(3):
-        probes.bandwidth(32 << 20, [-1, -1], 1, 0)
-        probes.latency(32 << 20, 64, -1, 1, 0)
+        probes.bandwidth(32 << 20, [-1, -1], 1, 0).measure()
+        probes.latency(32 << 20, 64, -1, 1, 0).measure()
     assert resident_bytes() - before < 24 << 20

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from hwcfg._cli.render import report
-from hwcfg._measure.probes import measurement
+from hwcfg._measure.series import measurement
 from support import DATA
 from support.process import environment, run_python
 
@@ -48,6 +48,14 @@ def test_the_stored_sample_still_shows(stored, page, columns):
     assert f"{stored['bandwidth_ladder']['l3_class']['gbps']:.1f}" in line_with(text, "  L3  ")
     assert all(len(line) <= columns and line == line.rstrip() for line in text.splitlines())
     assert "\x1b" not in text
+
+
+@pytest.mark.parametrize("columns", [20, 30, 52, 53])
+def test_a_narrow_terminal_loses_no_figure(stored, page, columns):
+    narrow = page(stored, columns)
+    assert max(map(len, narrow.splitlines())) <= columns
+    figures = re.compile(r"\b\d+(?:\.\d+)?\b")
+    assert figures.findall(narrow) == figures.findall(page(stored, 88))
 
 
 def test_bars_are_in_proportion(stored, page):

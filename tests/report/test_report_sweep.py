@@ -5,10 +5,11 @@ import pytest
 
 import hwcfg
 from hwcfg import report
-from hwcfg._measure import sweep as _sweep
+from hwcfg._cli import render
+from hwcfg._measure import sweep
 from hwcfg._measure.buffers import Buffer
 from hwcfg._measure.cache_steps import check_caches, find_steps
-from hwcfg._measure.probes import measurement
+from hwcfg._measure.series import measurement
 from support import DATA
 
 KIB, MIB = 2**10, 2**20
@@ -23,7 +24,7 @@ def stored():
 def curve(capacities, largest=256 * MIB):
     """A model of caches that replace at random: each serves its share of the buffer."""
     points = []
-    for buffer in _sweep.buffer_sizes(Buffer(largest)):
+    for buffer in sweep.buffer_sizes(Buffer(largest)):
         ns = served = 0
         for capacity, cost in zip([*capacities, largest], (1, 4, 16, 100), strict=True):
             share = min(capacity / buffer.size, 1)
@@ -78,9 +79,9 @@ def test_no_accusation_from_a_busy_or_short_sweep():
 
 
 def test_thread_counts():
-    assert _sweep.thread_counts(1) == [1]
-    assert _sweep.thread_counts(12) == [1, 2, 3, 4, 6, 8, 11, 12]
-    assert len(_sweep.thread_counts(4096)) < 25
+    assert sweep.thread_counts(1) == [1]
+    assert sweep.thread_counts(12) == [1, 2, 3, 4, 6, 8, 11, 12]
+    assert len(sweep.thread_counts(4096)) < 25
 
 
 @pytest.mark.heavy
@@ -88,14 +89,14 @@ def test_a_sweep_of_this_machine(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     picture = tmp_path / "sweep.PNG"
     assert report.main(["--json", "--fast", "--plot", str(picture)]) == 0
-    sweep = json.loads(capsys.readouterr().out)["sweep"]
-    sizes = [point["buffer_bytes"] for point in sweep["sizes"]]
+    found = json.loads(capsys.readouterr().out)["sweep"]
+    sizes = [point["buffer_bytes"] for point in found["sizes"]]
     assert sizes == sorted(set(sizes))
     assert all(
-        point["bandwidth"]["value"] and point["latency"]["value"] for point in sweep["sizes"]
+        point["bandwidth"]["value"] and point["latency"]["value"] for point in found["sizes"]
     )
-    assert sweep["threads"][-1]["bandwidth"]["setup"]["threads"] == hwcfg.cpu().usable
-    assert bool(sweep["pairs"]) is (hwcfg.cpu().usable > 1)
+    assert found["threads"][-1]["bandwidth"]["setup"]["threads"] == hwcfg.cpu().usable
+    assert bool(found["pairs"]) is (hwcfg.cpu().usable > 1)
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
@@ -138,7 +139,7 @@ class TestRefusedBeforeMeasuring:
 
     def test_no_matplotlib(self, monkeypatch, capsys):
         monkeypatch.delitem(sys.modules, "hwcfg._cli.render.plot", raising=False)
-        monkeypatch.delattr(report, "_plot", raising=False)
+        monkeypatch.delattr(render, "plot", raising=False)
         monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
         assert report.main(["--plot", "a.png"]) == 2
         assert "hwcfg[plot]" in capsys.readouterr().err

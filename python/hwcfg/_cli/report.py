@@ -58,11 +58,11 @@ def _progress() -> Iterator[Progress]:
 
 def _plotter(path: Path) -> Callable[[dict[str, Any]], None]:
     try:
-        from hwcfg._cli.render import plot as _plot
+        from hwcfg._cli.render import plot
     except ImportError as error:
         raise ValueError(f"--plot needs matplotlib ({error}): pip install 'hwcfg[plot]'") from None
-    _plot.check_destination(path)
-    return lambda data: _plot.draw(data, path)
+    plot.check_destination(path)
+    return lambda data: plot.draw(data, path)
 
 
 def _print(data: dict[str, Any], *, as_json: bool) -> None:

@@ -3,7 +3,7 @@
 import statistics
 
 from hwcfg._base import child
-from hwcfg._measure.probes import Measurement, measurement, spread_of
+from hwcfg._measure.series import Measurement, measurement, spread_of
 
 # In the order of _tensor.measure.
 DIRECTIONS = {"host_to_device": "upload", "device_to_host": "download", "on_device": "on-GPU copy"}
@@ -18,7 +18,7 @@ def measure(gpu: int, *, fast: bool) -> dict[str, Measurement]:
     mib, rounds = (128, 3) if fast else (256, 7)
     method = f"verified copies with pinned host memory, median of {rounds}"
     try:
-        samples = child.call(f"{__name__}:_sample", gpu, mib, rounds)
+        samples = child.call("hwcfg.device._cuda_runtime:measure_copies", gpu, mib, rounds)
     except child.ChildError as error:
         failed = f"the measuring process {error}"
         return {key_of(gpu, d): measurement(None, "GB/s", method, error=failed) for d in DIRECTIONS}
@@ -32,10 +32,3 @@ def measure(gpu: int, *, fast: bool) -> dict[str, Measurement]:
         )
         for direction, rates in zip(DIRECTIONS, zip(*samples, strict=True), strict=True)
     }
-
-
-def _sample(gpu: int, mib: int, rounds: int) -> list[tuple[float, float, float]]:
-    from hwcfg.device import _cuda_runtime
-
-    _cuda_runtime.load()
-    return _cuda_runtime._tensor.measure(gpu, mib, rounds)  # type: ignore[attr-defined]

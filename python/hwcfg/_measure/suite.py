@@ -1,57 +1,100 @@
 """The report's measurements, within their time budget."""
 
-from collections.abc import Callable
-from functools import partial
+import time
 from typing import Any
 
 from hwcfg import _facts
 from hwcfg._facts import host
-from hwcfg._measure import gpu_copies
-from hwcfg._measure import probes as _probes
+from hwcfg._gpu.survey import vendor_named
+from hwcfg._measure import gpu_copies, probes
 from hwcfg._measure.buffers import Buffer, Buffers
 from hwcfg._measure.cpus import Cpus
-from hwcfg._measure.probes import Measurement, Progress, measurement
+from hwcfg._measure.probes import Progress
+from hwcfg._measure.series import Measurement, Series
 
 RUNGS = {"l1": "L1", "l2": "L2", "l3": "L3", "dram": "RAM"}
-
-
-def _attempt(
-    unit: str, method: str, probe: Callable[[], Measurement], flags: tuple[str, ...] = ()
-) -> Measurement:
-    try:
-        result = probe()
-    except (MemoryError, OSError) as error:
-        return measurement(None, unit, method, error=str(error))
-    return result | {"flags": sorted({*result["flags"], *flags})}
+_SECONDS, _FAST_SECONDS = 1.0, 0.3
+_SAMPLES = 3  # in a burst, unless they are very short
 
 
 class Bench:
-    """This machine's probes, sized for it. One that the system refuses gives an `error`."""
+    """This machine's probes, sized for it."""
 
     def __init__(self, *, fast: bool) -> None:
         cpu = _facts.cpu()
         self.usable = cpu.usable or 1
         self.cpus = Cpus(host.placement())
         self.buffers = Buffers(cpu.caches, _facts.memory(), fast=fast)
-        self._samples, self._sample_ns = (3, 2_500_000) if fast else (5, 8_000_000)
+        self._burst_ns = 2_500_000 if fast else 5_000_000
 
-    def bandwidth(self, buffer: Buffer, threads: int = 1) -> Measurement:
-        # A sample reads the whole buffer, so a very large cache would break the budget.
-        samples = max(min(self._samples, self._samples * 2**29 * threads // buffer.size), 2)
+    def bandwidth(self, buffer: Buffer, threads: int = 1) -> Series:
+        samples, sample_ns = probes.split_reading(buffer.size, threads, self._burst_ns)
+        # A sample reads the whole buffer, so a very large one would break the budget.
+        least = _SAMPLES if buffer.size <= 2**29 * threads else 2
         cpus = self.cpus.spread(threads)
-        probe = partial(_probes.bandwidth, buffer.size, cpus, samples, self._sample_ns)
-        return _attempt("GB/s", "streaming read", probe, buffer.flags)
+        series = probes.bandwidth(buffer.size, cpus, max(samples, least), sample_ns)
+        series.flags = buffer.flags
+        return series
 
-    def latency(self, buffer: Buffer) -> Measurement:
-        cpu, line, sample_ns = self.cpus.spread(1)[0], self.buffers.line, self._sample_ns // 2
-        probe = partial(_probes.latency, buffer.size, line, cpu, self._samples, sample_ns)
-        return _attempt("ns", "random pointer chase", probe, buffer.flags)
+    def latency(self, buffer: Buffer) -> Series:
+        cpu, sample_ns = self.cpus.spread(1)[0], self._burst_ns // 5
+        series = probes.latency(buffer.size, self.buffers.line, cpu, _SAMPLES, sample_ns)
+        series.flags = buffer.flags
+        return series
 
-    def round_trip(self, pair: list[int], *, spin: bool) -> Measurement:
+    def round_trip(self, pair: list[int], *, spin: bool) -> Series:
+        series = probes.round_trip(pair, _SAMPLES, self._burst_ns // _SAMPLES, spin=spin)
         if spin and self.usable < 2:
-            return measurement(None, "us", "ping-pong", error="needs two usable CPUs")
-        probe = partial(_probes.round_trip, pair, self._samples, self._sample_ns, spin=spin)
-        return _attempt("us", "ping-pong", probe)
+            series.error = "needs two usable CPUs"
+        return series
+
+
+def _all_series(bench: Bench) -> dict[str, tuple[str, Series]]:
+    """Each figure's key in the report, its name for a person, and its series."""
+    buffers, pair = bench.buffers, bench.cpus.neighbours()
+    found = {}
+    for rung, name in RUNGS.items():
+        buffer = buffers.ram() if rung == "dram" else buffers.cache(rung)
+        chain = buffer if rung == "dram" else buffers.chase(rung)
+        found[f"bandwidth_{rung}"] = f"{name} bandwidth", bench.bandwidth(buffer)
+        found[f"latency_{rung}"] = f"{name} latency", bench.latency(chain)
+    all_cores = bench.bandwidth(buffers.ram(bench.usable), bench.usable)
+    return found | {
+        "bandwidth_dram_all_cores": ("RAM bandwidth on all cores", all_cores),
+        "sync_spin": ("spinning threads", bench.round_trip(pair, spin=True)),
+        "sync_block": ("sleeping threads", bench.round_trip(pair, spin=False)),
+    }
+
+
+def _measure_cpus(*, fast: bool, progress: Progress) -> dict[str, Measurement]:
+    """Goes round all the probes until the time is up.
+
+    Samples taken back to back share whatever else the host is doing, and so agree by accident.
+    A RAM probe must fill a large buffer for each burst, so the others all run between two of those.
+    """
+    bench, budget = Bench(fast=fast), _FAST_SECONDS if fast else _SECONDS
+    figures = _all_series(bench)
+    in_ram = [key for key in figures if "dram" in key]
+    quick = [key for key in figures if key not in in_ram]
+    start = time.monotonic()
+
+    def sample(keys: list[str]) -> float:
+        for label, series in map(figures.__getitem__, keys):
+            progress(label, min((time.monotonic() - start) / budget, 1))
+            series.try_burst()
+        return time.monotonic() - start
+
+    elapsed = sample(quick)
+    while True:
+        before, elapsed = elapsed, sample([key for slow in in_ram for key in (slow, *quick)])
+        if elapsed + (elapsed - before) / 2 >= budget:
+            break
+
+    # Sleeping threads cannot tell that others wanted their CPUs; a probe beside them can.
+    witness = figures["sync_spin" if bench.usable > 1 else "bandwidth_dram_all_cores"][1]
+    if "busy" in witness.result()["flags"]:
+        figures["sync_block"][1].flags = ["busy"]
+    return {key: series.result() for key, (_, series) in figures.items()}
 
 
 def _rung(result: Measurement) -> dict[str, Any]:
@@ -62,37 +105,16 @@ def _rung(result: Measurement) -> dict[str, Any]:
 
 def run(facts: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, Any]:
     """The sections `bandwidth_ladder`, `thread_sync_us_per_round` and `probes`."""
-    bench = Bench(fast=fast)
-    buffers, pair = bench.buffers, bench.cpus.neighbours()
-    steps: dict[str, tuple[str, Callable[[], Measurement]]] = {}
-    for rung, name in RUNGS.items():
-        buffer = buffers.ram() if rung == "dram" else buffers.cache(rung)
-        chain = buffer if rung == "dram" else buffers.chase(rung)
-        steps[f"bandwidth_{rung}"] = f"{name} bandwidth", partial(bench.bandwidth, buffer)
-        steps[f"latency_{rung}"] = f"{name} latency", partial(bench.latency, chain)
-    all_cores = partial(bench.bandwidth, buffers.ram(bench.usable), bench.usable)
-    steps["bandwidth_dram_all_cores"] = "RAM bandwidth on all cores", all_cores
-    steps["sync_spin"] = "spinning threads", partial(bench.round_trip, pair, spin=True)
-    steps["sync_block"] = "sleeping threads", partial(bench.round_trip, pair, spin=False)
-
-    probes: dict[str, Measurement] = {}
-    nvidia_gpus = [gpu["index"] for gpu in facts.get("gpus", ()) if gpu["vendor"] == "nvidia"]
-    total = len(steps) + len(nvidia_gpus)
-    for key, (label, step) in steps.items():
-        progress(label, len(probes) / total)
-        probes[key] = step()
-    for done, gpu in enumerate(nvidia_gpus, len(steps)):
-        progress(f"copies on GPU {gpu}", done / total)
-        probes |= gpu_copies.measure(gpu, fast=fast)
-
-    # Sleeping threads cannot tell that others wanted their CPUs; the probe just before them can.
-    witness = probes["sync_spin" if bench.usable > 1 else "bandwidth_dram_all_cores"]
-    if "busy" in witness["flags"]:
-        probes["sync_block"]["flags"].insert(0, "busy")
+    gpus = [g["index"] for g in facts.get("gpus", ()) if vendor_named(g["vendor"]).supports_copies]
+    parts = 1 + len(gpus)
+    results = _measure_cpus(fast=fast, progress=lambda label, done: progress(label, done / parts))
+    for done, gpu in enumerate(gpus, 1):
+        progress(f"copies on GPU {gpu}", done / parts)
+        results |= gpu_copies.measure(gpu, fast=fast)
     return {
         "bandwidth_ladder": {
-            f"{rung}_class": _rung(probes[f"bandwidth_{rung}"]) for rung in ("l2", "l3", "dram")
+            f"{rung}_class": _rung(results[f"bandwidth_{rung}"]) for rung in ("l2", "l3", "dram")
         },
-        "thread_sync_us_per_round": probes["sync_block"]["value"],
-        "probes": probes,
+        "thread_sync_us_per_round": results["sync_block"]["value"],
+        "probes": results,
     }

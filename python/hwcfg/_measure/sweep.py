@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from hwcfg._base.units import binary_size, counted
 from hwcfg._measure.buffers import Buffer
 from hwcfg._measure.cache_steps import check_caches
-from hwcfg._measure.probes import Measurement, Progress
+from hwcfg._measure.probes import Progress
 from hwcfg._measure.suite import Bench
 
 _SMALLEST_BYTES = 4096
@@ -27,10 +26,6 @@ def thread_counts(usable: int) -> list[int]:
     return sorted(steps | {usable})
 
 
-def _better(results: Sequence[Measurement], sign: int) -> Measurement:
-    return max(results, key=lambda r: -math.inf if r["error"] else sign * r["value"])
-
-
 def run(report: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, Any]:
     """The `sweep` section, for the machine that `report` describes."""
     quick, careful = Bench(fast=True), Bench(fast=fast)
@@ -41,28 +36,28 @@ def run(report: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, 
     passes = 1 if fast else 3
     total, done = passes * len(buffers) + len(counts) + len(pairs), itertools.count()
 
-    rates: list[list[Measurement]] = [[] for _ in buffers]
-    latencies: list[list[Measurement]] = [[] for _ in buffers]
+    points = [(buffer.size, quick.bandwidth(buffer), quick.latency(buffer)) for buffer in buffers]
     for _ in range(passes):
-        for index, buffer in enumerate(buffers):
-            progress(f"a buffer of {binary_size(buffer.size)}", next(done) / total)
-            rates[index].append(quick.bandwidth(buffer))
-            latencies[index].append(quick.latency(buffer))
+        for size, rate, latency in points:
+            progress(f"a buffer of {binary_size(size)}", next(done) / total)
+            rate.try_burst()
+            latency.try_burst()
     sizes = [
-        {"buffer_bytes": buffer.size, "bandwidth": _better(rate, 1), "latency": _better(delay, -1)}
-        for buffer, rate, delay in zip(buffers, rates, latencies, strict=True)
+        {"buffer_bytes": size, "bandwidth": rate.result(), "latency": latency.result()}
+        for size, rate, latency in points
     ]
 
     threads = []
     for count in counts:
         progress(f"RAM bandwidth on {counted(count, 'thread')}", next(done) / total)
-        result = careful.bandwidth(careful.buffers.ram(count), count)
+        result = careful.bandwidth(careful.buffers.ram(count), count).try_burst().result()
         threads.append({"threads": count, "bandwidth": result})
 
     trips = []
     for pair in pairs:
         progress(f"CPUs {pair[0]} and {pair[1]}", next(done) / total)
-        trips.append({"cpus": pair, "round_trip": quick.round_trip(pair, spin=True)})
+        result = careful.round_trip(pair, spin=True).try_burst().result()
+        trips.append({"cpus": pair, "round_trip": result})
 
     caches = check_caches(sizes, report)
     return {"sizes": sizes, "threads": threads, "pairs": trips, "caches": caches}

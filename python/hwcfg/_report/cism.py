@@ -75,7 +75,18 @@ def _smoke_test() -> dict[str, Any] | None:
 
 
 def cism_probe() -> dict[str, Any] | None:
-    """The `cism` section: whether the engine generates from a tiny Llama. None without it."""
+    """The report's `cism` section: whether that inference engine can run a tiny Llama.
+
+    Returns:
+        None unless cism imports. Else the keys version and native_smoke_test ("pass", "no tokens"
+        or "fail: REASON"), and if the model ran, kernel, threads and precision.
+
+    Example:
+        >>> from hwcfg import report
+        >>> engine = report.cism_probe()
+        >>> engine is None or engine["native_smoke_test"] == "pass"
+        True
+    """
     if "cism" not in sys.modules and not importlib.util.find_spec("cism"):
         return None
     with contextlib.redirect_stdout(sys.stderr):  # standard output may be carrying the JSON

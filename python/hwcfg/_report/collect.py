@@ -4,7 +4,8 @@ from typing import Any
 
 from hwcfg._base.user_files import STANDARD_INPUT
 from hwcfg._facts.sysroot import ReadOnce, read_cpuid_dump, resolve
-from hwcfg._gpu import Survey, summary
+from hwcfg._gpu import summary
+from hwcfg._gpu.survey import Survey
 from hwcfg._measure import suite
 from hwcfg._measure.probes import Progress, silent
 from hwcfg._report import sections
@@ -15,7 +16,23 @@ SCHEMA_VERSION = 1
 
 
 def collect(*, fast: bool = False, skip_bench: bool = False) -> dict[str, Any]:
-    """The whole report, as `--json` prints it. The probes take about 1 s, or 0.3 s if `fast`."""
+    """The whole report, as `hwcfg report --json` prints it.
+
+    Args:
+        fast: Measure for about 0.3 s, with smaller buffers, in place of about 1 s.
+        skip_bench: Measure nothing. `bandwidth_ladder` and `thread_sync_us_per_round` are then
+            absent, and `probes` is empty.
+
+    Returns:
+        A JSON-safe dict of sections. A fact that cannot be read is None, and a probe that the
+        system refuses has an `error`.
+
+    Example:
+        >>> from hwcfg import report
+        >>> data = report.collect(skip_bench=True)
+        >>> data["limits"]["usable_cpus"] >= 1
+        True
+    """
     return live(fast=fast, skip_bench=skip_bench, progress=silent)
 
 

@@ -146,25 +146,74 @@ def replay(sysroot: StrPath | None, cpuid_dump: StrPath | None) -> Section:
 
 
 def collect_platform() -> Section:
-    """The `platform` section: the OS, Python and the CPU's name."""
+    """The report's `platform` section.
+
+    Returns:
+        The keys os ("Linux", "Darwin" or "Windows"), os_release, python, machine and cpu_model.
+
+    Example:
+        >>> from hwcfg import report
+        >>> report.collect_platform()["python"]
+        '3...'
+    """
     return _platform(host(), _facts.cpu(), _python())
 
 
 def collect_cpu_topology() -> Section:
-    """The `cpu` section: identity, cores and caches."""
+    """The report's `cpu` section: the whole machine's cores and caches.
+
+    Returns:
+        The keys logical_processors, physical_cores, max_clock_mhz and cache (per_level_kb,
+        line_sizes, shared_l3_note), and the CPU's identity and counts as in hwcfg.Cpu.
+
+    Example:
+        >>> from hwcfg import report
+        >>> report.collect_cpu_topology()["logical_processors"] >= 1
+        True
+    """
     return _cpu(host(), _facts.cpu())
 
 
 def collect_isa() -> Section:
-    """The `isa` section: the instruction sets that programs may use."""
+    """The report's `isa` section: the instruction sets that programs may use.
+
+    Returns:
+        The booleans avx2, fma, avx512f, avx512_vnni, avx512_bf16, neon and asimddp, and the sorted
+        list features. All are None where the features cannot be read.
+
+    Example:
+        >>> from hwcfg import report
+        >>> isa = report.collect_isa()
+        >>> isa["avx2"] == ("avx2" in isa["features"])
+        True
+    """
     return _isa(_facts.cpu())
 
 
 def collect_memory() -> Section:
-    """The `memory` section: the host's, whatever this process is limited to."""
+    """The report's `memory` section: the host's, whatever this process is limited to.
+
+    Returns:
+        The keys total_gb and available_gb, in units of 10^9 bytes.
+
+    Example:
+        >>> from hwcfg import report
+        >>> sorted(report.collect_memory())
+        ['available_gb', 'total_gb']
+    """
     return _memory(_facts.memory())
 
 
 def collect_virtualization() -> Section:
-    """The `virtualization` section: the container, the hypervisor and the CPU quota."""
+    """The report's `virtualization` section.
+
+    Returns:
+        The keys detected (the container and hypervisor, or None on bare metal) and vcpu_quota (in
+        CPUs, or None). Windows adds system_identity.
+
+    Example:
+        >>> from hwcfg import report
+        >>> "vcpu_quota" in report.collect_virtualization()
+        True
+    """
     return _virtualization(host(), _facts.cpu())

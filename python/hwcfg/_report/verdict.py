@@ -95,7 +95,23 @@ def _quota(data: Report) -> str | None:
 
 
 def verdict(data: Report) -> list[str]:
-    """Sentences on whichever sections of a report `data` has."""
+    """Says what a report's figures mean for running a model.
+
+    Args:
+        data: A report from `collect()` or from a file, whole or in part.
+
+    Returns:
+        A sentence on each of these that `data` shows: the model that fits the L3 cache, the read
+        rates, the cost of a barrier, int8 dot products and the CPU quota.
+
+    Raises:
+        TypeError: `data` is not a mapping.
+
+    Example:
+        >>> from hwcfg import report
+        >>> report.verdict({"isa": {"avx512_vnni": True}})
+        ['int8 has hardware dot products here: AVX-512 VNNI.']
+    """
     if not isinstance(data, Mapping):
         raise TypeError(f"data must be a report's dict, not {type(data).__name__}")
     topics = (_model_in_l3, _ladder, _barrier, _int8, _quota)

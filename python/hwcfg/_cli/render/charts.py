@@ -7,7 +7,7 @@ from hwcfg._base.units import binary_size, counted, figure
 from hwcfg._cli.render.sheet import Sheet
 from hwcfg._cli.render.terminal import bar
 from hwcfg._measure.gpu_copies import DIRECTIONS, key_of
-from hwcfg._measure.probes import Measurement
+from hwcfg._measure.series import Measurement
 from hwcfg._measure.suite import RUNGS
 
 _WARNINGS = {
@@ -26,6 +26,10 @@ class _Row(NamedTuple):
     latency: Measurement | None = None
 
 
+def _plus_or_minus(result: Measurement) -> str:
+    return "" if result["spread"] is None else f"±{result['spread'] / 2:.0%}"
+
+
 class _Charts:
     """Marks each doubtful figure with a star, and explains the stars once."""
 
@@ -42,8 +46,26 @@ class _Charts:
         if reasons := [text for flag, text in _WARNINGS.items() if flag in self._flags]:
             self.sheet.hanging("  * ", f"Doubtful: {'; '.join(reasons)}.", "yellow")
 
+    def _without_columns(self, title: str, rows: Sequence[_Row]) -> None:
+        self.sheet.heading(title)
+        for label, rate, latency in rows:
+            size = rate["setup"].get("buffer_bytes")
+            self.sheet.field(
+                label,
+                rate["error"] and f"not measured: {rate['error']}",
+                size and binary_size(size),
+                rate["value"] and f"{rate['value']:.1f} GB/s{self.star(rate)}",
+                _plus_or_minus(rate),
+                latency
+                and latency["value"]
+                and f"{figure(latency['value'])} ns{self.star(latency)}",
+            )
+
     def bars(self, title: str, rows: Sequence[_Row]) -> None:
-        width = max(self.sheet.width - _LABEL - _BUFFER - _RATE - _LATENCY - 3, 0)
+        width = self.sheet.width - _LABEL - _BUFFER - _RATE - _LATENCY - 3
+        if width < 0:
+            self._without_columns(title, rows)
+            return
         columns = f"{'buffer':>{_BUFFER}}  {'':{width}}{'GB/s':>7}{'':6}"
         if any(row.latency for row in rows):
             columns += f"{'latency':>{_LATENCY}}"
@@ -55,7 +77,6 @@ class _Charts:
                 self.sheet.hanging(lead, f"not measured: {rate['error']}", "yellow")
                 continue
             size = rate["setup"].get("buffer_bytes")
-            spread = "" if rate["spread"] is None else f"±{rate['spread'] / 2:.0%}"
             timed = latency and latency["value"]
             self.sheet.line(
                 lead,
@@ -63,7 +84,7 @@ class _Charts:
                 (bar(rate["value"] / top, width).ljust(width) if width else "", "green"),
                 (f"{rate['value']:7.1f}", "bold"),
                 (f"{self.star(rate):1}", "yellow"),
-                (f"{spread:5}", "dim"),
+                (f"{_plus_or_minus(rate):5}", "dim"),
                 f"{figure(timed):>{_LATENCY - 3}} ns" if timed else "",
                 (self.star(latency) if latency else "", "yellow"),
             )
@@ -71,7 +92,7 @@ class _Charts:
     def microseconds(self, result: Measurement, suffix: str = "") -> str | None:
         if result["error"]:
             return None
-        return f"{figure(result['value'])} µs{self.star(result)}{suffix}"
+        return f"{figure(result['value'])}\xa0µs{self.star(result)}{suffix}"
 
 
 def _ladder(charts: _Charts, probes: dict[str, Measurement]) -> None:

@@ -13,7 +13,7 @@ Report = dict[str, Any]
 # Those that decide which numeric kernels run; --json has all.
 _NOTABLE_FEATURES = (
     *("sse4_2", "avx", "avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16"),
-    *("avx512_fp16", "amx_int8", "amx_bf16", "amx_fp16"),
+    *("avx512_fp16", "avx10_1", "avx10_2", "amx_int8", "amx_bf16", "amx_fp16"),
     *("neon", "asimd", "asimdhp", "asimddp", "i8mm", "bf16", "sve", "sve2", "sme", "sme2"),
 )
 _TIMES = "\N{MULTIPLICATION SIGN}"
@@ -119,8 +119,10 @@ def _process(sheet: Sheet, data: Report) -> None:
     )
     memory, left = limits["usable_memory_bytes"], limits["usable_available_bytes"]
     named = {"memory_limit_bytes": "its limit", "process_memory_limit_bytes": "its ulimit"}
-    limited = next((name for key, name in named.items() if memory and limits[key] == memory), None)
-    huge_pages = limits["huge_page_bytes"]
+    limited = next(
+        (name for key, name in named.items() if memory and limits.get(key) == memory), None
+    )
+    huge_pages = limits.get("huge_page_bytes")
     sheet.field(
         "Memory",
         memory and f"{decimal_size(memory)} ({limited or 'no limit'})",

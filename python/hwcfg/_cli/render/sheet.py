@@ -7,8 +7,9 @@ from rich.text import Text
 
 from hwcfg._cli.render.terminal import console, plain, write
 
-_NARROWEST, _WIDEST = 40, 88
-_LABEL_WIDTH = 12
+_NARROWEST, _WIDEST = 16, 88
+_LEAST_ROOM = 20  # beside a label; with less, the text goes below it
+_LABEL_WIDTH, _INDENT = 12, 4
 _ASCII = str.maketrans({"µ": "u", "·": "|", "•": "-", "\N{MULTIPLICATION SIGN}": "x", "±": "~"})
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=[KMG]i?B|microseconds)")
 Piece = str | tuple[str, str]
@@ -21,7 +22,7 @@ class Sheet:
         self._lines: list[Text] = []
 
     def line(self, *pieces: Piece) -> None:
-        """Each piece is text, or text and its style."""
+        """Each piece is text, or text and its style. It wraps only at the terminal's edge."""
         text = Text()
         for piece in pieces:
             content, style = (piece, "") if isinstance(piece, str) else piece
@@ -29,15 +30,24 @@ class Sheet:
                 content = content.translate(_ASCII)
             text.append(plain(content), style)
         text.rstrip()
-        self._lines.append(text)
+        edge = max(self._console.width, self.width)
+        for row in text.wrap(self._console, edge) if text.cell_len > edge else [text]:
+            row.rstrip()
+            self._lines.append(row)
 
     def heading(self, title: str, columns: str = "") -> None:
         self.line()
         self.line((title, "bold cyan"), (columns, "dim"))
 
     def hanging(self, lead: str, body: str, style: str = "", lead_style: str = "dim") -> None:
-        """A no-break space in `body` keeps its neighbours on one line."""
-        rows = textwrap.wrap(plain(body), self.width - len(lead), break_on_hyphens=False)
+        """A no-break space in `body` keeps its neighbours on one line, if they fit on one."""
+        if len(lead) > max(self.width - _LEAST_ROOM, _INDENT):
+            if lead.strip():
+                self.line((lead, lead_style))
+            lead = " " * _INDENT
+        room = self.width - len(lead)
+        words = (w if len(w) <= room else w.replace("\xa0", " ") for w in plain(body).split(" "))
+        rows = textwrap.wrap(" ".join(words), room, break_on_hyphens=False)
         for number, row in enumerate(rows):
             self.line(
                 (" " * len(lead) if number else lead, lead_style), (row.replace("\xa0", " "), style)
@@ -45,11 +55,9 @@ class Sheet:
 
     def field(self, label: str, *parts: object, style: str = "") -> None:
         """Parts that are None, False or empty are left out."""
-        shown = [str(part) for part in parts if part]
-        room = self.width - _LABEL_WIDTH - 1
-        kept_whole = (p.replace(" ", "\xa0") if len(p) <= room else p for p in shown)
+        shown = (str(part).replace(" ", "\xa0") for part in parts if part)
         lead = f"  {label} ".ljust(_LABEL_WIDTH)
-        self.hanging(lead, ", ".join(kept_whole) or "unknown", style)
+        self.hanging(lead, ", ".join(shown) or "unknown", style)
 
     def bullet(self, sentence: str, style: str = "") -> None:
         self.hanging("  • ", _BEFORE_UNIT.sub("\xa0", sentence), style)
