@@ -16,6 +16,7 @@ pytestmark = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 
 def broken_calls(before, now):
     """How a call that suited the parameters `before` could fail or change meaning `now`."""
+    before, now = ([entry for entry in side if entry[0] != "self"] for side in (before, now))
     positional = [name for name, kind, _ in before if kind != "KEYWORD_ONLY"]
     if [name for name, kind, _ in now if kind != "KEYWORD_ONLY"][: len(positional)] != positional:
         yield "the positional parameters moved"
