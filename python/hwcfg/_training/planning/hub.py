@@ -41,7 +41,11 @@ def read_config(model: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
 
 
 def _locate(model: str | os.PathLike[str]) -> tuple[str, str]:
+    from hwcfg._base.user_files import STANDARD_INPUT, name_of
+
     name = os.fspath(model)
+    if model == STANDARD_INPUT:
+        return name_of(name), name
     if os.path.isdir(name):
         for file in (_CONFIG, _ADAPTER_CONFIG):
             if os.path.exists(path := os.path.join(name, file)):

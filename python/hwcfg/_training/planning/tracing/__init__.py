@@ -1,1 +1,64 @@
-"""Describes any model by running its training step on tensors that have no memory."""
+"""Describes any model by running its training step on tensors that have no memory.
+
+Importing this module imports no torch.
+"""
+
+import importlib.util
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hwcfg._gpu.software import torch_build
+from hwcfg._training.planning.model import Model, Moment, Pass
+
+
+def available() -> bool:
+    """Whether a config can be traced."""
+    return not _missing("torch", "transformers")
+
+
+def _missing(*packages: str) -> list[str]:
+    return [
+        name for name in packages if not (sys.modules.get(name) or importlib.util.find_spec(name))
+    ]
+
+
+class TracedModel(Model):
+    method = "trace"
+
+    def __init__(self, tracer: Any) -> None:
+        self._tracer = tracer
+        vars(self).update(tracer.call("describe"))
+
+    def moments(self, run: Pass, micro_batch: int, *, whole: bool = False) -> Sequence[Moment]:
+        """They are exact at this micro batch. `whole` traces every layer, to check the shortcut."""
+        moments: list[Moment] = self._tracer.call("moments", run, micro_batch, whole)
+        return moments
+
+
+def trace_model(model: object, example: Any = None) -> TracedModel:
+    """`model` is a config or a torch.nn.Module, which is left as it is."""
+    if isinstance(model, Mapping) and (missing := _missing("torch", "transformers")):
+        raise ImportError(
+            f"model_type {model.get('model_type')!r} has to be traced, which needs "
+            f"{' and '.join(missing)}: install hwcfg's 'trace' extra"
+        )
+    is_module = not isinstance(model, Mapping)
+    if is_module or example is not None:
+        from hwcfg._training.planning.tracing.isolation import prepared
+
+        model, example = prepared(model, example)
+    if _would_start_cuda():
+        from hwcfg._training.planning.tracing.worker import RemoteTracer
+
+        return TracedModel(RemoteTracer(model, example, is_module=is_module))
+    from hwcfg._training.planning.tracing.isolation import LocalTracer
+
+    return TracedModel(LocalTracer(model, example))
+
+
+def _would_start_cuda() -> bool:
+    build, torch = torch_build.installed(), sys.modules.get("torch")
+    if build and not (build.cuda or build.hip):
+        return False
+    return not (torch and torch.cuda.is_initialized())

@@ -1,0 +1,42 @@
+"""Runs a check for many names, each in a fork of this process, which has done the imports."""
+
+import argparse
+import json
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+Outcome = dict[str, Any]  # has "passed", and "error" where the check raised
+_SECONDS = 300
+
+
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="check only these")
+    parser.add_argument(
+        "--resume",
+        type=Path,
+        metavar="FILE",
+        help="keep the outcomes here, and check again only what is named or has not passed",
+    )
+    return parser.parse_args()
+
+
+def outcomes(
+    check: Callable[[str], Outcome], names: Iterable[str], args: argparse.Namespace
+) -> Iterator[tuple[str, Outcome]]:
+    names = list(names)
+    if unknown := set(args.names) - set(names):
+        raise SystemExit(f"no such name: {', '.join(sorted(unknown))}")
+    saved = json.loads(args.resume.read_text()) if args.resume and args.resume.exists() else {}
+    for name in args.names or names:
+        if args.names or not saved.get(name, {}).get("passed"):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                try:
+                    saved[name] = pool.apply_async(check, (name,)).get(_SECONDS)
+                except Exception as error:
+                    saved[name] = {"passed": False, "error": f"{type(error).__name__}: {error}"}
+            if args.resume:
+                args.resume.write_text(json.dumps(saved, indent=1))
+        yield name, saved[name]

@@ -1,0 +1,250 @@
+"""Holds traced estimates to real training steps of shrunken models, on real CPU tensors.
+
+The truth is the CPU allocator's peak as torch's profiler reports it, kernels' own temporaries
+included, with transformers' model, peft's adapters and torch's AdamW. Fails beyond 5%.
+"""
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+import transformers
+
+import _forked
+from hwcfg._training.planning.settings import read_settings
+from hwcfg._training.planning.step import Step
+from hwcfg._training.planning.tracing.tracer import Tracer
+from trace_memory import allocator_peak, traced_model, train
+
+TOLERANCE = 0.05
+SEQ_LEN, MICRO_BATCH = 128, 4
+SETTINGS: dict[str, dict[str, Any]] = {
+    "32-true": {"precision": "32-true"},
+    "bf16-mixed": {"precision": "bf16-mixed"},
+    "Checkpointed": {"precision": "32-true", "checkpointing": True},
+    "LoRA, bf16-true": {"precision": "bf16-true", "lora_rank": 8},
+}
+
+# Small enough to run, and shaped so that the passes hold more than the weights do.
+_ENCODER = {
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
+_TEXT = _ENCODER | {"vocab_size": 512, "max_position_embeddings": 256}
+_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_DECODER = _TEXT | _TOKENS | {"num_key_value_heads": 2, "head_dim": 16}
+_EXPERTS = _DECODER | {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_WINDOWS = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"] * 3}
+_WINDOWED = _DECODER | _WINDOWS | {"num_hidden_layers": 6}
+_VISION = _ENCODER | {"image_size": 64, "patch_size": 8}
+_BOTH_SIDES = {
+    "d_model": 64,
+    "vocab_size": 512,
+    "decoder_start_token_id": 1,
+    **_TOKENS,
+    **{f"{side}_layers": 3 for side in ("encoder", "decoder")},
+    **{f"{side}_attention_heads": 4 for side in ("encoder", "decoder")},
+    **{f"{side}_ffn_dim": 256 for side in ("encoder", "decoder")},
+}
+_T5 = {"d_model": 64, "d_kv": 16, "d_ff": 256, "num_layers": 4, "num_heads": 4, "vocab_size": 512}
+_WAVE = _ENCODER | {
+    "conv_dim": [16, 16, 16],
+    "conv_kernel": [40, 16, 16],
+    "conv_stride": [20, 8, 4],
+    "num_conv_pos_embeddings": 16,
+    "num_conv_pos_embedding_groups": 4,
+    "layerdrop": 0.0,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+_QWEN_VL = {
+    "image_token_id": 500,
+    "text_config": _DECODER
+    | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
+    "vision_config": {
+        "depth": 3,
+        "embed_dim": 32,
+        "hidden_size": 64,
+        "num_heads": 2,
+        "patch_size": 28,
+    },
+}
+
+ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
+    "Decoder": {
+        "LlamaForCausalLM": _DECODER,
+        "Gemma2ForCausalLM": _WINDOWED,
+        "Gemma3ForCausalLM": _WINDOWED,
+        "PhiForCausalLM": _DECODER,
+        "CohereForCausalLM": _DECODER,
+        "Starcoder2ForCausalLM": _DECODER,
+        "FalconForCausalLM": _TEXT | _TOKENS,
+        "OPTForCausalLM": _TEXT | {"ffn_dim": 256, "word_embed_proj_dim": 64},
+        "BloomForCausalLM": {"hidden_size": 64, "n_layer": 4, "n_head": 4, "vocab_size": 512},
+    },
+    "Mixture of experts": {
+        "MixtralForCausalLM": _EXPERTS | {"num_local_experts": 4},
+        "Qwen2MoeForCausalLM": _EXPERTS
+        | {"num_experts": 8, "shared_expert_intermediate_size": 128},
+        "DeepseekV3ForCausalLM": _EXPERTS | _LATENT,
+        "GptOssForCausalLM": _EXPERTS | _WINDOWED | {"num_local_experts": 4},
+    },
+    "Recurrent": {
+        "Mamba2ForCausalLM": _TEXT
+        | {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 1, "chunk_size": 32},
+        "Lfm2ForCausalLM": _DECODER | {"full_attn_idxs": [2]},
+    },
+    "Encoder or classifier": {
+        "BertForMaskedLM": _TEXT,
+        "RobertaForSequenceClassification": _TEXT,
+        "DebertaV2ForTokenClassification": _TEXT
+        | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+        "DistilBertForQuestionAnswering": {
+            "dim": 64,
+            "hidden_dim": 256,
+            "n_layers": 4,
+            "n_heads": 4,
+            "vocab_size": 512,
+        },
+        "ModernBertForMaskedLM": _TEXT | _TOKENS | {"cls_token_id": 1, "sep_token_id": 2},
+        "Qwen3ForSequenceClassification": _DECODER,
+    },
+    "Encoder-decoder": {
+        "T5ForConditionalGeneration": _T5 | {"decoder_start_token_id": 0},
+        "BartForConditionalGeneration": _BOTH_SIDES,
+        "MarianMTModel": _BOTH_SIDES | {"decoder_vocab_size": 512},
+    },
+    "Vision": {
+        "ViTForImageClassification": _VISION,
+        "Dinov2ForImageClassification": _VISION,
+        "SwinForImageClassification": {
+            "embed_dim": 16,
+            "depths": [2, 2],
+            "num_heads": [2, 4],
+            "image_size": 56,
+        },
+        "ConvNextForImageClassification": {
+            "hidden_sizes": [16, 32],
+            "depths": [2, 2],
+            "num_stages": 2,
+        },
+        "ResNetForImageClassification": {
+            "embedding_size": 8,
+            "hidden_sizes": [32, 64],
+            "depths": [2, 2],
+        },
+    },
+    "Audio": {
+        "WhisperForConditionalGeneration": _BOTH_SIDES | {"max_source_positions": 200},
+        "Wav2Vec2ForCTC": _WAVE,
+        "HubertForSequenceClassification": _WAVE,
+        "ASTForAudioClassification": _ENCODER | {"max_length": 256, "num_mel_bins": 64},
+    },
+    "Vision-language": {
+        "CLIPModel": {"text_config": _TEXT | _TOKENS, "vision_config": _VISION},
+        "LlavaForConditionalGeneration": {
+            "image_token_index": 500,
+            "text_config": _DECODER | {"model_type": "llama"},
+            "vision_config": _VISION | {"model_type": "clip_vision_model"},
+        },
+        "Gemma3ForConditionalGeneration": {
+            "image_token_index": 500,
+            "mm_tokens_per_image": 16,
+            "text_config": _WINDOWED,
+            "vision_config": _VISION,
+        },
+        "Qwen2VLForConditionalGeneration": _QWEN_VL,
+    },
+}
+KINDS = {name: kind for kind, models in ARCHITECTURES.items() for name in models}
+
+
+def shrunken(name: str) -> dict[str, Any]:
+    model_type = getattr(transformers, name).config_class.model_type
+    return {"model_type": model_type, "architectures": [name], **ARCHITECTURES[KINDS[name]][name]}
+
+
+def error_of(name: str, settings: dict[str, Any]) -> float | None:
+    """The estimate's, as a share of the real peak. None where the model lacks that setting."""
+    fields = shrunken(name)
+    described = traced_model(fields)
+    has_linears = any(p.role == "linear" for block in described.blocks for p in block.parameters)
+    if (settings.get("checkpointing") and not described.can_checkpoint) or (
+        settings.get("lora_rank") and not has_linears
+    ):
+        return None
+    step = Step(described, read_settings(seq_len=SEQ_LEN, device="cpu", **settings))
+    estimate = step.estimate(MICRO_BATCH)
+    sample = Tracer(fields, None).sample(SEQ_LEN, padded=True).inputs
+    dtype = torch.bfloat16 if settings["precision"] == "bf16-true" else torch.float32
+
+    def batched(tensor: Any) -> Any:
+        one = torch.randn(tensor.shape, dtype=dtype) if tensor.is_floating_point() else tensor
+        return torch.cat([one] * MICRO_BATCH)
+
+    def work() -> None:
+        config = transformers.AutoConfig.for_model(**shrunken(name))
+        config.use_cache = config.get_text_config().use_cache = False
+        model = getattr(transformers, name)._from_config(config, dtype=dtype)
+        assert model.num_parameters() == estimate.parameters
+        if settings.get("checkpointing"):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if rank := settings.get("lora_rank"):
+            import peft
+
+            adapters = peft.LoraConfig(
+                r=rank, target_modules="all-linear", task_type=described.task
+            )
+            model = peft.get_peft_model(model, adapters)
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        assert trained == estimate.trainable_parameters, (trained, estimate.trainable_parameters)
+        batch = {k: batched(v) if torch.is_tensor(v) else v for k, v in sample.items()}
+        if "input_ids" in batch:  # unlike tokens, so that routing is not all to one expert
+            ids = batch["input_ids"]
+            ids.copy_(torch.where(ids == ids[0, -1], torch.randint_like(ids, 3, 400), ids))
+        train(model.train(), batch, autocast=settings["precision"] == "bf16-mixed")
+
+    torch.manual_seed(0)
+    return estimate.peak_bytes / allocator_peak(work) - 1
+
+
+def check(name: str) -> _forked.Outcome:
+    errors = [error_of(name, settings) for settings in SETTINGS.values()]
+    return {"passed": all(abs(error or 0) <= TOLERANCE for error in errors), "errors": errors}
+
+
+def main() -> int:
+    import peft  # noqa: F401 (imported once for all forks)
+
+    args = _forked.arguments(__doc__)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    print(f"| Architecture | Kind | {' | '.join(SETTINGS)} |\n{'|---' * (len(SETTINGS) + 2)}|")
+    passed = []
+    for name, outcome in _forked.outcomes(check, KINDS, args):
+        cells = ["" if error is None else f"{error:+.1%}" for error in outcome.get("errors", ())]
+        print(
+            f"| {name} | {KINDS[name]} | {outcome.get('error') or ' | '.join(cells)} |", flush=True
+        )
+        passed.append(outcome["passed"])
+    print(f"\n{sum(passed)} of {len(passed)} are within {TOLERANCE:.0%} with every setting.")
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,95 @@
+"""Traces every causal language model type of the installed transformers, with its default config.
+
+A type is answered if it gets an estimate whose parameter count is that of transformers' own model.
+Each is also traced with every layer, to check the shortcut over like layers. Fails below 90%.
+"""
+
+import sys
+import time
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import _forked
+from hwcfg._training.planning.settings import read_settings
+from hwcfg._training.planning.step import Step
+from hwcfg._training.planning.tracing import isolation  # noqa: F401 (imported once for all forks)
+from trace_memory import traced_model
+
+LEAST_SHARE = 0.9
+SHORTCUT_TOLERANCE = 0.01
+SEQ_LEN, MICRO_BATCH = 512, 2
+
+
+def moving_bytes(model: Any, **settings: Any) -> int:
+    """The peak without the model's states, which would hide an error in the rest."""
+    length = min(SEQ_LEN, model.positions or SEQ_LEN)
+    estimate = Step(model, read_settings(seq_len=length, **settings)).estimate(MICRO_BATCH)
+    return sum(estimate.breakdown[part] for part in ("activations", "logits", "buffers"))
+
+
+def check(model_type: str) -> _forked.Outcome:
+    config = transformers.AutoConfig.for_model(model_type)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]
+    fields = config.to_dict()
+    with torch.device("meta"):
+        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+    start = time.process_time()
+    model = traced_model(fields)
+    # The 8-bit optimizer's step makes no temporaries, so the peak is in the passes.
+    cases: list[dict[str, Any]] = [
+        {"precision": "bf16-true", "optimizer": "adamw-8bit"},
+        {
+            "precision": "bf16-mixed",
+            "optimizer": "adamw-8bit",
+            "checkpointing": model.can_checkpoint,
+        },
+    ]
+    peaks = [moving_bytes(model, **case) for case in cases]
+    seconds = time.process_time() - start
+    whole = traced_model(fields, whole=True)
+    errors = [
+        peak / moving_bytes(whole, **case) - 1 for peak, case in zip(peaks, cases, strict=True)
+    ]
+    answered, shortcut = model.parameters == expected, max(errors, key=abs)
+    return {
+        "passed": answered and abs(shortcut) <= SHORTCUT_TOLERANCE,
+        "answered": answered,
+        "parameters": model.parameters,
+        "shortcut": shortcut,
+        "seconds": seconds,
+        "assumptions": model.assumptions,
+    }
+
+
+def main() -> int:
+    args = _forked.arguments(__doc__)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    print("| Type | Parameters | Shortcut against whole | CPU seconds |\n|---|---|---|---|")
+    results = []
+    for name, outcome in _forked.outcomes(check, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, args):
+        results.append(outcome)
+        if "error" in outcome:
+            print(f"| {name} | {' '.join(outcome['error'].split())[:500]} | | |", flush=True)
+        else:
+            count = f"{outcome['parameters']:,}{'' if outcome['answered'] else ' (wrong)'}"
+            cells = f"{count} | {outcome['shortcut']:+.2%} | {outcome['seconds']:.1f}"
+            print(f"| {name} | {cells} |", flush=True)
+    errors = [outcome["shortcut"] for outcome in results if outcome.get("answered")]
+    print(
+        f"\ntransformers {transformers.__version__}: {len(errors)} of {len(results)} types are "
+        f"answered ({len(errors) / len(results):.1%}). The shortcut is off by "
+        f"{min(errors, default=0):+.2%} to {max(errors, default=0):+.2%}."
+    )
+    faulty = any("error" not in outcome and not outcome["passed"] for outcome in results)
+    return int(faulty or len(errors) < LEAST_SHARE * len(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
