@@ -4,7 +4,7 @@
 #include <string.h>
 
 #define CHUNK_BYTES ((size_t)64 << 10)
-#define BLOCK_BYTES 64
+#define BLOCK_BYTES 1024
 #define MAX_SCAN_BYTES ((uint64_t)256 << 20)
 
 /* A 64-bit little-endian ELF file, as in the System V ABI. */
@@ -103,19 +103,18 @@ static void consider(best_so_far *best, const char *start) {
 
 /* Whether a string starts at `at` as a list does. It has no branches, so that it vectorises. */
 static inline unsigned char may_start(const char *at) {
-    int sm = (at[0] == 's') & (at[1] == 'm') & (at[2] == '_');
-    int gfx = (at[0] == 'g') & (at[1] == 'f') & (at[2] == 'x');
-    int compute = (at[0] == 'c') & (at[3] == 'p') & (at[7] == '_');
+    int sm = (at[0] == 's') & (at[1] == 'm'), gfx = (at[0] == 'g') & (at[1] == 'f');
+    int compute = (at[0] == 'c') & (at[7] == '_');
     return (unsigned char)(((signed char)at[-1] < ' ') & (sm | gfx | compute));
 }
 
 static void scan_block(best_so_far *best, const char *block) {
-    unsigned char any = 0;
-    for (int i = 0; i < BLOCK_BYTES; i++)
-        any |= may_start(block + i);
-    for (int i = 0; any && i < BLOCK_BYTES; i++)
-        if (may_start(block + i))
-            consider(best, block + i);
+    unsigned char marks[BLOCK_BYTES];
+    for (size_t i = 0; i < BLOCK_BYTES; i++)
+        marks[i] = may_start(block + i);
+    const unsigned char *end = marks + BLOCK_BYTES;
+    for (const unsigned char *at = marks; (at = memchr(at, 1, (size_t)(end - at))) != NULL; at++)
+        consider(best, block + (at - marks));
 }
 
 bool hw_decode_torch_archs(const hw_binary_file *file, char list[HW_MAX_ARCH_LIST]) {

@@ -15,6 +15,7 @@
 
 typedef struct job {
     void (*work)(hw_root *root, void *data);
+    void (*discard)(void *data);
     void *data;
     hw_thread thread;
     hw_mutex lock;
@@ -45,6 +46,7 @@ static job *new_job(const hw_watched_call *call) {
         return NULL;
     }
     made->work = call->work;
+    made->discard = call->discard;
     made->data = memcpy(data, call->data, call->size);
     hw_mutex_init(&made->lock);
     hw_condition_init(&made->finished);
@@ -87,6 +89,8 @@ static int count_stuck(void) {
         if (done_within(old, 0)) {
             *link = old->next;
             hw_thread_join(&old->thread);
+            if (old->discard)
+                old->discard(old->data);
             free_job(old);
         } else {
             link = &old->next;

@@ -10,6 +10,8 @@ typedef struct {
     void (*work)(hw_root *root, void *data);
     void *data;
     size_t size;
+    /* Frees what late work left in its copy; may be NULL. */
+    void (*discard)(void *data);
     int64_t timeout_ns;
     /* Asked a few times a second while waiting. */
     bool (*interrupted)(void *context);

@@ -53,20 +53,25 @@ static bool signal_raised(void *thread) {
     return raised;
 }
 
-hw_status hw_py_ask_driver(PyObject *source, void (*work)(hw_root *root, void *data), void *data,
-                           size_t size) {
+static hw_status watch(PyObject *source, hw_watched_call call) {
     if (source != Py_None)
-        return hw_py_with_root(source, work, data) ? HW_OK : HW_FAILED;
+        return hw_py_with_root(source, call.work, call.data) ? HW_OK : HW_FAILED;
     double seconds = timeout_seconds();
     if (seconds < 0)
         return HW_FAILED;
-    PyThreadState *thread = PyEval_SaveThread();
-    hw_watched_call call = {work, data, size, (int64_t)(seconds * 1e9), signal_raised, thread};
+    call.timeout_ns = (int64_t)(seconds * 1e9);
+    call.interrupted = signal_raised;
+    call.context = PyEval_SaveThread();
     hw_status status = hw_watchdog_run(&call);
-    PyEval_RestoreThread(thread);
+    PyEval_RestoreThread(call.context);
     if (status == HW_NO_MEMORY)
         PyErr_NoMemory();
     return PyErr_Occurred() ? HW_FAILED : status;
+}
+
+hw_status hw_py_ask_driver(PyObject *source, void (*work)(hw_root *root, void *data), void *data,
+                           size_t size) {
+    return watch(source, (hw_watched_call){.work = work, .data = data, .size = size});
 }
 
 PyObject *hw_py_fault_name(hw_gpu_fault fault) {
@@ -110,64 +115,72 @@ static PyObject *gpu_dict(const hw_gpu *gpu, hw_gpu_fault fault) {
     /* clang-format on */
 }
 
-typedef struct {
+/* The list is large and mostly unused, so the thread that fills it makes it, and it is not copied.
+ */
+typedef struct listing {
+    int (*fill)(const struct listing *request, hw_root *root);
+    hw_gpu_fault (*fault_of)(int code);
     char library[HW_MAX_PATH];
     int code;
-    hw_gpu_list list;
+    hw_gpu_list *list;
 } listing;
 
-static PyObject *listing_dict(const listing *result, hw_gpu_fault (*fault_of)(int code),
-                              bool timed_out) {
-    const hw_gpu_list *list = &result->list;
+static int list_nvml(const listing *request, hw_root *root) {
+    int code = hw_nvml_start(request->library);
+    return code == 0 ? hw_nvml_list(root, request->list) : code;
+}
+
+static int list_driver(const listing *request, hw_root *root) {
+    return hw_cuda_driver_list(root, request->list);
+}
+
+static int list_amd(const listing *request, hw_root *root) {
+    hw_amd_list(root, request->list);
+    return 0;
+}
+
+static void fill_listing(hw_root *root, void *data) {
+    listing *request = data;
+    request->list = malloc(sizeof *request->list);
+    if (request->list) {
+        hw_gpu_list_clear(request->list);
+        request->code = request->fill(request, root);
+    }
+}
+
+static void free_listing(void *data) {
+    free(((listing *)data)->list);
+}
+
+/* With no list, the driver gave no answer in time. */
+static PyObject *listing_dict(const listing *result) {
+    const hw_gpu_list *list = result->list;
     PyObject *gpus = PyList_New(0);
-    for (const hw_gpu *gpu = list->at; gpus && gpu < list->at + list->count; gpu++)
-        hw_py_append(&gpus, gpu_dict(gpu, fault_of(gpu->error)));
+    for (int i = 0; gpus && list && i < list->count; i++)
+        hw_py_append(&gpus, gpu_dict(&list->at[i], result->fault_of(list->at[i].error)));
     /* clang-format off */
     return Py_BuildValue(
         "{sNsisNsNsN}",
-        "fault", hw_py_fault_name(timed_out ? HW_FAULT_TIMED_OUT : fault_of(result->code)),
+        "fault", hw_py_fault_name(list ? result->fault_of(result->code) : HW_FAULT_TIMED_OUT),
         "code", result->code,
         "gpus", gpus,
-        "driver_version", hw_py_string(list->driver_version),
-        "cuda_version", hw_py_number(list->cuda_version));
+        "driver_version", hw_py_string(list ? list->driver_version : NULL),
+        "cuda_version", hw_py_number(list ? list->cuda_version : HW_UNKNOWN));
     /* clang-format on */
 }
 
-static void list_nvml(hw_root *root, void *context) {
-    listing *result = context;
-    result->code = hw_nvml_start(result->library);
-    if (result->code == 0)
-        result->code = hw_nvml_list(root, &result->list);
-}
-
-static void list_driver(hw_root *root, void *context) {
-    listing *result = context;
-    result->code = hw_cuda_driver_list(root, &result->list);
-}
-
-static void list_amd(hw_root *root, void *context) {
-    hw_amd_list(root, &((listing *)context)->list);
-}
-
-static PyObject *run_listing(PyObject *source, void (*work)(hw_root *, void *),
-                             hw_gpu_fault (*fault_of)(int code), const char *library) {
-    listing *result = PyMem_Malloc(sizeof *result);
-    if (!result)
+static PyObject *finish_listing(listing *request, hw_status status) {
+    if (status == HW_OK && !request->list)
         return PyErr_NoMemory();
-    hw_text_copy(hw_text_of(library), result->library, sizeof result->library);
-    result->code = 0;
-    hw_gpu_list_clear(&result->list);
-
-    /* The CUDA driver is asked in a child process, whose parent keeps the deadline. */
-    hw_status status;
-    if (work == list_driver)
-        status = hw_py_with_root(source, work, result) ? HW_OK : HW_FAILED;
-    else
-        status = hw_py_ask_driver(source, work, result, sizeof *result);
-    PyObject *answer =
-        status == HW_FAILED ? NULL : listing_dict(result, fault_of, status == HW_TIMED_OUT);
-    PyMem_Free(result);
+    PyObject *answer = status == HW_FAILED ? NULL : listing_dict(request);
+    free_listing(request);
     return answer;
+}
+
+static PyObject *watched_listing(PyObject *source, listing *request) {
+    hw_watched_call call = {
+        .work = fill_listing, .data = request, .size = sizeof *request, .discard = free_listing};
+    return finish_listing(request, watch(source, call));
 }
 
 static PyObject *nvml_libraries(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
@@ -180,15 +193,22 @@ static PyObject *nvml_libraries(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
 
 static PyObject *nvml_gpus(PyObject *Py_UNUSED(module), PyObject *library) {
     const char *name = PyBytes_AsString(library);
-    return name ? run_listing(Py_None, list_nvml, hw_nvml_fault, name) : NULL;
+    if (!name)
+        return NULL;
+    listing request = {.fill = list_nvml, .fault_of = hw_nvml_fault};
+    hw_text_copy(hw_text_of(name), request.library, sizeof request.library);
+    return watched_listing(Py_None, &request);
 }
 
+/* This runs in a child process, whose parent keeps the deadline. */
 static PyObject *cuda_driver_gpus(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    return run_listing(Py_None, list_driver, hw_cuda_driver_fault, "");
+    listing request = {.fill = list_driver, .fault_of = hw_cuda_driver_fault};
+    bool ran = hw_py_with_root(Py_None, fill_listing, &request);
+    return finish_listing(&request, ran ? HW_OK : HW_FAILED);
 }
 
 static PyObject *amd_gpus(PyObject *Py_UNUSED(module), PyObject *source) {
-    return run_listing(source, list_amd, hw_amd_fault, "");
+    return watched_listing(source, &(listing){.fill = list_amd, .fault_of = hw_amd_fault});
 }
 
 static PyObject *cuda_driver_fault(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {

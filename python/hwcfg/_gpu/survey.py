@@ -3,12 +3,12 @@
 from hwcfg import _core
 from hwcfg._base import no_fork
 from hwcfg._gpu.records import Gpu, Problem, numbered
+from hwcfg._gpu.software import installed_torch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from hwcfg._gpu.software.torch_build import Build
     from hwcfg._gpu.vendors import Vendor
 
 # In order of preference. An AMD GPU beside an NVIDIA one is nearly always the processor's own.
@@ -35,13 +35,6 @@ def mask_variables() -> tuple[str, ...]:
     """Every environment variable that chooses among any vendor's GPUs."""
     names = (variable for name in VENDORS for variable in vendor_named(name).mask_variables)
     return tuple(dict.fromkeys(names))
-
-
-def _installed_torch() -> "Build | None":
-    with no_fork:
-        from hwcfg._gpu.software import torch_build
-
-        return torch_build.installed()
 
 
 class Survey:
@@ -133,7 +126,7 @@ class Survey:
 
 def _choose(vendors: "list[Vendor]") -> "Vendor | None":
     """One torch drives one vendor, so its build decides between two."""
-    if len(vendors) > 1 and (build := _installed_torch()):
+    if len(vendors) > 1 and (build := installed_torch()):
         vendors = [v for v in vendors if v.toolkit_of(build) and v.reachable] or vendors
     return vendors[0] if vendors else None
 
@@ -141,11 +134,16 @@ def _choose(vendors: "list[Vendor]") -> "Vendor | None":
 def _judge(vendor: "Vendor") -> dict[int, Problem]:
     if problem := vendor.driver_obstacle():
         return {gpu.index: problem for gpu in vendor.gpus}
-    build = _installed_torch()
+    build = installed_torch()
+    if build is None:
+        return {}
+    # A node's cards are nearly always alike, and so is their verdict.
+    designs = {(gpu.name, gpu.arch): gpu for gpu in vendor.gpus}
+    verdicts = {design: vendor.torch_obstacle(build, gpu) for design, gpu in designs.items()}
     found = {
         gpu.index: problem._replace(gpu=gpu.index)
         for gpu in vendor.gpus
-        if build and (problem := vendor.torch_obstacle(build, gpu))
+        if (problem := verdicts[gpu.name, gpu.arch])
     }
     if len(found) == len(vendor.gpus):
         return found

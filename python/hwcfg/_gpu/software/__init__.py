@@ -1,6 +1,10 @@
-"""What is installed, found without running any of it."""
+"""Which torch and which attention kernels are installed, found without running any of them."""
 
+import os
 import sys
+
+from hwcfg import _core
+from hwcfg._base import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +23,7 @@ KERNEL_PACKAGES = {
 FLASH2_EXTENSION = "flash_attn_2_cuda"
 
 _MAX_SOURCE_BYTES = 1 << 16
+_TORCH_LIBRARY = "torch_python.dll" if sys.platform == "win32" else "libtorch_python.so"
 
 
 def find(name: str) -> ModuleSpec | None:
@@ -71,3 +76,46 @@ def version_numbers(text: str | None) -> tuple[int, ...]:
         if digits != part or not digits:
             break
     return tuple(numbers)
+
+
+class TorchBuild(Record):
+    """The installed torch.
+
+    Attributes:
+        version: Such as "2.7.1+cu128".
+        cuda: The version of CUDA that it was built with, if any.
+        hip: The same for ROCm.
+        archs: What `torch.cuda.get_arch_list()` would give, or None if that cannot be read.
+    """
+
+    version: str
+    cuda: str | None
+    hip: str | None
+    archs: tuple[str, ...] | None = None
+
+
+def installed_torch() -> TorchBuild | None:
+    """None without torch, and where its build cannot be read."""
+    spec = find("torch")
+    if spec is None or not spec.origin:
+        return None
+    folder = os.path.dirname(spec.origin)
+    values = constants(os.path.join(folder, "version.py"))
+    if "cuda" not in values:
+        return None
+    cuda, hip = values["cuda"], values.get("hip")
+    return TorchBuild(
+        version=values.get("__version__") or "of unknown version",
+        cuda=cuda,
+        hip=hip,
+        archs=_archs(os.path.join(folder, "lib", _TORCH_LIBRARY)) if cuda or hip else None,
+    )
+
+
+def _archs(library: str) -> tuple[str, ...] | None:
+    try:
+        with open(library, "rb", buffering=0) as file:
+            text = _core.torch_arch_list(file)
+    except OSError:
+        return None
+    return tuple(text.split()) if text else None

@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from hwcfg._gpu.software.torch_build import Build
+    from hwcfg._gpu.software import TorchBuild
 
     # One source's answer, and one GPU in it; see _core.pyi.
     Listing = dict[str, Any]
@@ -118,11 +118,11 @@ class Vendor:
     # Software
 
     @classmethod
-    def toolkit_of(cls, build: "Build") -> str | None:
+    def toolkit_of(cls, build: "TorchBuild") -> str | None:
         """The version of this vendor's toolkit that torch was built with."""
         return None
 
-    def torch_obstacle(self, build: "Build", gpu: Gpu) -> Problem | None:
+    def torch_obstacle(self, build: "TorchBuild", gpu: Gpu) -> Problem | None:
         """Why this torch cannot drive the GPU; None if nothing says that it cannot."""
         if not self.toolkit or self.toolkit_of(build):
             return None

@@ -7,9 +7,10 @@ from hwcfg._gpu.records import Gpu, Problem, numbered
 from hwcfg._gpu.software import (
     FLASH2_EXTENSION,
     KERNEL_PACKAGES,
+    TorchBuild,
     constants,
     find,
-    torch_build,
+    installed_torch,
     version_numbers,
 )
 from hwcfg._gpu.vendors import Vendor, all_hidden, masked, name_of, show_masks, unresponsive
@@ -126,10 +127,10 @@ class Amd(Vendor):
         return accessible(_core.amd_gpus(root))
 
     @classmethod
-    def toolkit_of(cls, build: torch_build.Build) -> str | None:
+    def toolkit_of(cls, build: TorchBuild) -> str | None:
         return build.hip
 
-    def torch_obstacle(self, build: torch_build.Build, gpu: Gpu) -> Problem | None:
+    def torch_obstacle(self, build: TorchBuild, gpu: Gpu) -> Problem | None:
         if not (build.hip and build.archs):
             return super().torch_obstacle(build, gpu)
         arch = _overridden(OVERRIDE) or gpu.arch
@@ -168,7 +169,7 @@ class Amd(Vendor):
         if arch not in _FLASH_CDNA + _FLASH_RDNA:
             return f"it does not support {arch or 'this architecture'}"
         if kernel == "triton_block_sparse":
-            build = torch_build.installed()
+            build = installed_torch()
             if build and () < version_numbers(build.hip) < (6, 2):
                 return f"it needs ROCm 6.2 or later, and torch is built for {build.hip}"
         if kernel != "flash_attn2" or _triton_chosen() or not find(KERNEL_PACKAGES[kernel]):

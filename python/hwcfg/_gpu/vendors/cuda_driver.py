@@ -8,7 +8,7 @@ from hwcfg._base import child
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors import Listing
+    from hwcfg._gpu.vendors import Entry, Listing
 
 # Each answer, and the time until which it holds.
 _answers: "dict[object, tuple[Listing, float]]" = {}
@@ -53,3 +53,18 @@ def _fetch() -> "Listing":
     for entry in listing["gpus"]:
         entry["compute_capability"] = tuple(entry["compute_capability"] or ()) or None
     return {**listing, "gpus": [] if listing["fault"] else listing["gpus"], "failure": None}
+
+
+def joined(entry: "Entry", known: "list[Entry]") -> "Entry":
+    """The driver's facts, and from NVML those that need a context: free memory above all."""
+    facts = {name: value for name, value in entry.items() if value is not None}
+    for other in known:
+        if entry["uuid"] and other["uuid"]:
+            same = entry["uuid"][4:] == other["uuid"][4:]
+        else:
+            same = entry["pci_bus_id"] and entry["pci_bus_id"] == other["pci_bus_id"]
+        if same and other["mig_mode"]:  # an old driver, which names a slice after its card
+            return {**entry, "mig": True, "uuid": None}
+        if same:
+            return other | facts | {"uuid": other["uuid"] or entry["uuid"], "mig": other["mig"]}
+    return entry

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from hwcfg._gpu.software.torch_build import Build
+    from hwcfg._gpu.software import TorchBuild
     from hwcfg._gpu.vendors import Entry, Listing
 
 MASK = "CUDA_VISIBLE_DEVICES"
@@ -58,9 +58,9 @@ class Nvidia(Vendor):
             from hwcfg._gpu.vendors import cuda_driver
 
             self._driver = cuda_driver.ask(self._nvml)
-        if self._driver is None or self._driver["failure"]:
-            return _from_nvml(self._nvml, mask)
-        return [_joined(entry, self.entries) for entry in self._driver["gpus"]]
+            if not self._driver["failure"]:
+                return [cuda_driver.joined(entry, self.entries) for entry in self._driver["gpus"]]
+        return _from_nvml(self._nvml, mask)
 
     def problems(self) -> list[Problem]:
         from hwcfg._gpu.vendors import nvidia_problems
@@ -108,10 +108,10 @@ class Nvidia(Vendor):
         return {"nvidia_gpus": own, "nvlinks": cls.peers(None)}
 
     @classmethod
-    def toolkit_of(cls, build: "Build") -> str | None:
+    def toolkit_of(cls, build: "TorchBuild") -> str | None:
         return build.cuda
 
-    def torch_obstacle(self, build: "Build", gpu: Gpu) -> Problem | None:
+    def torch_obstacle(self, build: "TorchBuild", gpu: Gpu) -> Problem | None:
         cuda = version_numbers(build.cuda)
         if len(cuda) < 2:
             return super().torch_obstacle(build, gpu)
@@ -136,7 +136,7 @@ class Nvidia(Vendor):
         """As 1000 * major + 10 * minor, or 0. The driver's own word covers cuda-compat."""
         return self._nvml["cuda_version"] or (self._driver or {}).get("cuda_version") or 0
 
-    def _needs_driver(self, build: "Build", wanted: str) -> Problem:
+    def _needs_driver(self, build: "TorchBuild", wanted: str) -> Problem:
         return Problem(
             id="driver-too-old",
             message=f"torch {build.version} is built for CUDA {build.cuda}, which is too new for "
@@ -194,7 +194,7 @@ def _toolkit_covers(cuda: tuple[int, ...], capability: tuple[int, int]) -> bool:
     return capability >= _oldest_card(cuda) and cuda >= _first_cuda(capability)
 
 
-def _no_kernels(build: "Build", gpu: Gpu) -> Problem:
+def _no_kernels(build: "TorchBuild", gpu: Gpu) -> Problem:
     cuda, capability = version_numbers(build.cuda), gpu.compute_capability or (0, 0)
     card, first = f"{name_of(gpu)} ({gpu.arch})", _first_cuda(capability)
     wanted = f"a torch built for {gpu.arch}, or build one with that in TORCH_CUDA_ARCH_LIST"
@@ -283,21 +283,6 @@ def _from_nvml(nvml: "Listing", mask: str | None) -> "list[Entry]":
 
 def _likely_speed(card: "Entry") -> tuple[tuple[int, int], int]:
     return card["compute_capability"] or (0, 0), card["total_bytes"] or 0
-
-
-def _joined(entry: "Entry", known: "list[Entry]") -> "Entry":
-    """The driver's facts, and from NVML those that need a context: free memory above all."""
-    facts = {name: value for name, value in entry.items() if value is not None}
-    for other in known:
-        if entry["uuid"] and other["uuid"]:
-            same = entry["uuid"][4:] == other["uuid"][4:]
-        else:
-            same = entry["pci_bus_id"] and entry["pci_bus_id"] == other["pci_bus_id"]
-        if same and other["mig_mode"]:  # an old driver, which names a slice after its card
-            return {**entry, "mig": True, "uuid": None}
-        if same:
-            return other | facts | {"uuid": other["uuid"] or entry["uuid"], "mig": other["mig"]}
-    return entry
 
 
 def with_host_memory(entry: "Entry") -> "Entry":
