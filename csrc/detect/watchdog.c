@@ -141,7 +141,7 @@ hw_status hw_watchdog_run(const hw_watched_call *call) {
     if (!mine)
         return HW_NO_MEMORY;
 
-    if (hw_thread_start(&mine->thread, run_job, mine) == HW_OK) {
+    if (hw_thread_start_full_stack(&mine->thread, run_job, mine) == HW_OK) {
         hw_status status = wait_for(mine, allowed, call);
         if (status != HW_OK) {
             abandon(mine, status == HW_TIMED_OUT && allowed == call->timeout_ns);

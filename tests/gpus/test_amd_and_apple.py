@@ -92,6 +92,37 @@ def test_kernels_on_amd(tmp_path, monkeypatch, target, flash):
     assert (found.cuda, found.flash_attn2, found.block_sparse) == (True, flash, False)
 
 
+@pytest.mark.parametrize(
+    ("target", "version", "modules", "switch", "words"),
+    [
+        (90402, "2.8.3", "flash_attn_2_cuda", None, None),
+        (90402, "2.8.3", "aiter", None, "needs FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE"),
+        (90402, "2.8.3", "", "1", "needs FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE"),
+        (90402, "2.8.3.post1", "", "TRUE", None),
+        (90402, "2.8.4", "", "TRUE", "the module aiter was not found"),
+        (90402, "2.8.4", "aiter", None, None),
+        (90402, "2.8.4", "flash_attn_2_cuda", None, None),
+        (90402, "2.8.4", "flash_attn_2_cuda", "TRUE", "the module aiter was not found"),
+        (110000, "2.8.3", "flash_attn_2_cuda", None, "needs a release after 2.8.3"),
+        (110000, "2.8.3", "flash_attn_2_cuda", "TRUE", None),
+        (110000, "2.8.4", "flash_attn_2_cuda", None, None),
+    ],
+)
+def test_flash_attention_2_needs_a_backend(
+    tmp_path, monkeypatch, target, version, modules, switch, words
+):
+    files = {f"{name}.py": "" for name in modules.split()}
+    files["flash_attn/__init__.py"] = f'__version__ = "{version}"'
+    stand_ins.amd(monkeypatch, tmp_path, kfd({"gfx_target_version": target}) | files)
+    if switch:
+        monkeypatch.setenv("FLASH_ATTENTION_TRITON_AMD_ENABLE", switch)
+    found = hwcfg.detect_hardware()
+    assert found.flash_attn2 is (words is None)
+    if words:
+        with pytest.raises(RuntimeError, match=words):
+            hwcfg.select_kernels(found, attention="flash_attn2")
+
+
 @pytest.mark.parametrize(("darwin", "dtype"), [("22.6.0", "float16"), ("23.0.0", "bfloat16")])
 def test_apple_silicon(monkeypatch, darwin, dtype):
     """pytorch/pytorch#139386: macOS 13 has no bfloat16."""

@@ -28,25 +28,6 @@ def test_summary(on, row):
     assert strategy == summary["strategy"]
 
 
-@pytest.mark.parametrize(
-    ("card", "torch", "driver", "words"),
-    [
-        (sim.H100, {"cuda": None, "version": "2.9.0+cpu"}, 13000, "CPU-only"),  # pytorch#37320
-        (sim.H100, {"cuda": None, "hip": "6.4"}, 13000, "a ROCm build"),
-        (sim.H100, {"cuda": "13.0"}, 12080, "update the driver to 580"),
-        (sim.V100, {"cuda": "13.0"}, 13000, "no kernels for a card as old"),
-        (sim.RTX5090, {"cuda": "12.6"}, 13000, "CUDA 12.8 or later"),
-        (sim.H100, {"cuda": "12.9"}, 12020, None),
-        (sim.V100, {"cuda": "12.6"}, 13000, None),
-    ],
-)
-def test_the_installed_torch_decides_the_device(survey, card, torch, driver, words):
-    found = survey([card], torch=torch, cuda_version=driver)
-    assert [gpu.name for gpu in found.gpus] == [card.name]
-    assert found.device == ("cpu" if words else "cuda")
-    assert words in found.problems if words else not found.problems
-
-
 def test_without_torch_the_gpu_counts(on):
     code = "import sys; sys.modules['torch'] = None; result = hwcfg.HardwareConfig(1, 1).device"
     assert on([sim.H100], code) == "cuda"

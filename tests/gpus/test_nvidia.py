@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 import hwcfg
+from hwcfg import _core
 from support import REPOSITORY, sim
 from support.sim import A100, GB10, H100, L4, MIB, T4, V100, uuid_of
 
@@ -174,12 +175,46 @@ def test_a_mask_that_hides_all_is_a_problem_only_where_there_are_gpus(survey):
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("hang", "no answer in 1.5 s"), ("crash", "crashed with signal 9"), (802, "fabricmanager")],
+    [("crash", "crashed with signal 9"), (802, "fabricmanager"), (999, "(error 999)")],
 )
 def test_a_failing_child_becomes_a_problem_once(survey, fault, words):
-    deadline = 1.5 if fault == "hang" else None
-    found = survey([T4, H100], faults={"cuInit": fault}, HWCFG_GPU_TIMEOUT=deadline)
-    assert words in found.problems and found.children == 1
+    found = survey([T4, H100], faults={"cuInit": fault})
+    assert words in found.problems and (found.children, found.device) == (1, "cpu")
+
+
+def test_a_child_that_hangs_becomes_a_problem(survey):
+    # The deadline grows until the child has had time to start, however loaded the machine.
+    for seconds in (0.7, 5, 30):
+        found = survey([T4, H100], faults={"cuInit": "hang"}, HWCFG_GPU_TIMEOUT=seconds)
+        if "could not start" not in found.problems:
+            break
+    assert f"its GPUs gave no answer in {seconds} s" in found.problems and found.device == "cpu"
+
+
+@pytest.mark.parametrize("cards", [[H100] * 2, [T4, H100]], ids=["alike", "mixed"])
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"driver": False}, "'compute' capability"),  # NVIDIA/nvidia-docker#533
+        ({"faults": {"cuDriverGetVersion": 34, "cuInit": 34}}, "the toolkit's stub"),
+    ],
+    ids=["absent", "stub"],
+)
+def test_nvml_without_a_cuda_driver(survey, cards, settings, words):
+    if "driver" in settings and _core.cuda_driver_fault() != "no-library":
+        pytest.skip("this machine has a CUDA driver of its own")
+    found = survey(cards, **settings)
+    assert (len(found.gpus), found.device, found.children) == (2, "cpu", 0)
+    assert found.problems.count(words) == 1
+
+
+def test_problems_are_records_that_name_the_card(on):
+    code = """
+        from hwcfg._gpu.survey import Survey
+        result = [(problem.id, problem.gpu, problem.card) for problem in Survey().problems()]
+    """
+    found = on([H100.but(handle_error=15), V100, H100], code, torch={"cuda": "13.0"})
+    assert found == [["gpu-lost", None, 0], ["torch-lacks-kernels", 1, None]]
 
 
 def test_what_a_driver_prints_does_not_spoil_the_childs_answer(survey):

@@ -131,6 +131,7 @@ def environment(
     cards,
     *,
     nvml=True,
+    driver=True,
     runtime=False,
     without=(),
     faults=None,
@@ -141,13 +142,14 @@ def environment(
 ):
     """Changes for support.process.environment (None unsets) that give a process these cards.
 
+    `nvml` and `driver` say whether those two libraries are installed.
     `runtime` has copies use the simulated CUDA Runtime in place of NVIDIA's own. `without`
     names symbols to leave out. `faults` maps a function to an error code, "hang", "crash", "slow"
     or "noisy". `log` is a file for `calls`. Other keywords are environment variables.
     """
     folders = []
     for part, prefix in (("nvml", "nvml"), ("driver", "cu")):
-        if nvml or part != "nvml":
+        if nvml if part == "nvml" else driver:
             hidden = tuple(name for name in without if name.startswith(prefix))
             folders.append(library(part, without=hidden).parent)
     changes = {

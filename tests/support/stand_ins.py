@@ -24,7 +24,7 @@ def torch_build(monkeypatch, folder, **build):
     monkeypatch.syspath_prepend(folder)
 
 
-def amd(monkeypatch, folder, files):
+def amd(monkeypatch, folder, files, archs=None):
     """Live detection reads these files in place of /sys, beside a ROCm build of torch."""
     root = os.fsencode(write_files(folder, files))
     decode, state = _core.amd_gpus, _core.gpu_state
@@ -34,7 +34,9 @@ def amd(monkeypatch, folder, files):
     monkeypatch.setattr(_core, "gpu_state", lambda _, *which: state(root, *which))
     for name in ("ROCR", "HIP", "CUDA"):
         monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
-    torch_build(monkeypatch, folder, cuda=None, hip="6.4.1")
+    for name in ("HSA_OVERRIDE_GFX_VERSION", "FLASH_ATTENTION_TRITON_AMD_ENABLE"):
+        monkeypatch.delenv(name, raising=False)
+    torch_build(monkeypatch, folder, cuda=None, hip="6.4.1", archs=archs)
 
 
 def mac(monkeypatch, machine, darwin):

@@ -1,0 +1,78 @@
+"""Functions in child processes."""
+
+import json
+import os
+import sys
+
+import pytest
+
+import hwcfg
+from hwcfg._base import child
+from hwcfg._base.child import Call
+from support.process import run_python
+
+MEET = """
+import os, pathlib, sys, time
+
+def meet(folder, me, other):
+    sys.stderr.write("more than a pipe holds" * 50000)
+    pathlib.Path(folder, me).touch()
+    while not os.path.exists(os.path.join(folder, other)):
+        time.sleep(0.01)
+    return me
+"""
+
+
+def test_children_run_side_by_side_and_fail_apart(tmp_path, monkeypatch):
+    (tmp_path / "meeting.py").write_text(MEET)
+    monkeypatch.syspath_prepend(tmp_path)
+    calls = [
+        Call(function="meeting:meet", arguments=(str(tmp_path), "a", "b")),
+        Call(function="meeting:meet", arguments=(str(tmp_path), "b", "a")),
+        Call(function="os:getenv", arguments=("ADDED",), env={"ADDED": "yes"}, site=False),
+        Call(function="builtins:int", arguments=("x",)),
+        Call(function="os:_exit", arguments=(3,)),
+        Call(function="no_such_module:f"),
+    ]
+    *values, raised, exited, absent = child.call_all(calls, timeout=100)
+    assert values == ["a", "b", "yes"]
+    assert type(raised) is type(exited) is child.ChildError
+    assert str(raised).startswith("failed with ValueError: invalid literal")
+    assert str(exited) == "exited with status 3"
+    assert isinstance(absent, child.ChildNotStarted) and "no_such_module" in str(absent)
+
+
+@pytest.mark.linux
+def test_a_slow_start_is_not_a_function_that_hangs(tmp_path, monkeypatch):
+    (tmp_path / "slow_import.py").write_text("import time; time.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    calls = [Call(function="slow_import:f"), Call(function="signal:pause", site=False)]
+    # The deadline grows until the second child has had time to start, however loaded the machine.
+    for seconds in (0.5, 4, 30):
+        slow, hung = child.call_all(calls, timeout=seconds)
+        if isinstance(hung, child.ChildTimedOut):
+            break
+    assert str(hung) == f"gave no answer in {seconds} s and was ended"
+    assert isinstance(slow, child.ChildNotStarted)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("program", ["", "/nonexistent/python", "/bin/false", "/bin/true"])
+def test_a_program_that_is_no_interpreter(monkeypatch, program):
+    monkeypatch.setattr(sys, "executable", program)
+    before = os.listdir("/proc/self/fd")
+    with pytest.raises(child.ChildNotStarted, match=r"^could not start"):
+        child.call("os:getpid")
+    assert len(os.listdir("/proc/self/fd")) <= len(before)
+
+
+def test_an_isolated_parent_has_an_isolated_child(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(7)")
+    code = f"""
+import json, sys
+sys.path.insert(0, {os.path.dirname(hwcfg.__path__[0])!r})
+from hwcfg._base import child
+print(json.dumps(child.call("builtins:eval", "__import__('sys').flags.isolated")))
+"""
+    done = run_python("-I", "-c", code, env={"PYTHONPATH": tmp_path})
+    assert (json.loads(done.stdout), done.stderr) == (1, "")
