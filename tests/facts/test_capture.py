@@ -5,7 +5,7 @@ import pytest
 
 import hwcfg
 from hwcfg._facts import host
-from hwcfg._report import capture as _capture
+from hwcfg._report.capture import record
 from support import DATA, sim
 from support.process import evaluate, run_hwcfg
 from support.roots import kfd, machine, write_files
@@ -47,7 +47,7 @@ def test_names_and_serial_numbers_are_left_out_and_limits_kept(tmp_path):
         "sys/fs/cgroup/kubepods/secret-pod/memory.max": 1 << 30,
     }
     root = write_files(tmp_path / "root", machine(4) | kfd({"unique_id": 777000777}) | files)
-    text = json.dumps(_capture.record(root, {}))
+    text = json.dumps(record(root, {}))
     assert "secret" not in text and "777000777" not in text
     (capture := tmp_path / "capture.json").write_text(text)
     assert hwcfg.cpu(sysroot=capture) == hwcfg.cpu(sysroot=root)

@@ -25,7 +25,7 @@ def allowance(tmp_path, monkeypatch):
             monkeypatch.setenv(name, str(value))
         root = write_files(tmp_path, {"sys/devices/system/cpu/online": "0-95"} | confined(**limits))
         cpu = hwcfg.cpu(sysroot=root)
-        return share.allowance(cpu, launcher.this_rank(), 8, sources(root, None)[0])[0]
+        return share.allowance(cpu, launcher.this_rank(), 8, None, sources(root, None)[0])
 
     return read
 
@@ -93,7 +93,7 @@ def test_a_garbled_record_of_a_binding_is_ignored(monkeypatch, text):
 RANK = """
 from hwcfg import _facts
 from hwcfg._facts import launcher, share
-print(share.allowance(_facts.cpu(), launcher.this_rank(), 8)[0].pinned)
+print(share.allowance(_facts.cpu(), launcher.this_rank(), 8, None).pinned)
 """
 # Starts a rank as srun, mpirun and torchrun do: in a group of its own, here through a wrapper.
 LAUNCHER = """

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from hwcfg._cli.render.terminal import plain
-from hwcfg._report import capture as _capture
+from hwcfg._report.capture import this_machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if sys.platform != "linux":
         raise ValueError("capture needs Linux; elsewhere, save 'hwcfg report --json'")
-    capture = _capture.this_machine()
+    capture = this_machine()
     Path(args.file).write_text(json.dumps(capture, indent=1) + "\n", encoding="utf-8")
     print(f"Saved {len(capture['files'])} files in {plain(args.file)}.", file=sys.stderr)
     return 0

@@ -67,12 +67,6 @@ class Bound(Record):
         fields = (self.identity, self.local_rank, self.ranks, self.pool, self.threads, *masks)
         os.environ[BINDING_VARIABLE] = ":".join((*map(str, fields), *self.variables))
 
-    def holds(self, affinity: tuple[int, ...]) -> bool:
-        """False once something else has set the affinity, as on another node of the job."""
-        # OpenMP narrows it to one place, and tells of all the places that it found at its start.
-        by_openmp = openmp_pins() and ({*affinity} <= {*self.cpus} or affinity == self.before)
-        return affinity == self.cpus or by_openmp
-
 
 def last_binding() -> Bound | None:
     try:
@@ -91,6 +85,16 @@ def last_binding() -> Bound | None:
         )
     except ValueError:
         return None
+
+
+def binding_in_force(affinity: tuple[int, ...]) -> Bound | None:
+    """The last binding, unless something else has set the affinity since, as on another node."""
+    bound = last_binding()
+    if not bound or affinity == bound.cpus:
+        return bound
+    # OpenMP narrows the affinity to one place, and tells of all that it found when it started.
+    by_openmp = {*affinity} <= {*bound.cpus} or affinity == bound.before
+    return bound if by_openmp and openmp_pins() else None
 
 
 def _cpus_of(mask: str) -> tuple[int, ...]:
@@ -122,7 +126,7 @@ def scheduler_of(rank: launcher.Rank) -> "launcher.Launcher | None":
     return outer.launcher if outer and started_each else None
 
 
-def _count(name: str) -> int:
+def count_variable(name: str) -> int:
     text = os.environ.get(name, "").strip()
     return int(text) if text.isdecimal() and len(text) < 10 else 0
 
@@ -132,13 +136,13 @@ def _slurm_grant(ranks: int) -> int:
     outer = launcher.scheduler()
     if not outer or outer.launcher != "slurm":
         return 0
-    return _count("SLURM_CPUS_PER_TASK") * (outer.local_world_size or ranks)
+    return count_variable("SLURM_CPUS_PER_TASK") * (outer.local_world_size or ranks)
 
 
 def _slurm_pool(own_cpus: int, ranks: int) -> int:
     """The pool by srun's variables, or 0."""
     masks = {*os.environ.get("SLURM_CPU_BIND_LIST", "").split(",")}
-    pool = _count("SLURM_CPUS_ON_NODE") or _slurm_grant(ranks)
+    pool = count_variable("SLURM_CPUS_ON_NODE") or _slurm_grant(ranks)
     return max(pool, own_cpus * len(masks)) if len(masks) > 1 else pool
 
 
@@ -173,12 +177,9 @@ def _pool(cpu: _facts.Cpu, rank: launcher.Rank, ranks: int, root: object) -> int
 
 
 def allowance(
-    cpu: _facts.Cpu, rank: launcher.Rank, ranks: int, root: object = None
-) -> tuple[Allowance, Bound | None]:
-    """The allowance of one of `ranks` local ranks as it was before any bind(), and that bind()."""
-    bound = last_binding() if root is None else None
-    if bound and not bound.holds(cpu.affinity or ()):
-        bound = None
+    cpu: _facts.Cpu, rank: launcher.Rank, ranks: int, bound: Bound | None, root: object = None
+) -> Allowance:
+    """The allowance of one of `ranks` local ranks, as it was before the binding in force."""
     cpus = bound.before if bound else cpu.affinity or ()
     if rank.launcher in (None, "lightning") or (rank.local_world_size == 1 and ranks > 1):
         pool = 0  # the script starts these ranks itself, so they inherit one affinity
@@ -188,15 +189,15 @@ def allowance(
     else:
         pool = _pool(cpu, rank, ranks, root)
     budget = min(filter(None, (cpu.quota, _slurm_grant(ranks))), default=None)
-    return Allowance(cpus=cpus, pool=max(pool, len(cpus)), budget=budget), bound
+    return Allowance(cpus=cpus, pool=max(pool, len(cpus)), budget=budget)
 
 
 def cpu_share(local_ranks: int | None = None) -> int:
     """How many CPUs this rank may keep busy. `local_ranks` replaces the launcher's count."""
-    rank = launcher.this_rank()
-    ranks = local_ranks or rank.local_world_size or 1
-    allowed, bound = allowance(_facts.cpu(), rank, ranks)
-    same_job = bound and local_ranks in (None, bound.ranks, rank.local_world_size)
-    if bound and same_job and bound.identity == identity(rank):
+    cpu, rank = _facts.cpu(), launcher.this_rank()
+    bound = binding_in_force(cpu.affinity or ())
+    same_rank = bound and bound.identity == identity(rank)
+    if bound and same_rank and local_ranks in (None, bound.ranks, rank.local_world_size):
         return bound.threads
-    return allowed.share(ranks)
+    ranks = local_ranks or rank.local_world_size or 1
+    return allowance(cpu, rank, ranks, bound).share(ranks)

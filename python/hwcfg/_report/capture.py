@@ -5,9 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hwcfg import _core, _facts, _gpu
+from hwcfg import _core, _facts
 from hwcfg._base.version import VERSION
-from hwcfg._facts.sysroot import CAPTURE_FORMAT, CAPTURE_VERSION, GPU_FACTS
+from hwcfg._facts.pci import public_name
+from hwcfg._facts.sysroot import CAPTURE_FORMAT, CAPTURE_VERSION
+from hwcfg._gpu import survey, topology
+from hwcfg._gpu.records import Gpu
 
 _MOUNT_TABLES = ("proc/self/mountinfo", "proc/self/mounts", "proc/mounts")
 _PUBLIC_MOUNT_POINT = re.compile(r"/sys/fs/cgroup(/[a-z0-9_,]+)?|/dev/(shm|cpuset)")
@@ -16,11 +19,16 @@ _KEPT_GROUP_NAMES = ("", "..", "docker")
 _CONTAINER_MARK = re.compile(r"kubepods|libpod-|^docker-|^lxc")
 _SERIAL_LINE = re.compile(r"^(serial|ppin|unique_id|hive_id)\b.*\n?", re.IGNORECASE | re.MULTILINE)
 _S390_SERIAL = re.compile(r"(?<=identification = )\w+")
-_NUMBERED_ENTRY = re.compile(rb"[a-z]*\d+")
+_PCI_ADDRESS = r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d"
+# The entries that detection looks for in a folder. In those of adapters, it takes any name.
+_KEPT_ENTRY = re.compile(rf"[a-z]*\d+|{_PCI_ADDRESS}|\w+_err_count")
+_ADAPTER_FOLDER = re.compile(r"sys/class/infiniband(/[^/]+/device/net)?")
+# All that is kept of a link's target. Hyper-V names the buses above the PCI ones by GUID.
+_PCI_NAME = re.compile(rf"pci[0-9a-f]+:[0-9a-f]{{2}}|{_PCI_ADDRESS}")
 
 
 class _Aliases:
-    """Control groups are named after pods, jobs, users and hosts, so each name is replaced."""
+    """Replaces names: control groups have those of pods, jobs, users and hosts."""
 
     def __init__(self) -> None:
         self._aliases: dict[str, str] = {}
@@ -34,6 +42,14 @@ class _Aliases:
 
     def hide(self, path: str) -> str:
         return "/".join(map(self._alias, path.split("/")))
+
+    def adapter(self, name: str) -> str:
+        alias = public_name(name)
+        if alias == name:
+            return name
+        if alias in self._aliases.values():
+            alias += f"-{len(self._aliases)}"
+        return self._aliases.setdefault(name, alias)
 
     def reveal(self, path: str) -> str:
         names = {alias: name for name, alias in self._aliases.items()}
@@ -52,6 +68,10 @@ class _Recorder:
         self._aliases = _Aliases()
         self.files = dict(given)
         self.folders: dict[str, list[str]] = {}
+        self.links: dict[str, str] = {}
+
+    def _real(self, path: str) -> Path:
+        return self._root / self._aliases.reveal(path)
 
     def _mount(self, line: str) -> str:
         """The line in mountinfo's layout, or nothing unless it is a cgroup's or /dev/shm's."""
@@ -86,20 +106,31 @@ class _Recorder:
         name = path.decode()
         if name not in self.files:
             try:
-                contents = (self._root / self._aliases.reveal(name)).read_bytes()
+                contents = self._real(name).read_bytes()
             except OSError:
                 return None
             self.files[name] = self._cleaned(name, os.fsdecode(contents))
         return self.files[name].encode(errors="replace")
 
-    def list(self, path: bytes) -> list[bytes] | None:
+    def link(self, path: bytes) -> bytes | None:
         try:
-            entries = os.listdir(os.fsencode(self._root / path.decode()))
+            target = os.readlink(self._real(path.decode()))
         except OSError:
             return None
-        numbered = sorted(filter(_NUMBERED_ENTRY.fullmatch, entries))
-        self.folders[path.decode()] = [entry.decode() for entry in numbered]
-        return numbered
+        kept = self.links[path.decode()] = "/".join(filter(_PCI_NAME.fullmatch, target.split("/")))
+        return kept.encode()
+
+    def list(self, path: bytes) -> list[bytes] | None:
+        name = path.decode()
+        try:
+            entries = sorted(filter(str.isprintable, os.listdir(self._real(name))))
+        except OSError:
+            return None
+        if _ADAPTER_FOLDER.fullmatch(name):
+            self.folders[name] = [*map(self._aliases.adapter, entries)]
+        else:
+            self.folders[name] = [*filter(_KEPT_ENTRY.fullmatch, entries)]
+        return [entry.encode() for entry in self.folders[name]]
 
 
 def _system_calls() -> dict[str, str]:
@@ -117,27 +148,28 @@ def _system_calls() -> dict[str, str]:
     }
 
 
-def record(root: Path, given: dict[str, str]) -> dict[str, Any]:
-    """A capture of the files under `root`, with those `given` laid over them."""
+def record(root: Path, given: dict[str, str], gpus: tuple[Gpu, ...] = ()) -> dict[str, Any]:
+    """A capture of the files under `root`, with those `given` laid over them.
+
+    `gpus` are any that the files do not show, whose places in the PCI tree are to be kept too.
+    """
     recorder = _Recorder(root, given)
     _core.cpu(recorder, None)
     _core.memory(recorder)
     _core.host(recorder, None)
-    _gpu.replay(recorder)
+    _core.cpu_layout(recorder)
+    _core.cpuset(recorder)
+    for listed in (survey.replay(recorder), gpus):
+        topology.section(listed, recorder)
     return {
         "format": CAPTURE_FORMAT,
         "version": CAPTURE_VERSION,
         "written_by": f"hwcfg {VERSION}",
         "files": dict(sorted(recorder.files.items())),
         "folders": dict(sorted(recorder.folders.items())),
+        "links": dict(sorted(recorder.links.items())),
     }
 
 
 def this_machine() -> dict[str, Any]:
-    # NVIDIA's GPUs are known from its libraries and not from files, so the answers are kept.
-    nvidia = [
-        {name: getattr(gpu, name) for name in GPU_FACTS}
-        for gpu in _gpu.gpus()
-        if gpu.vendor == "nvidia"
-    ]
-    return record(Path("/"), _system_calls()) | {"nvidia_gpus": nvidia}
+    return record(Path("/"), _system_calls(), survey.Survey().gpus) | survey.for_capture()

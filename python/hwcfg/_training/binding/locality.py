@@ -1,0 +1,64 @@
+"""Which NUMA node each local rank belongs on, by its GPU."""
+
+import os
+
+from hwcfg import _core
+from hwcfg._base import Record
+from hwcfg._facts import share
+from hwcfg._facts.launcher import Rank
+from hwcfg._gpu.records import Gpu
+from hwcfg._training.launch import assigned_gpu, gpu_for
+
+
+class Claims(Record):
+    """Who divides the NUMA nodes. Ranks that see different GPUs still agree on each node's count.
+
+    Attributes:
+        gpu: This rank's GPU.
+        nodes: A NUMA node for each set of cores that is to be made; None where it is unknown.
+        own: Which of those sets is this rank's.
+        cautious: Whether sets are kept for ranks whose GPUs this one cannot see.
+    """
+
+    gpu: Gpu
+    nodes: tuple[int | None, ...]
+    own: int
+    cautious: bool = False
+
+
+def claims(rank: Rank, ranks: int, usable: tuple[Gpu, ...], listed: int, root: object) -> Claims:
+    """`listed` counts all that the driver lists, MIG slices, partitions and hidden GPUs too."""
+    own = (rank.local_rank or 0) % ranks
+    assigned = assigned_gpu(usable)
+    gpu = assigned or gpu_for(rank, usable)
+    if ranks == 1:
+        return Claims(gpu=gpu, nodes=(gpu.numa_node,), own=0)
+    if not (assigned or len(usable) == 1 or _slurm_gives_each_task_gpus(rank)):
+        peers = (gpu_for(rank._replace(local_rank=n), usable) for n in range(ranks))
+        return Claims(gpu=gpu, nodes=tuple(peer.numa_node for peer in peers), own=own)
+
+    # Each rank may have a mask of its own. The PCI bus still shows every card.
+    cards = tuple(sorted(_core.pci_same_kind(root, gpu.pci_bus_id)))
+    if listed <= len(cards) and not gpu.mig and _has_a_card_each(rank, ranks, len(cards)):
+        nodes = tuple(place["numa_node"] for place in _core.pci_places(root, cards, False))
+        if gpu.pci_bus_id in cards and nodes.count(gpu.numa_node) < ranks:
+            own_node = tuple(node for node in nodes if node == gpu.numa_node)
+            before = nodes[: cards.index(gpu.pci_bus_id)].count(gpu.numa_node)
+            return Claims(gpu=gpu, nodes=own_node, own=before)
+    # Sets that are numbered by rank cannot collide, wherever the other ranks' GPUs are.
+    return Claims(gpu=gpu, nodes=(gpu.numa_node,) * ranks, own=own, cautious=len(cards) != 1)
+
+
+def _slurm_gives_each_task_gpus(rank: Rank) -> bool:
+    return bool(os.environ.get("SLURM_GPUS_PER_TASK")) and share.scheduler_of(rank) == "slurm"
+
+
+def _has_a_card_each(rank: Rank, ranks: int, cards: int) -> bool:
+    """Whether no two ranks share a card, which a one-GPU mask alone does not show."""
+    scheduler = share.scheduler_of(rank)
+    if scheduler is None or ranks > cards:
+        return False
+    if _slurm_gives_each_task_gpus(rank):
+        return True
+    granted = share.count_variable("SLURM_GPUS_ON_NODE")
+    return granted >= ranks if granted else ranks == cards

@@ -1,0 +1,77 @@
+"""Sizes the thread pools of the numeric libraries, and leaves alone what the user has sized."""
+
+import os
+import sys
+
+from hwcfg._facts import share
+
+OPENMP, MKL, OPENBLAS, BLIS = (f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "BLIS"))
+NUMEXPR = "NUMEXPR_NUM_THREADS"
+# These libraries read OpenMP's variable where their own is unset.
+_FOLLOW_OPENMP = (MKL, OPENBLAS, BLIS, NUMEXPR)
+VARIABLES = (OPENMP, *_FOLLOW_OPENMP, "RAYON_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+# numexpr prints an error when asked for more.
+_MOST_NUMEXPR_THREADS = 64
+# OpenBLAS starts a thread for each CPU, up to a limit that its packager chose.
+_OPENBLAS_LIMITS = {24, 32, 64, 128, 256}
+# The packages that bring a BLAS or OpenMP of their own; the rest import one of these.
+_POOL_PACKAGES = ("numpy", "torch")
+
+
+def _value(name: str, threads: int) -> str:
+    return str(min(threads, _MOST_NUMEXPR_THREADS) if name == NUMEXPR else threads)
+
+
+def _preset(name: str) -> int | None:
+    """The variable's value if an earlier bind() or torchrun gave it, and not the user."""
+    value, earlier = os.environ.get(name), share.last_binding()
+    if earlier and name in earlier.variables:
+        return earlier.threads if value == _value(name, earlier.threads) else None
+    by_torchrun = share.under_torchrun() and os.environ.get("LOCAL_WORLD_SIZE") != "1"
+    return 1 if (name, value) == (OPENMP, "1") and by_torchrun and not earlier else None
+
+
+def set_by_user() -> list[str]:
+    return [name for name in VARIABLES if os.environ.get(name, "").strip() and not _preset(name)]
+
+
+class Pools:
+    """The pools that bind() may size, as they stand before it changes anything.
+
+    A loaded library does not tell who sized its pool. A size is taken for the user's unless the
+    library could have chosen it: from a preset variable, or else as one of `natural_sizes`.
+    """
+
+    def __init__(self, natural_sizes: set[int]) -> None:
+        kept = set_by_user()
+        if OPENMP in kept:
+            kept += _FOLLOW_OPENMP
+        self.variables = tuple(name for name in VARIABLES if name not in kept)
+        preset = _preset(OPENMP)
+        self._defaults = {preset} if preset else natural_sizes
+        self._openblas_defaults = self._defaults | (set() if preset else _OPENBLAS_LIMITS)
+
+    def resize(self, threads: int) -> None:
+        os.environ.update({name: _value(name, threads) for name in self.variables})
+        if any(name in sys.modules for name in _POOL_PACKAGES):
+            self._resize_loaded(threads)
+
+    def _resize_loaded(self, threads: int) -> None:
+        # A torch that is still being imported has no pool yet, and will read the variables.
+        torch = sys.modules.get("torch")
+        has_torch = torch is not None and hasattr(torch, "set_num_threads")
+        # torch sizes OpenMP's pool by either variable, and both pools with one call.
+        for_openmp = {OPENMP, MKL} if has_torch else {OPENMP}
+        free = {*self.variables}
+        if torch and has_torch and for_openmp <= free and torch.get_num_threads() in self._defaults:
+            torch.set_num_threads(threads)
+
+        import threadpoolctl
+
+        variables = {"openmp": for_openmp, "mkl": {MKL}, "blis": {BLIS}}
+        for pool in threadpoolctl.ThreadpoolController().lib_controllers:
+            library, size = pool.internal_api, pool.num_threads
+            defaults = self._defaults if library in variables else self._openblas_defaults
+            if variables.get(library, {OPENBLAS}) <= free and size in defaults - {threads}:
+                pool.set_num_threads(threads)
