@@ -29,7 +29,8 @@ static bool among(int64_t value, const int *values, size_t count) {
 }
 
 void hw_gpu_set_nvidia_arch(hw_gpu *gpu, int major, int minor) {
-    /* Jetson from TX1 to Thor, and GB10. */
+    /* The Jetsons, as in torch 2.14.1's DEVICE_REQUIREMENT (2026), and GB10. The formats are those
+     * that ptxas 13.0 (2025) accepts for each target. */
     static const int integrated[] = {53, 62, 72, 87, 101, 110, 121};
     if (major < 1 || major > 99 || minor < 0 || minor > 9)
         return;
@@ -44,7 +45,8 @@ void hw_gpu_set_nvidia_arch(hw_gpu *gpu, int major, int minor) {
 }
 
 void hw_gpu_set_amd_arch(hw_gpu *gpu, int64_t target) {
-    /* AMD's numbers are not in order of ability, so a design that is not here stays unknown. */
+    /* From ROCm's precision-support page and LLVM's AMDGPU features, as of 2025. AMD's numbers are
+     * not in order of ability, so a design that is not here stays unknown. */
     static const struct {
         int first, last;
         bool bf16, tf32, fp8;
@@ -60,6 +62,7 @@ void hw_gpu_set_amd_arch(hw_gpu *gpu, int64_t target) {
         {110000, 110599, true, false, false},  /* RDNA 3 */
         {120000, 120001, true, false, true},   /* RDNA 4 */
     };
+    /* APUs up to RDNA 3.5 (2025). LLVM's AMDGPUUsage has the list. */
     static const int integrated[] = {70000,  80001,  90002,  90009,  90012,  100103, 100303, 100305,
                                      100306, 100307, 110003, 110500, 110501, 110502, 110503};
     if (target < 10000 || target > 999999)

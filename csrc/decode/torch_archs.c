@@ -91,7 +91,9 @@ typedef struct {
 
 static void consider(best_so_far *best, const char *start) {
     const char *end = memchr(start, '\0', HW_MAX_ARCH_LIST);
-    int count = end ? count_archs((hw_text){start, (size_t)(end - start)}) : 0;
+    if (!end)
+        return;
+    int count = count_archs((hw_text){start, (size_t)(end - start)});
     int standing = count > 1 ? 2 : count;
     if (standing > best->standing) {
         memcpy(best->list, start, (size_t)(end - start) + 1);

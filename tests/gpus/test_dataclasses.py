@@ -98,6 +98,6 @@ def test_nothing_slow_is_imported_on_the_way(on):
         before = set(sys.modules)
         config, found = hwcfg.HardwareConfig(1, 1), hwcfg.detect_hardware()
         config.summary(), repr(config), config == config, hash(found), hwcfg.select_kernels(found)
-        result = config.n_gpus, [name for name in sys.modules.keys() - before if "hwcfg" not in name]
+        result = config.n_gpus, [new for new in sys.modules.keys() - before if "hwcfg" not in new]
     """
     assert on([sim.H100] * 2, code, torch={"archs": "sm_90"}) == [2, []]

@@ -64,7 +64,8 @@ def test_threads_do_not_pile_up_and_those_that_return_are_gone(on):
         result = [len(hwcfg.gpus())]
         for fault, calls in (("slow", 3), ("hang", 50)):
             settle()
-            os.environ.update(SIM_FAULTS=f",nvmlDeviceGetCount_v2={fault}", HWCFG_GPU_TIMEOUT="1e-3")
+            os.environ["SIM_FAULTS"] = f",nvmlDeviceGetCount_v2={fault}"
+            os.environ["HWCFG_GPU_TIMEOUT"] = "0.001"
             result.append(sum(len(hwcfg.gpus()) for _ in range(calls)))
         result.append(threads())
     """

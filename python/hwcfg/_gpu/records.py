@@ -79,10 +79,12 @@ class Problem(Record):
 
 def numbered(vendor: str, entries: "list[dict[str, Any]]") -> tuple[Gpu, ...]:
     """Records of a source's entries, in this order."""
-    return tuple(
-        Gpu(**{name: entry.get(name) for name in Gpu._fields} | {"index": index, "vendor": vendor})
-        for index, entry in enumerate(entries)
-    )
+    gpus = []
+    for index, entry in enumerate(entries):
+        facts: dict[str, Any] = {name: entry.get(name) for name in Gpu._fields}
+        facts.update(index=index, vendor=vendor)
+        gpus.append(Gpu(**facts))
+    return tuple(gpus)
 
 
 def shareable(gpu: Gpu) -> "dict[str, Any]":

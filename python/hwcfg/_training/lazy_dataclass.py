@@ -68,11 +68,13 @@ def _methods(cls: type, frozen: bool) -> "dict[str, Any]":
     def replace(self: object, /, **changes: object) -> object:
         return _dataclasses().replace(self, **changes)
 
-    methods = {"__eq__": equals, "__repr__": text, "__replace__": replace, "__hash__": None}
+    def hashed(self: object) -> int:
+        return hash(values(self))
+
+    methods = {"__eq__": equals, "__repr__": text, "__replace__": replace}
     if frozen:
-        methods |= {"__setattr__": assign, "__delattr__": delete}
-        methods["__hash__"] = lambda self: hash(values(self))
-    return methods
+        return {**methods, "__hash__": hashed, "__setattr__": assign, "__delattr__": delete}
+    return {**methods, "__hash__": None}
 
 
 @dataclass_transform()
