@@ -1,4 +1,4 @@
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from typing_extensions import Self, dataclass_transform
 
@@ -66,7 +66,7 @@ def registers() -> tuple[list[tuple[int, int, int, int, int, int]], dict[str, in
 def gpu_vendors() -> list[str]: ...  # those whose driver is installed
 def gpu_timeout() -> float: ...
 def nvml_libraries() -> list[bytes]: ...
-def torch_arch_list(path: bytes, /) -> str | None: ...
+def torch_arch_list(file: BinaryIO, /) -> str | None: ...
 
 # A listing has "fault" (None, or a name from HW_GPU_FAULTS), "code" (the vendor's own), "gpus" (see
 # hw_gpu), "driver_version" and "cuda_version".

@@ -12,6 +12,11 @@ CONFIG = "import hwcfg; hwcfg.HardwareConfig(1.0, 4096).summary()"
 CAPABILITIES = "import hwcfg; hwcfg.detect_hardware()"
 TORCH = "import torch; torch.cuda.is_available()"
 PSUTIL = "import psutil; psutil.virtual_memory(); psutil.cpu_count(); psutil.cpu_count(False)"
+TORCH_BUILD = """
+    import timeit
+    from hwcfg._gpu.software import installed_torch
+    result = timeit.timeit(installed_torch, number=1)
+"""
 LISTING = """
     import statistics, timeit, hwcfg
     assert len(hwcfg.gpus()) == 8
@@ -32,16 +37,20 @@ def _against_torch() -> Iterator[Row]:
         yield at_least(measure, milliseconds(ours), torch, peer / ours, target)
 
 
-def _with_gpus() -> Row:
+def _with_gpus() -> Iterator[Row]:
     """The simulated NVML answers at once, so this is hwcfg's own work and no GPU's timing."""
     from support import process, sim
 
     with tempfile.TemporaryDirectory() as folder:
-        env = process.environment(sim.environment([sim.H100] * 8) | sim.torch_build(folder))
+        torch = sim.torch_build(folder, archs="sm_80 sm_90")
+        env = process.environment(sim.environment([sim.H100] * 8) | torch)
         timed = partial(seconds, f"{CONFIG}['n_gpus'] == 8 or exit(1)", env)
         eight, none = alternate(timed, partial(seconds, CONFIG), rounds=61)
+        (reading,) = alternate(partial(result_of, TORCH_BUILD, env), rounds=21)
     measure = "hwcfg's own work in a cold `summary()`, 8 simulated cards and a CUDA torch on disk"
-    return at_most(measure, milliseconds(eight), f"no GPU {milliseconds(none)}", eight / none, 2)
+    yield at_most(measure, milliseconds(eight), f"no GPU {milliseconds(none)}", eight / none, 2)
+    measure = "Reading that torch's build and its list of kernels"
+    yield Row(measure, milliseconds(reading), "", "", "under 2 ms", reading < 2e-3)
 
 
 def rows() -> Iterator[Row]:
@@ -51,7 +60,7 @@ def rows() -> Iterator[Row]:
     ours, peer = alternate(partial(seconds, FACTS), partial(seconds, PSUTIL), rounds=61)
     psutil = f"psutil {milliseconds(peer)}"
     yield at_least("The cold facts again", milliseconds(ours), psutil, peer / ours, 8)
-    yield _with_gpus()
+    yield from _with_gpus()
     used, bare = alternate(partial(peak_bytes, CONFIG), partial(peak_bytes, "pass"), rounds=5)
     more = (used - bare) / 1e6
     sizes = f"{used / 1e6:.1f} MB", f"bare interpreter {bare / 1e6:.1f} MB"

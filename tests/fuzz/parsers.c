@@ -6,6 +6,7 @@
 #include "decode/kfd.h"
 #include "decode/last_cache.h"
 #include "decode/limits.h"
+#include "decode/torch_archs.h"
 #include "decode/windows.h"
 #include "decode/xgmi.h"
 #include "detect/machine.h"
@@ -127,6 +128,21 @@ static void pci_tree(hw_root *root, hw_text text) {
     hw_sysfs_last_caches(root, &cpus, caches);
 }
 
+static size_t read_text(void *context, uint64_t offset, char *buffer, size_t size) {
+    const hw_text *text = context;
+    if (offset >= text->size)
+        return 0;
+    size = size < text->size - offset ? size : text->size - (size_t)offset;
+    memcpy(buffer, text->data + offset, size);
+    return size;
+}
+
+static void torch_archs(hw_text text) {
+    char list[HW_MAX_ARCH_LIST];
+    if (hw_decode_torch_archs(&(hw_binary_file){read_text, &text}, list))
+        require(list[0] && hw_text_contains(text, list));
+}
+
 static void windows_records(hw_text text) {
     hw_cpu cpu;
     hw_cpu_init(&cpu);
@@ -152,6 +168,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         kfd(&root);
     else if (hw_text_equals(parser, "pci"))
         pci_tree(&root, text);
+    else if (hw_text_equals(parser, "torch_archs"))
+        torch_archs(text);
     else if (hw_text_equals(parser, "windows"))
         windows_records(text);
     else
