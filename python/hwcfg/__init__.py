@@ -4,6 +4,7 @@ from hwcfg import _core
 from hwcfg._core import Cache, Cpu, Memory
 
 __all__ = [
+    "Binding",
     "Cache",
     "Cpu",
     "DeviceError",
@@ -15,6 +16,7 @@ __all__ = [
     "MemoryEstimate",
     "OutOfMemoryError",
     "Plan",
+    "bind",
     "cpu",
     "detect_hardware",
     "estimate_memory",
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from hwcfg._base.user_files import StrPath
     from hwcfg._gpu import gpu_problems, require_gpus
     from hwcfg._gpu.records import Gpu
+    from hwcfg._training.binding import Binding, bind
     from hwcfg._training.capabilities import HardwareCapabilities, detect_hardware, select_kernels
     from hwcfg._training.config import HardwareConfig, get_training_strategy
     from hwcfg._training.launch import Launch, launch
@@ -51,6 +54,7 @@ else:
         "hwcfg._base.version": ("__version__",),
         "hwcfg._gpu": ("gpu_problems", "require_gpus"),
         "hwcfg._gpu.records": ("Gpu",),
+        "hwcfg._training.binding": ("Binding", "bind"),
         "hwcfg._training.capabilities": (
             "HardwareCapabilities",
             "detect_hardware",
