@@ -3,14 +3,17 @@ import pickle
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hwcfg
-from support.models import CONFIGS, GIB
+from support.models import CONFIGS, GIB, tiny
+from support.plans import lines, plan
 
 CHOICES = [
     "device",
+    "seq_len",
+    "global_batch",
     "precision",
     "micro_batch",
     "grad_accum",
@@ -23,40 +26,31 @@ CHOICES = [
 ]
 
 
-def plan(model, gpus=8, gib=80, seq_len=2048, sequences=1024, **keywords):
-    keywords = {"global_batch_tokens": sequences * seq_len, "cpu_count": 64} | keywords
-    return hwcfg.plan(model, seq_len=seq_len, gpu_count=gpus, gpu_memory_gib=gib, **keywords)
-
-
-def remedies(result):
-    return [line.partition(": ")[2] for line in result.reasons if line.startswith("would fit: ")]
-
-
 def test_the_micro_batch_follows_the_model():
-    small, large = plan(0.125), plan(13)
-    assert (small.micro_batch, small.zero, small.checkpointing) == (32, 0, False)
+    small, large = plan(CONFIGS["llama-135m"]), plan(13)
+    assert (small.micro_batch, small.zero, small.checkpointing) == (16, 0, False)
     assert large.fits and large.micro_batch <= 2 and large.zero > 0
 
 
 @pytest.mark.parametrize(
-    ("billions", "seq_len", "zero", "checkpointing"),
+    ("model", "seq_len", "zero", "checkpointing"),
     [
         (1, 2048, 0, False),
-        (7, 2048, 1, False),
-        (11, 2048, 2, False),
+        (7, 2048, 2, False),
         (16, 2048, 3, False),
-        (1, 32768, 0, True),
-        (30, 2048, 3, True),
+        (CONFIGS["llama-1.1b"], 32768, 0, True),
+        (27, 2048, 3, True),
     ],
 )
-def test_sharding_and_checkpointing_are_the_least_that_fit(billions, seq_len, zero, checkpointing):
-    chosen = plan(billions, seq_len=seq_len)
+def test_sharding_and_checkpointing_are_the_least_that_fit(model, seq_len, zero, checkpointing):
+    chosen = plan(model, seq_len=seq_len)
     assert (chosen.fits, chosen.zero, chosen.checkpointing) == (True, zero, checkpointing)
-    order = [(recompute, stage) for recompute in (False, True) for stage in range(4)]
+    order = [(recompute, stage) for recompute in (False, True) for stage in (0, 2, 3)]
     for recompute, stage in order[: order.index((checkpointing, zero))]:
-        assert not plan(billions, seq_len=seq_len, zero=stage, checkpointing=recompute).fits
+        assert not plan(model, seq_len=seq_len, zero=stage, checkpointing=recompute).fits
 
 
+@settings(max_examples=60)
 @given(
     model=st.sampled_from(list(CONFIGS.values())) | st.floats(0.01, 200),
     gpus=st.integers(1, 16),
@@ -73,15 +67,19 @@ def test_every_plan_keeps_the_batch_and_fills_the_budget(model, gpus, gib, per_r
 
     def estimate(micro_batch):
         chosen = ("precision", "checkpointing", "zero", "world_size")
-        settings = {name: getattr(result, name) for name in chosen}
-        return hwcfg.estimate_memory(model, micro_batch=micro_batch, **job, **settings)
+        same = job | {name: getattr(result, name) for name in (*chosen, "attn_implementation")}
+        split = {"micro_batch": micro_batch, "grad_accum": per_rank // micro_batch}
+        return hwcfg.estimate_memory(model, **split, **same)
 
     assert result.memory == estimate(result.micro_batch)
-    assert result.fits == (result.memory.peak_bytes <= result.budget_bytes)
+    too_long = any("will fail" in line for line in lines(result, "seq_len"))
+    assert result.fits == (result.memory.peak_bytes <= result.budget_bytes and not too_long)
+    assert result.zero != 1
+    assert (result.optimizer, result.loss, result.quantization) == ("adamw", "plain", None)
     assert result.budget_bytes <= max(0.9 * gib - 1, 0) * GIB + 1
     larger = [size for size in range(result.micro_batch + 1, per_rank + 1) if per_rank % size == 0]
-    assert not larger or estimate(larger[0]).peak_bytes > result.budget_bytes
-    assert bool(remedies(result)) != result.fits
+    assert not (larger and result.fits) or estimate(larger[0]).peak_bytes > result.budget_bytes
+    assert bool(lines(result, "would fit")) != result.fits
 
 
 @pytest.mark.parametrize(
@@ -126,12 +124,13 @@ def test_any_choice_can_be_pinned(name, value):
 
 
 def test_a_pinned_micro_batch_is_made_to_fit_if_it_can_be():
-    assert not plan(1).checkpointing
-    large = plan(1, micro_batch=32)
+    model = CONFIGS["llama-1.1b"]
+    assert not plan(model).checkpointing
+    large = plan(model, micro_batch=32)
     assert large.fits and large.checkpointing
-    too_large = plan(1, micro_batch=32, checkpointing=False)
+    too_large = plan(model, micro_batch=32, checkpointing=False)
     assert not too_large.fits and too_large.micro_batch == 32
-    assert remedies(too_large)[0] == "zero=0, checkpointing=False, micro_batch=1"
+    assert lines(too_large, "would fit")[0] == "zero=0, checkpointing=False, micro_batch=1"
 
 
 def test_each_choice_has_one_line():
@@ -140,37 +139,13 @@ def test_each_choice_has_one_line():
     for name in CHOICES:
         start = f"{name}={getattr(result, name)}: "
         assert sum(line.startswith(start) for line in result.reasons) == 1
-    assert "10% for fragmentation, 1 GiB for the CUDA context" in result.reasons[-1]
-
-
-def test_what_is_said_to_fit_does():
-    job = {"model": CONFIGS["llama-3b"], "gpus": 1, "gib": 96, "seq_len": 32768}
-    result = plan(**job)
-    assert not result.fits
-    size, count, precision, lora, length = remedies(result)
-    gib = int(re.fullmatch(r"GPUs of (\d+) GiB", size)[1])
-    assert plan(**job | {"gib": gib}).fits and not plan(**job | {"gib": gib - 1}).fits
-    assert plan(**job | {"gpus": int(count.split()[0])}).fits
-    assert precision.startswith("precision='bf16-true'") and lora.startswith("lora_rank=16")
-    assert plan(**job | {"seq_len": int(length.removeprefix("seq_len="))}).fits
-
-
-def test_too_little_ram_names_enough():
-    job = {"model": 1, "gpus": 0, "gib": None, "world_size": 2}
-    result = plan(**job, ram_gib=8)
-    assert not result.fits
-    enough = int(re.fullmatch(r"(\d+) GiB of RAM", remedies(result)[0])[1])
-    assert plan(**job, ram_gib=enough).fits and not plan(**job, ram_gib=enough - 1).fits
+    assert "10% for fragmentation and 1 GiB for the CUDA context" in result.reasons[-1]
 
 
 def test_lora_fits_a_7b_model_on_one_small_card():
     assert not plan(CONFIGS["mistral-7b"], 1, 24).fits
     result = plan(CONFIGS["mistral-7b"], 1, 24, lora_rank=16)
     assert (result.fits, result.precision) == (True, "bf16-true")
-
-
-def test_a_length_past_the_position_table_is_pointed_out():
-    assert "only 1024 positions" in plan(CONFIGS["gpt2-124m"], seq_len=2048).reasons[1]
 
 
 @pytest.mark.parametrize(
@@ -194,25 +169,8 @@ def test_a_plan_is_a_value():
     result = plan(7)
     assert {pickle.loads(pickle.dumps(result))} == {result}
     assert json.loads(json.dumps(result.to_dict())) == result.to_dict()
-    assert {"fits", "memory", "reasons", *CHOICES} <= result.to_dict().keys()
-
-
-def test_hf_args_carry_the_plan():
-    result = plan(30)
-    arguments = result.hf_args()
-    assert arguments["per_device_train_batch_size"] == result.micro_batch
-    assert arguments["gradient_accumulation_steps"] == result.grad_accum
-    assert arguments["optim"] == "adamw_torch_fused"
-    assert arguments["bf16"] and arguments["gradient_checkpointing"] and not arguments["fp16"]
-    assert arguments["fsdp_config"]["reshard_after_forward"]
-    assert not plan(7).hf_args()["fsdp_config"]["reshard_after_forward"]
-    assert "fsdp" not in plan(1).hf_args()
-    assert plan(1, precision="16-mixed").hf_args()["fp16"]
-
-
-def test_hf_args_warn_of_a_plan_that_does_not_fit():
-    with pytest.warns(RuntimeWarning, match="does not fit"):
-        plan(70, 1, 24).hf_args()
+    assert str(pickle.loads(pickle.dumps(result))) == str(result)
+    assert {"fits", "dtype_name", "memory", "reasons", *CHOICES} <= result.to_dict().keys()
 
 
 @pytest.mark.parametrize(
@@ -221,7 +179,13 @@ def test_hf_args_warn_of_a_plan_that_does_not_fit():
         ("global_batch_tokens", 0, ValueError),
         ("global_batch_tokens", "2M", TypeError),
         ("device", "cuda:0", ValueError),
+        ("global_batch", 1.5, TypeError),
         ("precision", "bf16", ValueError),
+        ("precision", "16-true", ValueError),
+        ("optimizer", "sgd", ValueError),
+        ("method", "guess", ValueError),
+        ("gpu", 100, TypeError),
+        ("sysroot", "absent", ValueError),
         ("micro_batch", 0, ValueError),
         ("grad_accum", -1, ValueError),
         ("world_size", 0, ValueError),
@@ -243,3 +207,127 @@ def test_a_wrong_argument_is_named(name, value, error):
     job = {"seq_len": 8, "global_batch_tokens": 64, "gpu_count": 1, "gpu_memory_gib": 80}
     with pytest.raises(error, match=name):
         hwcfg.plan(1, **job | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "names"),
+    [
+        ({"quantization": "nf4"}, "quantization.*lora_rank"),
+        ({"lora_targets": ["q_proj"]}, "lora_targets.*lora_rank"),
+        ({"loss": "chunked", "keep_logits": True}, "keep_logits.*loss"),
+        ({"gpu": "T4", "gpu_memory_gib": 40}, "gpu contradicts gpu_memory_gib"),
+        ({"gpu": "T4", "gpu_count": 0}, "gpu_count=0 contradicts gpu"),
+        ({"gpu": "T4", "device": "cpu"}, "device.*gpu"),
+        ({"gpu": "T4", "attn_implementation": "flash_attention_2"}, "attn_implementation.*gpu"),
+        ({"global_batch": 8, "global_batch_tokens": 8}, "global_batch=8.*global_batch_tokens"),
+        ({"zero": 3, "optimizer": "adamw-8bit"}, "zero=3.*optimizer"),
+        (
+            {"zero": 3, "lora_rank": 8, "quantization": "nf4", "precision": "bf16-mixed"},
+            "zero=3.*quantization.*precision",
+        ),
+    ],
+)
+def test_a_contradiction_names_both_settings(keywords, names):
+    with pytest.raises(ValueError, match=names) as caught:
+        hwcfg.plan(1, **{"gpu": "H100"} | keywords)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_what_the_model_cannot_run_is_refused():
+    with pytest.raises(ValueError, match=r"loss='chunked'.*Liger.*gpt2"):
+        plan(CONFIGS["gpt2-124m"], seq_len=512, loss="chunked")
+    with pytest.raises(ValueError, match=r"loss='chunked'.*Liger.*granite"):
+        plan(tiny("granite"), loss="chunked")
+    gemma = tiny("gemma2", num_key_value_heads=4)
+    assert plan(gemma).attn_implementation == "eager"
+    with pytest.raises(ValueError, match=r"attn_implementation='sdpa'.*only.*eager"):
+        plan(gemma, attn_implementation="sdpa")
+
+
+def test_a_configs_quantization_is_heeded():
+    packing = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    config = CONFIGS["llama-8b"] | {"quantization_config": packing}
+    assert plan(config, lora_rank=8).quantization == "nf4"
+    with pytest.raises(ValueError, match="quantization_config needs lora_rank"):
+        plan(config)
+
+
+def test_the_length_and_the_batch_have_stated_defaults():
+    result = hwcfg.plan("1B", gpu="H100")
+    assert (result.seq_len, result.global_batch) == (2048, 64)
+    assert lines(result, "seq_len=2048") == lines(result, "global_batch=64") == ["the default"]
+    assert hwcfg.plan(CONFIGS["gpt2-124m"], gpu="H100").seq_len == 1024
+    assert hwcfg.plan(1, gpu="H100", gpu_count=6).global_batch == 66
+    assert hwcfg.plan(1, gpu="H100", micro_batch=5).global_batch == 65
+    assert hwcfg.plan(1, gpu="H100", micro_batch=3, grad_accum=5).global_batch == 15
+
+
+def test_the_batch_may_count_sequences():
+    node = {"gpu": "H100", "gpu_count": 8, "seq_len": 512}
+    in_sequences = hwcfg.plan("7B", global_batch=96, **node)
+    in_tokens = hwcfg.plan(7, global_batch_tokens=96 * 512, **node)
+    assert in_sequences._replace(reasons=()) == in_tokens._replace(reasons=())
+    assert hwcfg.plan(7, global_batch=96, global_batch_tokens=96 * 512, **node).global_batch == 96
+    with pytest.raises(ValueError, match=r"global_batch=99 .* world_size 8; .* is 96, .* 104"):
+        hwcfg.plan(7, global_batch=99, **node)
+
+
+def test_a_pinned_stage_1_is_planned_as_trainer_runs_it():
+    first, second = (plan(CONFIGS["llama-8b"], zero=zero) for zero in (1, 2))
+    assert first.zero == 1 and "Trainer runs it as stage 2" in lines(first, "zero=1")[0]
+    assert (first.memory, first.hf_args()) == (second.memory, second.hf_args())
+
+
+def test_a_batch_that_fits_only_without_accumulation_is_taken_whole():
+    job = {"model": CONFIGS["llama-1b"], "seq_len": 2048, "checkpointing": False}
+    whole, accumulating = (
+        hwcfg.estimate_memory(**job, micro_batch=4, grad_accum=n).peak_bytes for n in (1, 2)
+    )
+    gib = ((whole + accumulating) / 2 / GIB + 1) / 0.9
+    assert plan(**job, gpus=1, gib=gib, sequences=4).micro_batch == 4
+    assert plan(**job, gpus=1, gib=gib, sequences=8).micro_batch == 2
+
+
+def test_logits_that_alone_would_break_a_plan_are_pointed_out():
+    job = {"model": CONFIGS["llama-1b"], "seq_len": 4096, "micro_batch": 2, "checkpointing": False}
+    dropped, held = (hwcfg.estimate_memory(**job, keep_logits=k).peak_bytes for k in (False, True))
+    job |= {"gpus": 1, "gib": ((dropped + held) / 2 / GIB + 1) / 0.9}
+    assert f"{held / GIB:.1f} GiB, over the budget" in lines(plan(**job), "keep_logits")[0]
+    assert not lines(plan(**job | {"gib": 200}), "keep_logits")
+    holding = plan(**job, keep_logits=True)
+    assert not holding.fits and any("keep_logits=False" in r for r in lines(holding, "would fit"))
+
+
+def test_a_length_past_the_position_table_does_not_fit():
+    result = plan(CONFIGS["gpt2-124m"], seq_len=2048)
+    assert not result.fits and "only 1024 positions" in result.reasons[1]
+    assert lines(result, "would fit") == ["seq_len=1024"]
+    rotary = plan(CONFIGS["llama-135m"] | {"max_position_embeddings": 1024}, seq_len=2048)
+    assert rotary.fits and "at most 1024 positions" in lines(rotary, "seq_len")[0]
+
+
+def test_the_hosts_ram_counts_once_a_node():
+    llama = CONFIGS["llama-8b"]
+    result = plan(llama)
+    assert result.zero and result.host_bytes == 4 * result.memory.parameters + 8 * GIB
+    assert "give ram_gib" in lines(result, "host RAM")[0]
+    assert plan(llama, ram_gib=48).fits
+    short = plan(llama, ram_gib=32)
+    assert not short.fits and "too little RAM" in lines(short, "fits=False")[0]
+    assert lines(short, "would fit")[-1] == "43 GiB of RAM a node"
+    assert plan(llama, ram_gib=43).fits and not plan(llama, ram_gib=42).fits
+
+
+def test_a_checkpoint_that_every_rank_converts_counts_for_each():
+    job = {"precision": "bf16-true", "zero": 3}
+    as_stored, converted = (
+        plan(CONFIGS["llama-8b"] | {"torch_dtype": name}, **job) for name in ("bfloat16", "float16")
+    )
+    assert converted.host_bytes - 8 * GIB == 8 * (as_stored.host_bytes - 8 * GIB)
+
+
+def test_qlora_fits_a_free_notebook():
+    """A T4 beside less RAM than the model's 16-bit weights take."""
+    job = {"gpu": "T4", "ram_gib": 12.7, "seq_len": 512, "lora_rank": 16}
+    assert not hwcfg.plan(CONFIGS["mistral-7b"], **job).fits
+    assert hwcfg.plan(CONFIGS["mistral-7b"], **job, quantization="nf4").fits

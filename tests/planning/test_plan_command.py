@@ -1,9 +1,12 @@
+import inspect
 import json
 
 import pytest
 
 import hwcfg
 from hwcfg._cli import main
+from hwcfg._training.planning.cards import CARDS
+from support import DATA
 from support.models import CONFIGS
 from support.process import run_hwcfg
 
@@ -82,6 +85,10 @@ def test_not_fitting_is_a_finding(run):
         (["0", *BATCH], "model must be finite and above zero"),
         (["7", *BATCH, *NODE, "--micro-batch", "3"], "the nearest that can be kept is 2113536"),
         (["7", *BATCH, "--gpu-memory-gib", "nan"], "--gpu-memory-gib must be finite"),
+        (["7", "--cpu-count", "0"], "--cpu-count must be from 1"),
+        (["7", "--gpu", "{gpu_count}"], "--gpu '{gpu_count}' is not a known card"),
+        (["7", "--gpu", "T4", "--gpu-count", "0"], "--gpu-count=0 contradicts --gpu"),
+        (["7", "--compare-gpus", "--gpu", "T4"], "--compare-gpus contradicts --gpu"),
     ],
 )
 def test_wrong_use_gets_one_line(run, arguments, message):
@@ -92,5 +99,85 @@ def test_wrong_use_gets_one_line(run, arguments, message):
 
 def test_a_configs_text_is_not_obeyed(run, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "[red]\x1b[2J"}))
-    status, _, errors = run(tmp_path, *BATCH)
+    status, _, errors = run(tmp_path, *BATCH, "--method", "formula")
     assert status == 2 and r"[red]\x1b[2J" in errors
+
+
+def test_every_keyword_but_the_example_is_a_flag(run):
+    flags = run("--help")[1]
+    for name in inspect.signature(hwcfg.plan).parameters.keys() - {"model", "example"}:
+        assert f"-{name.replace('_', '-')}" in flags
+
+
+@pytest.mark.parametrize("targets", [["q_proj,v_proj"], ["q_proj", "v_proj"], ["q_proj, v_proj"]])
+def test_the_recipes_flags_reach_the_plan(run, targets):
+    flags = "--optimizer adamw-8bit --loss fused --keep-logits --lora-rank 8 --lora-dropout 0.1"
+    flags += " --quantization nf4-double --gpu rtx-4090 --global-batch 32 --json --lora-targets"
+    plan = hwcfg.plan(
+        "7B",
+        optimizer="adamw-8bit",
+        loss="fused",
+        keep_logits=True,
+        lora_rank=8,
+        lora_dropout=0.1,
+        quantization="nf4-double",
+        gpu="4090",
+        global_batch=32,
+        lora_targets=["q_proj", "v_proj"],
+    )
+    assert (
+        json.loads(run("7B", *flags.split(), *targets)[1]) == {"schema_version": 1} | plan.to_dict()
+    )
+
+
+@pytest.mark.parametrize(("tokens", "sequences"), [("4M", 1024), ("0.5m", 128), ("64K", 16)])
+def test_tokens_may_have_a_suffix(run, tokens, sequences):
+    output = run("1B", *NODE, "--seq-len", "4k", "--global-batch-tokens", tokens, "--json")[1]
+    assert (json.loads(output)["seq_len"], json.loads(output)["global_batch"]) == (4096, sequences)
+
+
+@pytest.mark.parametrize("tokens", ["4G", "0.3K", "M", "1e6", "9" * 5000])
+def test_another_number_is_refused(run, tokens):
+    status, _, errors = run("1B", "--global-batch-tokens", tokens)
+    assert status == 2 and "such as 4096, 8K or 4M" in errors
+
+
+def test_a_capture_is_read_once_from_a_pipe():
+    capture = DATA / "capture-v1.json"
+    done = run_hwcfg("plan", "1M", "--sysroot", "-", "--json", input=capture.read_text())
+    assert (
+        json.loads(done.stdout)
+        == {"schema_version": 1} | hwcfg.plan(0.001, sysroot=capture).to_dict()
+    )
+
+
+@pytest.mark.parametrize("columns", [30, 41, 69])
+@pytest.mark.parametrize("flags", [["--gpu", "T4", "--lora-rank", "8"], ["--compare-gpus"]])
+def test_a_narrow_page_has_every_word_of_a_wide_one(run, monkeypatch, columns, flags):
+    def words(page):
+        return {word.strip(",:") for word in page.split() if not set(word) <= set("█▏▎▍▌▋▊▉")}
+
+    arguments = ("70B", *flags, "--attn-implementation", "eager")
+    wide = run(*arguments)[1]
+    monkeypatch.setenv("COLUMNS", str(columns))
+    narrow = run(*arguments)[1]
+    assert max(map(len, narrow.splitlines())) <= columns
+    assert words(wide) - words(narrow) <= {"GPU"}  # the title over the names
+
+
+def test_the_fewest_of_each_card_fit_and_one_fewer_does_not(run):
+    status, output, _ = run("8B", "--compare-gpus", "--seq-len", "4096", "--json")
+    rows = json.loads(output)["gpus"]
+    assert status == 0 and [row["gpu"] for row in rows] == [card.name for card in CARDS]
+
+    def plan(row, gpus):
+        return hwcfg.plan("8B", seq_len=4096, gpu=row["gpu"], gpu_count=gpus, micro_batch=1)
+
+    for row in rows:
+        fewest = row["gpu_count"]
+        if fewest:
+            found = plan(row, fewest)
+            assert (found.fits, found.zero) == (True, row["zero"])
+            assert found.memory.peak_bytes == row["peak_bytes"]
+        assert fewest == 1 or not plan(row, (fewest or 1025) - 1).fits
+    assert {None, 1, 2} < {row["gpu_count"] for row in rows}

@@ -5,10 +5,12 @@ import types
 import pytest
 
 import hwcfg
-from hwcfg import _facts, _gpu
-from support import sim
+from hwcfg import _core, _facts
+from support import sim, stand_ins
 from support.models import CONFIGS, GIB
+from support.plans import lines
 from support.process import evaluate
+from support.roots import kfd, machine, write_files
 
 JOB = {"seq_len": 1024, "global_batch_tokens": 1024 * 1024}
 
@@ -16,8 +18,9 @@ JOB = {"seq_len": 1024, "global_batch_tokens": 1024 * 1024}
 @pytest.fixture
 def plan_on(tmp_path):
     def run(cards, model=1, env=None, cuda="13.0", **pins):
+        keywords = JOB | {"ram_gib": 1024} | pins
         build = sim.torch_build(tmp_path, cuda=cuda)
-        code = f"result = hwcfg.plan({model!r}, **{JOB | pins!r}).to_dict()"
+        code = f"result = hwcfg.plan({model!r}, **{keywords!r}).to_dict()"
         changes = {**sim.environment(cards), **build, **(env or {})}
         return types.SimpleNamespace(**evaluate(code, env=changes))
 
@@ -42,13 +45,13 @@ def test_accumulation_counts_the_gpus_of_every_node(plan_on):
 def test_ranks_agree_whatever_their_card_and_its_free_memory(plan_on):
     first = plan_on([sim.H100, sim.L4], env=torchrun(0, 2, 2))
     second = plan_on([sim.H100.but(used_mib=70000), sim.L4], env=torchrun(1, 2, 2))
-    assert first == second
+    assert vars(first) | {"reasons": None} == vars(second) | {"reasons": None}
     assert first.capacity_bytes == sim.L4.total_bytes
 
 
 def test_one_card_without_bfloat16_decides_the_precision(plan_on):
     assert plan_on([sim.A100]).precision == "bf16-mixed"
-    assert plan_on([sim.A100, sim.T4]).precision == "16-mixed"
+    assert plan_on([sim.A100, sim.T4], env=torchrun(0, 2, 2)).precision == "16-mixed"
 
 
 def test_an_old_card_has_no_fused_kernel_for_grouped_keys(plan_on):
@@ -90,57 +93,175 @@ def test_flash_attention_is_chosen_where_every_card_runs_it(plan_on, tmp_path):
         (tmp_path / f"{module}.py").write_text("raise ImportError\n")
     assert plan_on([sim.H100]).attn_implementation == "flash_attention_2"
     assert plan_on([sim.H100], precision="32-true").attn_implementation == "sdpa"
-    assert plan_on([sim.H100, sim.T4]).attn_implementation == "sdpa"
+    assert plan_on([sim.H100, sim.T4], env=torchrun(0, 2, 2)).attn_implementation == "sdpa"
+
+
+def test_a_plan_counts_only_the_cards_that_its_ranks_use(plan_on):
+    plan = plan_on([sim.H100, sim.T4])
+    assert (plan.capacity_bytes, plan.precision) == (sim.H100.total_bytes, "bf16-mixed")
+    assert not any("torchrun" in line for line in plan.reasons)
+
+
+def test_a_card_that_torch_cannot_drive_is_passed_over(plan_on):
+    plan = plan_on([sim.V100, sim.H100], env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+    assert (plan.capacity_bytes, plan.precision) == (sim.H100.total_bytes, "bf16-mixed")
+    assert "cannot drive every visible GPU" in lines(plan, "device=cuda")[0]
+
+
+def test_a_larger_card_that_is_left_idle_is_pointed_out(plan_on):
+    plan = plan_on([sim.T4, sim.H100], env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+    assert plan.capacity_bytes == sim.T4.total_bytes
+    assert "hide cuda:0" in lines(plan, "device")[0]
+
+
+def test_a_card_that_is_nearly_full_now_is_pointed_out(plan_on):
+    idle, busy = (plan_on([sim.H100.but(used_mib=used)]) for used in (4, 78000))
+    assert not lines(idle, "free memory")
+    assert "cuda:0 has only 3.0 GiB of 79.2 GiB free" in lines(busy, "free memory")[0]
+
+
+def test_a_bare_node_is_told_to_use_its_own_gpus(plan_on):
+    plan = plan_on([sim.H100] * 8, model=CONFIGS["llama-8b"])
+    remedies = lines(plan, "would fit")
+    assert remedies[0] == "this node's 8 GPUs (2 would do), by torchrun --nproc-per-node 8"
+    assert not any("like these" in line for line in remedies)
+
+
+def set_variables(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+
+
+NODE = {"gpu": "H100", "gpu_count": 8}
+
+
+@pytest.mark.parametrize("variables", [{"WORLD_SIZE": 16}, torchrun(9, 16, 8)])
+def test_a_described_node_is_one_of_the_launchers(monkeypatch, variables):
+    set_variables(monkeypatch, variables)
+    plan = hwcfg.plan(1, **JOB, **NODE, micro_batch=16)
+    assert (plan.world_size, plan.grad_accum) == (16, 4)
+
+
+def test_a_world_that_is_not_the_launchers_is_pointed_out(monkeypatch):
+    set_variables(monkeypatch, torchrun(0, 16, 8))
+    assert not lines(hwcfg.plan(1, **JOB, **NODE, world_size=16), "world_size")
+    (warning,) = lines(hwcfg.plan(1, **JOB, **NODE, world_size=8), "world_size")
+    assert "torchrun started 16 ranks" in warning
+
+
+def test_a_launcher_that_states_no_size_gets_no_guess(monkeypatch):
+    set_variables(monkeypatch, {"PALS_RANKID": 5, "PALS_LOCAL_RANKID": 1})
+    with pytest.raises(ValueError, match=r"does not say how many ranks.*give world_size"):
+        hwcfg.plan(1, **JOB, **NODE)
+    assert hwcfg.plan(1, **JOB, **NODE, world_size=32).global_batch == 1024
 
 
 @pytest.fixture
 def host(monkeypatch):
-    """12 usable CPUs and 32 GiB of usable RAM, of which little is free, and no GPU."""
-    survey = types.SimpleNamespace(gpus=())
-    memory = hwcfg.Memory(total_bytes=512 * GIB, usable_bytes=32 * GIB, usable_available_bytes=GIB)
-    monkeypatch.setattr(_gpu, "Survey", lambda: survey)
+    """12 CPUs, 32 GiB of RAM that ranks share, and no GPU."""
+    limits = {"shared_bytes": 32 * GIB, "own_bytes": None}
     cpu = hwcfg.Cpu(logical=12, affinity=tuple(range(12)), usable=12)
+    stand_ins.no_nvidia(monkeypatch)
     monkeypatch.setattr(_facts, "cpu", lambda: cpu)
-    monkeypatch.setattr(_facts, "memory", lambda: memory)
-    return survey
+    monkeypatch.setattr(_core, "memory_limits", lambda root: limits)
+    return limits
 
 
 def test_cpu_ranks_share_usable_ram_and_cpus(host, monkeypatch):
     alone = hwcfg.plan(0.125, **JOB)
     assert (alone.device, alone.capacity_bytes, alone.num_threads) == ("cpu", 32 * GIB, 12)
-    for name, value in torchrun(5, 8, 4).items():
-        monkeypatch.setenv(name, str(value))
+    set_variables(monkeypatch, torchrun(5, 8, 4))
     rank = hwcfg.plan(0.125, **JOB)
     assert (rank.world_size, rank.capacity_bytes, rank.num_threads) == (8, 8 * GIB, 3)
     assert rank.zero == 0 and rank.hf_args()["use_cpu"]
 
 
+def test_cpu_ranks_on_unknown_nodes_are_taken_to_share_this_one(host, monkeypatch):
+    set_variables(monkeypatch, {"RANK": 3, "WORLD_SIZE": 4})
+    plan = hwcfg.plan(0.125, **JOB)
+    assert plan.capacity_bytes == 8 * GIB and "taken to have 4" in lines(plan, "world_size=4")[0]
+
+
+def test_a_resource_limit_is_each_ranks_own(host, monkeypatch):
+    set_variables(monkeypatch, torchrun(0, 4, 4))
+    host["own_bytes"] = 6 * GIB
+    assert hwcfg.plan(0.125, **JOB).capacity_bytes == 6 * GIB
+    loading = hwcfg.plan(3, **JOB, gpu="H100", zero=3)
+    assert not loading.fits and "ulimit holds to 6.0 GiB" in lines(loading, "host RAM")[0]
+    assert lines(loading, "would fit")[-1] == "ulimit -v and -d of at least 13 GiB"
+
+
 def test_a_slurm_tasks_own_cpus_are_not_divided_again(host, monkeypatch):
     step = {"STEP_ID": 0, "PROCID": 0, "NTASKS": 4, "TASKS_PER_NODE": 4, "CPUS_PER_TASK": 12}
-    for name, value in step.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    set_variables(monkeypatch, {f"SLURM_{name}": value for name, value in step.items()})
     bound = hwcfg.Cpu(logical=128, affinity=tuple(range(12)), usable=12)
     monkeypatch.setattr(_facts, "cpu", lambda: bound)
     assert hwcfg.plan(0.125, **JOB).num_threads == 12
 
 
-@pytest.mark.parametrize(("bf16", "precision"), [(True, "bf16-mixed"), (False, "16-mixed")])
-def test_apple_silicon_plans_against_ram(host, bf16, precision):
-    host.gpus = (hwcfg.Gpu(vendor="apple", total_bytes=32 * GIB, bf16=bf16, unified_memory=True),)
+def test_a_described_node_has_neither_this_machines_cpus_nor_its_ram(host):
+    plan = hwcfg.plan(13, **JOB, **NODE)
+    assert plan.fits and plan.host_bytes > 32 * GIB
+    assert (plan.num_threads, plan.dataloader_workers) == (4, 4)
+
+
+@pytest.mark.parametrize(("darwin", "precision"), [("23.0", "bf16-mixed"), ("22.0", "16-mixed")])
+def test_apple_silicon_plans_against_ram(host, monkeypatch, darwin, precision):
+    stand_ins.mac(monkeypatch, "arm64", darwin)
     plan = hwcfg.plan(0.125, **JOB)
     assert (plan.device, plan.precision, plan.budget_bytes) == ("mps", precision, 23 * GIB)
     assert hwcfg.plan(0.125, **JOB, world_size=2).device == "cpu"
 
 
-def test_absent_or_unreadable_hardware_asks_for_its_size(host, monkeypatch):
+def radeons(*cards):
+    """KFD's files for cards, each as its gfx version, its memory and whether it is integrated."""
+    files = kfd(*({"gfx_target_version": gfx, "cpu_cores_count": own} for gfx, _, own in cards))
+    for number, (_, size, _) in enumerate(cards, 1):
+        bank = f"sys/class/kfd/kfd/topology/nodes/{number}/mem_banks/0/properties"
+        files[bank] = f"heap_type 1\nsize_in_bytes {size}"
+    return files
+
+
+RADEON, GRAPHICS = (110000, 24 * GIB, 0), (100306, GIB // 2, 16)
+
+
+def test_a_radeon_beside_the_processors_graphics(monkeypatch, tmp_path):
+    """ollama/ollama#2054"""
+    stand_ins.amd(monkeypatch, tmp_path, radeons(RADEON, GRAPHICS))
+    assert len(hwcfg.gpus()) == 2
+    plan = hwcfg.plan(7, **JOB)
+    assert (plan.capacity_bytes, plan.precision) == (24 * GIB, "bf16-mixed")
+    assert not any("torchrun" in line for line in plan.reasons)
+
+
+@pytest.mark.parametrize(("ram_gib", "capacity_gib"), [(31, 96), (124, 96)])
+def test_memory_that_the_firmware_set_aside_is_the_gpus_own(tmp_path, ram_gib, capacity_gib):
+    """magnitudedev/magnitude#44: Strix Halo."""
+    files = radeons((110501, 96 * GIB, 32)) | {"proc/meminfo": f"MemTotal: {ram_gib << 20} kB"}
+    plan = hwcfg.plan(1, **JOB, sysroot=write_files(tmp_path, files))
+    assert (plan.device, plan.capacity_bytes) == ("cuda", capacity_gib * GIB)
+    assert (plan.host_bytes is None) == (ram_gib > 96)
+
+
+def test_a_capture_is_planned_with_a_rank_on_each_gpu(tmp_path, monkeypatch):
+    set_variables(monkeypatch, torchrun(0, 4, 4))
+    root = write_files(tmp_path, machine(6) | radeons(GRAPHICS, RADEON, RADEON))
+    plan = hwcfg.plan(1, **JOB, sysroot=root)
+    assert (plan.world_size, plan.capacity_bytes, plan.precision) == (2, 24 * GIB, "bf16-mixed")
+    assert (plan.num_threads, plan.dataloader_workers) == (1, 2)
+    assert "which has 64.0 GiB" in lines(plan, "host RAM")[0]
+    assert hwcfg.plan(1, **JOB, sysroot=root, device="cpu").capacity_bytes == 64 * GIB
+
+
+def test_absent_or_unreadable_hardware_asks_for_its_size(host, monkeypatch, tmp_path):
     with pytest.raises(hwcfg.DeviceError, match="gpu_memory_gib"):
         hwcfg.plan(1, **JOB, device="cuda")
     with pytest.raises(ValueError, match="gpu_memory_gib"):
         hwcfg.plan(1, **JOB, gpu_count=8)
-    monkeypatch.setattr(_facts, "memory", hwcfg.Memory)
+    host["shared_bytes"] = None
     with pytest.raises(ValueError, match="ram_gib"):
         hwcfg.plan(1, **JOB)
-    host.gpus = (hwcfg.Gpu(vendor="nvidia"),)
+    stand_ins.amd(monkeypatch, tmp_path, radeons((110000, "", 0)))
     with pytest.raises(ValueError, match="cannot be read; give it as gpu_memory_gib"):
         hwcfg.plan(1, **JOB, device="cuda")
 
@@ -148,7 +269,8 @@ def test_absent_or_unreadable_hardware_asks_for_its_size(host, monkeypatch):
 def test_planning_imports_no_framework():
     code = f"""
         import sys
-        hwcfg.plan(1, **{JOB!r}).to_dict()
+        plan = hwcfg.plan(1, **{JOB!r}, lora_rank=8)
+        plan.to_dict(), plan.hf_args(), plan.model_args(), plan.lora_args(), str(plan)
         result = sorted({{"torch", "numpy", "transformers", "socket", "rich"}} & set(sys.modules))
     """
     assert evaluate(code) == []

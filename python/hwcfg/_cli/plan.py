@@ -1,58 +1,110 @@
 """hwcfg plan: training settings for a model, with a picture of where the memory goes."""
 
 import argparse
-import os
 import re
-from typing import TYPE_CHECKING, Any
+from fractions import Fraction
+from typing import Any
 
-from hwcfg._cli.render.terminal import bar, console, plain, write, write_json
+from hwcfg._cli.render.terminal import write_json
 from hwcfg._training import planning
-from hwcfg._training.planning.checks import ATTENTION_IMPLEMENTATIONS, DEVICES, PRECISIONS
-from hwcfg._training.planning.machine import GIB
-
-if TYPE_CHECKING:
-    from rich.console import Console
+from hwcfg._training.planning.batch import DEFAULT_GLOBAL_BATCH, Batch, read_batch
+from hwcfg._training.planning.comparison import compare_cards
+from hwcfg._training.planning.decision import DEFAULT_SEQ_LEN, PLANNED_PRECISIONS, Pins
+from hwcfg._training.planning.errors import KeywordError, field
+from hwcfg._training.planning.planner import RECIPE
+from hwcfg._training.planning.settings import (
+    ALL_LINEAR,
+    ATTENTION_IMPLEMENTATIONS,
+    DEVICES,
+    LOSSES,
+    METHODS,
+    OPTIMIZERS,
+    QUANTIZATIONS,
+)
+from hwcfg._training.planning.sources import describe
 
 _SCHEMA_VERSION = 1
-_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) *([bm]?)", re.IGNORECASE)
-_WIDEST_BAR = 48
-_MOMENTS = {
-    "forward": "in the forward pass",
-    "loss": "in the loss's gradient",
-    "backward": "in the backward pass",
-    "embedding": "in the embedding's gradient",
-    "optimizer": "in the optimizer's step",
-}
+_WITH_SUFFIX = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?|\.[0-9]{1,15}) *([km])", re.IGNORECASE)
+_HARDWARE = (
+    *("gpu", "gpu_count", "gpu_memory_gib", "ram_gib", "cpu_count", "sysroot"),
+    *("device", "world_size"),
+)
+
+
+def _tokens(text: str) -> int:
+    """K and M are powers of two, as lengths and batches are."""
+    try:
+        suffixed = _WITH_SUFFIX.fullmatch(text.strip())
+        if not suffixed:
+            return int(text)
+        number = Fraction(suffixed[1]) * (1 << 10 if suffixed[2].lower() == "k" else 1 << 20)
+        if number.denominator == 1:
+            return int(number)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number such as 4096, 8K or 4M")
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     number: dict[str, Any] = {"type": int, "metavar": "N"}
+    tokens: dict[str, Any] = {"type": _tokens, "metavar": "N"}
     size: dict[str, Any] = {"type": float, "metavar": "GIB"}
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
     add = parser.add_argument
-    add("model", metavar="CONFIG", help="a config.json, its folder, or a size such as 7B or 125M")
-    add("--seq-len", required=True, **number, help="tokens in a sequence")
-    add("--global-batch-tokens", required=True, **number, help="tokens in a step, over all ranks")
-    add("--lora-rank", **number, help="train LoRA adapters on every linear layer")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a config.json, its folder, a name on the Hub, or a size such as 7B or 125M",
+    )
+    add("--seq-len", **tokens, help=f"tokens in a sequence, such as 8K (default {DEFAULT_SEQ_LEN})")
+    add(
+        "--global-batch",
+        **tokens,
+        help=f"sequences in a step, over all ranks (default {DEFAULT_GLOBAL_BATCH})",
+    )
+    add("--global-batch-tokens", **tokens, help="the same in tokens; 4M is 4,194,304")
+    add("--method", choices=METHODS, default="auto", help="how the model's memory is worked out")
+    add("--compare-gpus", action="store_true", help="list the fewest of each card that fit")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = parser.add_argument_group("how the model is trained").add_argument
+    add("--optimizer", choices=OPTIMIZERS, default="adamw")
+    add("--loss", choices=LOSSES, default="plain", help="the last two are Liger's kernels")
+    add("--keep-logits", action="store_true", help="the loop holds the output during backward")
     add(
         "--no-attention-mask",
         dest="attention_mask",
         action="store_false",
         help="batches are neither padded nor packed",
     )
-    add("--json", action="store_true", help="print one JSON object")
+    add("--lora-rank", **number, help="train LoRA adapters of this rank")
+    add(
+        "--lora-targets",
+        type=_names,
+        nargs="+",
+        metavar="NAMES",
+        help=f"the modules to adapt, such as q_proj,v_proj (default {ALL_LINEAR})",
+    )
+    add("--lora-dropout", type=float, default=0.0, metavar="P")
+    add("--quantization", choices=QUANTIZATIONS, help="pack the frozen weights, as QLoRA does")
 
     add = parser.add_argument_group("hardware to plan for, in place of this node's").add_argument
+    add("--gpu", metavar="NAME", help="a card, such as H100, T4, 'rtx 4090' or A100-40GB")
     add("--gpu-count", **number, help="GPUs in a node, each with one rank; 0 for none")
-    add("--gpu-memory-gib", **size, help="memory of each GPU")
+    add("--gpu-memory-gib", **size, help="memory of each GPU, in place of --gpu")
     add("--ram-gib", **size, help="a node's RAM")
     add("--cpu-count", **number, help="a node's CPUs")
+    add("--sysroot", metavar="PATH", help="a file from 'hwcfg capture'")
 
     add = parser.add_argument_group("choices to pin").add_argument
     add("--device", choices=DEVICES)
     add("--world-size", **number, help="ranks on all nodes")
-    add("--precision", choices=PRECISIONS)
+    add("--precision", choices=PLANNED_PRECISIONS)
     add("--zero", type=int, choices=range(4), help="the sharding stage; FSDP is 3")
     add("--checkpointing", **switch, help="recompute each layer's activations")
     add("--micro-batch", **number, help="sequences in one pass on one rank")
@@ -62,75 +114,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dataloader-workers", **number)
 
 
-def _model(text: str) -> str | float:
-    size = _SIZE.fullmatch(text.strip())
-    if not size or os.path.exists(text):
-        return text
-    return float(size[1]) / (1000 if size[2].lower() == "m" else 1)
-
-
 def run(args: argparse.Namespace) -> int:
-    keywords = {k: v for k, v in vars(args).items() if k not in ("model", "json", "run")}
+    keywords = {k: v for k, v in vars(args).items() if k not in ("compare_gpus", "json", "run")}
+    targets = args.lora_targets or [[ALL_LINEAR]]
+    keywords["lora_targets"] = [name for names in targets for name in names]
     try:
-        plan = planning.plan(_model(args.model), **keywords)
-    except ValueError as error:
-        raise ValueError(_with_flags(str(error))) from None
-    if args.json:
+        return (_compare if args.compare_gpus else _plan)(keywords, as_json=args.json)
+    except KeywordError as error:
+        raise ValueError(error.worded(lambda name: f"--{name.replace('_', '-')}")) from None
+    except ImportError as error:  # it names the extra to install
+        raise ValueError(str(error)) from None
+
+
+def _plan(keywords: dict[str, Any], *, as_json: bool) -> int:
+    plan = planning.plan(**keywords)
+    if as_json:
         write_json({"schema_version": _SCHEMA_VERSION, **plan.to_dict()})
     else:
-        page = console()
-        with page.capture() as captured:
-            _lay_out(page, plan)
-        write(captured.get())
+        from hwcfg._cli.render.plan import show_plan
+
+        show_plan(plan)
     return 0 if plan.fits else 1
 
 
-def _with_flags(message: str) -> str:
-    """Names the hardware's keywords as the flags that set them."""
-    keyword = r"(?<!\S)(gpu_count|gpu_memory_gib|ram_gib|cpu_count)\b"
-    return re.sub(keyword, lambda match: f"--{match[0].replace('_', '-')}", message)
+def _compare(keywords: dict[str, Any], *, as_json: bool) -> int:
+    for name in _HARDWARE:
+        if keywords[name] is not None:
+            raise KeywordError(
+                f"{field('compare_gpus')} contradicts {field(name)}: it tries every card and count"
+            )
+    job, cards = compare_cards(
+        describe(keywords["model"], method=keywords["method"], example=None),
+        read_batch(**{name: keywords[name] for name in Batch._fields}),
+        Pins(**{name: keywords[name] for name in Pins._fields}),
+        {name: keywords[name] for name in RECIPE},
+    )
+    if as_json:
+        about = {"model": job.model.summary, "seq_len": job.settings.seq_len}
+        rows = [card.to_dict() for card in cards]
+        write_json({"schema_version": _SCHEMA_VERSION, **about, "gpus": rows})
+    else:
+        from hwcfg._cli.render.plan import show_comparison
 
-
-def _lay_out(page: "Console", plan: planning.Plan) -> None:
-    from rich.table import Table
-    from rich.text import Text
-
-    choices = Table.grid(padding=(0, 2))
-    choices.add_column(style="dim", no_wrap=True)
-    choices.add_column(style="bold", no_wrap=True)
-    choices.add_column(overflow="fold")
-    verdict, changes = "", []
-    for line in plan.reasons:
-        subject, _, reason = plain(line).partition(": ")
-        name, _, value = subject.partition("=")
-        if name == "fits":
-            verdict = reason
-        elif name == "would fit":
-            changes.append(reason)
-        elif value:
-            choices.add_row(name, value, reason)
-        else:
-            page.print(Text.assemble((f"{name}: ", "bold"), reason))
-    page.print()
-    page.print(choices)
-
-    memory = plan.memory
-    page.print(f"\nMemory on each rank, at its peak {_MOMENTS[memory.peak_moment]}", style="bold")
-    rows = [(name, size, "cyan") for name, size in memory.breakdown.items()]
-    colour = "green" if plan.fits else "red"
-    rows += [("peak", memory.peak_bytes, colour), ("budget", plan.budget_bytes, "dim")]
-    scale = max(memory.peak_bytes, plan.budget_bytes)
-    digits = len(f"{scale / GIB:,.2f}")
-    width = max(min(page.width - digits - len("activations   GiB  "), _WIDEST_BAR), 1)
-    for name, size, style in rows:
-        label = f"{name:<13}{size / GIB:>{digits},.2f} GiB  "
-        line_of_bar = Text.assemble(label, (bar(size / scale, width), style))
-        line_of_bar.rstrip()
-        page.print(line_of_bar)
-
-    page.print()
-    page.print(Text.assemble(("Fits: " if plan.fits else "Does not fit: ", colour), verdict))
-    if changes:
-        page.print("\nAny one of these would fit:", style="bold")
-        for change in changes:
-            page.print(f"  {change}")
+        show_comparison(job, cards)
+    return 0 if any(card.gpu_count for card in cards) else 1

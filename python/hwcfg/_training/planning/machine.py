@@ -1,166 +1,186 @@
-"""The hardware that one rank may count on: detected, or given. Only totals, so ranks agree."""
+"""What one rank may count on. It goes by totals and not by what is free, so that ranks agree."""
 
-from hwcfg import _facts, _gpu
-from hwcfg._base import Record
-from hwcfg._base.arguments import finite_number
-from hwcfg._base.errors import DeviceError
-from hwcfg._facts import launcher as _launch
+import itertools
+from typing import Literal, NamedTuple
+
+from hwcfg import _core
+from hwcfg._facts.host import MemoryLimits
+from hwcfg._facts.launcher import Rank, this_rank
 from hwcfg._facts.share import cpu_share
-from hwcfg._training.planning.checks import DEVICES, count, one_of
+from hwcfg._gpu.records import Gpu
+from hwcfg._training.launch import gpu_for
+from hwcfg._training.planning.errors import KeywordError
+from hwcfg._training.planning.hardware import GIB, Gpus, Hardware, Source, alike, find_gpus
+from hwcfg._training.planning.settings import Device
 
-GIB = 1 << 30
 # For the CUDA context and libraries' workspaces, or for Python and torch themselves in RAM.
 FIXED_HEADROOM = GIB
-_GPU_HEADROOM_PERCENT = 10  # the caching allocator's fragmentation
-_RAM_HEADROOM_PERCENT = 25  # that, the system and the loaders
-_RANGE_GIB = (0.001, 1_000_000)
+GPU_HEADROOM_PERCENT = 10  # the caching allocator's fragmentation
+RAM_HEADROOM_PERCENT = 25  # that, the system and the loaders
+HOST_HEADROOM_PERCENT = 10  # the system, while a GPU's weights pass through RAM
+# Of a node that is described and not detected.
+ASSUMED_NODE_GPUS = 8
+ASSUMED_CPUS_PER_GPU = 8
+
+_NO_LAUNCHER = Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1)
+
+WorldSource = Literal["given", "launcher", "gpu_count", "capture", "alone"]
 
 
-class Machine(Record):
-    device: str
-    device_reason: str
+class Machine(NamedTuple):
+    device: Device
+    source: Source
+    cards: tuple[Gpu, ...]  # those that this node's ranks use
+    own_card: Gpu | None  # this rank's, if it was detected
+    spare_cards: tuple[Gpu, ...]  # detected, and used by no rank
+    visible_gpus: int  # 0 where they are described
+    node_gpus: int | None  # how many like those in use a node has, if that is known
+    rank: Rank  # as its launcher states it
     world_size: int
-    world_reason: str
+    world_source: WorldSource
     local_ranks: int
     cpus: int  # this rank's share
+    cpus_assumed: bool
     capacity_bytes: int  # this rank's
     in_ram: bool
-    bf16: bool
-    cards_seen: bool
-    flash_attention: bool
+    ram: MemoryLimits  # with nothing in it for a described node whose RAM was not given
+
+    @property
+    def bf16(self) -> bool:
+        return self.device != "cpu" and all(card.bf16 for card in self.cards)
 
     @property
     def headroom_percent(self) -> int:
-        return _RAM_HEADROOM_PERCENT if self.in_ram else _GPU_HEADROOM_PERCENT
+        return RAM_HEADROOM_PERCENT if self.in_ram else GPU_HEADROOM_PERCENT
 
     @property
     def budget_bytes(self) -> int:
         return max(self.capacity_bytes * (100 - self.headroom_percent) // 100 - FIXED_HEADROOM, 0)
 
+    @property
+    def host_budget_bytes(self) -> int | None:
+        """The RAM that a node's ranks may take while they load the model."""
+        shared = self.ram.shared_bytes
+        return shared and shared * (100 - HOST_HEADROOM_PERCENT) // 100
+
     def capacity_for(self, tensor_bytes: int) -> int:
         """The least capacity whose budget holds so much."""
         return -(-(tensor_bytes + FIXED_HEADROOM) * 100 // (100 - self.headroom_percent))
 
-
-def _bytes_of(name: str, gib: object) -> int | None:
-    if gib is None:
-        return None
-    number = finite_number(name, gib)
-    least, most = _RANGE_GIB
-    if not least <= number <= most:
-        raise ValueError(f"{name} must be from {least:g} to {most:,} GiB, not {number:g}")
-    return round(number * GIB)
+    def with_world(self, world_size: int) -> "Machine":
+        """So many GPUs like these, in nodes like this one."""
+        local_ranks = min(world_size, self.node_gpus or ASSUMED_NODE_GPUS)
+        return self._replace(world_size=world_size, local_ranks=local_ranks)
 
 
-def describe_machine(
-    *,
-    device: str | None,
-    world_size: int | None,
-    gpu_count: int | None,
-    gpu_memory_gib: float | None,
-    ram_gib: float | None,
-    cpu_count: int | None,
-) -> Machine:
-    gpu_bytes, ram_bytes = (
-        _bytes_of("gpu_memory_gib", gpu_memory_gib),
-        _bytes_of("ram_gib", ram_gib),
-    )
-    gpu_count = None if gpu_count is None else count("gpu_count", gpu_count, minimum=0)
-    cpu_count = None if cpu_count is None else count("cpu_count", cpu_count)
-    world_size = None if world_size is None else count("world_size", world_size)
-    device = None if device is None else one_of("device", device, DEVICES)
-    place = _launch.place()
+def describe_machine(hardware: Hardware, *, heed_launcher: bool = True) -> Machine:
+    gpus = find_gpus(hardware)
+    live = heed_launcher and hardware.root is None
+    rank = this_rank(gpus.visible or hardware.gpu_count or None) if live else _NO_LAUNCHER
+    world_size, world_source = _world(hardware, rank, gpus)
+    if gpus.device == "mps" and world_size > 1 and not hardware.device:
+        gpus = Gpus("cpu", "mps-ranks")
+    local_ranks = _local_ranks(hardware, rank, gpus, world_size)
 
-    ranks = world_size or gpu_count or place.world_size
-    device, device_reason, cards = _choose_device(device, gpu_count, gpu_bytes, ranks)
-    if gpu_count:
-        local_ranks = min(gpu_count, ranks)
-    elif place.launcher:
-        local_ranks = min(place.local_world_size, ranks)
+    own_card = gpu_for(rank, gpus.usable) if gpus.source == "detected" else None
+    cards = gpus.usable[:local_ranks]
+    if own_card and own_card not in cards:
+        cards += (own_card,)
+    # GPUs that are not in this machine are not beside its CPUs and RAM either.
+    described = gpus.source in ("named", "sized") or (hardware.gpu_count or 0) > gpus.visible > 0
+    elsewhere = described and hardware.root is None and rank.world_size == 1
+    if hardware.ram_bytes or (elsewhere and not any(card.unified_memory for card in cards)):
+        ram = MemoryLimits(shared_bytes=hardware.ram_bytes)
     else:
-        local_ranks = min(len(cards), ranks) if device == "cuda" and cards else ranks
+        ram = MemoryLimits(**_core.memory_limits(hardware.root))
 
-    if world_size:
-        world_reason = "as given"
-    elif gpu_count:
-        world_reason = "one for each GPU given"
-    elif place.launcher:
-        world_reason = f"from {place.launcher}, {local_ranks} of them on this node"
-    elif len(cards) > 1:
-        world_reason = (
-            f"no launcher; to use all {len(cards)} GPUs start with torchrun "
-            f"--nproc-per-node {len(cards)}, and to use one hide the rest from Trainer"
-        )
-    else:
-        world_reason = "no launcher"
-
-    in_ram = device != "cuda" or any(card.unified_memory for card in cards)
-    sizes = [gpu_bytes] if gpu_bytes else [card.total_bytes or 0 for card in cards]
+    in_ram = gpus.device != "cuda" or any(_shares_ram(card, hardware.root) for card in cards)
     if in_ram:
-        ram_bytes = ram_bytes or _facts.memory().usable_bytes
-        if not ram_bytes:
-            raise ValueError("this machine's RAM cannot be read; give it as ram_gib")
-        sizes = [ram_bytes // local_ranks, *(filter(None, sizes) if device == "cuda" else ())]
-    elif not all(sizes):
-        raise ValueError("a GPU's memory cannot be read; give it as gpu_memory_gib")
-    elif not gpu_count and place.launcher and len(cards) > 1:
+        capacity = _ram_capacity(ram, local_ranks, cards if gpus.device == "cuda" else ())
+    else:
         # launch() deals surplus ranks out over the cards. A rank that sees one may have its own.
-        sizes = [min(sizes) // -(-local_ranks // len(cards))]
+        crowded = rank.world_size != 1 and gpus.visible > 1 and world_size == rank.world_size
+        capacity = _gpu_capacity(cards) // (-(-local_ranks // len(gpus.usable)) if crowded else 1)
 
     return Machine(
-        device=device,
-        device_reason=device_reason,
-        world_size=ranks,
-        world_reason=world_reason,
+        device=gpus.device,
+        source=gpus.source,
+        cards=cards,
+        own_card=own_card,
+        spare_cards=gpus.usable[local_ranks:] if own_card else (),
+        visible_gpus=gpus.visible,
+        node_gpus=hardware.gpu_count or _node_gpus(gpus, rank, local_ranks),
+        rank=rank,
+        world_size=world_size,
+        world_source=world_source,
         local_ranks=local_ranks,
-        cpus=max(cpu_count // local_ranks, 1) if cpu_count else cpu_share(local_ranks),
-        capacity_bytes=min(sizes),
+        cpus=_cpus(hardware, local_ranks, elsewhere=elsewhere),
+        cpus_assumed=elsewhere and not hardware.cpu_count,
+        capacity_bytes=capacity,
         in_ram=in_ram,
-        bf16=device != "cpu" and all(card.bf16 for card in cards),
-        cards_seen=bool(cards),
-        flash_attention=device == "cuda" and _have_flash_attention(cards),
+        ram=ram,
     )
 
 
-def _choose_device(
-    pinned: str | None, gpu_count: int | None, gpu_bytes: int | None, ranks: int
-) -> tuple[str, str, tuple[_gpu.Gpu, ...]]:
-    """The device, the reason, and the visible cards unless others were given."""
-    if gpu_count == 0 and (gpu_bytes or pinned in ("cuda", "mps")):
-        raise ValueError("gpu_count=0 contradicts " + ("gpu_memory_gib" if gpu_bytes else "device"))
-    if pinned == "cpu" or gpu_count == 0:
-        return "cpu", "as given", ()
-    if gpu_bytes:
-        if pinned == "mps":
-            raise ValueError("device='mps' plans against RAM: give ram_gib, not gpu_memory_gib")
-        return "cuda", f"GPUs of {gpu_bytes / GIB:.1f} GiB, as given", ()
-
-    survey = _gpu.Survey()
-    kind, cards = _gpu.usable(survey)
-    if pinned == "mps":
-        return "mps", "as given", cards if kind == "mps" else ()
-    if pinned == "cuda" or gpu_count:
-        cards = tuple(card for card in survey.gpus if card.vendor != "apple")
-        if not cards and gpu_count:
-            raise ValueError("no GPU is visible, so gpu_count needs gpu_memory_gib too")
-        if not cards:
-            raise DeviceError("device is 'cuda', but no GPU is visible; give gpu_memory_gib")
-        kind = "cuda"
-    if kind == "mps" and ranks > 1:
-        return "cpu", "torch.distributed has no backend for mps", ()
-    if kind == "cpu":
-        cause = "the installed torch cannot drive the GPU" if survey.gpus else "no GPU is visible"
-        return "cpu", f"{cause}{'; see hwcfg.gpu_problems()' if survey.gpus else ''}", ()
-    smallest = min(cards, key=lambda card: card.total_bytes or 0)
-    name = smallest.name or smallest.arch or "GPU"
-    alike = len({card.total_bytes for card in cards}) == 1
-    return kind, name if alike else f"{name} is the smallest of {len(cards)} visible GPUs", cards
+def _world(hardware: Hardware, rank: Rank, gpus: Gpus) -> tuple[int, WorldSource]:
+    if hardware.world_size:
+        return hardware.world_size, "given"
+    if rank.world_size is None:
+        raise KeywordError(
+            "the launcher ({launcher}) does not say how many ranks it started, and the global "
+            "batch depends on that; give {world_size}, or set WORLD_SIZE",
+            launcher=rank.launcher,
+        )
+    # gpu_count describes one node, and a job may have many.
+    if rank.world_size > 1:
+        return rank.world_size, "launcher"
+    if hardware.gpu_count:
+        return hardware.gpu_count, "gpu_count"
+    if gpus.source == "captured":
+        return len(gpus.usable), "capture"
+    return 1, "launcher" if rank.launcher else "alone"
 
 
-def _have_flash_attention(cards: tuple[_gpu.Gpu, ...]) -> bool:
-    if not cards:
+def _local_ranks(hardware: Hardware, rank: Rank, gpus: Gpus, world_size: int) -> int:
+    """Where nothing says, the most that there could be."""
+    stated = rank.local_world_size if rank.world_size != 1 else None
+    if stated and world_size == rank.world_size:
+        return stated
+    most = (len(gpus.usable) if gpus.visible else ASSUMED_NODE_GPUS) if gpus.device == "cuda" else 0
+    return min(hardware.gpu_count or stated or most or world_size, world_size)
+
+
+def _node_gpus(gpus: Gpus, rank: Rank, local_ranks: int) -> int | None:
+    if not gpus.visible:
+        return local_ranks if rank.world_size != 1 else None
+    leading = itertools.takewhile(lambda gpu: alike(gpu, gpus.usable[0]), gpus.usable)
+    return max(len([*leading]), local_ranks)
+
+
+def _shares_ram(card: Gpu, root: object) -> bool:
+    """An integrated GPU that has more than the host has it set aside by the firmware."""
+    if not card.unified_memory:
         return False
-    from hwcfg._gpu import kernels
+    host_bytes = _core.memory(root).total_bytes
+    return not (card.total_bytes and host_bytes) or card.total_bytes <= host_bytes
 
-    designs = {card.arch: card for card in cards}
-    return all(kernels.runs("flash_attn2", card) for card in designs.values())
+
+def _ram_capacity(ram: MemoryLimits, local_ranks: int, cards: tuple[Gpu, ...]) -> int:
+    if not ram.shared_bytes:
+        raise KeywordError("this machine's RAM cannot be read; give it as {ram_gib}")
+    limits = (ram.own_bytes, *(card.total_bytes for card in cards))
+    return min((ram.shared_bytes // local_ranks, *filter(None, limits)))
+
+
+def _gpu_capacity(cards: tuple[Gpu, ...]) -> int:
+    if smallest := min(card.total_bytes or 0 for card in cards):
+        return smallest
+    raise KeywordError("a GPU's memory cannot be read; give it as {gpu_memory_gib}")
+
+
+def _cpus(hardware: Hardware, local_ranks: int, *, elsewhere: bool) -> int:
+    if hardware.cpu_count:
+        return max(hardware.cpu_count // local_ranks, 1)
+    if hardware.root is not None:
+        return max((_core.cpu(hardware.root, None).usable or 1) // local_ranks, 1)
+    return ASSUMED_CPUS_PER_GPU if elsewhere else cpu_share(local_ranks)

@@ -1,211 +1,176 @@
-"""plan(): each choice, in order, with its reason."""
+"""plan(): from a model and the caller's keywords to a Plan."""
 
-from hwcfg._base.units import counted
-from hwcfg._training.planning.batch import largest_divisor, sequences_per_rank
-from hwcfg._training.planning.checks import (
-    ATTENTION_IMPLEMENTATIONS,
-    count,
-    flag,
-    one_of,
-    precision_name,
-    zero_stage,
+import os
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from hwcfg._training.planning.batch import read_batch
+from hwcfg._training.planning.decision import Decision, Pins, decide, make_job
+from hwcfg._training.planning.hardware import read_hardware
+from hwcfg._training.planning.machine import describe_machine
+from hwcfg._training.planning.reasons import explain
+from hwcfg._training.planning.result import Plan, explained
+from hwcfg._training.planning.settings import (
+    Attention,
+    Device,
+    Loss,
+    Method,
+    Optimizer,
+    Quantization,
 )
-from hwcfg._training.planning.machine import FIXED_HEADROOM, GIB, Machine, describe_machine
-from hwcfg._training.planning.result import Plan
-from hwcfg._training.planning.search import Job, Option, can_shard, remedies, search
-from hwcfg._training.planning.shape import read_shape
+from hwcfg._training.planning.sources import describe
 
-_GIVEN = "as given"
-_MOST_LOADER_WORKERS = 4  # tokenized text needs few, and each costs RAM and shared memory
-_SHARDED = (
-    None,
-    "optimizer state",
-    "optimizer state and gradients",
-    "optimizer state, gradients and weights",
+# The settings that change the numerics or need another package, and so are never chosen.
+RECIPE = (
+    *("optimizer", "loss", "keep_logits", "attention_mask"),
+    *("lora_rank", "lora_targets", "lora_dropout", "quantization"),
 )
 
 
 def plan(
     model: object,
     *,
-    seq_len: int,
-    global_batch_tokens: int,
-    lora_rank: int | None = None,
+    seq_len: int | None = None,
+    global_batch: int | None = None,
+    global_batch_tokens: int | None = None,
+    optimizer: Optimizer = "adamw",
+    loss: Loss = "plain",
+    keep_logits: bool = False,
     attention_mask: bool = True,
-    device: str | None = None,
-    precision: str | None = None,
+    lora_rank: int | None = None,
+    lora_targets: Literal["all-linear"] | Iterable[str] = "all-linear",
+    lora_dropout: float = 0.0,
+    quantization: Quantization | None = None,
+    method: Method = "auto",
+    example: Mapping[str, object] | None = None,
+    device: Device | None = None,
+    precision: Literal["32-true", "bf16-true", "bf16-mixed", "16-mixed"] | None = None,
     micro_batch: int | None = None,
     grad_accum: int | None = None,
     world_size: int | None = None,
     checkpointing: bool | None = None,
     zero: int | None = None,
-    attn_implementation: str | None = None,
+    attn_implementation: Attention | None = None,
     num_threads: int | None = None,
     dataloader_workers: int | None = None,
+    gpu: str | None = None,
     gpu_count: int | None = None,
     gpu_memory_gib: float | None = None,
     ram_gib: float | None = None,
     cpu_count: int | None = None,
+    sysroot: str | os.PathLike[str] | None = None,
 ) -> Plan:
-    """Training settings that fit `model` on this machine and keep the global batch exactly.
+    """Training settings that fit a model on this machine and keep the global batch exactly.
 
-    `model`, `lora_rank` and `attention_mask` are as for estimate_memory(). The keywords from
-    `device` to `dataloader_workers` pin the Plan's field of that name. The last four describe
-    one node, in place of this one.
+    It never picks another optimizer or loss, LoRA or quantization by itself. Where one of them
+    would make the job fit, the plan's reasons offer it.
+
+    Args:
+        model: A Hugging Face config (a dict, a config.json, its folder, a name on the Hub or an
+            object with `to_dict()`), a size such as "7B" or 7, or a `torch.nn.Module`.
+        seq_len: Tokens in a sequence. The default is 2048, or the model's longest if that is less.
+        global_batch: Sequences in a step, over all ranks. The default is 64, rounded up to divide
+            among the ranks.
+        global_batch_tokens: The global batch in tokens, in place of `global_batch`.
+        optimizer: "adamw" (fused), "adamw-foreach", "adamw-8bit" or "adafactor".
+        loss: "plain"; "fused", one kernel over whole logits; or "chunked", with no whole logits.
+            The last two are Liger's, with its fused norms and rotations.
+        keep_logits: Whether the loop holds the model's output during backward. Trainer does not.
+        attention_mask: False promises that batches are neither padded nor packed.
+        lora_rank: Trains LoRA adapters of this rank, and freezes the model.
+        lora_targets: "all-linear", or names of modules such as ["q_proj", "v_proj"].
+        lora_dropout: The probability of dropout on the adapters' inputs.
+        quantization: "nf4" or "nf4-double" packs the frozen weights, as QLoRA does.
+        method: "formula", "trace", or "auto" for a formula where the model has one.
+        example: One sample's inputs by name, for a module. `seq_len` is then not needed.
+        device, precision, micro_batch, grad_accum, world_size: Each pins the Plan's field.
+        checkpointing, zero, attn_implementation, num_threads, dataloader_workers: So do these.
+        gpu: A card to plan for in place of this node's, such as "H100" or "rtx 4090".
+        gpu_count: A node's GPUs, each with one rank; 0 for none. Under a launcher, the plan is
+            still for all the ranks that it started.
+        gpu_memory_gib: The memory of each GPU, for a card that `gpu` does not know.
+        ram_gib: A node's RAM.
+        cpu_count: A node's CPUs.
+        sysroot: A file from `hwcfg capture`, or a folder with proc/ and sys/, to plan for that
+            machine with one rank on each GPU.
+
+    Returns:
+        The plan, whether or not it fits.
+
+    Raises:
+        ValueError: A value is wrong, two contradict each other, the global batch does not divide
+            among the ranks, the launcher does not state their number, or the model cannot be
+            described.
+        TypeError: An argument has the wrong type.
+        OSError: The model's config cannot be found or fetched.
+        ImportError: The model needs the `trace` or the `hub` extra.
+        DeviceError: `device` is "cuda", and no GPU is visible or described.
+
+    Example:
+        >>> import hwcfg
+        >>> hwcfg.plan("7B", gpu="rtx 4090").fits
+        False
+        >>> hwcfg.plan("7B", gpu="rtx 4090", lora_rank=16, quantization="nf4").fits
+        True
     """
-    shape = read_shape(model)
-    seq_len = count("seq_len", seq_len)
-    tokens = count("global_batch_tokens", global_batch_tokens)
-    lora_rank = None if lora_rank is None else count("lora_rank", lora_rank)
-    micro_batch = None if micro_batch is None else count("micro_batch", micro_batch)
-    grad_accum = None if grad_accum is None else count("grad_accum", grad_accum)
-    machine = describe_machine(
+    batch = read_batch(
+        global_batch=global_batch,
+        global_batch_tokens=global_batch_tokens,
+        micro_batch=micro_batch,
+        grad_accum=grad_accum,
+    )
+    hardware = read_hardware(
         device=device,
         world_size=world_size,
+        gpu=gpu,
         gpu_count=gpu_count,
         gpu_memory_gib=gpu_memory_gib,
         ram_gib=ram_gib,
         cpu_count=cpu_count,
+        sysroot=sysroot,
     )
-    sequences = sequences_per_rank(tokens, seq_len, machine.world_size, micro_batch, grad_accum)
-    pinned_batch = micro_batch or (sequences // grad_accum if grad_accum else None)
-
-    precision, precision_reason = _choose_precision(precision, machine, lora_rank)
-    attention, attention_reason = _choose_attention(attn_implementation, machine, precision)
-    job = Job(
-        shape=shape,
-        machine=machine,
-        world_size=machine.world_size,
+    pins = Pins(
         seq_len=seq_len,
         precision=precision,
-        lora_rank=lora_rank,
-        attention_mask=flag("attention_mask", attention_mask),
-        eager=attention == "eager",
-        least_micro_batch=pinned_batch or 1,
-        zero=None if zero is None else zero_stage(zero),
-        checkpointing=None if checkpointing is None else flag("checkpointing", checkpointing),
+        checkpointing=checkpointing,
+        zero=zero,
+        attn_implementation=attn_implementation,
+        num_threads=num_threads,
+        dataloader_workers=dataloader_workers,
     )
-    option = search(job)
-
-    most = option.step.largest_micro_batch(option.budget_bytes)
-    batch = pinned_batch or largest_divisor(sequences, max(most, 1))
-    if pinned_batch:
-        batch_reason = _GIVEN if micro_batch else "follows from grad_accum"
-    elif not most:
-        batch_reason = "the least there is"
-    elif batch == sequences:
-        batch_reason = "all of a rank's share of the global batch"
-    else:
-        batch_reason = f"the largest divisor of a rank's {sequences:,} sequences up to {most:,}"
-        batch_reason += ", the most that fit"
-    product = f"{batch} x {sequences // batch} x {counted(machine.world_size, 'rank')} x {seq_len}"
-
-    choices = {
-        "device": (machine.device, machine.device_reason),
-        "world_size": (machine.world_size, machine.world_reason),
-        "precision": (precision, precision_reason),
-        "zero": (option.zero, _zero_reason(job, option)),
-        "checkpointing": (option.checkpointing, _checkpointing_reason(job, option)),
-        "micro_batch": (batch, batch_reason),
-        "grad_accum": (sequences // batch, f"{product} keeps {tokens:,} tokens a step"),
-        "attn_implementation": (attention, attention_reason),
-        **_share_cpus(machine, num_threads, dataloader_workers),
+    recipe = {
+        "optimizer": optimizer,
+        "loss": loss,
+        "keep_logits": keep_logits,
+        "attention_mask": attention_mask,
+        "lora_rank": lora_rank,
+        "lora_targets": lora_targets,
+        "lora_dropout": lora_dropout,
+        "quantization": quantization,
     }
-    memory = option.step.estimate(batch)
-    reasons = [f"model: {shape.parameters:,} parameters, {shape.description}"]
-    if 0 < shape.positions < seq_len:
-        reasons.append(f"seq_len: the model has only {shape.positions} positions and will fail")
-    reasons += [f"{name}={value}: {reason}" for name, (value, reason) in choices.items()]
-    reasons.append(f"fits={option.fits}: {_memory_reason(memory.peak_bytes, machine, option)}")
-    if not option.fits:
-        changes = remedies(job, option, sequences * machine.world_size)
-        reasons += [f"would fit: {change}" for change in changes]
-    return Plan(
-        fits=option.fits,
-        capacity_bytes=machine.capacity_bytes,
-        budget_bytes=option.budget_bytes,
-        memory=memory,
-        reasons=tuple(reasons),
-        **{name: value for name, (value, _) in choices.items()},
+    machine = describe_machine(hardware)
+    job = make_job(describe(model, method=method, example=example), machine, batch, pins, recipe)
+    return _plan_of(decide(job, pins))
+
+
+def _plan_of(decision: Decision) -> Plan:
+    option, job = decision.option, decision.job
+    copied = (*RECIPE, "seq_len", "precision", "attn_implementation")
+    return explained(
+        explain(decision),
+        fits=decision.fits,
+        device=job.machine.device,
+        micro_batch=option.micro_batch,
+        grad_accum=decision.grad_accum,
+        world_size=job.machine.world_size,
+        checkpointing=option.checkpointing,
+        zero=option.zero,
+        num_threads=decision.num_threads,
+        dataloader_workers=decision.dataloader_workers,
+        capacity_bytes=job.machine.capacity_bytes,
+        budget_bytes=job.machine.budget_bytes,
+        memory=option.step.estimate(option.micro_batch),
+        task_type=job.model.task,
+        host_bytes=option.host_bytes[0] or None,
+        **{name: getattr(job.settings, name) for name in copied},
     )
-
-
-def _choose_precision(pinned: str | None, machine: Machine, lora: int | None) -> tuple[str, str]:
-    if pinned is not None:
-        emulated = precision_name(pinned).startswith("bf16") and not machine.bf16
-        caveat = ", though a GPU lacks native bfloat16" if machine.device != "cpu" else ""
-        return pinned, _GIVEN + (caveat if emulated else "")
-    if machine.device == "cpu":
-        return "32-true", "most CPUs only emulate 16-bit arithmetic"
-    if not machine.bf16:
-        return "16-mixed", "a GPU lacks native bfloat16; float16 needs loss scaling"
-    native = "native bfloat16" + ("" if machine.cards_seen else " is assumed of the hardware given")
-    if lora:
-        return "bf16-true", f"{native}; frozen weights need no float32 copy, and adapters keep one"
-    return "bf16-mixed", native
-
-
-def _choose_attention(pinned: str | None, machine: Machine, precision: str) -> tuple[str, str]:
-    if pinned is not None:
-        return one_of("attn_implementation", pinned, ATTENTION_IMPLEMENTATIONS), _GIVEN
-    if machine.flash_attention and precision != "32-true":
-        return "flash_attention_2", "it is installed, and every visible GPU runs it"
-    return "sdpa", "torch's own, which needs no other package"
-
-
-def _zero_reason(job: Job, option: Option) -> str:
-    if job.zero is not None:
-        return _GIVEN
-    if not can_shard(job):
-        return "sharding needs several GPUs"
-    if not option.fits:
-        return "the stage that needs least memory"
-    if not option.zero:
-        return "each GPU holds a whole copy of the model"
-    return f"the lowest stage that fits; it shards {_SHARDED[option.zero]}"
-
-
-def _checkpointing_reason(job: Job, option: Option) -> str:
-    if job.checkpointing is not None:
-        return _GIVEN
-    if not option.fits:
-        return "the choice that needs least memory"
-    if option.checkpointing:
-        return "nothing fits without it; it costs a second forward pass"
-    return "the activations fit"
-
-
-def _memory_reason(peak_bytes: int, machine: Machine, option: Option) -> str:
-    if machine.in_ram:
-        kind = "of RAM a rank" if machine.local_ranks > 1 else "of RAM"
-        uses = "the system", "Python and torch"
-    else:
-        kind, uses = "a GPU", ("fragmentation", "the CUDA context")
-    shard = f" and {option.reserved_bytes / GIB:.1f} GiB for FSDP's shard of the weights"
-    return (
-        f"the peak is {peak_bytes / GIB:,.1f} GiB and the budget {option.budget_bytes / GIB:,.1f}: "
-        f"{machine.capacity_bytes / GIB:,.1f} GiB {kind}, less headroom of "
-        f"{machine.headroom_percent}% for {uses[0]}{',' if option.reserved_bytes else ' and'} "
-        f"{FIXED_HEADROOM // GIB} GiB for {uses[1]}{shard if option.reserved_bytes else ''}"
-    )
-
-
-def _share_cpus(
-    machine: Machine, threads: int | None, workers: int | None
-) -> dict[str, tuple[int, str]]:
-    threads = None if threads is None else count("num_threads", threads)
-    share = counted(machine.cpus, "usable CPU")
-    if machine.local_ranks > 1:
-        share += f" for each of {machine.local_ranks} local ranks"
-    if workers is not None:
-        workers, workers_reason = count("dataloader_workers", workers, minimum=0), _GIVEN
-    elif machine.device == "cpu":
-        workers, workers_reason = 0, "the CPUs are busy with the model"
-    else:
-        workers = max(min(machine.cpus - (threads or 1), _MOST_LOADER_WORKERS), 0)
-        workers_reason = f"up to {_MOST_LOADER_WORKERS} of the CPUs that training can spare"
-    rest = (max(machine.cpus - workers, 1), share + (", less the workers" if workers else ""))
-    return {
-        "num_threads": (threads, _GIVEN) if threads else rest,
-        "dataloader_workers": (workers, workers_reason),
-    }

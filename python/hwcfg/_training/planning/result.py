@@ -1,68 +1,170 @@
 """What plan() returns."""
 
 import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from hwcfg._base import Record
-from hwcfg._training.planning.estimate import MemoryEstimate
+from hwcfg._training.planning import hugging_face
+from hwcfg._training.planning.reasons import Line
+from hwcfg._training.planning.settings import (
+    Attention,
+    Device,
+    LoraTargets,
+    Loss,
+    Optimizer,
+    Precision,
+    Quantization,
+)
+from hwcfg._training.planning.step import MemoryEstimate
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    import torch
+
+    from hwcfg._training.planning.page import Page
+
+_PRINTED_WIDTH = 100
 
 
 class Plan(Record):
-    """Training settings. `reasons` has a line for each, and if `fits` is false, what would fit."""
+    """Training settings for a model and a machine. `print(plan)` shows them with their reasons.
+
+    Attributes:
+        fits: Whether the peak is within the budget, the host has the RAM to load the model, and
+            the model can take sequences of this length.
+        device: "cuda" (AMD's GPUs too), "mps" or "cpu".
+        precision: "32-true", "bf16-true", "bf16-mixed" or "16-mixed".
+        micro_batch: Sequences in one pass on one rank.
+        grad_accum: Passes in a step.
+        world_size: Ranks on all nodes.
+        checkpointing: Whether each layer's activations are recomputed in backward.
+        zero: The ZeRO stage: 0 shards nothing, 2 the optimizer's state and the gradients, and 3
+            the weights too. It is 1 only where that was pinned.
+        attn_implementation: transformers' name for the attention kernel.
+        num_threads: For `torch.set_num_threads()`.
+        dataloader_workers: For each rank's DataLoader.
+        capacity_bytes: A rank's memory: its GPU's total, or its share of RAM.
+        budget_bytes: What tensors may take of that.
+        memory: The estimate of the peak.
+        reasons: A line for each choice and warning, and if the plan does not fit, what would.
+        seq_len: Tokens in a sequence, or None for a model whose inputs have no length to set.
+        optimizer, loss, keep_logits, attention_mask: As plan() was given them.
+        lora_rank, lora_targets, lora_dropout, quantization: As given too, or for the last, as
+            the model's config says.
+        task_type: peft's name for the model's head, such as "CAUSAL_LM", or None.
+        host_bytes: The RAM that a node needs to load the model onto its GPUs. None where
+            training itself runs in RAM.
+
+    Example:
+        >>> import hwcfg
+        >>> plan = hwcfg.plan("1B", seq_len=1024, global_batch=256, gpu="H100", gpu_count=8)
+        >>> plan.fits, plan.micro_batch * plan.grad_accum * plan.world_size
+        (True, 256)
+    """
 
     __module__ = "hwcfg"
 
     fits: bool
-    device: str
-    precision: str
+    device: Device
+    precision: Precision
     micro_batch: int
     grad_accum: int
     world_size: int
     checkpointing: bool
     zero: int
-    attn_implementation: str
+    attn_implementation: Attention
     num_threads: int
     dataloader_workers: int
     capacity_bytes: int
     budget_bytes: int
     memory: MemoryEstimate
     reasons: tuple[str, ...]
+    # A pickle may be older than these.
+    seq_len: int | None = None
+    optimizer: Optimizer = "adamw"
+    loss: Loss = "plain"
+    keep_logits: bool = False
+    attention_mask: bool = True
+    lora_rank: int | None = None
+    lora_targets: LoraTargets = "all-linear"
+    lora_dropout: float = 0.0
+    quantization: Quantization | None = None
+    task_type: str | None = None
+    host_bytes: int | None = None
 
-    def to_dict(self) -> "dict[str, Any]":
-        """Every field, ready for JSON."""
-        return self._asdict() | {"memory": self.memory.to_dict(), "reasons": list(self.reasons)}
+    @property
+    def global_batch(self) -> int:
+        """Sequences in a step, over all ranks."""
+        return self.micro_batch * self.grad_accum * self.world_size
 
-    def hf_args(self) -> "dict[str, Any]":
-        """Keywords for transformers.TrainingArguments.
+    @property
+    def dtype_name(self) -> str:
+        """The type to hold the weights in: "bfloat16" for bf16-true, and else "float32"."""
+        return hugging_face.dtype_name(self.precision)
 
-        Trainer does not load the model: pass it `attn_implementation`, and a dtype of bfloat16
-        if the precision is bf16-true, else float32.
+    @property
+    def dtype(self) -> "torch.dtype":
+        """The torch.dtype called `dtype_name`. Reading this imports torch."""
+        try:
+            import torch
+        except ImportError as error:
+            advice = f"Plan.dtype needs torch ({error}); dtype_name is {self.dtype_name!r}"
+            raise ImportError(advice, name="torch") from error
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, with `global_batch` and `dtype_name`, ready for JSON."""
+        derived = {"global_batch": self.global_batch, "dtype_name": self.dtype_name}
+        return super().to_dict() | derived
+
+    def hf_args(self) -> dict[str, Any]:
+        """Keywords for `transformers.TrainingArguments`, as the installed version names them.
+
+        It warns if the plan does not fit.
+
+        Raises:
+            RuntimeError: The plan is sharded, and transformers is older than 5.0.
         """
         if not self.fits:
             warnings.warn("this plan does not fit; see its reasons", RuntimeWarning, stacklevel=2)
-        arguments: dict[str, Any] = {
-            "per_device_train_batch_size": self.micro_batch,
-            "gradient_accumulation_steps": self.grad_accum,
-            "bf16": self.precision == "bf16-mixed",
-            "fp16": self.precision == "16-mixed",
-            "gradient_checkpointing": self.checkpointing,
-            "optim": "adamw_torch_fused",
-            "dataloader_num_workers": self.dataloader_workers,
-            "dataloader_pin_memory": self.device == "cuda",
-            "use_cpu": self.device == "cpu",
-        }
-        if self.checkpointing:
-            arguments["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
-        if self.zero:
-            arguments |= {
-                "fsdp": True,
-                "fsdp_config": {"version": 2, "reshard_after_forward": self.zero == 3},
-                # Otherwise FSDP keeps whole gradients until a step's last micro batch.
-                "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
-            }
-        elif self.world_size > 1:
-            arguments["ddp_find_unused_parameters"] = False
-        return arguments
+        return hugging_face.training_arguments(self._asdict())
+
+    def model_args(self) -> dict[str, Any]:
+        """Keywords for `from_pretrained`: the type, the attention kernel and any quantization.
+
+        They keep each rank from holding its own copy of the model in RAM. An unsharded model goes
+        straight to this rank's GPU, and a sharded one is mapped from its files.
+        """
+        return hugging_face.model_arguments(self._asdict())
+
+    def lora_args(self) -> dict[str, Any]:
+        """Keywords for `peft.LoraConfig`: the rank, the targets, the dropout and the task.
+
+        Raises:
+            ValueError: The plan has no `lora_rank`.
+        """
+        return hugging_face.lora_arguments(self._asdict())
+
+    def __str__(self) -> str:
+        return page_of(self).text(_PRINTED_WIDTH)
+
+    def _repr_html_(self) -> str:
+        return page_of(self).html()
+
+
+def explained(lines: Iterable[Line], **fields: Any) -> Plan:
+    """A plan that keeps its reasons' parts for its page, as plain tuples that any version loads."""
+    parts = tuple(map(tuple, lines))
+    plan = Plan(reasons=tuple(Line._make(line).sentence() for line in parts), **fields)
+    vars(plan)["_lines"] = parts
+    return plan
+
+
+def page_of(plan: Plan) -> "Page":
+    from hwcfg._training.planning.page import Page
+
+    lines = [*map(Line._make, vars(plan).get("_lines", ()))]
+    # A plan from an old pickle, or one made by hand, has only the sentences.
+    lines = lines or [Line("fact", "", "", reason) for reason in plan.reasons]
+    return Page(lines, plan.memory, plan.budget_bytes, plan.fits)

@@ -1,136 +1,173 @@
-"""Finds the least costly sharding and checkpointing that fit, and what would if none does."""
+"""Finds the least costly sharding and checkpointing that fit, and then the largest micro batch."""
 
-from collections.abc import Iterator
+import functools
+from typing import NamedTuple
 
-from hwcfg._base import Record
-from hwcfg._training.planning.estimate import Step
-from hwcfg._training.planning.machine import GIB, Machine
-from hwcfg._training.planning.shape import Shape
+from hwcfg._training.planning.batch import Batch, largest_divisor
+from hwcfg._training.planning.hugging_face import host_load, keeps_from_sharding
+from hwcfg._training.planning.machine import FIXED_HEADROOM, Machine
+from hwcfg._training.planning.model import Model
+from hwcfg._training.planning.settings import Settings
+from hwcfg._training.planning.step import Step
 
-_SUGGESTED_LORA_RANK = 16
-_SHORTEST_SUGGESTED_LENGTH = 128
-_MOST_SUGGESTED_GPUS = 1024
+# Trainer runs stage 1 as stage 2, so it is never chosen.
+_STAGES = (0, 2, 3)
 
 
-class Job(Record):
+class Job(NamedTuple):
     """What is settled before the search. `zero` and `checkpointing` are None unless pinned."""
 
-    shape: Shape
+    model: Model
     machine: Machine
-    world_size: int
-    seq_len: int
-    precision: str
-    lora_rank: int | None
-    attention_mask: bool
-    eager: bool
-    least_micro_batch: int  # 1, or what a pin makes it
+    settings: Settings  # but for the stage, checkpointing, the world and accumulation
+    batch: Batch
     zero: int | None
     checkpointing: bool | None
 
-    def but(self, **changes: object) -> "Job":
-        return Job(**self._asdict() | changes)
+    @property
+    def per_rank(self) -> int:
+        return self.batch.per_rank(self.settings.seq_len, self.machine.world_size)
+
+    @property
+    def pinned_micro_batch(self) -> int | None:
+        grad_accum = self.batch.grad_accum
+        return self.batch.micro_batch or (self.per_rank // grad_accum if grad_accum else None)
+
+    @property
+    def too_long(self) -> bool:
+        """Whether sequences run past the end of the model's table of positions."""
+        return 0 < (self.model.positions or 0) < (self.settings.seq_len or 0)
+
+    @property
+    def can_shard(self) -> bool:
+        return self.machine.world_size > 1 and self.machine.device == "cuda"
+
+    def settings_at(self, zero: int, checkpointing: bool, *, accumulates: bool = True) -> Settings:
+        return self.settings._replace(
+            zero=2 if zero == 1 else zero,
+            checkpointing=checkpointing,
+            world_size=self.machine.world_size,
+            grad_accum=None if accumulates else 1,
+        )
+
+    def stages(self) -> tuple[int, ...]:
+        if self.zero is not None:
+            return (self.zero,)
+        return _STAGES if self.can_shard and not keeps_from_sharding(self.settings) else (0,)
+
+    def checkpointing_choices(self) -> tuple[bool, ...]:
+        if self.checkpointing is not None:
+            return (self.checkpointing,)
+        return (False, True) if self.model.can_checkpoint else (False,)
 
 
 class Option:
-    """A job with one choice of sharding and checkpointing."""
+    """A job with one choice of sharding and checkpointing, at the least micro batch it may have."""
 
     def __init__(self, job: Job, zero: int, checkpointing: bool) -> None:
-        self.zero, self.checkpointing = zero, checkpointing
-        self.step = Step(
-            job.shape,
-            seq_len=job.seq_len,
-            precision=job.precision,
-            checkpointing=checkpointing,
-            zero=zero,
-            world_size=job.world_size,
-            lora_rank=job.lora_rank,
-            attention_mask=job.attention_mask,
-            attention=_attention_kernel(job),
-            fused_dropout=job.machine.device == "cuda",
-        )
-        # FSDP, which hf_args() runs these stages with, keeps its shard beside the whole weights.
-        self.reserved_bytes = self.step.states["weights"] // job.world_size if zero in (1, 2) else 0
-        self.budget_bytes = max(job.machine.budget_bytes - self.reserved_bytes, 0)
-        self.least_bytes = self.step.peak_bytes(job.least_micro_batch) + self.reserved_bytes
-        self.fits = self.least_bytes <= job.machine.budget_bytes
+        self.job, self.zero, self.checkpointing = job, zero, checkpointing
+        self.micro_batch = job.pinned_micro_batch or 1
+        accumulates = self.micro_batch < job.per_rank
+        self.settings = job.settings_at(zero, checkpointing, accumulates=accumulates)
+        self.step = Step(job.model, self.settings)
 
+    @functools.cached_property
+    def peak_bytes(self) -> int:
+        return self.step.peak_bytes(self.micro_batch)
 
-def _attention_kernel(job: Job) -> str:
-    device = job.machine.device
-    if job.eager:
-        return "eager"
-    if device == "cuda":
-        return "fused" if job.machine.bf16 and job.precision != "32-true" else "ungrouped"
-    # The CPU's fused kernel takes no dropout, and mps has none for backward.
-    return "math" if device == "mps" or job.shape.attention_dropout else "fused"
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether the states alone are too large, which is known without tracing the model."""
+        return self.step.least_bytes > self.job.machine.budget_bytes
 
+    @property
+    def fits_device(self) -> bool:
+        return not self.is_hopeless and self.peak_bytes <= self.job.machine.budget_bytes
 
-def can_shard(job: Job) -> bool:
-    return job.world_size > 1 and job.machine.device == "cuda"
+    @functools.cached_property
+    def host_bytes(self) -> tuple[int, int]:
+        """The RAM that loading takes: of all of a node's ranks, and of the one that takes most."""
+        machine = self.job.machine
+        if machine.in_ram:
+            return 0, 0
+        size, copies = host_load(self.job.model, self.step, self.settings, machine.local_ranks)
+        return copies * size + machine.local_ranks * FIXED_HEADROOM, size + FIXED_HEADROOM
 
+    @property
+    def fits_host(self) -> bool:
+        machine = self.job.machine
+        limits = (machine.host_budget_bytes, machine.ram.own_bytes)
+        return all(not most or n <= most for n, most in zip(self.host_bytes, limits, strict=True))
 
-def _stages(job: Job) -> tuple[int, ...]:
-    if job.zero is not None:
-        return (job.zero,)
-    return (0, 1, 2, 3) if can_shard(job) else (0,)
+    @property
+    def fits(self) -> bool:
+        return self.fits_host and self.fits_device
 
 
 def search(job: Job) -> Option:
-    """The first option that fits, or else the one that needs least.
+    """The first option that fits. Failing that, the first that fits the device, or the leanest.
 
     Sharding costs traffic, which mostly overlaps with computing; checkpointing costs a second
     forward pass. So every stage is tried before checkpointing.
     """
     tried = []
-    for checkpointing in (False, True) if job.checkpointing is None else (job.checkpointing,):
-        for zero in _stages(job):
+    for checkpointing in job.checkpointing_choices():
+        for zero in job.stages():
             option = Option(job, zero, checkpointing)
             if option.fits:
                 return option
             tried.append(option)
-    return min(tried, key=lambda option: option.least_bytes)
+    if short_of_ram := next((option for option in tried if option.fits_device), None):
+        return short_of_ram
+    hopeful = [option for option in tried if not option.is_hopeless] or tried[-1:]
+    return min(hopeful, key=lambda option: option.peak_bytes)
 
 
-def _could_fit(job: Job) -> bool:
-    """Tries the leanest option alone, as each remedy may be tried a dozen times."""
-    return Option(job, _stages(job)[-1], job.checkpointing is not False).fits
+def leanest(job: Job) -> Option:
+    """The last option of the search, which is enough to tell that a job fits."""
+    return Option(job, job.stages()[-1], job.checkpointing_choices()[-1])
 
 
-def remedies(job: Job, leanest: Option, sequences: int) -> Iterator[str]:
-    """Changes each of which is enough to fit. `sequences` is the global batch's."""
-    machine = job.machine
-    unpinned = job.but(zero=None, checkpointing=None, least_micro_batch=1, eager=False)
-    if unpinned != job and (option := search(unpinned)).fits:
-        eager = ", attn_implementation='sdpa'" if job.eager else ""
-        yield f"zero={option.zero}, checkpointing={option.checkpointing}, micro_batch=1{eager}"
+def largest_micro_batch(option: Option) -> tuple[Option, int]:
+    """The option at the largest micro batch that fits and keeps the global batch.
 
-    capacity = machine.capacity_for(leanest.least_bytes)
-    if machine.in_ram:
-        yield f"{-(-capacity * machine.local_ranks // GIB):,} GiB of RAM"
-    else:
-        yield f"GPUs of {-(-capacity // GIB):,} GiB"
+    Beside it is the most that fit, divisor or not; 0 where that was not looked for.
+    """
+    job = option.job
+    if job.pinned_micro_batch or not option.fits_device:
+        return option, 0
+    most = option.step.largest_micro_batch(job.machine.budget_bytes, most=job.per_rank)
 
-    world_size = 2 * job.world_size
-    while machine.device == "cuda" and job.zero != 0 and world_size <= _MOST_SUGGESTED_GPUS:
-        if _could_fit(job.but(world_size=world_size)):
-            batch = f", with a global batch that is a multiple of {world_size * job.seq_len} tokens"
-            yield f"{world_size} GPUs like these{batch if sequences % world_size else ''}"
-            break
-        world_size *= 2
+    def at(micro_batch: int) -> Option:
+        pinned = job._replace(batch=job.batch._replace(micro_batch=micro_batch))
+        return Option(pinned, option.zero, option.checkpointing)
 
-    lean_precision = "bf16-true" if machine.bf16 else job.precision
-    if lean_precision != job.precision and _could_fit(job.but(precision=lean_precision)):
-        yield "precision='bf16-true', whose 16-bit optimizer state can lose small updates"
-    with_lora = job.but(lora_rank=_SUGGESTED_LORA_RANK, precision=lean_precision)
-    if not job.lora_rank and _could_fit(with_lora):
-        yield f"lora_rank={_SUGGESTED_LORA_RANK}, with precision={lean_precision!r}"
-    if job.attention_mask and _could_fit(job.but(attention_mask=False)):
-        yield "attention_mask=False, if batches are neither padded nor packed"
+    # With no accumulation, no gradients are there during the forward pass, so more may fit.
+    # That is not worth a trace.
+    sizes = [job.per_rank] if job.model.method == "formula" else []
+    sizes.append(largest_divisor(job.per_rank, max(most, 1)))
+    return next((larger for larger in map(at, sizes) if larger.fits_device), option), most
 
-    seq_len = job.seq_len // 2
-    if seq_len >= _SHORTEST_SUGGESTED_LENGTH and _could_fit(
-        job.but(seq_len=_SHORTEST_SUGGESTED_LENGTH)
-    ):
-        while not _could_fit(job.but(seq_len=seq_len)):
-            seq_len = max(seq_len // 2, _SHORTEST_SUGGESTED_LENGTH)
-        yield f"seq_len={seq_len}"
+
+def fewest_gpus(job: Job, least: int, most: int, *, step: int = 1) -> Option | None:
+    """With the fewest GPUs that hold the job, of the multiples of `step` from `least` to `most`."""
+
+    def with_steps(steps: int) -> Option:
+        return leanest(job._replace(machine=job.machine.with_world(steps * step)))
+
+    low, high = -(-least // step), most // step
+    if low > high:
+        return None
+    # One GPU holds nothing for sharding, so it can need less than two.
+    if (first := with_steps(low)).fits_device:
+        return first
+    found = with_steps(high)
+    if not found.fits_device:
+        return None
+    while high - low > 1:
+        middle = (low + high) // 2
+        if (option := with_steps(middle)).fits_device:
+            high, found = middle, option
+        else:
+            low = middle
+    return found

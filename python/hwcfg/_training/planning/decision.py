@@ -1,0 +1,172 @@
+"""Makes each choice of a plan. The result holds facts only; reasons.py puts them into words."""
+
+from typing import Any, NamedTuple
+
+from hwcfg._gpu.records import Gpu
+from hwcfg._gpu.survey import runs
+from hwcfg._training.planning.batch import Batch
+from hwcfg._training.planning.checks import count, flag, one_of, zero_stage
+from hwcfg._training.planning.errors import KeywordError, field
+from hwcfg._training.planning.hugging_face import has_liger_loss, keeps_from_sharding
+from hwcfg._training.planning.machine import Machine
+from hwcfg._training.planning.model import Model
+from hwcfg._training.planning.remedies import Remedy, remedies
+from hwcfg._training.planning.search import Job, Option, largest_micro_batch, search
+from hwcfg._training.planning.settings import ATTENTION_IMPLEMENTATIONS, PRECISIONS, read_settings
+from hwcfg._training.planning.step import Step
+
+DEFAULT_SEQ_LEN = 2048
+MOST_LOADER_WORKERS = 4  # tokenized text needs few, and each costs RAM and shared memory
+# Trainer cannot scale the loss of float16 weights, without which their gradients underflow.
+PLANNED_PRECISIONS = tuple(name for name in PRECISIONS if name != "16-true")
+
+
+class Pins(NamedTuple):
+    """Choices that the caller made, not yet checked. None leaves one to the plan."""
+
+    seq_len: int | None = None
+    precision: str | None = None
+    checkpointing: bool | None = None
+    zero: int | None = None
+    attn_implementation: str | None = None
+    num_threads: int | None = None
+    dataloader_workers: int | None = None
+
+
+class Decision(NamedTuple):
+    job: Job
+    pins: Pins
+    option: Option  # at the chosen micro batch
+    most_micro_batch: int  # that fit, whether or not it divides a rank's share
+    num_threads: int
+    dataloader_workers: int
+    fits: bool
+    peak_with_logits: int | None  # if the loop held the output, where that alone would not fit
+    remedies: list[Remedy]
+
+    @property
+    def grad_accum(self) -> int:
+        return self.job.per_rank // self.option.micro_batch
+
+
+def make_job(
+    model: Model, machine: Machine, batch: Batch, pins: Pins, recipe: dict[str, Any]
+) -> Job:
+    """`recipe` has the keywords of read_settings() that a plan never chooses."""
+    precision = _precision(pins, machine, lora=recipe["lora_rank"] is not None)
+    if recipe["quantization"] is None and model.quantization:
+        if recipe["lora_rank"] is None:
+            raise KeywordError(
+                "the config's quantization_config needs {lora_rank}: "
+                "packed weights cannot be trained"
+            )
+        recipe = recipe | {"quantization": model.quantization}
+    zero = None if pins.zero is None else zero_stage(pins.zero)
+    checkpointing = pins.checkpointing
+    settings = read_settings(
+        **recipe,
+        seq_len=_seq_len(pins, model),
+        precision=precision,
+        zero=2 if zero == 1 else zero or 0,
+        world_size=machine.world_size,
+        attn_implementation=_attention(pins, model, machine, precision),
+        device=machine.device,
+        flash_sdpa=machine.bf16,
+    )
+    if settings.loss != "plain" and not has_liger_loss(model, settings.loss):
+        raise KeywordError(
+            "{loss}={given!r} contradicts the model: Liger has no such kernel for {kind!r}",
+            given=settings.loss,
+            kind=model.model_type,
+        )
+    if settings.attn_implementation.startswith("flash") and _named_card_lacks_bf16(machine):
+        raise KeywordError(
+            "{attn_implementation}={given!r} contradicts {gpu}={name!r}, which cannot run it",
+            given=settings.attn_implementation,
+            name=machine.cards[0].name,
+        )
+    if zero and (names := keeps_from_sharding(settings)):
+        given = " with ".join(f"{field(name)}={getattr(settings, name)!r}" for name in names)
+        raise KeywordError(f"{field('zero')}={zero} contradicts {given}, which FSDP cannot shard")
+    checkpointing = None if checkpointing is None else flag("checkpointing", checkpointing)
+    return Job(model, machine, settings, batch, zero, checkpointing)
+
+
+def decide(job: Job, pins: Pins) -> Decision:
+    job.batch.require_kept(job.settings.seq_len, job.machine.world_size)
+    threads, workers = _share_cpus(job.machine, pins)
+    closest = search(job)
+    fits = closest.fits and not job.too_long
+    option, most = largest_micro_batch(closest)
+    return Decision(
+        job=job,
+        pins=pins,
+        option=option,
+        most_micro_batch=most,
+        num_threads=threads,
+        dataloader_workers=workers,
+        fits=fits,
+        peak_with_logits=_peak_with_logits(option) if fits else None,
+        remedies=[] if fits else remedies(closest),
+    )
+
+
+def _seq_len(pins: Pins, model: Model) -> int | None:
+    if pins.seq_len is not None or not model.needs_seq_len:
+        return pins.seq_len
+    return min(filter(None, (DEFAULT_SEQ_LEN, model.positions, model.trained_positions)))
+
+
+def _precision(pins: Pins, machine: Machine, *, lora: bool) -> str:
+    if pins.precision is not None:
+        return one_of("precision", pins.precision, PLANNED_PRECISIONS)
+    if machine.device == "cpu":
+        return "32-true"
+    if not machine.bf16:
+        return "16-mixed"
+    return "bf16-true" if lora else "bf16-mixed"
+
+
+def _attention(pins: Pins, model: Model, machine: Machine, precision: str) -> str:
+    if pins.attn_implementation is not None:
+        pinned = one_of("attn_implementation", pins.attn_implementation, ATTENTION_IMPLEMENTATIONS)
+        if pinned not in model.attn_implementations:
+            raise KeywordError(
+                "{attn_implementation}={pinned!r} contradicts the model, which has only {known}",
+                pinned=pinned,
+                known=", ".join(model.attn_implementations),
+            )
+        return pinned
+    has_flash = "flash_attention_2" in model.attn_implementations and precision != "32-true"
+    if has_flash and machine.source == "detected" and _run_flash_attention(machine.cards):
+        return "flash_attention_2"
+    return "sdpa" if "sdpa" in model.attn_implementations else "eager"
+
+
+def _run_flash_attention(cards: tuple[Gpu, ...]) -> bool:
+    designs = {card.arch: card for card in cards}
+    return all(runs("flash_attn2", card) for card in designs.values())
+
+
+def _named_card_lacks_bf16(machine: Machine) -> bool:
+    return machine.source == "named" and not machine.bf16
+
+
+def _share_cpus(machine: Machine, pins: Pins) -> tuple[int, int]:
+    """The threads and the loader's workers."""
+    threads = None if pins.num_threads is None else count("num_threads", pins.num_threads)
+    if pins.dataloader_workers is not None:
+        workers = count("dataloader_workers", pins.dataloader_workers, minimum=0)
+    elif machine.device == "cpu":
+        workers = 0
+    else:
+        workers = max(min(machine.cpus - (threads or 1), MOST_LOADER_WORKERS), 0)
+    return threads or max(machine.cpus - workers, 1), workers
+
+
+def _peak_with_logits(option: Option) -> int | None:
+    job, settings = option.job, option.settings
+    if settings.keep_logits or settings.loss == "chunked":
+        return None
+    peak = Step(job.model, settings._replace(keep_logits=True)).peak_bytes(option.micro_batch)
+    return peak if peak > job.machine.budget_bytes else None

@@ -1,0 +1,152 @@
+"""The keywords that describe a node, and the GPUs that follow from them or from detection."""
+
+import os
+from typing import Literal, NamedTuple
+
+from hwcfg import _facts
+from hwcfg._base.arguments import finite_number, whole_number
+from hwcfg._base.errors import DeviceError
+from hwcfg._gpu.records import Gpu
+from hwcfg._gpu.survey import Survey, replay
+from hwcfg._training.planning.cards import Card, card_named
+from hwcfg._training.planning.checks import one_of
+from hwcfg._training.planning.errors import KeywordError, field
+from hwcfg._training.planning.settings import DEVICES, Device
+
+GIB = 1 << 30
+_RANGE_GIB = (0.001, 1_000_000)
+_LARGEST_COUNT = 1 << 31
+
+Source = Literal[
+    "given",  # device= or gpu_count=0, with no GPU to look at
+    "named",  # gpu=
+    "sized",  # gpu_memory_gib=
+    "detected",
+    "captured",
+    "no-gpu",
+    "undrivable",  # the installed torch cannot use the GPUs
+    "mps-ranks",  # torch.distributed has no backend for mps
+]
+
+
+class Hardware(NamedTuple):
+    """What the caller said of the hardware. The rest is None."""
+
+    device: Device | None = None
+    world_size: int | None = None
+    card: Card | None = None
+    gpu_count: int | None = None
+    gpu_bytes: int | None = None
+    ram_bytes: int | None = None
+    cpu_count: int | None = None
+    root: object = None  # a capture, as _core takes it
+
+
+class Gpus(NamedTuple):
+    device: Device
+    source: Source
+    usable: tuple[Gpu, ...] = ()  # in the order that ranks take them; one, if they are described
+    visible: int = 0
+
+
+def _count(name: str, value: object, least: int = 1) -> int | None:
+    if value is None:
+        return None
+    number = whole_number(name, value)
+    if not least <= number <= _LARGEST_COUNT:
+        raise KeywordError(f"{field(name)} must be from {least} to {_LARGEST_COUNT:,}")
+    return number
+
+
+def _bytes_of(name: str, gib: object) -> int | None:
+    if gib is None:
+        return None
+    least, most = _RANGE_GIB
+    limits = f"{field(name)} must be finite and from {least:g} to {most:,} GiB"
+    try:
+        number = finite_number(name, gib)
+    except ValueError:
+        raise KeywordError(limits) from None
+    if not least <= number <= most:
+        raise KeywordError(f"{limits}, not {number:g}")
+    return round(number * GIB)
+
+
+def read_hardware(
+    *,
+    device: object = None,
+    world_size: object = None,
+    gpu: object = None,
+    gpu_count: object = None,
+    gpu_memory_gib: object = None,
+    ram_gib: object = None,
+    cpu_count: object = None,
+    sysroot: str | os.PathLike[str] | None = None,
+) -> Hardware:
+    hardware = Hardware(
+        device=None if device is None else one_of("device", device, DEVICES),
+        world_size=_count("world_size", world_size),
+        card=None if gpu is None else card_named(gpu),
+        gpu_count=_count("gpu_count", gpu_count, least=0),
+        gpu_bytes=_bytes_of("gpu_memory_gib", gpu_memory_gib),
+        ram_bytes=_bytes_of("ram_gib", ram_gib),
+        cpu_count=_count("cpu_count", cpu_count),
+        root=_facts.sources(sysroot, None)[0],
+    )
+    if hardware.card and hardware.gpu_bytes:
+        raise KeywordError("{gpu} contradicts {gpu_memory_gib}: a named card has its own size")
+    cards = "{gpu}" if hardware.card else "{gpu_memory_gib}" if hardware.gpu_bytes else None
+    if hardware.gpu_count == 0 and (cards or hardware.device in ("cuda", "mps")):
+        raise KeywordError("{gpu_count}=0 contradicts " + (cards or "{device}"))
+    if cards and hardware.device == "mps":
+        raise KeywordError("{device}='mps' plans against RAM: give {ram_gib}, not " + cards)
+    if hardware.card and hardware.device == "cpu":
+        raise KeywordError("{device}='cpu' contradicts {gpu}")
+    return hardware
+
+
+def find_gpus(hardware: Hardware) -> Gpus:
+    if hardware.device == "cpu" or hardware.gpu_count == 0:
+        return Gpus("cpu", "given")
+    if hardware.card:
+        return Gpus("cuda", "named", (hardware.card.as_gpu(),))
+    if hardware.gpu_bytes:
+        unnamed = Card("GPU", 0, 0, "", ("bf16",), "").as_gpu()
+        return Gpus("cuda", "sized", (unnamed._replace(total_bytes=hardware.gpu_bytes),))
+
+    found = _detected(hardware) if hardware.root is None else _captured(hardware.root)
+    if hardware.device == "mps":
+        return found if found.device == "mps" else Gpus("mps", "given")
+    if found.device != "cuda" and hardware.gpu_count:
+        raise KeywordError("no GPU is visible, so {gpu_count} needs {gpu} or {gpu_memory_gib} too")
+    if found.device != "cuda" and hardware.device == "cuda":
+        raise DeviceError("device is 'cuda', but no GPU is visible; give gpu or gpu_memory_gib")
+    return found
+
+
+def _detected(hardware: Hardware) -> Gpus:
+    survey = Survey()
+    visible = len(survey.gpus)
+    if survey.usable:
+        device = one_of("device", survey.device_type, DEVICES)
+        return Gpus(device, "detected", survey.usable, visible)
+    # The caller may be planning for another installation of torch.
+    if visible and (hardware.device == "cuda" or hardware.gpu_count):
+        return Gpus("cuda", "detected", survey.gpus, visible)
+    return Gpus("cpu", "undrivable" if visible else "no-gpu")
+
+
+def _captured(root: object) -> Gpus:
+    """A job there would be given the largest cards, and not the processor's graphics."""
+    gpus = replay(root)
+    if not gpus:
+        return Gpus("cpu", "no-gpu")
+    largest = max(gpus, key=lambda gpu: gpu.total_bytes or 0)
+    usable = tuple(gpu for gpu in gpus if alike(gpu, largest))
+    return Gpus("cuda", "captured", usable, len(usable))
+
+
+def alike(gpu: Gpu, other: Gpu) -> bool:
+    """Whether a plan for one suits the other. Like cards differ a little, as with ECC on or off."""
+    small, large = sorted((gpu.total_bytes or 0, other.total_bytes or 0))
+    return gpu.bf16 == other.bf16 and small >= 0.9 * large

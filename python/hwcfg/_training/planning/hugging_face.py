@@ -1,0 +1,189 @@
+"""A plan as the keywords of transformers and peft, for the versions that are installed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hwcfg._gpu.software import constants, find, version_numbers
+from hwcfg._training.launch import launch
+from hwcfg._training.planning.model import FLOAT32, Model
+from hwcfg._training.planning.settings import Loss, Settings
+from hwcfg._training.planning.step import Step
+
+# The first releases of transformers that have each of these, from reading them.
+_DTYPE_KEYWORD = (4, 56)  # it was torch_dtype
+_FSDP2 = (5, 0)  # fsdp_config's "version" is heeded
+_FSDP_WRAPS_LAYERS = (5, 10)  # without being told "auto_wrap"
+_ACTIVATION_CHECKPOINTING = (5, 23)  # the old name warns, and is to go in 6.0
+_NO_GRADIENT_CHECKPOINTING = (6,)
+_NEWEST_READ = (5, 27)
+
+_OPTIMIZERS = {
+    "adamw": "adamw_torch_fused",
+    "adamw-foreach": "adamw_torch",
+    "adamw-8bit": "adamw_bnb_8bit",
+    "adafactor": "adafactor",
+}
+# MODEL_TYPE_TO_APPLY_LIGER_FN of liger-kernel 0.8.7, read in December 2026. Given any other model,
+# Trainer runs the plain loss and does not complain.
+_LIGER_MODEL_TYPES = (
+    *("deepseek_v2", "deepseek_v3", "deepseek_v4", "exaone4", "falcon_h1", "gemma", "gemma2"),
+    *("gemma3", "gemma3_text", "gemma4", "gemma4_text", "glm4", "glm4v", "glm4v_moe", "gpt_oss"),
+    *("granite", "hunyuan_v1_dense", "hunyuan_v1_moe", "internvl", "llama", "llama4"),
+    *("llama4_text", "llava", "ministral", "mistral", "mixtral", "mllama", "mllama_text_model"),
+    *("muse_glimmer", "nemotron", "olmo2", "olmo3", "paligemma", "phi3", "pixtral", "qwen2"),
+    *("qwen2_5_vl", "qwen2_5_vl_text", "qwen2_vl", "qwen2_vl_text", "qwen3", "qwen3_5"),
+    *("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next", "qwen3_vl"),
+    *("qwen3_vl_moe", "qwen3_vl_moe_text", "qwen3_vl_text", "smollm3", "smolvlm"),
+)
+
+_WITHOUT_CHUNKED_LOSS = ("granite",)
+
+Keywords = dict[str, Any]
+Fields = Mapping[str, Any]  # a Plan's
+
+
+def dtype_name(precision: str) -> str:
+    """Of the weights that are not packed."""
+    return {"bf16-true": "bfloat16", "16-true": "float16"}.get(precision, "float32")
+
+
+def has_liger_loss(model: Model, loss: Loss) -> bool:
+    """A bare size or a module names no type, and is taken at the caller's word."""
+    if loss == "chunked" and model.model_type in _WITHOUT_CHUNKED_LOSS:
+        return False
+    return model.model_type in (None, *_LIGER_MODEL_TYPES)
+
+
+def keeps_from_sharding(settings: Settings) -> tuple[str, ...]:
+    """The keywords whose values Trainer's FSDP cannot run."""
+    if settings.optimizer == "adamw-8bit":  # bitsandbytes' kernels do not take sharded tensors
+        return ("optimizer",)
+    # FSDP would convert the float32 words that hold the packed weights.
+    if settings.quantization and settings.precision.endswith("mixed"):
+        return ("quantization", "precision")
+    return ()
+
+
+def _transformers_version() -> tuple[int, ...]:
+    """Read without importing it. If it is absent, the keywords are for another machine."""
+    spec = find("transformers")
+    text = constants(spec.origin).get("__version__") if spec and spec.origin else None
+    return version_numbers(text) or _NEWEST_READ
+
+
+def training_arguments(plan: Fields) -> Keywords:
+    version = _transformers_version()
+    keywords: Keywords = {
+        "per_device_train_batch_size": plan["micro_batch"],
+        "gradient_accumulation_steps": plan["grad_accum"],
+        "bf16": plan["precision"] == "bf16-mixed",
+        "fp16": plan["precision"] == "16-mixed",
+        **_checkpointing(plan["checkpointing"], version),
+        "optim": _OPTIMIZERS[plan["optimizer"]],
+        "dataloader_num_workers": plan["dataloader_workers"],
+        "dataloader_pin_memory": plan["device"] == "cuda",
+        "use_cpu": plan["device"] == "cpu",
+    }
+    if plan["loss"] != "plain":
+        chunked = plan["loss"] == "chunked"
+        kernels = {"cross_entropy": not chunked, "fused_linear_cross_entropy": chunked}
+        keywords |= {"use_liger_kernel": True, "liger_kernel_config": kernels}
+    if plan["zero"]:
+        keywords |= _fsdp(plan["zero"], version)
+    elif plan["world_size"] > 1:
+        keywords["ddp_find_unused_parameters"] = False
+    return keywords
+
+
+def _checkpointing(on: bool, version: tuple[int, ...]) -> Keywords:
+    def named(name: str, off: object) -> Keywords:
+        return {name: True, f"{name}_kwargs": {"use_reentrant": False}} if on else {name: off}
+
+    if version < _ACTIVATION_CHECKPOINTING:
+        return named("gradient_checkpointing", False)
+    if version >= _NO_GRADIENT_CHECKPOINTING:
+        return named("activation_checkpointing", False)
+    # Programs read and set the old name. It does not warn beside the new one, or as None.
+    return named("gradient_checkpointing", None) | named("activation_checkpointing", None)
+
+
+def _fsdp(zero: int, version: tuple[int, ...]) -> Keywords:
+    if version < _FSDP2:
+        raise RuntimeError(
+            f"this plan is sharded (zero={zero}), which needs transformers 5.0 or later; "
+            f"{'.'.join(map(str, version))} is installed, and would run FSDP1, "
+            "which holds more memory than was planned"
+        )
+    strategy = "full_shard" if zero == 3 else "shard_grad_op"
+    return {
+        "fsdp": True if version >= _FSDP_WRAPS_LAYERS else f"{strategy} auto_wrap",
+        "fsdp_config": {
+            "version": 2,
+            "reshard_after_forward": zero == 3,
+            "cpu_ram_efficient_loading": True,
+        },
+        # Otherwise FSDP keeps whole gradients until a step's last micro batch.
+        "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
+    }
+
+
+def _loads_as_stored(zero: int, precision: str, quantization: str | None) -> bool:
+    """from_pretrained maps a checkpoint that it need not convert, so a node's ranks share it.
+
+    In mixed precision FSDP makes the float32 weights itself, from the first rank's.
+    """
+    return bool(zero) and precision.endswith("mixed") and not quantization
+
+
+def model_arguments(plan: Fields) -> Keywords:
+    precision, quantization, zero = plan["precision"], plan["quantization"], plan["zero"]
+    dtype = dtype_name(precision)
+    dtype_keyword = "dtype" if _transformers_version() >= _DTYPE_KEYWORD else "torch_dtype"
+    keywords: Keywords = {
+        dtype_keyword: "auto" if _loads_as_stored(zero, precision, quantization) else dtype,
+        "attn_implementation": plan["attn_implementation"],
+    }
+    if quantization or (plan["device"] == "cuda" and not zero):
+        keywords["device_map"] = {"": _own_device(plan["device"])}
+    if quantization:
+        compute = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}.get(precision, dtype)
+        keywords["quantization_config"] = {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": quantization == "nf4-double",
+            "bnb_4bit_compute_dtype": compute,
+            # FSDP shards only floating-point tensors.
+            "bnb_4bit_quant_storage": dtype if zero else "uint8",
+        }
+    return keywords
+
+
+def _own_device(kind: str) -> str:
+    device = launch().device if kind == "cuda" else kind
+    return device if device.startswith(kind) else kind
+
+
+def host_load(model: Model, step: Step, settings: Settings, local_ranks: int) -> tuple[int, int]:
+    """What model_arguments() has a node hold in RAM: the bytes of a copy, and how many copies."""
+    zero, precision, quantization = settings.zero, settings.precision, settings.quantization
+    if quantization or not zero:  # each tensor goes straight on to the GPU
+        if "largest tensor" not in model.cache:
+            layers = (parameter for block in model.blocks for parameter in block.parameters)
+            model.cache["largest tensor"] = max(p.size for p in (*model.outer, *layers))
+        return FLOAT32 * model.cache["largest tensor"], local_ranks
+    unconverted = (model.stored_dtype or "bfloat16") == dtype_name(precision)
+    shared = unconverted or _loads_as_stored(zero, precision, quantization)
+    return step.loaded_bytes, 1 if shared else local_ranks
+
+
+def lora_arguments(plan: Fields) -> Keywords:
+    if not plan["lora_rank"]:
+        raise ValueError("this plan trains every weight; give plan() a lora_rank to plan for LoRA")
+    targets = plan["lora_targets"]
+    return {
+        "r": plan["lora_rank"],
+        "target_modules": targets if isinstance(targets, str) else list(targets),
+        "lora_dropout": plan["lora_dropout"],
+        "task_type": plan["task_type"],
+    }

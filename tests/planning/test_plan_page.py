@@ -1,0 +1,47 @@
+"""print(plan), and a plan in a notebook."""
+
+import base64
+import json
+import pickle
+from xml.etree import ElementTree
+
+import hwcfg
+from support import DATA
+from support.plans import plan
+
+
+def squeezed(text):
+    return "".join(text.split())
+
+
+def test_the_page_and_the_table_hold_every_reason():
+    result = plan(70)
+    page, table = str(result), ElementTree.fromstring(f"<div>{result._repr_html_()}</div>")
+    assert page.isascii() and max(map(len, page.splitlines())) <= 100
+    for reason in result.reasons:
+        text = squeezed(reason.partition(": ")[2])
+        assert text in squeezed(page) and text in squeezed("".join(table.itertext()))
+    rows = [["".join(cell.itertext()) for cell in row] for row in table.iter("tr")]
+    assert ["zero", "3"] in [row[:2] for row in rows]
+
+
+def test_a_captures_text_stays_text(tmp_path):
+    capture = json.loads((DATA / "capture-v1.json").read_bytes())
+    card = {"name": "<script>\x1b[2J", "total_bytes": 1 << 36, "bf16": True}
+    (tmp_path / "node.json").write_text(json.dumps(capture | {"nvidia_gpus": [card]}))
+    result = hwcfg.plan("125M", sysroot=tmp_path / "node.json")
+    assert r"<script>\x1b[2J" in str(result) and "&lt;script&gt;" in result._repr_html_()
+
+
+def test_a_plan_that_the_first_release_pickled_prints_and_gives_its_arguments():
+    stored = json.loads((DATA / "interface-v1.json").read_bytes())["pickles"]["Plan"]
+    old = pickle.loads(base64.b64decode(stored["pickle"]))
+    assert all(squeezed(reason) in squeezed(str(old)) for reason in stored["holds"]["reasons"])
+    assert "31.72 GiB" in old._repr_html_()
+    arguments = old.hf_args()
+    assert (arguments["per_device_train_batch_size"], arguments["optim"]) == (
+        2,
+        "adamw_torch_fused",
+    )
+    assert old.model_args()["attn_implementation"] == "sdpa"
+    assert (old.seq_len, old.global_batch, old.dtype_name) == (None, 128, "float32")

@@ -1,0 +1,81 @@
+"""What a plan that does not fit offers."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hwcfg
+from support.models import CONFIGS
+from support.plans import lines, plan, remedy_changes
+
+MODELS = [CONFIGS[name] for name in ("llama-1b", "llama-8b", "qwen3-8b", "gpt2-1.5b", "neox-6.9b")]
+RECIPES = [
+    {},
+    {"optimizer": "adamw-foreach", "keep_logits": True},
+    {"lora_rank": 64},
+    {"lora_rank": 8, "quantization": "nf4", "precision": "bf16-mixed"},
+    {"zero": 2, "micro_batch": 4, "attn_implementation": "eager"},
+    {"grad_accum": 2, "checkpointing": False},
+]
+
+
+@settings(max_examples=80)
+@given(
+    model=st.sampled_from([*MODELS, 70]),
+    recipe=st.sampled_from(RECIPES),
+    gpu_count=st.sampled_from([1, 2, 8]),
+    gpu_memory_gib=st.integers(4, 80),
+    ram_gib=st.sampled_from([None, 16, 64]),
+    seq_len=st.sampled_from([512, 4096, 32768]),
+)
+def test_whatever_is_said_to_fit_does(model, recipe, **job):
+    job |= recipe
+    offered = remedy_changes(lambda: hwcfg.plan(model, **job))
+    assert bool(offered) != hwcfg.plan(model, **job).fits
+    for changes in offered:
+        more = {"gpu_count": min(job["gpu_count"], changes.get("world_size", 8))}
+        assert hwcfg.plan(model, **job | more | changes).fits, changes
+
+
+def test_remedies_come_cheapest_first_and_hardware_last():
+    job = {"gpu": "RTX 4090", "seq_len": 4096, "optimizer": "adamw-foreach"}
+    offered = remedy_changes(lambda: hwcfg.plan(CONFIGS["llama-1b"], **job))
+    assert [next(iter(changes)) for changes in offered] == [
+        *("optimizer", "precision", "optimizer", "lora_rank"),
+        *("world_size", "gpu_memory_gib"),
+    ]
+    assert [offered[0]["optimizer"], offered[2]["optimizer"]] == ["adamw-8bit", "adafactor"]
+
+
+def test_a_remedy_says_what_it_costs():
+    (qlora, *_) = lines(hwcfg.plan(CONFIGS["llama-8b"], gpu="RTX 4080"), "would fit")
+    assert qlora.startswith("lora_rank=16, precision='bf16-true', quantization='nf4'")
+    assert "4 bits" in qlora and "bitsandbytes" in qlora
+
+
+def test_liger_is_offered_only_for_the_models_that_it_has():
+    def offered(name):
+        return " ".join(lines(plan(CONFIGS[name], 1, 13, seq_len=4096), "would fit"))
+
+    assert "loss=" in offered("qwen2-0.5b") and "loss=" not in offered("gpt2-1.5b")
+
+
+def test_the_fewest_whole_nodes_are_offered():
+    (more,) = [line for line in lines(plan(70), "would fit") if "like these" in line]
+    assert more == "24 GPUs like these, in 3 nodes, with global_batch_tokens=2113536"
+    assert plan(70, world_size=24, global_batch_tokens=2113536).fits
+    assert not plan(70, world_size=16).fits
+
+
+def test_the_least_hardware_is_offered():
+    job = {"model": CONFIGS["llama-8b"], "gpu_memory_gib": 32}
+    *_, count, size = remedy_changes(lambda: hwcfg.plan(**job))
+    for changes in (count, size):
+        ((name, least),) = changes.items()
+        assert hwcfg.plan(**job | changes).fits and not hwcfg.plan(**job | {name: least - 1}).fits
+
+
+def test_too_little_ram_names_enough():
+    job = {"model": 1, "gpus": 0, "gib": None, "world_size": 2}
+    enough = remedy_changes(lambda: plan(**job, ram_gib=8))[-1]["ram_gib"]
+    assert lines(plan(**job, ram_gib=8), "would fit")[-1] == f"{enough} GiB of RAM"
+    assert plan(**job, ram_gib=enough).fits and not plan(**job, ram_gib=enough - 1).fits
