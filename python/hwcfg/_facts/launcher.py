@@ -1,10 +1,11 @@
 """This process's rank in a job, from the variables that its launcher set.
 
-A launcher states what it states: the rest is None. No size is ever worked out from the process's
+What the launcher does not state is None. No size is ever worked out from the process's
 own rank, because the ranks of one job would then disagree about it.
 """
 
 import os
+import sys
 
 from hwcfg._base import Record
 
@@ -18,7 +19,8 @@ _MAX_NUMBER = 2**31 - 1
 # Slurm numbers its batch, extern and interactive steps from here up, or below zero.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
-# Each family's names for the rank, the world size, the local rank and the local size.
+# Each family's names for the rank, the world size, the local rank and the local size. docs/api.md
+# says which were taken from the real launcher, and where the others come from.
 _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _MVAPICH = tuple(f"MV2_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # MPICH and Intel MPI
@@ -116,7 +118,10 @@ def _process_manager() -> Rank | None:
     if _text(_PMI[0]):
         return _read("mpi", _PMI)
     rank = _number("PMIX_RANK")
-    return None if rank is None else Rank(launcher="mpi", rank=rank)
+    # A lone program that starts Open MPI, as importing mpi4py does, passes this to its children.
+    if rank is None or _text("OMPI_MCA_ess") == "singleton":
+        return None
+    return Rank(launcher="mpi", rank=rank)
 
 
 def _in_srun() -> bool:
@@ -194,6 +199,8 @@ def _torch_variables() -> Rank:
 
 def _copied_from(own: Rank, outer: Rank) -> bool:
     """Whether a job script exported torch's variables from the scheduler's, or some of them."""
+    if own.rank is None and None not in (own.local_rank, own.node) and outer.local_rank is None:
+        return False  # these are Lightning's, and the scheduler gave nothing to copy them from
     pairs = [
         (own.rank, outer.rank),
         (own.world_size, outer.world_size),
@@ -202,24 +209,44 @@ def _copied_from(own: Rank, outer: Rank) -> bool:
     return all(mine is None or theirs is None or mine == theirs for mine, theirs in pairs)
 
 
-def _lightning(own: Rank, outer: Rank | None, gpu_count: int | None) -> Rank:
-    """Lightning states neither RANK nor how many processes it started on each node.
+def _lightnings_own_rank() -> int:
+    """A loaded Lightning keeps a rank here: the local one, until it has set the job up."""
+    module = sys.modules.get("lightning_utilities.core.rank_zero")
+    rank = getattr(getattr(module, "rank_zero_only", None), "rank", 0)
+    return rank if type(rank) is int else 0
 
-    That number is the same on all nodes. It follows from the number of nodes, where a scheduler
-    started one process on each; or else from the GPUs, as Lightning takes all that it sees.
+
+def _ranks_per_node(own: Rank, outer: Rank | None, gpu_count: int | None) -> int | None:
+    """Lightning starts as many on each node, and does not say how many.
+
+    That follows from the number of nodes, where a scheduler started one process on each; or else
+    from the GPUs, as Lightning takes all that it sees unless told otherwise.
     """
-    size, node, local_rank = own.world_size, own.node or 0, own.local_rank or 0
-    one_a_node = outer and outer.local_world_size == 1 and outer.rank == node
-    nodes = outer.world_size if outer and one_a_node else None
-    local_size = own.local_world_size
-    if size and not local_size:
-        # A step of one node proves nothing: a job script may start one for each node.
-        local_size = size // nodes if nodes and nodes > 1 else gpu_count
-        if not local_size or size % local_size or not local_rank < local_size <= size // (node + 1):
-            local_size = None
-    rank = None if node and not local_size else node * (local_size or 0) + local_rank
-    if rank and size and rank >= size > 1:
-        raise ValueError(f"LOCAL_RANK={local_rank} on node {node} is beyond WORLD_SIZE={size}")
+    size, node = own.world_size, own.node or 0
+    if own.local_world_size or not size:
+        return own.local_world_size
+    # A step of one node proves nothing: a job script may start one for each node.
+    if outer and (outer.rank, outer.local_world_size) == (node, 1) and (outer.world_size or 1) > 1:
+        count = size // (outer.world_size or 1)
+    else:
+        count = gpu_count or 0
+    agrees = (own.local_rank or 0) < count <= size // (node + 1) and size % count == 0
+    return count if agrees else None
+
+
+def _lightning(own: Rank, outer: Rank | None, gpu_count: int | None) -> Rank:
+    """ddp sets NODE_RANK, LOCAL_RANK and WORLD_SIZE; ddp_spawn only LOCAL_RANK and MASTER_PORT."""
+    size, node, local_rank = own.world_size, own.node, own.local_rank or 0
+    local_size = _ranks_per_node(own, outer, gpu_count)
+    if node is None and (size == local_size if size else _text("MASTER_PORT")):
+        node = 0
+    rank = None
+    if node == 0 or (node and local_size):
+        rank = node * (local_size or 0) + local_rank
+    if node and max(node, local_rank) < (stated := _lightnings_own_rank()) != rank:
+        rank, local_size = stated, None  # the job takes fewer GPUs than it sees, or none
+    if size and size > 1 and local_rank + (node or 0) >= size:
+        raise ValueError(f"LOCAL_RANK={local_rank} on node {node or 0} is beyond WORLD_SIZE={size}")
     return own._replace(launcher="lightning", rank=rank, local_world_size=local_size, node=node)
 
 
@@ -229,16 +256,19 @@ def _stated(gpu_count: int | None) -> Rank:
     own = _torch_variables()
     if None not in (own.rank, own.local_rank, own.world_size, own.local_world_size, own.node):
         return own
+    # Kubeflow sets RANK to the pod's number, which all the ranks that Lightning starts inherit.
+    if own.rank == own.node and (own.local_rank or _lightnings_own_rank() > (own.rank or 0)):
+        own = own._replace(rank=None)
     outer = scheduler()
     by_torch = own.rank is not None or own.world_size is not None
     if outer and _copied_from(own, outer):
         if not by_torch:
-            return outer
+            return outer._replace(local_rank=_first(outer.local_rank, own.local_rank))
         known = {name: value for name, value in own._asdict().items() if value is not None}
         return outer._replace(**known | {"node": _first(outer.node, own.node)})
-    # Lightning's ddp_spawn sets only LOCAL_RANK and MASTER_PORT.
-    spawned = own.local_rank or _text("MASTER_PORT")
-    if own.rank is None and own.local_rank is not None and (by_torch or spawned):
+    # LOCAL_RANK=0 and nothing else is left over in many a shell.
+    in_a_job = by_torch or own.local_rank or _text("MASTER_PORT")
+    if own.rank is None and own.local_rank is not None and in_a_job:
         return _lightning(own, outer, gpu_count)
     if own.rank and own.world_size is None:
         raise ValueError(f"RANK is {own.rank}, but WORLD_SIZE is not set")

@@ -1,0 +1,1 @@
+"""launch() against real launchers; scripts/launcher_check.sh runs it."""
