@@ -166,7 +166,7 @@ def test_a_resource_limit_binds_and_is_not_shared_among_ranks(limit):
     """cBio/cbio-cluster#50. The kernel is the judge of what is left."""
     code = f"""
         import mmap, resource
-        from hwcfg._facts.host import ram_per_rank
+        from hwcfg._facts.host import memory_limits
 
         def fits(size):
             try:
@@ -178,15 +178,11 @@ def test_a_resource_limit_binds_and_is_not_shared_among_ranks(limit):
         resource.setrlimit(resource.{limit}, (256 << 20, resource.RLIM_INFINITY))
         memory = hwcfg.memory()
         left = memory.usable_available_bytes
-        result = [memory.usable_bytes, ram_per_rank(2), fits(left - 2**21), fits(left + 2**21)]
+        limits = memory_limits()
+        result = [memory.usable_bytes, limits.own_bytes, limits.shared_bytes]
+        result += [fits(left - 2**21), fits(left + 2**21)]
     """
-    assert evaluate(code) == [256 << 20, 256 << 20, True, False]
-
-
-def test_ranks_share_the_rest(monkeypatch):
-    limits = host.MemoryLimits(shared_bytes=64 * GIB, own_bytes=10 * GIB)
-    monkeypatch.setattr(host, "memory_limits", lambda: limits)
-    assert [host.ram_per_rank(ranks) // GIB for ranks in (1, 4, 8)] == [10, 10, 8]
+    assert evaluate(code) == [256 << 20, 256 << 20, host.memory_limits().shared_bytes, True, False]
 
 
 @pytest.mark.parametrize(

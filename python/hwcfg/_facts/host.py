@@ -77,13 +77,6 @@ def memory_limits(sysroot: "StrPath | None" = None) -> MemoryLimits:
     return MemoryLimits(**_core.memory_limits(sources(sysroot, None)[0]))
 
 
-def ram_per_rank(local_ranks: int) -> int | None:
-    """The RAM that each of a node's ranks can count on. They do not share a resource limit."""
-    limits = memory_limits()
-    share = limits.shared_bytes and limits.shared_bytes // local_ranks
-    return min(filter(None, (share, limits.own_bytes)), default=None)
-
-
 def throttled_ns() -> int | None:
     """How long CPU quotas have held this process's control groups back so far."""
     return _core.throttled_ns(None) if sys.platform == "linux" else None

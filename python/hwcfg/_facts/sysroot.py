@@ -9,12 +9,6 @@ from hwcfg._base.user_files import STANDARD_INPUT, StrPath, read_bytes, read_jso
 
 CAPTURE_FORMAT = "hwcfg-capture"
 CAPTURE_VERSION = 1
-GPU_FACTS = {
-    **dict.fromkeys(("name", "pci_bus_id", "arch"), str),
-    **dict.fromkeys(("numa_node", "total_bytes", "free_bytes"), int),
-    **dict.fromkeys(("bf16", "tf32", "fp8", "unified_memory", "mig"), bool),
-    "compute_capability": list,
-}
 _LIMIT_MIB = 64
 
 

@@ -106,11 +106,11 @@ def _rung(result: Measurement) -> dict[str, Any]:
 def run(facts: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, Any]:
     """The sections `bandwidth_ladder`, `thread_sync_us_per_round` and `probes`."""
     gpus = [g["index"] for g in facts.get("gpus", ()) if vendor_named(g["vendor"]).supports_copies]
-    parts = 1 + len(gpus)
+    parts = 2 if gpus else 1
     results = _measure_cpus(fast=fast, progress=lambda label, done: progress(label, done / parts))
-    for done, gpu in enumerate(gpus, 1):
-        progress(f"copies on GPU {gpu}", done / parts)
-        results |= gpu_copies.measure(gpu, fast=fast)
+    if gpus:
+        progress("GPU copies", 1 / parts)
+        results |= gpu_copies.measure_all(gpus, fast=fast)
     return {
         "bandwidth_ladder": {
             f"{rung}_class": _rung(results[f"bandwidth_{rung}"]) for rung in ("l2", "l3", "dram")

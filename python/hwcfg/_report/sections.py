@@ -8,6 +8,7 @@ from hwcfg._base.units import binary_size
 from hwcfg._base.user_files import StrPath
 from hwcfg._facts import Cpu, Memory
 from hwcfg._facts.host import Host, MemoryLimits, host, memory_limits
+from hwcfg._gpu import topology
 from hwcfg._gpu.summary import described
 from hwcfg._measure.buffers import by_level
 
@@ -142,6 +143,7 @@ def replay(sysroot: StrPath | None, cpuid_dump: StrPath | None) -> Section:
     return _all_sections(host(sysroot, cpuid_dump), cpu, memory, limits, None) | {
         "gpus": [described(gpu, None) for gpu in gpus],
         "gpu_problems": [],
+        "topology": topology.section(gpus, _facts.sources(sysroot, cpuid_dump)[0]),
     }
 
 

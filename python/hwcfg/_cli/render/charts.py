@@ -122,7 +122,7 @@ def _gpu_copies(charts: _Charts, data: dict[str, Any]) -> None:
         for gpu in data["gpus"]
     }
     if any(found.values()):
-        charts.sheet.heading("GPU copies", "  GB/s")
+        charts.sheet.heading("GPU copies", "  GB/s" + ", all GPUs at once" * (len(found) > 1))
     for index, results in found.items():
         parts = [
             f"not measured: {r['error']}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from hwcfg._base.units import binary_size, counted, cpu_list, decimal_size
 from hwcfg._base.version import VERSION
-from hwcfg._cli.render import charts
+from hwcfg._cli.render import charts, topology
 from hwcfg._cli.render.sheet import Sheet
 
 Report = dict[str, Any]
@@ -139,6 +139,8 @@ def show(data: Report) -> None:
     _title(sheet, data)
     _machine(sheet, data)
     _process(sheet, data)
+    if "topology" in data:
+        topology.draw(sheet, data["topology"])
     charts.draw(sheet, data)
     if data["interpretation"]:
         sheet.heading("What it means")
