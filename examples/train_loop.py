@@ -46,6 +46,7 @@ def distribute(model: Any, plan: hwcfg.Plan, device: Any) -> Any:
 
 
 def main() -> None:
+    binding = hwcfg.bind()
     parser = argparse.ArgumentParser(description="Train with the settings of hwcfg.plan().")
     parser.add_argument("config", nargs="?", help="a config.json or its folder (a tiny Llama)")
     parser.add_argument("--seq-len", type=int, default=32)
@@ -69,7 +70,7 @@ def main() -> None:
     )
     launch = hwcfg.launch()
     if launch.rank == 0:
-        print(*plan.reasons, sep="\n")
+        print(binding.reason, *plan.reasons, sep="\n")
     if not plan.fits:
         raise SystemExit("the model does not fit")
 

@@ -98,6 +98,8 @@ def test_a_capture_reads_and_writes_nothing_outside_itself(tmp_path):
         ({"format": None}, "format"),
         ({"files": {"proc/meminfo": 1}}, "texts"),
         ({"folders": []}, "lists of names"),
+        ({"links": {"sys/class/infiniband/mlx5_0": 1}}, "texts"),
+        ({"nvlinks": [["0000:01:00.0"]]}, "nvlinks"),
         ({"nvidia_gpus": [1]}, "list of objects"),
         ({"nvidia_gpus": [{"total_bytes": "80 GB"}]}, "total_bytes"),
     ],
@@ -106,4 +108,4 @@ def test_a_broken_capture_is_refused(tmp_path, changes, cause):
     capture = tmp_path / "capture.json"
     capture.write_text(json.dumps(json.loads(SAMPLE.read_text()) | changes))
     with pytest.raises(ValueError, match=cause):
-        hwcfg.cpu(sysroot=capture)
+        hwcfg.gpus(sysroot=capture)

@@ -9,14 +9,14 @@ from hwcfg._cli.render.sheet import Sheet
 Entry = dict[str, Any]
 
 _LEGEND = {
-    "NV": "NV# that many NVLinks",
-    "XGMI": "XGMI AMD's own link",
-    "PIX": "PIX one PCIe switch",
-    "PXB": "PXB several switches",
-    "PHB": "PHB a host bridge",
-    "NODE": "NODE within a NUMA node",
-    "SYS": "SYS across NUMA nodes",
-    "?": "? unknown",
+    "NV": "NV#: that many NVLinks",
+    "XGMI": "XGMI: AMD's own link",
+    "PIX": "PIX: one PCIe switch",
+    "PXB": "PXB: several switches",
+    "PHB": "PHB: a host bridge",
+    "NODE": "NODE: within a NUMA node",
+    "SYS": "SYS: across NUMA nodes",
+    "?": "?: unknown",
 }
 
 
