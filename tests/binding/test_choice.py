@@ -118,6 +118,23 @@ def test_ranks_that_may_all_see_the_same_card(node, as_rank, launcher, changes):
     assert "cannot tell the other ranks' GPUs" in binding.reason
 
 
+def test_amd_cards_and_partitions_under_a_mask_for_each_rank(tmp_path, as_rank, monkeypatch):
+    root = write_files(tmp_path, machine(8, packages=2) | amd_gpus([0, 0, 1, 1]))
+
+    def cpus_of(rank):
+        as_rank(SLURM | {"SLURM_TASKS_PER_NODE": 4, "SLURM_GPUS_PER_TASK": 1}, rank)
+        monkeypatch.setenv("ROCR_VISIBLE_DEVICES", str(3 - rank))
+        return hwcfg.bind(sysroot=root).cpus
+
+    assert [*map(cpus_of, range(4))] == [(6, 7), (4, 5), (2, 3), (0, 1)]
+    # Four cards of two partitions each, of which the ranks get the first four.
+    partitions = (
+        {"gfx_target_version": 90402, "location_id": n // 2 << 8 | n % 2} for n in range(8)
+    )
+    write_files(root, amd_gpus([0] * 4 + [1] * 4) | kfd(*partitions))
+    assert [*map(cpus_of, range(4))] == [(0,), (1,), (2,), (3,)]
+
+
 def test_ray_names_the_gpu(node, monkeypatch):
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cuda:6")
     assert lists(bind_all(node(), 2)) == ["16-23", "24-31"]

@@ -200,6 +200,22 @@ def test_numpys_loaded_pool_is_sized_unless_the_user_did(halves, by_user):
     assert set(sizes) == {own if by_user else threads}
 
 
+@pytest.mark.parametrize("variables", [{}, {"MKL_NUM_THREADS": "5"}], ids=str)
+def test_a_loaded_torch_is_sized_unless_the_user_did_and_needs_no_threadpoolctl(halves, variables):
+    calls, threads, warned = run(
+        """
+        import types, warnings
+        calls, cores = [], hwcfg.cpu().physical
+        torch = types.SimpleNamespace(get_num_threads=lambda: cores, set_num_threads=calls.append)
+        sys.modules.update(torch=torch, threadpoolctl=None)
+        with warnings.catch_warnings(record=True) as caught:
+            result = calls, hwcfg.bind().threads, str(caught[0].message)
+        """,
+        **SECOND_OF_TWO | variables,
+    )
+    assert calls == ([] if variables else [threads]) and "threadpoolctl is not installed" in warned
+
+
 def test_a_main_thread_that_openmp_pinned(halves):
     runtimes = [*Path(TORCH.origin).parent.glob("lib/libgomp*")] if TORCH else []
     if not runtimes:

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <sched.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -13,9 +14,11 @@
 /* One cpu_set_t holds only 1,024 CPUs. */
 typedef cpu_set_t wide_cpu_set[HW_MAX_IDS / (8 * sizeof(cpu_set_t))];
 
-/* A /proc from another PID namespace lists numbers that mean other processes here. */
-static bool is_own_thread(int64_t id) {
-    return id > 0 && id <= INT32_MAX && syscall(SYS_tgkill, getpid(), (pid_t)id, 0) == 0;
+/* NULL without /proc, or with one of another PID namespace, whose numbers mean others here. */
+static DIR *open_own_threads(void) {
+    char own[64];
+    snprintf(own, sizeof own, "/proc/self/task/%ld", syscall(SYS_gettid));
+    return access(own, F_OK) == 0 ? opendir("/proc/self/task") : NULL;
 }
 
 /* A thread may end meanwhile, and the kernel's own (io_uring's) may refuse. Neither is a fault. */
@@ -25,7 +28,7 @@ static bool move_stragglers(DIR *threads, const wide_cpu_set wanted) {
     for (const struct dirent *entry; (entry = readdir(threads)) != NULL;) {
         wide_cpu_set has;
         int64_t id = hw_text_number(hw_text_of(entry->d_name));
-        if (is_own_thread(id) && sched_getaffinity((pid_t)id, sizeof has, has) == 0 &&
+        if (id > 0 && sched_getaffinity((pid_t)id, sizeof has, has) == 0 &&
             memcmp(has, wanted, sizeof has) != 0)
             moved |= sched_setaffinity((pid_t)id, sizeof has, wanted) == 0;
     }
@@ -37,7 +40,7 @@ hw_status hw_os_bind_process(const hw_idset *cpus) {
     CPU_ZERO_S(sizeof set, set);
     HW_FOR_EACH_ID(cpu, cpus)
         CPU_SET_S((size_t)cpu, sizeof set, set);
-    DIR *threads = opendir("/proc/self/task");
+    DIR *threads = open_own_threads();
     if (!threads)
         return HW_ABSENT;
     /* The kernel drops the CPUs that the cpuset forbids, so the others get what this one got. */

@@ -4,6 +4,8 @@ import re
 
 from hwcfg import _core
 
+# The matrix of distances grows with the square of this.
+_MOST_ADAPTERS = 256
 # udev can name an adapter after its GUID (rocex...), and a network interface after its MAC address.
 _IDENTIFIER = re.compile(r"(?<=x)([0-9a-f]{16}|[0-9a-f]{12})$")
 
@@ -25,4 +27,4 @@ def adapters(root: object) -> list[tuple[str, str]]:
     found = _core.pci_adapters(root)
     addresses = {address for _, address, _ in found}
     cards = [(public_name(name), address) for name, address, card in found if card not in addresses]
-    return sorted(cards, key=lambda card: (_in_natural_order(card[0]), card[1]))
+    return sorted(cards, key=lambda card: (_in_natural_order(card[0]), card[1]))[:_MOST_ADAPTERS]

@@ -126,11 +126,11 @@ def bind(
 
 
 class _Gpus(Record):
-    """The GPUs that launch() hands out, how many are visible, and how many the driver lists."""
+    """The GPUs that launch() hands out, how many are visible, and where all listed ones are."""
 
     usable: "tuple[Gpu, ...]" = ()
     visible: int = 0
-    listed: int = 0
+    listed: tuple[tuple[str | None, int | None], ...] = ()
 
 
 def _gpus(root: object) -> _Gpus:
@@ -138,12 +138,13 @@ def _gpus(root: object) -> _Gpus:
         with no_fork:
             from hwcfg._gpu.survey import replay
         visible = replay(root, masks=True)
-        return _Gpus(usable=visible, visible=len(visible), listed=len(replay(root)))
+        listed = tuple((gpu.pci_bus_id, gpu.numa_node) for gpu in replay(root))
+        return _Gpus(usable=visible, visible=len(visible), listed=listed)
     survey = _gpu.detect()
-    if not (survey and survey.vendor):
+    if not (survey and survey.vendor and survey.vendor.supports_ranks):
         return _Gpus()
-    usable = survey.usable if survey.device_type == "cuda" else ()
-    return _Gpus(usable=usable, visible=len(survey.gpus), listed=len(survey.vendor.entries))
+    listed = tuple((entry["pci_bus_id"], entry["numa_node"]) for entry in survey.vendor.entries)
+    return _Gpus(usable=survey.usable, visible=len(survey.gpus), listed=listed)
 
 
 def _as_before(rank: launcher.Rank, earlier: share.Bound | None) -> launcher.Rank:

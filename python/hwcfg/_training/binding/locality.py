@@ -26,8 +26,14 @@ class Claims(Record):
     cautious: bool = False
 
 
-def claims(rank: Rank, ranks: int, usable: tuple[Gpu, ...], listed: int, root: object) -> Claims:
-    """`listed` counts all that the driver lists, MIG slices, partitions and hidden GPUs too."""
+def claims(
+    rank: Rank,
+    ranks: int,
+    usable: tuple[Gpu, ...],
+    listed: tuple[tuple[str | None, int | None], ...],
+    root: object,
+) -> Claims:
+    """`listed` has the address and node of all that the driver lists, hidden GPUs too."""
     own = (rank.local_rank or 0) % ranks
     assigned = assigned_gpu(usable)
     gpu = assigned or gpu_for(rank, usable)
@@ -38,15 +44,19 @@ def claims(rank: Rank, ranks: int, usable: tuple[Gpu, ...], listed: int, root: o
         return Claims(gpu=gpu, nodes=tuple(peer.numa_node for peer in peers), own=own)
 
     # Each rank may have a mask of its own. The PCI bus still shows every card.
-    cards = tuple(sorted(_core.pci_same_kind(root, gpu.pci_bus_id)))
-    if listed <= len(cards) and not gpu.mig and _has_a_card_each(rank, ranks, len(cards)):
-        nodes = tuple(place["numa_node"] for place in _core.pci_places(root, cards, False))
-        if gpu.pci_bus_id in cards and nodes.count(gpu.numa_node) < ranks:
-            own_node = tuple(node for node in nodes if node == gpu.numa_node)
-            before = nodes[: cards.index(gpu.pci_bus_id)].count(gpu.numa_node)
-            return Claims(gpu=gpu, nodes=own_node, own=before)
+    on_bus = tuple(_core.pci_same_kind(root, gpu.pci_bus_id))
+    bus_nodes = (place["numa_node"] for place in _core.pci_places(root, on_bus, False))
+    cards = dict(zip(on_bus, bus_nodes, strict=True))
+    cards |= {address: node for address, node in listed if address}
+    near = sorted(address for address, node in cards.items() if node == gpu.numa_node)
+    # Several ranks can have MIG slices or partitions of one card.
+    whole = len(listed) <= len(cards) and not gpu.mig and gpu.pci_bus_id in near
+    if whole and len(near) < ranks and _has_a_card_each(rank, ranks, len(cards)):
+        own = near.index(str(gpu.pci_bus_id))
+        return Claims(gpu=gpu, nodes=(gpu.numa_node,) * len(near), own=own)
     # Sets that are numbered by rank cannot collide, wherever the other ranks' GPUs are.
-    return Claims(gpu=gpu, nodes=(gpu.numa_node,) * ranks, own=own, cautious=len(cards) != 1)
+    cautious = len(near) < len(cards)
+    return Claims(gpu=gpu, nodes=(gpu.numa_node,) * ranks, own=own, cautious=cautious)
 
 
 def _slurm_gives_each_task_gpus(rank: Rank) -> bool:

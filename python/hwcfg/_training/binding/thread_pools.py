@@ -67,7 +67,14 @@ class Pools:
         if torch and has_torch and for_openmp <= free and torch.get_num_threads() in self._defaults:
             torch.set_num_threads(threads)
 
-        import threadpoolctl
+        try:
+            import threadpoolctl
+        except ImportError:  # installed without dependencies, which should not stop a job
+            import warnings
+
+            message = "threadpoolctl is not installed, so NumPy's thread pool keeps its size."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return
 
         variables = {"openmp": for_openmp, "mkl": {MKL}, "blis": {BLIS}}
         for pool in threadpoolctl.ThreadpoolController().lib_controllers:
