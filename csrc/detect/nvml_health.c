@@ -1,0 +1,261 @@
+#include "detect/health.h"
+#include "detect/health_abi.h"
+#include "detect/nvml.h"
+#include "os/process.h"
+#include "os/thread.h"
+
+#define SLOWDOWNS                                                                                  \
+    (HW_HEALTH_HARDWARE_SLOWDOWN | HW_HEALTH_SOFTWARE_THERMAL | HW_HEALTH_HARDWARE_THERMAL |       \
+     HW_HEALTH_POWER_BRAKE)
+#define CLOCK_SAMPLES 3
+#define CLOCK_PAUSE_NS 10000000
+
+typedef struct {
+    HW_NVML_HEALTH_FUNCTIONS(HW_DECLARE_FUNCTION)
+} health_api;
+
+typedef struct {
+    health_api api;
+    hw_nvml_device device;
+    hw_gpu_health health;
+} nvml_card;
+
+/* Any call can be the one that finds the card lost. */
+static int noted(nvml_card *card, int code) {
+    if (code == HW_HEALTH_GPU_IS_LOST)
+        card->health.lost = true;
+    if (code == HW_HEALTH_RESET_REQUIRED)
+        card->health.reset_required = true;
+    return code;
+}
+
+/* A function that the library lacks fails like any other call. */
+#define CALL(name, ...)                                                                            \
+    (card->api.name ? card->api.name(__VA_ARGS__) : HW_HEALTH_FUNCTION_NOT_FOUND)
+#define ASK(name, ...) noted(card, CALL(name, card->device, __VA_ARGS__))
+
+static int64_t number(nvml_card *card, int (*function)(hw_nvml_device, unsigned *)) {
+    unsigned value;
+    return function && noted(card, function(card->device, &value)) == 0 ? value : HW_UNKNOWN;
+}
+
+static int64_t count_of(unsigned long long value) {
+    return value <= INT64_MAX ? (int64_t)value : HW_UNKNOWN;
+}
+
+static int64_t field(nvml_card *card, unsigned id, unsigned scope) {
+    hw_nvml_field answer = {.fieldId = id, .scopeId = scope};
+    if (ASK(nvmlDeviceGetFieldValues, 1, &answer) != 0 || noted(card, (int)answer.nvmlReturn) != 0)
+        return HW_UNKNOWN;
+    switch (answer.valueType) {
+    case HW_HEALTH_TYPE_UNSIGNED:
+        return answer.value.uiVal;
+    case HW_HEALTH_TYPE_UNSIGNED_LONG:
+        return count_of(answer.value.ulVal);
+    case HW_HEALTH_TYPE_UNSIGNED_LONG_LONG:
+    case HW_HEALTH_TYPE_LONG_LONG:
+        return count_of(answer.value.ullVal);
+    case HW_HEALTH_TYPE_INT:
+        return answer.value.siVal >= 0 ? answer.value.siVal : HW_UNKNOWN;
+    case HW_HEALTH_TYPE_UNSIGNED_SHORT:
+        return answer.value.usVal;
+    default:
+        return HW_UNKNOWN;
+    }
+}
+
+/* Lifetime counts are history, so only those since the driver was loaded are read. */
+static int64_t ecc_errors(nvml_card *card, unsigned kind) {
+    unsigned long long count;
+    int code = ASK(nvmlDeviceGetTotalEccErrors, kind, HW_HEALTH_SINCE_DRIVER_LOAD, &count);
+    return code == 0 ? count_of(count) : HW_UNKNOWN;
+}
+
+static void read_memory(nvml_card *card) {
+    hw_gpu_health *health = &card->health;
+    unsigned enabled, correctable, uncorrectable, pending, failed;
+    if (ASK(nvmlDeviceGetEccMode, &enabled, &pending) == 0)
+        health->ecc_enabled = enabled;
+    health->ecc_uncorrected = ecc_errors(card, HW_HEALTH_UNCORRECTED);
+    health->ecc_corrected = ecc_errors(card, HW_HEALTH_CORRECTED);
+    if (ASK(nvmlDeviceGetRemappedRows, &correctable, &uncorrectable, &pending, &failed) == 0) {
+        health->remapped_uncorrectable_rows = uncorrectable;
+        health->remap_pending = pending;
+        health->remap_failed = failed;
+    }
+    health->retirement_pending = number(card, card->api.nvmlDeviceGetRetiredPagesPendingStatus);
+    int64_t single_bit = field(card, HW_HEALTH_FIELD_RETIRED_SINGLE_BIT, 0);
+    health->retired_pages =
+        hw_add_counts(single_bit, field(card, HW_HEALTH_FIELD_RETIRED_DOUBLE_BIT, 0));
+    /* nvml.h gives this struct one word and nvidia-ml-py two, so there is room for both. */
+    hw_nvml_unrepairable status[2] = {{0}, {0}};
+    if (ASK(nvmlDeviceGetUnrepairableMemoryFlag_v1, status) == 0)
+        health->unrepairable_memory = status[0].bUnrepairableMemory;
+}
+
+/* A change of performance state sets a slowdown bit for a moment, so every sample must show it. */
+static void read_slowdowns(nvml_card *card) {
+    unsigned long long lasting = SLOWDOWNS, reasons;
+    for (int sample = 0; sample < CLOCK_SAMPLES && lasting; sample++) {
+        if (sample > 0)
+            hw_sleep_ns(CLOCK_PAUSE_NS);
+        /* Drivers before 535 know the call only by its older name. */
+        if (ASK(nvmlDeviceGetCurrentClocksEventReasons, &reasons) != 0 &&
+            ASK(nvmlDeviceGetCurrentClocksThrottleReasons, &reasons) != 0)
+            return;
+        lasting &= reasons;
+    }
+    hw_gpu_health *health = &card->health;
+    health->hardware_slowdown = (lasting & HW_HEALTH_HARDWARE_SLOWDOWN) != 0;
+    health->thermal_slowdown = (lasting & HW_HEALTH_HARDWARE_THERMAL) != 0;
+    health->power_brake = (lasting & HW_HEALTH_POWER_BRAKE) != 0;
+    health->software_thermal_slowdown = (lasting & HW_HEALTH_SOFTWARE_THERMAL) != 0;
+}
+
+static int64_t watts(int64_t milliwatts) {
+    return milliwatts >= 1000 ? milliwatts / 1000 : HW_UNKNOWN;
+}
+
+static void read_power(nvml_card *card) {
+    hw_gpu_health *health = &card->health;
+    read_slowdowns(card);
+    hw_nvml_margin margin = {.version = HW_HEALTH_MARGIN_V1};
+    if (ASK(nvmlDeviceGetMarginTemperature, &margin) == 0)
+        health->thermal_margin_c = margin.marginTemperature > 0 ? margin.marginTemperature : 0;
+    health->power_limit_w = watts(number(card, card->api.nvmlDeviceGetEnforcedPowerLimit));
+    health->default_power_limit_w =
+        watts(number(card, card->api.nvmlDeviceGetPowerManagementDefaultLimit));
+}
+
+/* The current generation is left out, as an idle card drops to the first. */
+static void read_pcie(nvml_card *card) {
+    hw_gpu_health *health = &card->health;
+    health->pcie_width = number(card, card->api.nvmlDeviceGetCurrPcieLinkWidth);
+    health->pcie_max_width = number(card, card->api.nvmlDeviceGetMaxPcieLinkWidth);
+    health->pcie_max_generation = number(card, card->api.nvmlDeviceGetMaxPcieLinkGeneration);
+    health->pcie_replays = number(card, card->api.nvmlDeviceGetPcieReplayCounter);
+}
+
+/* From Blackwell on, the last of these replaces the others. */
+static int64_t link_errors(nvml_card *card, unsigned link) {
+    static const unsigned ids[] = {HW_HEALTH_FIELD_LINK_REPLAYS, HW_HEALTH_FIELD_LINK_RECOVERIES,
+                                   HW_HEALTH_FIELD_LINK_CRC_ERRORS,
+                                   HW_HEALTH_FIELD_LINK_RECOVERY_EVENTS};
+    int64_t errors = HW_UNKNOWN;
+    for (size_t i = 0; i < HW_COUNT(ids); i++)
+        errors = hw_add_counts(errors, field(card, ids[i], link));
+    return errors;
+}
+
+static void read_links(nvml_card *card) {
+    int64_t links = field(card, HW_HEALTH_FIELD_LINKS, 0), active = HW_UNKNOWN, errors = HW_UNKNOWN;
+    if (links == HW_UNKNOWN || links > HW_HEALTH_MAX_LINKS)
+        links = HW_HEALTH_MAX_LINKS;
+    for (unsigned link = 0; link < links; link++) {
+        unsigned up;
+        int code = ASK(nvmlDeviceGetNvLinkState, link, &up);
+        if (code == HW_HEALTH_NOT_SUPPORTED || code == HW_HEALTH_INVALID_ARGUMENT)
+            continue;
+        /* A count without this link would make a sound card look short of one. */
+        if (code != 0)
+            return;
+        up = up || field(card, HW_HEALTH_FIELD_LINK_STATE, link) == HW_HEALTH_LINK_ASLEEP;
+        active = hw_add_counts(active, up);
+        errors = hw_add_counts(errors, link_errors(card, link));
+    }
+    card->health.active_links = active;
+    card->health.link_errors = errors;
+}
+
+/* The codes here may be about the peer, so they are not held against this card. */
+static int64_t linked_peers(const nvml_card *card, unsigned index) {
+    unsigned cards, status;
+    if (CALL(nvmlDeviceGetCount_v2, &cards) != 0)
+        return HW_UNKNOWN;
+    int64_t linked = HW_UNKNOWN;
+    for (unsigned other = 0; other < cards; other++) {
+        hw_nvml_device peer;
+        if (other != index && hw_nvml_card(other, &peer) == 0 &&
+            CALL(nvmlDeviceGetP2PStatus, card->device, peer, HW_HEALTH_P2P_NVLINK, &status) == 0 &&
+            status != HW_HEALTH_P2P_UNKNOWN)
+            linked = hw_add_counts(linked, status == HW_HEALTH_P2P_OK);
+    }
+    return linked;
+}
+
+static void read_fabric(nvml_card *card) {
+    hw_nvml_fabric_v2 fabric = {.version = HW_HEALTH_FABRIC_V2};
+    if (ASK(nvmlDeviceGetGpuFabricInfoV, &fabric) != 0) {
+        hw_nvml_fabric first = {0};
+        if (ASK(nvmlDeviceGetGpuFabricInfo, &first) != 0)
+            return;
+        fabric = (hw_nvml_fabric_v2){.state = first.state, .status = first.status};
+    }
+    if (fabric.state == HW_HEALTH_FABRIC_NOT_STARTED)
+        card->health.fabric = "not-started";
+    else if (fabric.state == HW_HEALTH_FABRIC_IN_PROGRESS)
+        card->health.fabric = "in-progress";
+    else if (fabric.state == HW_HEALTH_FABRIC_COMPLETED && fabric.status != HW_HEALTH_NOT_SUPPORTED)
+        card->health.fabric = fabric.status == 0 ? "ready" : "failed";
+}
+
+static const char *recovery_action(int64_t action) {
+    switch (action) {
+        HW_RECOVERY_ACTIONS(HW_RETURN_WORD)
+    default:
+        return action == HW_UNKNOWN ? NULL : "other";
+    }
+}
+
+static const char *compute_mode(int64_t mode) {
+    switch (mode) {
+        HW_COMPUTE_MODES(HW_RETURN_WORD)
+    default:
+        return NULL;
+    }
+}
+
+static void read_use(nvml_card *card) {
+    hw_gpu_health *health = &card->health;
+    unsigned processes = 0;
+    int code = ASK(nvmlDeviceGetComputeRunningProcesses_v3, &processes, NULL);
+    if (code == 0 || code == HW_HEALTH_INSUFFICIENT_SIZE)
+        health->processes = processes;
+    health->compute_mode = compute_mode(number(card, card->api.nvmlDeviceGetComputeMode));
+    health->persistence = number(card, card->api.nvmlDeviceGetPersistenceMode);
+}
+
+static void read_firmware(nvml_card *card, bool validate_inforom) {
+    hw_gpu_health *health = &card->health;
+    if (ASK(nvmlDeviceGetVbiosVersion, health->vbios, sizeof health->vbios - 1) != 0)
+        health->vbios[0] = '\0';
+    if (!validate_inforom)
+        return;
+    int code = noted(card, CALL(nvmlDeviceValidateInforom, card->device));
+    if (code == 0 || code == HW_HEALTH_CORRUPTED_INFOROM)
+        health->inforom_corrupt = code != 0;
+}
+
+hw_gpu_health hw_nvml_health(unsigned index, bool validate_inforom) {
+    nvml_card reading = {.health = hw_unknown_gpu_health()}, *card = &reading;
+    void *library = hw_nvml_library();
+    if (!library)
+        return card->health;
+    health_api *api = &card->api;
+    HW_NVML_HEALTH_FUNCTIONS(HW_LOAD_FUNCTION)
+    if (noted(card, hw_nvml_card(index, &card->device)) != 0)
+        return card->health;
+
+    card->health.lost = card->health.reset_required = false;
+    card->health.recovery_action = recovery_action(field(card, HW_HEALTH_FIELD_RECOVERY_ACTION, 0));
+    read_memory(card);
+    read_power(card);
+    read_pcie(card);
+    read_links(card);
+    card->health.switch_links = field(card, HW_HEALTH_FIELD_SWITCH_LINKS, 0);
+    card->health.linked_peers = linked_peers(card, index);
+    read_fabric(card);
+    read_use(card);
+    read_firmware(card, validate_inforom);
+    return card->health;
+}

@@ -1,0 +1,60 @@
+"""The ports of the InfiniBand, RoCE and EFA adapters."""
+
+import sys
+
+from hwcfg import _core
+from hwcfg._base import Record
+
+
+class RdmaPort(Record):
+    """One port. A fact that is unknown is None.
+
+    Attributes:
+        adapter, port: Such as "mlx5_0" and 1.
+        model, board: The adapter's chip and board, such as "MT4129" and "MT_0000000838".
+        state: "ACTIVE", "INIT", "ARMED" or "DOWN".
+        physical_state: Such as "LinkUp", "Polling" or "Disabled".
+        link_layer: "InfiniBand", "Ethernet" (RoCE) or "EFA".
+        rate_mbps: The link's rate. That of a port which is down means nothing.
+        virtual_function: Whether the adapter is an SR-IOV function of another.
+        link_downed, local_link_integrity_errors, excessive_buffer_overrun_errors, symbol_error,
+        link_error_recovery, rnr_nak_retry_err: The kernel's counters of these names. Their totals
+            are history; only their growth shows a fault.
+    """
+
+    adapter: str | None = None
+    port: int | None = None
+    model: str | None = None
+    board: str | None = None
+    state: str | None = None
+    physical_state: str | None = None
+    link_layer: str | None = None
+    rate_mbps: int | None = None
+    virtual_function: bool | None = None
+    link_downed: int | None = None
+    local_link_integrity_errors: int | None = None
+    excessive_buffer_overrun_errors: int | None = None
+    symbol_error: int | None = None
+    link_error_recovery: int | None = None
+    rnr_nak_retry_err: int | None = None
+
+    @property
+    def name(self) -> str:
+        """As NCCL_IB_HCA names it."""
+        return f"{self.adapter}:{self.port}"
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
+
+
+def rdma_ports(root: object = None) -> list[RdmaPort]:
+    """The ports of this machine, or of a resolved sysroot, with mlx5_2 before mlx5_10."""
+    found = _core.rdma_ports(root) if root is not None or sys.platform == "linux" else []
+    ports = (RdmaPort(**facts) for facts in found)
+    return sorted(ports, key=lambda port: (len(port.name), port.name))
+
+
+def physical(ports: list[RdmaPort]) -> list[RdmaPort]:
+    """Leaves out virtual functions, which come and go with other jobs, unless all are such."""
+    return [port for port in ports if not port.virtual_function] or ports

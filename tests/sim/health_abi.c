@@ -1,0 +1,50 @@
+/* Compiles only if the health checks' declarations agree with NVIDIA's headers. */
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+#include <cuda.h>
+#include <nvml.h>
+
+#include "detect/health_abi.h"
+
+#define SAME(ours, theirs) _Static_assert((long long)(ours) == (long long)(theirs), #theirs);
+#define SAME_CONSTANT(ours, theirs, value) SAME(HW_HEALTH_##ours, theirs)
+#define SAME_CASE(theirs, value, word) SAME(value, theirs)
+#define SAME_MEMBER(ours, theirs, member)                                                          \
+    SAME(sizeof(ours), sizeof(theirs))                                                             \
+    SAME(offsetof(ours, member), offsetof(theirs, member))                                         \
+    SAME(sizeof((ours){0}.member), sizeof((theirs){0}.member))
+
+HW_HEALTH_CONSTANTS(SAME_CONSTANT)
+HW_RECOVERY_ACTIONS(SAME_CASE)
+HW_COMPUTE_MODES(SAME_CASE)
+HW_CUDA_CARD_FAULTS(SAME_CASE)
+
+SAME_MEMBER(hw_nvml_field, nvmlFieldValue_t, fieldId)
+SAME_MEMBER(hw_nvml_field, nvmlFieldValue_t, scopeId)
+SAME_MEMBER(hw_nvml_field, nvmlFieldValue_t, valueType)
+SAME_MEMBER(hw_nvml_field, nvmlFieldValue_t, nvmlReturn)
+SAME_MEMBER(hw_nvml_field, nvmlFieldValue_t, value)
+SAME_MEMBER(hw_nvml_margin, nvmlMarginTemperature_t, version)
+SAME_MEMBER(hw_nvml_margin, nvmlMarginTemperature_t, marginTemperature)
+SAME_MEMBER(hw_nvml_fabric, nvmlGpuFabricInfo_t, status)
+SAME_MEMBER(hw_nvml_fabric, nvmlGpuFabricInfo_t, state)
+SAME_MEMBER(hw_nvml_fabric_v2, nvmlGpuFabricInfo_v2_t, version)
+SAME_MEMBER(hw_nvml_fabric_v2, nvmlGpuFabricInfo_v2_t, status)
+SAME_MEMBER(hw_nvml_fabric_v2, nvmlGpuFabricInfo_v2_t, state)
+SAME_MEMBER(hw_nvml_unrepairable, nvmlUnrepairableMemoryStatus_v1_t, bUnrepairableMemory)
+
+/* With the layouts equal, NVIDIA's types stand in for ours in the signatures. The versioned call
+ * is declared with the newest struct, and takes the older ones too. */
+#define hw_nvml_field nvmlFieldValue_t
+#define hw_nvml_margin nvmlMarginTemperature_t
+#define hw_nvml_fabric nvmlGpuFabricInfo_t
+#define hw_nvml_fabric_v2 nvmlGpuFabricInfoV_t
+#define hw_nvml_unrepairable nvmlUnrepairableMemoryStatus_v1_t
+
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a parameter list. */
+#define SAME_SIGNATURE(name, parameters)                                                           \
+    _Static_assert(_Generic(&(name), unsigned(*) parameters: 1, default: 0), #name);
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+HW_NVML_HEALTH_FUNCTIONS(SAME_SIGNATURE)
+HW_CUDA_PROOF_FUNCTIONS(SAME_SIGNATURE)

@@ -1,0 +1,49 @@
+"""The health of simulated cards and of replayed RDMA ports."""
+
+from support import sim
+
+# An idle H100 of an HGX board, under the names that tests/sim/nvml/health.c reads.
+SOUND = {
+    **dict.fromkeys(("volatile_corrected", "volatile_uncorrected", "rows_uncorrectable"), 0),
+    **dict.fromkeys(
+        ("unrepairable", "recovery", "inforom_corrupt", "processes", "compute_mode"), 0
+    ),
+    **dict.fromkeys(("link_replays", "link_recoveries", "link_crc_errors"), 0),
+    "ecc": 1,
+    "reasons": 1,
+    "margin": 46,
+    "persistence": 1,
+    "replays": 9,
+    "power_limit_mw": 700_000,
+    "default_power_limit_mw": 700_000,
+    "width": 16,
+    "max_width": 16,
+    "generation": 5,
+    "max_generation": 5,
+    "links": 18,
+    "switch_links": 18,
+    "peer_path": 1,
+    "fabric_state": 3,
+}
+
+
+def of_cards(*facts):
+    """Changes to sim.environment that give the cards, in order, these facts.
+
+    A value is a number; "!N" to fail with code N; "hang" or "crash"; "A>B" for A until a card has
+    been used and B after, which needs SIM_USED to name a file; or None for not supported.
+    """
+    cards = (
+        [sim.uuid_of(position), *(f"{k}={v}" for k, v in own.items() if v is not None), ";"]
+        for position, own in enumerate(facts)
+    )
+    return {"SIM_HEALTH": "".join(map(" ".join, cards))}
+
+
+def port_files(adapter, *, state="4: ACTIVE", gbps=400, layer="InfiniBand", model="MT4129", **more):
+    """The files of an adapter with one port. `more` are the port's other files."""
+    physical = "3: Disabled" if "DOWN" in state else "5: LinkUp"
+    port = {"state": state, "phys_state": physical, "link_layer": layer, **more}
+    port["rate"] = f"{gbps} Gb/sec (4X NDR)"
+    files = {f"ports/1/{name}": text for name, text in port.items()} | {"hca_type": model}
+    return {f"sys/class/infiniband/{adapter}/{name}": text for name, text in files.items()}
