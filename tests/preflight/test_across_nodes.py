@@ -1,64 +1,72 @@
-"""Two real torchrun agents on loopback, with two ranks each."""
+"""The ranks of a job on threads, with a store in memory; and one job under the real torchrun."""
 
 import importlib.util
 import json
 import socket
-import subprocess
-import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hwcfg._base.child import ChildError
+from hwcfg._cli.render.preflight import show_check
+from hwcfg._preflight import collectives, exchange, job, node
+from hwcfg._preflight.exchange import Exchange, ExchangeError
 from support import sim
-from support.process import environment, run_hwcfg
+from support.preflight import MemoryStore, by_id, rank_of, run_job, snapshot, take_part
+from support.process import run_hwcfg, run_python
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
-CHECK = ["-m", "hwcfg", "check", "--json"]
+pytestmark = pytest.mark.usefixtures("no_second_sample")
+BROKEN = {"environment": {"NCCL_SOCKET_IFNAME": "none"}, "interfaces": ["lo"]}
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
-def finish(processes):
-    try:
-        return [(*process.communicate(timeout=150), process.returncode) for process in processes]
-    finally:
-        for process in processes:
-            process.terminate()
-
-
-def start(arguments, env):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment(env), **pipes)
-
-
-def torchrun(nodes, *flags, program=CHECK):
-    """Rank 0's result, and each agent's exit status."""
-    launcher = ["-m", "torch.distributed.run", "--nnodes", len(nodes), "--nproc-per-node", 2]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    agents = [
-        start([*launcher, "--node-rank", n, *program, *flags], e) for n, e in enumerate(nodes)
+def ranks(*nodes, per_node=2):
+    """A snapshot for each rank of these nodes, which are keywords for `snapshot`."""
+    return [
+        snapshot(rank_of(number, nodes=len(nodes), per_node=per_node), **nodes[number // per_node])
+        for number in range(len(nodes) * per_node)
     ]
-    first, *others = finish(agents)
-    assert first[0], first[1]
-    assert not any(output for output, _, _ in others)
-    return json.loads(first[0]), [status for *_, status in (first, *others)]
 
 
-def findings(result):
-    return {finding["id"]: finding for finding in result["findings"]}
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
-@needs_torch
-def test_like_nodes_pass_and_one_rank_a_node_measures():
-    result, statuses = torchrun([sim.environment([])] * 2, "--bench")
-    assert statuses == [int(not result["ok"])] * 2
-    # The two agents share one machine, so either may find the other in its way.
-    assert {name for name, f in findings(result).items() if f["severity"] == "error"} <= {
-        "straggler"
-    }
+def has_sent(store, count):
+    return lambda: any(
+        k.endswith("/result/count") and int(v) == count for k, v in [*store.values.items()]
+    )
+
+
+@pytest.fixture
+def quick_bench(monkeypatch):
+    """Measurements that take no time. Gives the setups that the collectives were run with."""
+    setups = []
+
+    def run(setup, steps):
+        setups.append(setup)
+        return [{"seconds": 0.01} if step.size else {} for step in steps]
+
+    probes = {"bandwidth_dram_all_cores": {"value": 50.0, "unit": "GB/s", "flags": []}}
+    monkeypatch.setattr(node.suite, "run", lambda *_, **__: {"probes": probes})
+    monkeypatch.setattr(node, "measure_gpus", lambda snapshot: snapshot)
+    monkeypatch.setattr(collectives, "run", run)
+    return setups
+
+
+def test_like_nodes_pass_and_one_rank_a_node_measures(quick_bench):
+    result, statuses = run_job(ranks({}, {}), bench=True)
+    assert (statuses, result["findings"]) == ([0] * 4, [])
     assert [(e["rank"], e["node"], "probes" in e["report"]) for e in result["ranks"]] == [
         (0, 0, True),
         (1, 0, False),
@@ -66,43 +74,156 @@ def test_like_nodes_pass_and_one_rank_a_node_measures():
         (3, 1, False),
     ]
     assert (len(result["groups"]), result["differences"]) == (1, [])
+    assert result["collectives"]["all_reduce"] == {"ranks": 4, "bus_gbps": 1.258, "error": None}
+    assert [note["id"] for note in result["notes"]] == ["links-not-compared"]
+    assert {(setup.backend, setup.device) for setup in quick_bench} == {("gloo", "cpu")}
 
 
-@needs_torch
-def test_the_node_with_other_gpus_is_named_and_cuda_is_not_started(tmp_path):
-    log = tmp_path / "calls"
-    odd = sim.environment([sim.A100] * 2, driver_version="570.1", log=log)
-    result, statuses = torchrun([odd, sim.environment([sim.H100] * 4, log=log)])
-    found = findings(result)
-    assert statuses == [1, 1] and len(result["groups"]) == 2
-    for name in ("odd-gpu-count", "odd-gpu-model", "odd-gpu-driver"):
-        assert (found[name]["severity"], found[name]["ranks"]) == ("error", [0, 1])
+def test_nccl_runs_on_each_ranks_own_card_and_without_the_broken_node(quick_bench):
+    snapshots = ranks(*[{"gpus": 2}] * 3)
+    snapshots[3] = snapshots[3]._replace(proofs={1: ChildError("crashed")})
+    result, statuses = run_job(snapshots, bench=True)
+    found = by_id(result)
+    assert statuses == [1] * 6 and found.keys() == {"cuda-failed", "collectives-not-run"}
+    assert (found["cuda-failed"]["ranks"], found["collectives-not-run"]["ranks"]) == ([3], [2, 3])
+    assert sorted((setup.backend, setup.device, setup.participants) for setup in quick_bench) == [
+        ("nccl", f"cuda:{n}", 4) for n in (0, 0, 1, 1)
+    ]
+
+
+def test_the_node_with_other_gpus_and_software_is_named():
+    odd = {"gpus": 2, "gpu": {"name": "A100", "driver_version": "570.1"}}
+    odd["software"] = {"torch": "2.7.1", "torch_cuda": "12.6", "nccl": "2.26.2"}
+    usual = {"gpus": 4, "software": {"torch_cuda": "13.0", "nccl": "2.29.7"}}
+    result, statuses = run_job(ranks(odd, usual))
+    found = by_id(result)
+    assert statuses == [1] * 4 and len(result["groups"]) == 2
+    for trait in ("gpu-count", "gpu-model", "gpu-driver", "torch", "torch-cuda", "nccl"):
+        assert (found[f"odd-{trait}"]["severity"], found[f"odd-{trait}"]["ranks"]) == (
+            "error",
+            [0, 1],
+        )
     assert found["odd-gpu-count"]["message"].startswith("GPU count: 2 on node 0 (")
-    assert sim.calls(log, "nvmlInit_v2") and not sim.calls(log, "cuInit")
 
 
-@needs_torch
 @pytest.mark.parametrize("victim", [1, 3], ids=["beside rank 0", "on the other node"])
-def test_a_killed_rank_is_named(tmp_path, victim):
-    """It dies once the others have begun, and torchrun then sends its neighbour SIGTERM."""
-    (program := tmp_path / "rank.py").write_text(
-        "import os, pathlib, sys, time\n"
-        "from hwcfg import _cli\n"
-        "from hwcfg._preflight import node\n"
-        "def examine(place, *rest, real=node.examine):\n"
-        "    here = pathlib.Path(__file__).parent\n"
-        "    (here / f'begun{place.rank}').touch()\n"
-        f"    while place.rank == {victim}:\n"
-        "        if len(list(here.glob('begun*'))) == 4:\n"
-        "            os.kill(os.getpid(), 9)\n"
-        "        time.sleep(0.05)\n"
-        "    return real(place, *rest)\n"
-        "node.examine = examine\n"
-        "sys.exit(_cli.main(['check', '--json', '--timeout', '12']))\n"
-    )
-    result, statuses = torchrun([sim.environment([])] * 2, program=[program])
-    assert all(statuses) and findings(result)["rank-silent"]["ranks"] == [victim]
+def test_a_killed_rank_is_named(monkeypatch, victim):
+    """torchrun then sends its neighbour SIGTERM, and rank 0 must not wait out its deadline."""
+    monkeypatch.setattr(exchange, "_SECONDS_AFTER_SIGTERM", 0)
+    store, alive = MemoryStore(), [s for s in ranks({}, {}) if s.rank.rank != victim]
+    exchanges = [Exchange(own.rank.rank, 4, 600) for own in alive]
+    with ThreadPoolExecutor(3) as threads:
+        ends = threads.map(lambda s, e: take_part(s, lambda: store, exchange=e), alive, exchanges)
+        until(has_sent(store, 2))
+        exchanges[0].hurry()
+        (status, result), *others = ends
+    assert (status, others) == (1, [(1, None)] * 2)
+    assert by_id(result)["rank-silent"]["ranks"] == [victim]
     assert [entry["answered"] for entry in result["ranks"]] == [n != victim for n in range(4)]
+
+
+def test_sigterm_cuts_the_measurements_short_and_is_no_pass(quick_bench, monkeypatch):
+    alone = Exchange(0, 1, 60)
+    monkeypatch.setattr(collectives, "run", lambda *_: alone.hurry())
+    _, result = take_part(snapshot(), MemoryStore, bench=True, exchange=alone)
+    assert [*by_id(result)] == ["collectives-not-run"] and result["collectives"] is None
+
+
+def test_a_second_check_sees_only_its_own_answers():
+    store = MemoryStore()
+    assert run_job(ranks({}, {}), store)[1] == [0] * 4
+    result, statuses = run_job(ranks({}, BROKEN), store)
+    assert statuses == [1] * 4 and by_id(result)["nccl-no-interface"]["ranks"] == [2, 3]
+    assert run_job(ranks({}, {}), store)[1] == [0] * 4
+    # Nor do the last check's answers stand in for ranks that are gone.
+    result, _ = run_job(ranks({}, {})[:1], store, seconds=1)
+    assert by_id(result)["rank-silent"]["ranks"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("earlier", ["passed", "was killed", "was killed before this rank came"])
+def test_a_rank_that_comes_before_rank_0_ignores_the_earlier_check(earlier):
+    store, (first, second) = MemoryStore(), ranks({}, BROKEN, per_node=1)
+    if earlier == "passed":
+        run_job(ranks({}, {}, per_node=1), store)
+    else:
+        Exchange(0, 2, 60).connect(lambda: store)
+        store.add(f"{store.get('hwcfg/session').decode()}/joined/1", earlier == "was killed")
+    early = Exchange(1, 2, 60)
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(take_part, second, lambda: store, exchange=early)
+        until(lambda: early._session_seen)
+        status, result = take_part(first, lambda: store)
+        assert (status, waiting.result()) == (1, (1, None))
+    assert [*by_id(result)] == ["nccl-no-interface"]
+
+
+def test_a_rank_outlives_the_store_of_the_earlier_checks_rank_0():
+    class Gone(MemoryStore):
+        def check(self, keys):
+            raise RuntimeError("Connection reset by peer")
+
+    store, (first, second) = MemoryStore(), ranks({}, {}, per_node=1)
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(take_part, second, iter([Gone(), store]).__next__)
+        assert (take_part(first, lambda: store)[0], waiting.result()) == (0, (0, None))
+
+
+def test_no_rank_hangs_on_a_store_that_never_answers():
+    thaw, (first, second) = threading.Event(), ranks({}, {}, per_node=1)
+    stuck = Exchange(1, 2, 0.1)
+    failure, _ = take_part(second, thaw.wait, exchange=stuck)
+    status, result = take_part(first, thaw.wait, seconds=0.1)
+    thaw.set()
+    assert isinstance(failure, ExchangeError) and stuck.is_stuck
+    assert status == 1 and by_id(result).keys() == {"rank-silent", "exchange-failed"}
+
+
+def test_a_slow_store_cannot_change_the_entries_after_its_deadline():
+    class Slow(MemoryStore):
+        thaw, done = threading.Event(), threading.Event()
+
+        def get(self, key):
+            self.thaw.wait()
+            return super().get(key)
+
+        def delete_key(self, key):
+            self.done.set()
+
+    store, first, entries = Slow(), Exchange(0, 2, 0.5), {}
+    first._store, first.session = store, "s"
+    store.values = {"s/result/count": b"1", "s/result/1": b'[1, "late"]'}
+    with pytest.raises(ExchangeError):
+        first.gather(entries)
+    store.thaw.set()
+    assert store.done.wait(60) and entries == {}
+
+
+def test_nodes_are_told_apart_where_the_launcher_does_not_number_them():
+    def nodes(*places):
+        entries = [
+            {"rank": rank, "node": None, "host": host, "local_rank": local_rank}
+            for rank, (host, local_rank) in enumerate(places)
+        ]
+        return [[entry["rank"] for entry in on_node] for on_node in job.by_node(entries)]
+
+    assert nodes(("a", 0), ("b", 0), ("a", 1), ("b", 1)) == [[0, 2], [1, 3]]
+    assert nodes(("a", 0), ("a", 1), ("a", 0), ("a", 1)) == [[0, 1], [2, 3]]
+    assert nodes(("a", None), ("a", None), ("b", None)) == [[0, 1], [2]]
+
+
+def test_a_job_with_many_faults_fits_a_screen(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    nodes = [
+        {"gpus": 2, "shm_bytes": n + 1 << 20, "gpu": {"driver_version": str(n % 7)}}
+        for n in range(99)
+    ]
+    entries = [node.entry(own) for own in ranks(*nodes, BROKEN)]
+    show_check(
+        job.summarize(job.Evidence(entries=entries[::2], silent=range(1, 200, 2)), strict=False)
+    )
+    page = capsys.readouterr().out
+    assert len(page.splitlines()) <= 24 and max(map(len, page.splitlines())) <= 80
+    assert "error rank-silent" in page and "more findings (" in page
 
 
 def by_hand(rank, port):
@@ -111,24 +232,58 @@ def by_hand(rank, port):
 
 
 @needs_torch
-def test_no_rank_hangs_on_a_store_that_never_answers():
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        env = by_hand(1, mute.getsockname()[1])
-        done = run_hwcfg("check", "--timeout", 1, env=env)
+def test_without_an_agent_rank_0_keeps_the_store(monkeypatch):
+    for name, value in by_hand(0, free_port()).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "FATAL")
+    served = exchange.torch_store(60, serve=True)()
+    first, _, last = ranks({}, {}, {}, per_node=1)
+    lead = Exchange(0, 3, 600)
+    with ThreadPoolExecutor(2) as threads:
+        ends = [
+            threads.submit(take_part, first, lambda: served, exchange=lead),
+            threads.submit(take_part, last, exchange.torch_store(60, serve=False)),
+        ]
+        watcher = exchange.torch_store(60, serve=False)()
+        until(lambda: lead.session and watcher.add(f"{lead.session}/result/count", 0))
+        monkeypatch.setattr(exchange, "_SECONDS_AFTER_SIGTERM", 1)
+        lead.hurry()
+        (status, result), other = (end.result() for end in ends)
+    assert (status, other) == (1, (1, None))
+    assert by_id(result)["rank-silent"]["ranks"] == [1]
+
+
+def test_without_torch_each_rank_says_so(tmp_path):
+    done = run_hwcfg("check", env=by_hand(0, 1) | sim.torch_build(tmp_path))
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "exchange-failed" in done.stdout and "ranks 1-2" in done.stdout
+    done = run_hwcfg("check", env=by_hand(1, 1) | sim.torch_build(tmp_path))
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("hwcfg: Rank 1 cannot reach the other ranks")
 
 
 @needs_torch
-def test_without_an_agent_rank_0_keeps_the_store():
-    port = free_port()
-    ranks = [start([*CHECK, "--timeout", 8], by_hand(rank, port)) for rank in (0, 2)]
-    (output, _, first), (_, errors, other) = finish(ranks)
-    assert (first, other, errors) == (1, 1, "")
-    assert findings(json.loads(output))["rank-silent"]["ranks"] == [1]
-
-
-def test_without_torch_rank_0_says_so(tmp_path):
-    done = run_hwcfg("check", env=by_hand(0, free_port()) | sim.torch_build(tmp_path))
-    assert (done.returncode, done.stderr) == (1, "")
-    assert "exchange-failed" in done.stdout and "ranks 1-2" in done.stdout
+@pytest.mark.heavy
+def test_under_torchrun(tmp_path):
+    """Two checks under one agent. Rank 1 was restarted once, and is broken for the second."""
+    (program := tmp_path / "rank.py").write_text(
+        "import os, pathlib\n"
+        "from hwcfg._cli import main\n"
+        "rank = os.environ['TORCHELASTIC_RESTART_COUNT'] = os.environ['RANK']\n"
+        "first = main(['check', '--json', '--bench', '--timeout', '120'])\n"
+        "os.environ['NCCL_SOCKET_IFNAME'] = '=absent' if rank == '1' else ''\n"
+        "second = main(['check', '--json', '--timeout', '120'])\n"
+        "pathlib.Path(__file__).with_name(f'status{rank}').write_text(f'{first} {second}')\n"
+    )
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"]
+    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    env = {"CUDA_VISIBLE_DEVICES": None, "NCCL_SOCKET_IFNAME": None} | sim.environment([])
+    done = run_python(*launcher, program, env=env | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=400)
+    assert done.returncode == 0, done.stderr
+    first, second = (json.loads(f"{{{text}") for text in f"\n{done.stdout}".split("\n{")[1:])
+    assert [(tmp_path / f"status{rank}").read_text() for rank in (0, 1)] == ["0 1"] * 2
+    assert [(e["rank"], "probes" in e["report"]) for e in first["ranks"]] == [(0, True), (1, False)]
+    whole = first["collectives"]["all_reduce"]
+    assert (first["collectives"]["backend"], whole["ranks"], whole["error"]) == ("gloo", 2, None)
+    assert whole["bus_gbps"] > 0
+    assert by_id(second)["nccl-no-interface"]["ranks"] == [1]

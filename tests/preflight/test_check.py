@@ -1,39 +1,25 @@
-"""`hwcfg check` on one node."""
+"""`hwcfg check` on one node, with simulated cards."""
 
 import json
 import os
 
 import pytest
 
-import hwcfg
 from hwcfg import _cli
 from hwcfg._base import child
-from hwcfg._facts import host
-from hwcfg._facts.host import Place
-from hwcfg._report import sections
-from support import sim
-from support.process import run_hwcfg
+from hwcfg._preflight import node
+from support import health, sim
+from support.preflight import by_id
+from support.process import run_hwcfg, run_python
 from support.roots import write_files
 
 TORCHRUN = {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 4}
 SRUN = {"SLURM_STEP_ID": 0, "SLURM_PROCID": 1, "SLURM_LOCALID": 1, "SLURM_NTASKS": 4}
-ABOUT_THE_HOST = ("small-shm", "too-many-threads", "numa-mismatch")
+H200 = sim.Card("NVIDIA H200", (9, 0), 143771, 614)
 
 
-@pytest.fixture
-def check(tmp_path):
-    """The exit status and the findings about simulated cards."""
-
-    def run(cards, *flags, **settings):
-        env = sim.environment(cards, **settings) | sim.torch_build(tmp_path)
-        done = run_hwcfg("check", "--json", *flags, env=env)
-        result = json.loads(done.stdout)
-        assert done.stderr == "" and result["ok"] == (done.returncode == 0)
-        assert all(finding["message"] and finding["remedy"] for finding in result["findings"])
-        found = [finding for finding in result["findings"] if finding["id"] not in ABOUT_THE_HOST]
-        return done.returncode, [finding["id"] for finding in found], str(found)
-
-    return run
+def proven(result):
+    return result["ranks"][0]["proven_gpus"]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +28,7 @@ def check(tmp_path):
         (0, [], TORCHRUN, []),
         (2, ["--expect-gpus", 2], {}, []),
         (2, ["--expect-gpus", 3], {}, ["too-few-gpus"]),
-        (2, ["--expect-gpus", 1], {"cuda_version": 12020}, ["too-few-gpus", "gpu-problem"]),
+        (1, ["--expect-gpus", 1], {"cuda_version": 12020}, ["too-few-gpus", "gpu-problem"]),
         (2, [], {"faults": {"nvmlInit_v2": 18}}, ["gpu-problem"]),
         (2, [], TORCHRUN, ["more-ranks-than-gpus"]),
         (2, [], TORCHRUN | {"CUDA_VISIBLE_DEVICES": 1}, ["more-ranks-than-gpus"]),
@@ -51,24 +37,137 @@ def check(tmp_path):
     ],
 )
 def test_errors(check, count, flags, settings, expected):
-    assert check([sim.H100] * count, *flags, **settings)[:2] == (int(bool(expected)), expected)
+    result = check([sim.H100] * count, *flags, **settings)
+    assert (result["ok"], result["ids"]) == (not expected, expected)
+
+
+def test_a_lost_card_is_not_blamed_on_the_scheduler(check):
+    lost = by_id(check([sim.H100, sim.H100.but(query_error=15)], "--expect-gpus", 2))
+    assert "fallen off the bus" in lost["gpu-problem"]["message"]
+    assert "scheduler" not in lost["too-few-gpus"]["remedy"] + lost["gpu-problem"]["remedy"]
+    assert "scheduler" in by_id(check([], "--expect-gpus", 1))["too-few-gpus"]["remedy"]
 
 
 @pytest.mark.parametrize("function", ["nvmlInit_v2", "cuInit"])
 @pytest.mark.heavy
 def test_a_wedged_driver_is_a_finding_and_leaves_no_process(check, tmp_path, function):
-    settings = {"faults": {function: "hang"}, "log": tmp_path / "calls", "HWCFG_GPU_TIMEOUT": 3}
-    status, _, text = check([sim.T4, sim.H100], **settings)
-    assert status == 1 and "gave no answer" in text
+    settings = {"faults": {function: "hang"}, "log": tmp_path / "calls", "HWCFG_GPU_TIMEOUT": 4}
+    result = check([sim.T4, sim.H100], **settings)
+    assert (
+        not result["ok"] and "gave no answer" in by_id(result)["gpu-driver-unresponsive"]["message"]
+    )
     (process,) = sim.calls(tmp_path / "calls", function)
     with pytest.raises(ProcessLookupError):
         os.kill(process, 0)
 
 
+def test_a_child_that_cannot_start_is_no_pass_and_blames_no_driver(check, monkeypatch):
+    monkeypatch.setattr("sys.executable", "")
+    assert check([sim.H100])["ids"] == ["not-checked"]
+
+
 def test_a_warning_fails_only_when_strict(check, tmp_path):
     write_files(tmp_path, {"flash_attn/__init__.py": "", "flash_attn_2_cuda.py": ""})
-    assert check([sim.T4] * 2)[:2] == (0, ["kernel-unsupported"])
-    assert check([sim.T4] * 2, "--strict")[:2] == (1, ["kernel-unsupported"])
+    plain, strict = check([sim.T4] * 2), check([sim.T4] * 2, "--strict")
+    assert (plain["ok"], strict["ok"]) == (True, False)
+    assert plain["ids"] == strict["ids"] == ["kernel-unsupported"]
+
+
+def test_cuda_starts_on_every_card_and_never_in_the_calling_process(tmp_path):
+    env = sim.environment([sim.H100] * 2, log=tmp_path / "calls") | sim.torch_build(tmp_path)
+    program = "from hwcfg._cli import main; import os; main(['check']); print(os.getpid())"
+    page = run_python("-c", program, env=env).stdout
+    assert "CUDA works on 2 GPUs" in page
+    starters = sim.calls(tmp_path / "calls", "cuInit")
+    assert starters == [*dict.fromkeys(starters)] and len(starters) == 2
+    assert int(page.split()[-1]) not in starters + sim.calls(tmp_path / "calls", "nvmlInit_v2")
+
+
+def test_cuda_that_cannot_start_names_the_fabric_manager(check):
+    """huggingface/huggingface_hub#4128: NVML is fine, and the cards are alike."""
+    result = check([H200] * 8, "--expect-gpus", 8, faults={"cuInit": 802})
+    (finding,) = result["findings"]
+    assert (finding["id"], finding["gpus"], proven(result)) == ("cuda-failed", [*range(8)], [])
+    assert "802" in finding["message"] and "fabric manager" in finding["remedy"]
+
+
+def test_an_exclusive_card_fails_when_held_and_passes_under_mps(check):
+    """jade-hpc-gpu/jade-hpc-gpu.github.io#73. The MPS server is the one process on its card."""
+    settings = health.of_cards({"compute_mode": 3, "processes": 1}) | {"cuda": "12.6"}
+    held = check([sim.V100.but(used_mib=900)], faults={"cuDevicePrimaryCtxRetain": 46}, **settings)
+    assert not held["ok"] and held["ids"] == ["cuda-failed", "gpu-occupied"]
+    assert "exclusive-process" in held["findings"][0]["message"]
+    assert check([sim.V100.but(used_mib=26)], **settings)["ids"] == []
+
+
+def test_each_failing_card_is_named_with_its_cause(check):
+    faults = [
+        ({}, None),
+        ({"flip_bit": 1}, "not what was written"),
+        ({"drop_writes": "!214"}, "uncorrectable"),
+        ({"allocate": "crash"}, "crashed with signal 9"),
+        ({"flip_bit": "!999"}, "cuMemcpyDtoH_v2 failed with CUDA error 999"),
+        ({"allocate": "!2"}, "memory is full"),
+    ]
+    result = check([sim.H100] * len(faults), **health.of_cards(*(facts for facts, _ in faults)))
+    assert result["ids"] == ["cuda-failed"] * 5 and proven(result) == [0]
+    for index, finding in enumerate(result["findings"], 1):
+        assert finding["message"].startswith(f"GPU {index} (0000:{0x18 + index:x}:00.0): ")
+        assert faults[index][1] in finding["message"]
+
+
+def test_a_driver_without_a_call_proves_nothing_and_says_so(check):
+    result = check([sim.H100], without=("cuMemAlloc_v2",))
+    assert (result["ok"], result["ids"], proven(result)) == (True, ["cuda-not-proven"], [])
+
+
+@pytest.mark.heavy
+def test_hung_cards_share_one_deadline_and_hide_no_other(check, monkeypatch):
+    batches = []
+
+    def call_all(calls, real=child.call_all, **options):
+        batches.append(len(calls))
+        return real(calls, timeout=5) if len(calls) > 1 else real(calls, **options)
+
+    monkeypatch.setattr(child, "call_all", call_all)
+    hung = {"allocate": "hang"}
+    result = check([sim.H100] * 4, **health.of_cards(hung, {}, hung, hung))
+    (finding,) = result["findings"]
+    assert (finding["id"], finding["gpus"], proven(result)) == ("cuda-failed", [0, 2, 3], [1])
+    assert "gave no answer" in finding["message"] and batches == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "own"),
+    [
+        ([], {"LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2, "RANK": 1, "WORLD_SIZE": 2}, [1]),
+        (
+            ["--expect-gpus", 4],
+            {"LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2, "RANK": 1, "WORLD_SIZE": 2},
+            [1, 3],
+        ),
+        ([], SRUN | {"SLURM_LOCALID": 0, "SLURM_NTASKS_PER_NODE": 1}, [0, 1, 2, 3]),
+    ],
+    ids=["its own", "its share of those expected", "the node's only task"],
+)
+def test_a_rank_proves_its_own_cards(check, flags, variables, own):
+    result = check([sim.H100] * 4, *flags, **variables)
+    assert proven(result) == own
+    assert [card["index"] for card in result["ranks"][0]["report"]["health"]["gpus"]] == own
+    assert [note["id"] for note in result["notes"]] == ["ranks-not-compared"]
+
+
+def test_a_rank_is_not_alarmed_by_its_neighbours_cards(check):
+    """Rank 1 is proving card 1. No rank uses card 2, and the mask hides card 3."""
+    cards = [sim.H100, sim.H100.but(used_mib=500), sim.H100, sim.H100]
+    bad = {"volatile_uncorrected": 1}
+    job = {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2}
+    settings = health.of_cards({}, bad | {"processes": 1}, bad, bad) | job
+    result = check(cards, CUDA_VISIBLE_DEVICES="0,1,2", **settings)
+    assert [(f["id"], f["severity"], f["gpus"]) for f in result["findings"]] == [
+        ("gpu-ecc-uncorrected", "warning", [2])
+    ]
+    assert [note["gpus"] for note in result["notes"] if note["id"] == "gpu-not-tried"] == [[2]]
 
 
 def test_bench_measures_the_node():
@@ -77,45 +176,20 @@ def test_bench_measures_the_node():
     assert entry["report"]["probes"]["bandwidth_dram_all_cores"]["value"] > 0
 
 
-@pytest.fixture
-def warnings_on(monkeypatch, capsys):
-    """A 64-CPU node whose one GPU is on NUMA node 1, with these limits and variables."""
-
-    def run(*, nodes=(0, 1), shm=8 << 30, quota=None, **variables):
-        places = [Place(cpu=32 * node + n, node=node) for node in nodes for n in range(32)]
-        report = sections.live_host()
-        report["cpu"]["logical_processors"] = 64
-        report["limits"] |= {"usable_cpus": quota or len(places), "cpu_quota": quota}
-        report["limits"]["shm_bytes"] = shm
-        gpus = [{"index": 0, "vendor": "nvidia", "numa_node": 1}] * 4
-        answer = {"sections": {"gpus": gpus, "gpu_problems": []}, "usable": 4, "kernels": []}
-        monkeypatch.setattr(sections, "live_host", lambda: report)
-        monkeypatch.setattr(host, "placement", lambda: places)
-        monkeypatch.setattr(child, "call", lambda *args, **keywords: answer)
-        monkeypatch.setattr(hwcfg._facts, "memory", lambda: hwcfg.Memory(total_bytes=64 << 30))
-        for name in [name for name in os.environ if name.endswith("_NUM_THREADS")]:
-            monkeypatch.delenv(name)
-        for name, value in variables.items():
-            monkeypatch.setenv(name, str(value))
-        assert _cli.main(["check"]) == 0
-        return " ".join(capsys.readouterr().out.split())
-
-    return run
+def test_bench_measures_the_cards_that_work_and_says_what_it_could_not(check, monkeypatch):
+    monkeypatch.setattr(node, "measure_host", lambda snapshot: snapshot)
+    settings = health.of_cards({"allocate": "!2"}, {}) | {"faults": {"cudaMalloc": 2}}
+    result = check([sim.H100] * 2, "--bench", runtime=True, **settings)
+    assert result["ids"] == ["cuda-failed", "gpu-not-measured", "gpu-not-measured"]
+    copies, product = (finding["message"] for finding in result["findings"][1:])
+    assert "GPU 1" in copies and "copies" in copies and "torch is a stand-in" in product
+    assert not [key for key in result["ranks"][0]["report"]["probes"] if key.startswith("gpu0")]
 
 
-@pytest.mark.parametrize(
-    ("node", "words"),
-    [
-        ({}, []),
-        ({"shm": 64 << 20}, ["small-shm", "64 MiB", "--shm-size"]),  # pytorch/pytorch#5040
-        ({"OMP_NUM_THREADS": 64, "MKL_NUM_THREADS": "many"}, []),
-        ({"OMP_NUM_THREADS": "9,2", "quota": 8}, ["too-many-threads", "OMP_NUM_THREADS=8"]),
-        ({"MKL_NUM_THREADS": 17, **TORCHRUN}, ["too-many-threads", "MKL_NUM_THREADS=16"]),
-        ({"nodes": [1]}, []),
-        ({"nodes": [0]}, ["numa-mismatch", "CPUs 0-31", "--cpunodebind=1"]),
-    ],
-)
-def test_warnings(warnings_on, node, words):
-    page = warnings_on(**node)
-    assert page.endswith(f"Passed: 0 errors, {'1 warning' if words else '0 warnings'}.")
-    assert [word for word in words if word in page] == words
+def test_the_page_shows_each_fault_with_its_remedy(machine, capsys):
+    machine([sim.H100], **health.of_cards({"reasons": 0x88, "persistence": 0}))
+    assert _cli.main(["check"]) == 1
+    page = " ".join(capsys.readouterr().out.split())
+    assert "error gpu-slowdown GPU 0 (0000:18:00.0): the power brake" in page
+    assert "power supplies" in page and "Note: GPU 0 (0000:18:00.0): persistence" in page
+    assert "Failed: 1 error, " in page

@@ -182,6 +182,6 @@ PATHS = [f"{name}.{key}" for name, part in STORED.items() if isinstance(part, di
 
 @given(st.sampled_from([*STORED, *PATHS, f"{RAM}.flags", f"{RAM}.value"]), VALUES)
 def test_any_value_anywhere_is_compared_without_an_error(path, value):
-    result = compare([Node.of("a", report()), Node.of("b", report({path: value}))])
+    result = compare([Node.of("a", report()), Node.of("b", report({path: value}))]).to_dict()
     assert sorted(name for group in result["groups"] for name in group["members"]) == ["a", "b"]
     json.dumps(result, allow_nan=False)

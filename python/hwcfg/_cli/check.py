@@ -2,12 +2,16 @@
 
 import argparse
 import os
+import signal
 import sys
+from functools import partial
 
 from hwcfg._cli.render.terminal import plain, write_json
-from hwcfg._facts import launcher
-from hwcfg._preflight import exchange, job, node
-from hwcfg._preflight.finding import error
+from hwcfg._facts.launcher import Rank, this_rank
+from hwcfg._gpu.software import find
+from hwcfg._preflight import exchange, job, protocol, snapshot
+from hwcfg._preflight.catalogue import worded
+from hwcfg._preflight.finding import found
 
 _MOST_SECONDS = 86400
 
@@ -15,7 +19,7 @@ _MOST_SECONDS = 86400
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--expect-gpus", type=int, default=0, metavar="N", help="fail if a rank can use fewer")
-    add("--bench", action="store_true", help="also measure each node, to find stragglers")
+    add("--bench", action="store_true", help="also measure the nodes, GPUs and network")
     add("--strict", action="store_true", help="fail on warnings too")
     add("--json", action="store_true", help="print one JSON object")
     add(
@@ -23,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=60,
         metavar="SECONDS",
-        help="how long to wait for other ranks (default: 60)",
+        help="how long to wait for other ranks, and for each all-reduce (default: 60)",
     )
 
 
-def _conclude(args: argparse.Namespace, entries: list[job.Entry], silent: list[int]) -> int:
-    result = job.summarize(entries, silent, strict=args.strict)
+def _conclude(args: argparse.Namespace, evidence: job.Evidence) -> int:
+    result = job.summarize(evidence, strict=args.strict)
     if args.json:
         write_json(result)
     else:
@@ -38,29 +42,31 @@ def _conclude(args: argparse.Namespace, entries: list[job.Entry], silent: list[i
     return 0 if result["ok"] else 1
 
 
-def _take_part(args: argparse.Namespace, place: launcher.Place, ranks: exchange.Exchange) -> int:
-    own = node.examine(place, args.expect_gpus)
-    entries = {place.rank: own}
+def _can_meet(rank: Rank, bench: bool) -> bool:
+    """Under torch's own variables a missing torch is a finding. Other jobs may not use torch."""
+    has_company = rank.world_size != 1 or (bench and rank.store == "launcher")
+    return bool(rank.store and has_company and (rank.launcher == "torchrun" or find("torch")))
+
+
+def _meet(args: argparse.Namespace, rank: Rank) -> int:
+    ranks = exchange.Exchange(rank.rank or 0, rank.world_size or 1, args.timeout)
+    signal.signal(signal.SIGTERM, ranks.hurry)
+    serve = ranks.rank == 0 and rank.store == "rank0"
     try:
-        ranks.connect()
-        if args.bench and place.local_rank == 0:
-            # The probes want the node to themselves, so its other ranks finish first.
-            ranks.receive(range(place.rank + 1, place.rank + place.local_world_size), entries, 0.5)
-            node.measure(own)
-        if place.rank > 0:
-            ranks.send(own)
-            return ranks.await_status()
-        ranks.receive(range(1, place.world_size), entries)
+        status = protocol.together(
+            snapshot.take(args.expect_gpus),
+            ranks,
+            partial(exchange.torch_store, args.timeout, serve=serve),
+            partial(_conclude, args),
+            bench=args.bench,
+            seconds=args.timeout,
+        )
     except exchange.ExchangeError as failure:
-        message = f"Rank {place.rank} cannot reach the other ranks: {failure}."
-        if place.rank > 0:
-            print(f"hwcfg: {plain(message)}", file=sys.stderr)
-            return 1
-        remedy = "Check MASTER_ADDR, MASTER_PORT and torch; without torch, use 'hwcfg compare'."
-        own["findings"].append(error("exchange-failed", message, remedy))
-    silent = [rank for rank in range(place.world_size) if rank not in entries]
-    status = _conclude(args, list(entries.values()), silent)
-    ranks.announce(status, len(entries) - 1)
+        said = worded(found("exchange-failed", rank=ranks.rank, failure=str(failure)))
+        print(f"hwcfg: {plain(said['message'])}", file=sys.stderr, flush=True)
+        status = 1
+    if ranks.is_stuck:
+        os._exit(status)
     return status
 
 
@@ -69,15 +75,9 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--expect-gpus must be 0 or more, not {args.expect_gpus}")
     if not 0 < args.timeout <= _MOST_SECONDS:
         raise ValueError(f"--timeout must be above 0 and up to {_MOST_SECONDS}, not {args.timeout}")
-    place = launcher.place()
-    if not exchange.is_possible(place):
-        own = node.examine(place, args.expect_gpus)
-        if args.bench and place.local_rank == 0:
-            node.measure(own)
-        return _conclude(args, [own], [])
-
-    ranks = exchange.Exchange(place, args.timeout)
-    status = _take_part(args, place, ranks)
-    if ranks.is_stuck:
-        os._exit(status)
-    return status
+    rank = this_rank()
+    if rank.world_size != 1 and all(map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT"))):
+        exchange.store_address()  # a malformed one is wrong use, and shows before any work
+    if _can_meet(rank, args.bench):
+        return _meet(args, rank)
+    return _conclude(args, protocol.alone(snapshot.take(args.expect_gpus), bench=args.bench))

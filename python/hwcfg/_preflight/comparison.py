@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from hwcfg._base.units import some_of
 from hwcfg._preflight import stragglers
+from hwcfg._preflight.stragglers import Straggler
 from hwcfg._preflight.traits import TRAITS, traits_of
 
 # Firmware and drivers reserve a little more or less, and older reports gave 2.3% too little.
@@ -21,6 +23,67 @@ class Node(NamedTuple):
         return cls(name, traits, stragglers.rates_of(report, traits))
 
 
+class Variant(NamedTuple):
+    value: Any
+    members: list[str]
+
+
+class Difference(NamedTuple):
+    """The values that one trait has among the nodes, the norm first."""
+
+    trait: str
+    variants: list[Variant]
+
+    def describe(self, variant: Variant, most: int | None = None) -> str:
+        """Sets of features are told by how they differ, with up to `most` names in a list."""
+        usual = self.variants[0].value
+        if not isinstance(usual, frozenset):
+            return TRAITS[self.trait].show(variant.value)
+        if variant is self.variants[0]:
+            changes = {"has": usual - usual.intersection(*(v.value for v in self.variants))}
+        else:
+            changes = {"lacks": usual - variant.value, "has": variant.value - usual}
+        parts = (
+            f"{verb} {some_of(sorted(names), most or len(names))}"
+            for verb, names in changes.items()
+            if names
+        )
+        return "; ".join(parts) or "has no more"
+
+
+class Group(NamedTuple):
+    members: list[str]
+    differs_in: list[str]
+
+
+class Comparison(NamedTuple):
+    """`groups` of like nodes come the largest first, and `stragglers` the slowest first."""
+
+    groups: list[Group]
+    differences: list[Difference]
+    stragglers: list[Straggler]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "groups": [group._asdict() for group in self.groups],
+            "differences": [
+                {
+                    "id": difference.trait,
+                    "label": TRAITS[difference.trait].label,
+                    "values": [
+                        {"value": difference.describe(variant), "members": variant.members}
+                        for variant in difference.variants
+                    ],
+                }
+                for difference in self.differences
+            ],
+            "stragglers": [
+                {"name": s.name, "probe": s.probe, "gbps": s.value, "usual_gbps": s.usual}
+                for s in self.stragglers
+            ],
+        }
+
+
 def _merged(values: Iterable[Any]) -> dict[Any, Any]:
     """Maps each size to the largest that is about the same."""
     largest, leader = {}, float("inf")
@@ -29,63 +92,49 @@ def _merged(values: Iterable[Any]) -> dict[Any, Any]:
     return largest
 
 
-def _variants(nodes: Sequence[Node], trait: str) -> list[tuple[Any, list[int]]]:
-    """Each value with the nodes that have it, the commonest first.
+def _holders(
+    nodes: Sequence[Node], trait: str, among: Iterable[int]
+) -> list[tuple[Any, list[int]]]:
+    """Each value with the positions of the nodes that have it, the norm first.
 
     A tie goes to the node with the most GPUs and then to the first, so one node sets the norm.
     """
-    values = [node.traits[trait] for node in nodes]
-    same = _merged(values) if TRAITS[trait].approximate else {}
+    values = {position: nodes[position].traits[trait] for position in among}
+    same = _merged(values.values()) if TRAITS[trait].approximate else {}
     holders: dict[Any, list[int]] = {}
-    for position, value in enumerate(values):
+    for position, value in values.items():
         if value is not None:
             holders.setdefault(same.get(value, value), []).append(position)
 
-    def standing(variant: tuple[Any, list[int]]) -> tuple[int, tuple[int, int]]:
-        positions = variant[1]
-        return -len(positions), min((-(nodes[n].traits["gpu-count"] or 0), n) for n in positions)
+    def standing(holder: tuple[Any, list[int]]) -> tuple[int, tuple[int, int]]:
+        value, positions = holder
+        weight = value if TRAITS[trait].most_is_norm else len(positions)
+        return -weight, min((-(nodes[n].traits["gpu-count"] or 0), n) for n in positions)
 
     return sorted(holders.items(), key=standing)
 
 
-def _shown(trait: str, value: Any, common: frozenset[str], usual: Any) -> str:
-    if not isinstance(value, frozenset):
-        return TRAITS[trait].show(value)
-    if value is usual:
-        return f"has {', '.join(sorted(value - common))}" if value - common else "has no more"
-    changes = {"lacks": usual - value, "has": value - usual}
-    return "; ".join(
-        f"{verb} {', '.join(sorted(names))}" for verb, names in changes.items() if names
-    )
-
-
-def compare(nodes: Sequence[Node]) -> dict[str, Any]:
-    """`groups` of like nodes, the largest first; `differences`; and `stragglers`."""
+def compare(nodes: Sequence[Node]) -> Comparison:
+    everyone = range(len(nodes))
+    models = _holders(nodes, "gpu-model", everyone)
+    with_usual_model = models[0][1] if models else []
     differences = []
     oddities: list[list[tuple[str, int]]] = [[] for _ in nodes]
-    for trait in TRAITS:
-        variants = _variants(nodes, trait)
-        if len(variants) < 2:
-            continue
-        usual = variants[0][0]
-        sets = [value for value, _ in variants if isinstance(value, frozenset)]
-        common = frozenset.intersection(*sets) if sets else frozenset()
-        values = []
-        for number, (value, positions) in enumerate(variants):
-            names = [nodes[position].name for position in positions]
-            values.append({"value": _shown(trait, value, common, usual), "members": names})
-            for position in positions if number else ():
-                oddities[position].append((trait, number))
-        differences.append({"id": trait, "label": TRAITS[trait].label, "values": values})
+    for name, trait in TRAITS.items():
+        holders = _holders(nodes, name, with_usual_model if trait.of_cards else everyone)
+        if len(holders) > 1:
+            variants = [Variant(value, [nodes[n].name for n in held]) for value, held in holders]
+            differences.append(Difference(name, variants))
+        for number, (_, positions) in enumerate(holders[1:]):
+            for position in positions:
+                oddities[position].append((name, number))
 
     groups: dict[tuple[tuple[str, int], ...], list[str]] = {}
     for node, odd in zip(nodes, oddities, strict=True):
         groups.setdefault(tuple(odd), []).append(node.name)
-    return {
-        "groups": [
-            {"members": names, "differs_in": [trait for trait, _ in odd]}
-            for odd, names in sorted(groups.items(), key=lambda g: (-len(g[1]), len(g[0])))
-        ],
-        "differences": differences,
-        "stragglers": stragglers.find((node.name, node.rates) for node in nodes),
-    }
+    ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), len(group[0])))
+    return Comparison(
+        [Group(names, [trait for trait, _ in odd]) for odd, names in ordered],
+        differences,
+        stragglers.find((node.name, node.rates) for node in nodes),
+    )

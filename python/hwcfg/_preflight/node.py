@@ -1,148 +1,71 @@
-"""Checks the node that this process runs on."""
+"""Measures the node that this process runs on, and writes this rank's entry in the result."""
 
-import os
-import socket
-from collections.abc import Iterator
 from typing import Any
 
-from hwcfg import _facts
 from hwcfg._base import child
-from hwcfg._base.units import binary_size, counted, cpu_list
-from hwcfg._facts import host
-from hwcfg._facts.launcher import Place
-from hwcfg._measure import suite
+from hwcfg._measure import gpu_copies, suite
 from hwcfg._measure.probes import silent
-from hwcfg._preflight.finding import Finding, error, warning
-from hwcfg._report import sections
+from hwcfg._preflight import checks, matmul
+from hwcfg._preflight.catalogue import worded
+from hwcfg._preflight.snapshot import Snapshot, sample_again
+from hwcfg._report import health
 
-Report = dict[str, Any]
-
-_ENOUGH_SHM = 1 << 30
-_THREAD_VARIABLES = tuple(
-    f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "RAYON")
-)
-_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+Entry = dict[str, Any]
 
 
-def examine(place: Place, expect_gpus: int) -> dict[str, Any]:
-    """This rank's entry: who it is, its facts in the report's form, and its findings."""
-    report = sections.live_host()
-    seconds = child.deadline()
-    try:
-        # The child may start one of its own, and must live to end it.
-        inner = {child.TIMEOUT_VARIABLE: f"{0.75 * seconds:g}"}
-        answer = child.call("hwcfg._gpu.summary:for_check", env=inner)
-    except child.ChildError as failure:
-        findings = [
-            error(
-                "gpu-driver-unresponsive",
-                f"The process that asks about the GPUs {failure}.",
-                "Try nvidia-smi or amd-smi, read the kernel's log, and reboot or drain the node.",
-            )
-        ]
-    else:
-        report |= answer["sections"]
-        findings = list(_gpu_findings(report, answer, place, expect_gpus))
-    findings += [*_shared_memory(report), *_threads(report, place)]
+def _with(snapshot: Snapshot, sections: dict[str, Any]) -> Snapshot:
+    probes = snapshot.report.get("probes", {}) | sections["probes"]
+    return snapshot._replace(report=snapshot.report | sections | {"probes": probes})
+
+
+def training_gpus(snapshot: Snapshot) -> list[int]:
+    """This rank's working GPUs that torch can compute on."""
+    has_torch = snapshot.report.get("software", {}).get("torch") and snapshot.gpus.supports_ranks
+    return [index for index in snapshot.working_gpus if has_torch and index in snapshot.gpus.usable]
+
+
+def gpu_seconds() -> float:
+    """The most that `measure_gpus` takes: a deadline for the copies, and two with torch to load."""
+    return 3 * child.deadline()
+
+
+def measure_gpus(snapshot: Snapshot) -> Snapshot:
+    """Adds the copy rates and the matrix products of this rank's own cards."""
+    copied = snapshot.working_gpus if snapshot.gpus.supports_copies else []
+    probes = gpu_copies.measure_all(copied, fast=False)
+    probes |= matmul.measure(training_gpus(snapshot), 2 * child.deadline())
+    return _with(snapshot, {"probes": probes}) if probes else snapshot
+
+
+def measure_host(snapshot: Snapshot) -> Snapshot:
+    """Adds the probes of the CPUs and the RAM, which want the node to themselves."""
+    return _with(snapshot, suite.run({}, fast=False, progress=silent))
+
+
+def identity(snapshot: Snapshot) -> Entry:
+    rank = snapshot.rank
     return {
-        "rank": place.rank,
-        "local_rank": place.local_rank,
-        "node": _node_number(place),
-        "host": socket.gethostname(),
-        "answered": True,
-        "report": report,
-        "findings": findings,
+        "rank": rank.rank or 0,
+        "local_rank": rank.local_rank,
+        "node": rank.node,
+        "host": snapshot.host_name,
     }
 
 
-def measure(entry: dict[str, Any]) -> None:
-    """Adds the probes to the entry's report, and what went wrong with them to its findings."""
-    entry["report"] |= suite.run(entry["report"], fast=False, progress=silent)
-    probes = entry["report"]["probes"]
-    failures = {p["error"] for key, p in probes.items() if key.startswith("gpu") and p["error"]}
-    for failure in sorted(failures):
-        message = f"A GPU's copies could not be measured: {failure}."
-        remedy = "Mend what that names; a GPU that is full or corrupts copies cannot train."
-        entry["findings"].append(warning("gpu-not-measured", message, remedy))
-    if {"busy", "throttled"} & set(probes["bandwidth_dram_all_cores"]["flags"]):
-        message = "Other work or a CPU quota held the probes back, so their figures mean little."
-        remedy = "Look for processes left over from another job, and check again."
-        entry["findings"].append(warning("node-busy", message, remedy))
-
-
-def _node_number(place: Place) -> int:
-    for name in ("GROUP_RANK", "SLURM_NODEID"):
-        if (text := os.environ.get(name, "")).isdecimal():
-            return int(text)
-    return place.rank // place.local_world_size
-
-
-def _gpu_findings(
-    report: Report, answer: dict[str, Any], place: Place, expected: int
-) -> Iterator[Finding]:
-    gpus, usable = report["gpus"], answer["usable"]
-    if usable < expected:
-        yield error(
-            "too-few-gpus",
-            f"{counted(usable, 'GPU')} can be used, of {expected} expected.",
-            "Ask the scheduler or container for more, and check CUDA_VISIBLE_DEVICES.",
-        )
-    for sentence in report["gpu_problems"]:
-        yield error("gpu-problem", sentence, sentence.rpartition("; ")[2])
-    # Slurm and MPI can give each rank a mask with a GPU of its own.
-    bound = place.launcher != "torchrun" and len(gpus) == 1 and any(map(os.environ.get, _MASKS))
-    if 0 < len(gpus) < place.local_world_size and gpus[0]["vendor"] != "apple" and not bound:
-        yield error(
-            "more-ranks-than-gpus",
-            f"{place.local_world_size} ranks on this node share {counted(len(gpus), 'GPU')}.",
-            f"Start {counted(len(gpus), 'rank')} a node (torchrun --nproc-per-node).",
-        )
-    if gpus:
-        yield from _numa(report, gpus[place.local_rank % len(gpus)])
-    for package, card, reason in dict.fromkeys(map(tuple, answer["kernels"])):
-        yield warning(
-            "kernel-unsupported",
-            f"{package} is installed, but {card} cannot run it: {reason}.",
-            f"Uninstall {package}, or let hwcfg.select_kernels() choose.",
-        )
-
-
-def _numa(report: Report, gpu: dict[str, Any]) -> Iterator[Finding]:
-    places, home = host.placement(), gpu["numa_node"]
-    nodes = {place.node for place in places}
-    pinned = len(places) < (report["cpu"]["logical_processors"] or 0)
-    if pinned and home is not None and not nodes & {home, None}:
-        yield warning(
-            "numa-mismatch",
-            f"This rank is pinned to CPUs {cpu_list(place.cpu for place in places)}, none of them "
-            f"on NUMA node {home}, where its GPU {gpu['index']} is.",
-            f"Pin it to that node (numactl --cpunodebind={home}), or do not pin it.",
-        )
-
-
-def _shared_memory(report: Report) -> Iterator[Finding]:
-    size, total = report["limits"]["shm_bytes"], _facts.memory().total_bytes
-    if size is not None and size < min(_ENOUGH_SHM, (total or 4 * _ENOUGH_SHM) // 4):
-        yield warning(
-            "small-shm",
-            f"/dev/shm has only {binary_size(size)}; DataLoader workers and NCCL can run out.",
-            "Start the container with --shm-size=8g or --ipc=host; on Kubernetes, mount an "
-            "emptyDir with medium: Memory there.",
-        )
-
-
-def _threads(report: Report, place: Place) -> Iterator[Finding]:
-    limits, ranks = report["limits"], place.local_world_size
-    # A narrow affinity may be this rank's own, but a quota or a whole machine is shared.
-    shared = [limits["cpu_quota"], report["cpu"]["logical_processors"]]
-    bounds = [limits["usable_cpus"], *(cpus and cpus / ranks for cpus in shared)]
-    room = max(int(min(filter(None, bounds), default=1)), 1)
-    for name in _THREAD_VARIABLES:
-        outermost = os.environ.get(name, "").partition(",")[0].strip()
-        if outermost.isdecimal() and float(outermost) > room:
-            each = f" for each of {ranks} local ranks" if ranks > 1 else ""
-            yield warning(
-                "too-many-threads",
-                f"{name} is {outermost[:20]}, above the {counted(room, 'usable CPU')}{each}.",
-                f"Set {name}={room}.",
-            )
+def entry(snapshot: Snapshot) -> Entry:
+    """Reads the counters once more, runs the checks, and gives the outcome as JSON."""
+    snapshot = sample_again(snapshot)
+    report = snapshot.report
+    addresses = {gpu["index"]: gpu["pci_bus_id"] for gpu in report.get("gpus", ())}
+    if "health" in report:
+        # Each rank tells of its own cards only, or a node's would be sent once for every rank.
+        own = [card for card in snapshot.latest.cards if card.index in snapshot.gpus.own]
+        report = report | {"health": health.section(own, snapshot.latest.ports)}
+    said = [worded(finding, addresses) for finding in checks.run(snapshot)]
+    return identity(snapshot) | {
+        "answered": True,
+        "report": report,
+        "proven_gpus": [index for index, failure in snapshot.proofs.items() if failure is None],
+        "findings": [finding for finding in said if finding["severity"] != "note"],
+        "notes": [finding for finding in said if finding["severity"] == "note"],
+    }

@@ -20,15 +20,23 @@ LABELS = {
 class Rate(NamedTuple):
     probe: str
     peers: Hashable  # equal for the nodes that should reach the same figure
-    gbps: float
+    value: float
     spread: float
 
 
-def _rate(probe: str, peers: Hashable, result: object) -> Rate | None:
-    gbps, flags = number_at(result, "value"), value_at(result, "flags")
-    if not gbps or (isinstance(flags, list) and any(doubt in flags for doubt in _DOUBTS)):
+class Straggler(NamedTuple):
+    name: str
+    probe: str
+    value: float
+    usual: float
+
+
+def rate_of(probe: str, peers: Hashable, result: object) -> Rate | None:
+    """None unless the measurement can be trusted."""
+    value, flags = number_at(result, "value"), value_at(result, "flags")
+    if not value or (isinstance(flags, list) and any(doubt in flags for doubt in _DOUBTS)):
         return None
-    return Rate(probe, peers, gbps, number_at(result, "spread") or 0)
+    return Rate(probe, peers, value, number_at(result, "spread") or 0)
 
 
 def rates_of(report: dict[str, Any], traits: dict[str, Any]) -> list[Rate]:
@@ -37,32 +45,32 @@ def rates_of(report: dict[str, Any], traits: dict[str, Any]) -> list[Rate]:
     older = {"value": value_at(report, "bandwidth_ladder", "dram_class", "gbps")}
     cpu, together = traits["cpu-model"], "bandwidth_dram_all_cores"
     rates = [
-        _rate("bandwidth_dram", cpu, probes.get("bandwidth_dram", older)),
-        _rate(together, (cpu, traits["usable-cpus"]), probes.get(together)),
+        rate_of("bandwidth_dram", cpu, probes.get("bandwidth_dram", older)),
+        rate_of(together, (cpu, traits["usable-cpus"]), probes.get(together)),
     ]
     for direction in DIRECTIONS:
         results = (result for key, result in probes.items() if key.endswith(direction))
-        each = (_rate(f"gpu_{direction}", traits["gpu-model"], result) for result in results)
-        rates.append(min(filter(None, each), key=lambda rate: rate.gbps, default=None))
+        each = (rate_of(f"gpu_{direction}", traits["gpu-model"], result) for result in results)
+        rates.append(min(filter(None, each), key=lambda rate: rate.value, default=None))
     return [rate for rate in rates if rate]
 
 
-def find(nodes: Iterable[tuple[str, list[Rate]]]) -> list[dict[str, Any]]:
+def find(nodes: Iterable[tuple[str, list[Rate]]]) -> list[Straggler]:
     """The slowest first."""
     fields: dict[Hashable, list[tuple[str, Rate]]] = {}
     for name, rates in nodes:
         for rate in rates:
             fields.setdefault((rate.probe, rate.peers), []).append((name, rate))
     found = [slow for field in fields.values() for slow in _behind(field)]
-    return sorted(found, key=lambda slow: slow["gbps"] / slow["usual_gbps"])
+    return sorted(found, key=lambda slow: slow.value / slow.usual)
 
 
-def _behind(field: list[tuple[str, Rate]]) -> Iterator[dict[str, Any]]:
+def _behind(field: list[tuple[str, Rate]]) -> Iterator[Straggler]:
     # Of two nodes, the faster sets the pace and there is no scatter to speak of.
-    usual = statistics.median_high(rate.gbps for _, rate in field)
-    scatter = statistics.median_low(abs(rate.gbps / usual - 1) for _, rate in field)
+    usual = statistics.median_high(rate.value for _, rate in field)
+    scatter = statistics.median_low(abs(rate.value / usual - 1) for _, rate in field)
     usual_spread = statistics.median(rate.spread for _, rate in field)
     for name, rate in field:
         noise = rate.spread + usual_spread + _DEVIATIONS * scatter
-        if rate.gbps < usual * (1 - max(_LEAST_SHORTFALL, noise)):
-            yield {"name": name, "probe": rate.probe, "gbps": rate.gbps, "usual_gbps": usual}
+        if rate.value < usual * (1 - max(_LEAST_SHORTFALL, noise)):
+            yield Straggler(name, rate.probe, rate.value, usual)

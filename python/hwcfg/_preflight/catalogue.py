@@ -1,0 +1,451 @@
+"""Every finding's severity and words. docs/cli.md lists them, and a test holds it to that."""
+
+import string
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from hwcfg._base.units import binary_size, counted, cpu_list, figure, some_of
+from hwcfg._preflight.finding import Finding
+
+Severity = Literal["error", "warning", "note"]
+
+
+class Kind(NamedTuple):
+    """The message and the remedy are formats for `_Words`, filled from a finding's details."""
+
+    severity: Severity
+    message: str
+    remedy: str
+
+
+_RESET = "Reset the GPU (nvidia-smi --gpu-reset, or amd-smi reset) or reboot"
+_REPLACE = "Drain the node and have the card replaced."
+_RESEAT = "Have the card reseated, and its riser and slot checked."
+_CABLE = "Check the cable, the transceiver and the switch port, or leave the node out."
+_ALIKE = "Set the nodes up alike, or leave the odd ones out of the job."
+_TOO_FEW = "{usable:count GPU} can be used, of {expected} expected."
+
+# By id, or "id/variant".
+KINDS = {
+    # Which GPUs there are
+    "too-few-gpus": Kind(
+        "error",
+        _TOO_FEW,
+        "Ask the scheduler or container for more, and check CUDA_VISIBLE_DEVICES.",
+    ),
+    "too-few-gpus/broken": Kind("error", _TOO_FEW, "Mend the GPU problem, or use another node."),
+    "gpu-problem": Kind("error", "{message}.", "{remedy:sentence}"),
+    "gpu-driver-unresponsive": Kind(
+        "error",
+        "The process that asks about the GPUs {failure}.",
+        "Try nvidia-smi or amd-smi, read the kernel's log, and reboot or drain the node.",
+    ),
+    "gpu-driver-unresponsive/problem": Kind("error", "{message}.", "{remedy:sentence}"),
+    "gpu-driver-unresponsive/card": Kind(
+        "error",
+        "{gpus}: the driver gave no answer about its health.",
+        "Try nvidia-smi or amd-smi, read the kernel's log, and reboot or drain the node.",
+    ),
+    "not-checked": Kind(
+        "error",
+        "The process that should check {what} {failure}.",
+        "Let hwcfg start Python processes (see ulimit -u), and on a slow file system raise "
+        "HWCFG_GPU_TIMEOUT.",
+    ),
+    "more-ranks-than-gpus": Kind(
+        "error",
+        "{local_ranks} ranks on this node share {count:count GPU}.",
+        "Start {count:count rank} a node (torchrun --nproc-per-node).",
+    ),
+    "kernel-unsupported": Kind(
+        "warning",
+        "{package} is installed, but {card} cannot run it: {reason}.",
+        "Uninstall {package}, or let hwcfg.select_kernels() choose.",
+    ),
+    # Whether CUDA works
+    "cuda-failed": Kind("error", "{gpus}: {message}.", "{remedy:sentence}"),
+    "cuda-failed/no-answer": Kind(
+        "error",
+        "{gpus}: the process that starts CUDA and uses the card {failure}.",
+        f"Look for Xid errors in the kernel's log. {_RESET}.",
+    ),
+    "cuda-not-proven": Kind("warning", "{gpus}: not tried, as {message}.", "{remedy:sentence}"),
+    "gpu-not-tried": Kind(
+        "note",
+        "{gpus}: no context was made, as that is done only on NVIDIA's cards.",
+        "With a ROCm build of torch, --bench computes on each card.",
+    ),
+    "gpu-not-tried/spare": Kind(
+        "note",
+        "{gpus}: no context was made, as no rank would use it.",
+        "Add --expect-gpus to try every card.",
+    ),
+    # A card's own faults
+    "gpu-lost": Kind(
+        "error",
+        "{gpus}: has fallen off the bus.",
+        "Look for Xid 79 in the kernel's log, and reboot or drain the node.",
+    ),
+    "gpu-needs-recovery": Kind(
+        "error",
+        "{gpus}: the driver asks for the recovery action {action}.",
+        "End the processes on it and take that action, or drain the node.",
+    ),
+    "gpu-ecc-uncorrected": Kind(
+        "error",
+        "{gpus}: {count:count uncorrected memory error} since the driver was loaded.",
+        f"{_RESET}. If they come back, have the card replaced.",
+    ),
+    "gpu-ecc-flood": Kind(
+        "warning",
+        "{gpus}: {count:count corrected memory error} since the driver was loaded.",
+        f"{_RESET}. If they come back, have the card replaced.",
+    ),
+    "gpu-remap-failed": Kind("error", "{gpus}: a bad memory row could not be remapped.", _REPLACE),
+    "gpu-remap-pending": Kind(
+        "warning", "{gpus}: a bad memory row waits to be remapped.", f"{_RESET} between jobs."
+    ),
+    "gpu-retirement-failed": Kind(
+        "error", "{gpus}: a bad memory page could not be retired.", _REPLACE
+    ),
+    "gpu-retirement-pending": Kind(
+        "error", "{gpus}: a bad memory page waits to be retired.", f"{_RESET}."
+    ),
+    "gpu-memory-worn/rows": Kind(
+        "error", "{gpus}: {count:,} memory rows are remapped for uncorrectable errors.", _REPLACE
+    ),
+    "gpu-memory-worn/pages": Kind("error", "{gpus}: {count:,} memory pages are retired.", _REPLACE),
+    "gpu-memory-worn/unrepairable": Kind(
+        "error", "{gpus}: has memory that it can no longer repair.", _REPLACE
+    ),
+    "gpu-slowdown/power-brake": Kind(
+        "error",
+        "{gpus}: the power brake holds the clocks down.",
+        "Check the node's power supplies and cables, and its BMC's event log.",
+    ),
+    "gpu-slowdown/thermal": Kind(
+        "error",
+        "{gpus}: the hardware holds the clocks down because of heat.",
+        "Check the fans, the airflow and the heat sink, or leave the node out.",
+    ),
+    "gpu-slowdown": Kind(
+        "error",
+        "{gpus}: the hardware holds the clocks down.",
+        "Check the node's cooling and power supplies, or leave it out.",
+    ),
+    "gpu-overheating": Kind(
+        "warning",
+        "{gpus}: at the temperature where it slows down.",
+        "Check the fans, the airflow and the heat sink.",
+    ),
+    "gpu-fabric-unready/not-started": Kind(
+        "error",
+        "{gpus}: not registered with the NVSwitch fabric.",
+        "Start the fabric manager (the nvidia-fabricmanager service) of the driver's version.",
+    ),
+    "gpu-fabric-unready/in-progress": Kind(
+        "warning",
+        "{gpus}: still registering with the NVSwitch fabric.",
+        "Check again in a minute; if it stays so, restart the fabric manager.",
+    ),
+    "gpu-fabric-unready/failed": Kind(
+        "error",
+        "{gpus}: its registration with the NVSwitch fabric failed.",
+        "Read the fabric manager's log, reset the GPUs and restart it.",
+    ),
+    "gpu-links-down": Kind(
+        "error",
+        "{gpus}: {count} NVLink or xGMI links are up, where a like card has {usual}.",
+        f"{_RESET}. If the links stay down, drain the node.",
+    ),
+    "gpu-links-down/all": Kind(
+        "error",
+        "{gpus}: no NVLink is up, on a machine with NVSwitches.",
+        "Restart the fabric manager or reboot. If the links stay down, drain the node.",
+    ),
+    "gpu-no-peer-path": Kind(
+        "error",
+        "{gpus}: reaches no other GPU over NVLink, on a machine with NVSwitches.",
+        "Restart the fabric manager or reboot. If that does not help, drain the node.",
+    ),
+    "gpu-link-errors": Kind(
+        "warning",
+        "{gpus}: {count:count NVLink error} during this check.",
+        "Check again with --bench; if they keep growing, drain the node.",
+    ),
+    "gpu-pcie-replays": Kind(
+        "warning", "{gpus}: {count:count PCIe replay} during this check.", _RESEAT
+    ),
+    "gpu-inforom-corrupt": Kind(
+        "warning",
+        "{gpus}: its infoROM is corrupt, so its record of memory errors cannot be trusted.",
+        "Have the vendor flash it again.",
+    ),
+    "gpu-occupied": Kind(
+        "warning",
+        "{gpus}: others already use {used_bytes:size} of its memory.",
+        "End the processes that nvidia-smi or amd-smi lists on it, or use another card.",
+    ),
+    "gpu-occupied/processes": Kind(
+        "warning",
+        "{gpus}: another process already computes on it.",
+        "End the processes that nvidia-smi lists on it, or use another card.",
+    ),
+    "gpu-persistence-off": Kind(
+        "note",
+        "{gpus}: persistence mode is off, so CUDA is slower to start.",
+        "Run nvidia-persistenced.",
+    ),
+    # A card unlike its neighbours
+    "gpu-mixed-models": Kind(
+        "warning",
+        "The visible GPUs are not alike: {models:list}. A job over all of them runs at the pace of "
+        "the slowest, in the memory of the smallest.",
+        "Keep one model in {mask}.",
+    ),
+    "gpu-narrow-pcie": Kind(
+        "warning", "{gpus}: its PCIe link is x{value}, where a like card has x{usual}.", _RESEAT
+    ),
+    "gpu-low-power-limit": Kind(
+        "warning",
+        "{gpus}: its power limit is {value} W, where a like card has {usual} W.",
+        "Unless that is meant, raise it (nvidia-smi --power-limit, or amd-smi set --power-cap).",
+    ),
+    "gpu-mixed-ecc": Kind(
+        "warning",
+        "{gpus}: ECC is {value:switch}, and on a like card {usual:switch}.",
+        "Set them alike (nvidia-smi --ecc-config) and reset the GPU.",
+    ),
+    "gpu-mixed-vbios": Kind(
+        "warning",
+        "{gpus}: its VBIOS is {value}, where a like card has {usual}.",
+        "Have the cards' firmware brought to one version.",
+    ),
+    # The network
+    "rdma-port-down": Kind(
+        "warning", "Down, while most ports of the same kind are up: {ports:list}.", _CABLE
+    ),
+    "rdma-port-init": Kind(
+        "warning",
+        "The link is up, but no subnet manager has activated {ports:list}.",
+        "Check again in a minute, then check the subnet manager (sminfo).",
+    ),
+    "rdma-rate-low": Kind(
+        "warning",
+        "Slower than the {usual_gbps:g} Gb/s of other ports of the same kind: {ports:list}.",
+        _CABLE,
+    ),
+    "rdma-rate-low/nodes": Kind(
+        "warning",
+        "{count} {link_layer} ports reach {gbps:g} Gb/s on {nodes:some}, where other nodes have "
+        "{usual}. The rest are slower.",
+        _CABLE,
+    ),
+    "rdma-ports-missing": Kind(
+        "error",
+        "{count} {link_layer} ports are up at {gbps:g} Gb/s on {nodes:some}, where other nodes "
+        "have {usual}. NCCL skips the others without a word.",
+        _CABLE,
+    ),
+    "rdma-port-errors": Kind(
+        "error", "{port}: its {counter} rose by {count:,} during this check.", _CABLE
+    ),
+    "far-adapter": Kind(
+        "warning",
+        "The GPU at {address} on {node} reaches its nearest RDMA adapter by {distance}, where like "
+        "nodes have {usual}.",
+        "Look for an adapter that is missing or in another slot (hwcfg report shows the topology), "
+        "or leave the node out.",
+    ),
+    "nccl-no-interface": Kind(
+        "error",
+        "NCCL_SOCKET_IFNAME={value!r} leaves none of this node's interfaces ({names:list}).",
+        "Name the interface that reaches the other nodes, or unset it.",
+    ),
+    "nccl-no-adapter": Kind(
+        "error",
+        "NCCL_IB_HCA={value!r} leaves none of this node's active RDMA ports ({names:list}), so "
+        "NCCL would use TCP.",
+        "Name adapters that ibstat shows as active, or unset it.",
+    ),
+    "infiniband-disabled": Kind(
+        "warning",
+        "{name}={value} makes NCCL use TCP, though InfiniBand is up.",
+        "Unset {name}, in the environment or in nccl.conf.",
+    ),
+    "low-memlock": Kind(
+        "warning",
+        "Only {limit_bytes:size} of memory may be locked, and RDMA locks every buffer.",
+        "Lift the limit: ulimit -l unlimited, docker run --ulimit memlock=-1, or "
+        "LimitMEMLOCK=infinity for slurmd.",
+    ),
+    # The job's surroundings
+    "few-open-files": Kind(
+        "warning",
+        "Only {limit:,} files may be open, and NCCL, the store and DataLoader workers hold many.",
+        "Raise the limit: ulimit -n 65536, or docker run --ulimit nofile=65536.",
+    ),
+    "cuda-launch-blocking": Kind(
+        "warning",
+        "CUDA_LAUNCH_BLOCKING makes the CPU wait for every kernel.",
+        "Unset it, unless you are debugging.",
+    ),
+    "small-shm": Kind(
+        "warning",
+        "/dev/shm has only {size_bytes:size}; DataLoader workers and NCCL can run out.",
+        "Start the container with --shm-size=8g or --ipc=host; on Kubernetes, mount an emptyDir "
+        "with medium: Memory there.",
+    ),
+    "too-many-threads": Kind(
+        "warning",
+        "{name} is {value}, above this rank's {share:count usable CPU}.",
+        "Set {name}={share}.",
+    ),
+    "numa-mismatch": Kind(
+        "warning",
+        "This rank is pinned to CPUs {cpus:runs}, none of them on NUMA node {node}, where {gpus} "
+        "is.",
+        "Start the ranks unpinned (srun --cpu-bind=none, mpirun --bind-to none) and call "
+        "hwcfg.bind(), or pin this one to that node (numactl --cpunodebind={node}).",
+    ),
+    # Between nodes
+    "rank-silent": Kind(
+        "error",
+        "No answer came from {ranks}.",
+        "Read those ranks' logs, and check that their nodes are up and reach MASTER_ADDR.",
+    ),
+    "exchange-failed": Kind(
+        "error",
+        "Rank {rank} cannot reach the other ranks: {failure}.",
+        "Check MASTER_ADDR, MASTER_PORT and torch; without torch, use 'hwcfg compare'.",
+    ),
+    "ranks-not-compared": Kind(
+        "note",
+        "This rank could not meet the others, so only its own share of the job was checked.",
+        "Install torch and set MASTER_ADDR and MASTER_PORT, or use 'hwcfg compare'.",
+    ),
+    # The id is "odd-" and a trait's name.
+    "odd": Kind(
+        "error", "{label}: {value} on {nodes:some}, but {usual} on {usual_nodes:one}.", _ALIKE
+    ),
+    # Measurements
+    "straggler": Kind(
+        "error",
+        "{label}: {gbps:figure} GB/s on {node}, where its like reach {usual_gbps:figure}.",
+        "Leave the node out, and check its memory modules, PCIe links and cooling.",
+    ),
+    "gpu-slow": Kind(
+        "error",
+        "{gpus} of {node} multiplies matrices at {tflops:figure} TFLOP/s, where its like reach "
+        "{usual_tflops:figure}.",
+        "Check its cooling, power limit and clocks (nvidia-smi -q), or leave the node out.",
+    ),
+    "gpu-wrong-result": Kind(
+        "error", "{gpus}: a matrix product came out wrong.", f"{_REPLACE[:-1]} or tested."
+    ),
+    "gpu-not-measured": Kind(
+        "warning",
+        "{gpus}: its {what} could not be measured: {failure}.",
+        "Mend what that names; a GPU that is full or corrupts copies cannot train.",
+    ),
+    "node-busy": Kind(
+        "warning",
+        "Other work or a CPU quota held the probes back, so their figures mean little.",
+        "Look for processes left over from another job, and check again.",
+    ),
+    "slow-link": Kind(
+        "error",
+        "An all-reduce with {node} reaches at most {gbps:figure} GB/s with any partner, where "
+        "other pairs reach {usual_gbps:figure}.",
+        "Leave the node out, and check its adapters, cables and switch ports.",
+    ),
+    "dead-link": Kind(
+        "error",
+        "An all-reduce with {node} failed with every partner, though they work with others: "
+        "{failure}.",
+        "Leave the node out, and check its adapters, cables, switch ports and firewall.",
+    ),
+    "slow-pair": Kind(
+        "warning",
+        "An all-reduce between {nodes:list} reaches {gbps:figure} GB/s, where other pairs reach "
+        "{usual_gbps:figure}. Neither node alone explains it.",
+        "Check the switches between them, and for other jobs' traffic.",
+    ),
+    "collective-failed": Kind(
+        "error",
+        "The {backend} all-reduce over {scope} failed: {failure}.",
+        "Run it again with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME (GLOO_SOCKET_IFNAME "
+        "without GPUs) and the firewall. A large job may need a longer --timeout.",
+    ),
+    "collectives-not-run": Kind(
+        "warning",
+        "These ranks ran no all-reduce, as {reason}.",
+        "Mend that, and check again with --bench.",
+    ),
+    "links-not-compared": Kind(
+        "note",
+        "With two nodes, a slow link cannot be told from a sound one.",
+        "Hold the bus bandwidth against the network's rate, or check three nodes or more.",
+    ),
+}
+
+
+def ranks_text(ranks: list[int], most: int = 6) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {some_of(cpu_list(ranks).split(','), most)}"
+
+
+def _gpus_text(gpus: tuple[int, ...], addresses: Mapping[int, str | None]) -> str:
+    if len(gpus) != 1:
+        return f"GPUs {cpu_list(gpus)}"
+    address = addresses.get(gpus[0])
+    return f"GPU {gpus[0]} ({address})" if address else f"GPU {gpus[0]}"
+
+
+class _Words(string.Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        match format_spec.split(" ", 1):
+            case ["count", noun]:
+                return counted(value, noun)
+            case ["size"]:
+                return binary_size(value)
+            case ["figure"]:
+                return figure(value)
+            case ["runs"]:
+                return cpu_list(value)
+            case ["list"]:
+                return some_of(value, 6) or "none"
+            case ["some"]:
+                return some_of(value, 2)
+            case ["one"]:
+                return some_of(value, 1)
+            case ["switch"]:
+                return "on" if value else "off"
+            case ["sentence"]:
+                return f"{value[:1].upper()}{value[1:]}."
+        return format(value, format_spec)
+
+
+def kind_of(finding: Finding) -> Kind:
+    if finding.id.startswith("odd-"):
+        return KINDS["odd"]
+    return KINDS[f"{finding.id}/{finding.variant}" if finding.variant else finding.id]
+
+
+def severity_of(finding: Finding) -> Severity:
+    severity = kind_of(finding).severity
+    return "warning" if finding.lenient and severity == "error" else severity
+
+
+def worded(finding: Finding, addresses: Mapping[int, str | None] = {}) -> dict[str, Any]:
+    """The finding as the JSON has it. `addresses` are the GPUs' PCI addresses, by index."""
+    kind, words = kind_of(finding), _Words()
+    values = {"gpus": _gpus_text(finding.gpus, addresses), **finding.details}
+    values["ranks"] = ranks_text(list(finding.ranks))
+    return {
+        "id": finding.id,
+        "severity": severity_of(finding),
+        "message": words.format(kind.message, **values),
+        "remedy": words.format(kind.remedy, **values),
+        "gpus": list(finding.gpus),
+        **({"ranks": list(finding.ranks)} if finding.ranks else {}),
+    }

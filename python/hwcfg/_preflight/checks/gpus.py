@@ -1,0 +1,99 @@
+"""Whether the job has the GPUs that it needs, and whether they work."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from hwcfg._base import child
+from hwcfg._measure.gpu_copies import DIRECTIONS, key_of
+from hwcfg._preflight import matmul
+from hwcfg._preflight.finding import Finding, found
+from hwcfg._preflight.snapshot import Snapshot
+
+# Problems that more GPUs from the scheduler, or another mask, would solve.
+_MATTERS_OF_ALLOCATION = ("gpu-forbidden", "gpu-not-offered", "mask-hides-all")
+
+
+def answered(snapshot: Snapshot) -> Iterator[Finding]:
+    if isinstance(snapshot.failure, child.ChildNotStarted):
+        yield found("not-checked", what="the GPUs", failure=str(snapshot.failure))
+    elif snapshot.failure:
+        yield found("gpu-driver-unresponsive", failure=str(snapshot.failure))
+
+
+def enough(snapshot: Snapshot) -> Iterator[Finding]:
+    gpus = snapshot.gpus
+    if "gpus" in snapshot.report and len(gpus.usable) < snapshot.expect_gpus:
+        broken = any(problem.id not in _MATTERS_OF_ALLOCATION for problem in gpus.problems)
+        name = "too-few-gpus/broken" if broken else "too-few-gpus"
+        yield found(name, usable=len(gpus.usable), expected=snapshot.expect_gpus)
+
+
+def problems(snapshot: Snapshot) -> Iterator[Finding]:
+    for problem in snapshot.gpus.problems:
+        hung = problem.id == "gpu-driver-unresponsive"
+        name = "gpu-driver-unresponsive/problem" if hung else "gpu-problem"
+        yield found(name, message=problem.message, remedy=problem.remedy)._replace(
+            gpus=() if problem.gpu is None else (problem.gpu,),
+            lenient=problem.id == "gpu-order-unconfirmed",
+        )
+
+
+def one_for_each_rank(snapshot: Snapshot) -> Iterator[Finding]:
+    gpus, rank = snapshot.gpus, snapshot.rank
+    count = len(gpus.usable or snapshot.report.get("gpus", ()))
+    local_ranks = rank.local_world_size or (rank.local_rank or 0) + 1
+    # Slurm and MPI can give each rank a mask with a GPU of its own.
+    given_one = rank.launcher != "torchrun" and count == 1 and gpus.mask
+    if gpus.supports_ranks and 0 < count < local_ranks and not given_one:
+        yield found("more-ranks-than-gpus", local_ranks=local_ranks, count=count)
+
+
+def spare_gpus(snapshot: Snapshot) -> list[int]:
+    """The usable GPUs that no rank of this node answers for. Its first rank speaks of them."""
+    rank, gpus = snapshot.rank, snapshot.gpus
+    if rank.local_rank != 0 or not rank.local_world_size or len(gpus.own) > 1:
+        return []
+    return [index for index in gpus.usable[rank.local_world_size :] if index not in gpus.own]
+
+
+def proven(snapshot: Snapshot) -> Iterator[Finding]:
+    for index in snapshot.gpus.own if snapshot.gpus.driver_works else ():
+        failure = snapshot.proofs.get(index)
+        if index not in snapshot.proofs:
+            finding = found("gpu-not-tried")
+        elif failure is None:
+            continue
+        elif isinstance(failure, child.ChildNotStarted):
+            finding = found("not-checked", what="CUDA", failure=str(failure))
+        elif isinstance(failure, child.ChildError):
+            finding = found("cuda-failed/no-answer", failure=str(failure))
+        else:
+            name = "cuda-not-proven" if failure.id == "cuda-not-proven" else "cuda-failed"
+            finding = found(name, message=failure.message, remedy=failure.remedy)
+        yield finding._replace(gpus=(index,))
+    if spare := spare_gpus(snapshot):
+        yield found("gpu-not-tried/spare")._replace(gpus=tuple(spare))
+
+
+def one_model(snapshot: Snapshot) -> Iterator[Finding]:
+    visible = snapshot.report.get("gpus", ())
+    models = Counter(gpu["name"] or gpu["arch"] for gpu in visible if gpu["name"] or gpu["arch"])
+    if len(models) > 1:
+        listed = [f"{count} x {model}" for model, count in models.items()]
+        yield found("gpu-mixed-models", models=listed, mask=snapshot.gpus.mask_variable)
+
+
+def kernels(snapshot: Snapshot) -> Iterator[Finding]:
+    for kernel in snapshot.gpus.kernels:
+        yield found("kernel-unsupported", **kernel)
+
+
+def measured(snapshot: Snapshot) -> Iterator[Finding]:
+    probes = snapshot.report.get("probes", {})
+    for index in snapshot.gpus.own:
+        subjects = {key_of(index, direction): "copies" for direction in DIRECTIONS}
+        for key, what in (subjects | {matmul.key_of(index): "matrix product"}).items():
+            if key in probes and (failure := probes[key]["error"]):
+                yield found("gpu-not-measured", what=what, failure=failure)._replace(gpus=(index,))
+            elif key in probes and matmul.WRONG_RESULT in probes[key]["flags"]:
+                yield found("gpu-wrong-result")._replace(gpus=(index,))

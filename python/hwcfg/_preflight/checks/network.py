@@ -1,0 +1,118 @@
+"""One node's RDMA ports, and the settings and limits that decide whether NCCL can use them."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from hwcfg._facts.launcher import Rank
+from hwcfg._facts.rdma import RdmaPort, physical
+from hwcfg._preflight.checks.cards import growth
+from hwcfg._preflight.finding import Finding, found
+from hwcfg._preflight.snapshot import Snapshot
+
+# How much a counter may grow in so many seconds, and whether more is only a warning. From NVIDIA's
+# NVSentinel, as of December 2026.
+_ALLOWED_GROWTH = {
+    "link_downed": (0, 1, False),
+    "local_link_integrity_errors": (0, 1, False),
+    "excessive_buffer_overrun_errors": (0, 1, False),
+    "rnr_nak_retry_err": (0, 1, False),
+    "symbol_error": (120, 3600, False),
+    "link_error_recovery": (5, 60, True),
+}
+
+
+def kind_of(port: RdmaPort) -> Hashable:
+    return port.model, port.board, port.link_layer
+
+
+def compute_ports(ports: Sequence[RdmaPort]) -> list[RdmaPort]:
+    """The ports, up or down, of the kind that carries the most.
+
+    Nodes have slower adapters for storage and management too, and leave some of their ports unused.
+    """
+    capacity: dict[Hashable, int] = {}
+    for port in ports:
+        if port.active and port.model:
+            capacity[kind_of(port)] = capacity.get(kind_of(port), 0) + (port.rate_mbps or 0)
+    main = max(capacity, key=capacity.__getitem__, default=None)
+    return [port for port in ports if kind_of(port) == main]
+
+
+def of_ports(all_ports: list[RdmaPort]) -> Iterator[Finding]:
+    """What one node's ports show without other nodes to compare them with."""
+    ports = physical(all_ports)
+    waiting = [p for p in ports if p.state in ("INIT", "ARMED") and p.physical_state == "LinkUp"]
+    if waiting:
+        yield found("rdma-port-init", ports=[port.name for port in waiting])
+    compute = compute_ports(ports)
+    down = [port.name for port in compute if port.state == "DOWN"]
+    # With half of them down, these are cards of two ports with one cabled.
+    if 0 < len(down) < len(compute) / 2:
+        yield found("rdma-port-down", ports=down)
+    rates = {port.name: port.rate_mbps for port in compute if port.active and port.rate_mbps}
+    if slow := [name for name, rate in rates.items() if rate < max(rates.values())]:
+        yield found("rdma-rate-low", ports=slow, usual_gbps=max(rates.values()) / 1000)
+
+
+def ports(snapshot: Snapshot) -> Iterator[Finding]:
+    return of_ports(snapshot.latest.ports)
+
+
+def _spans_nodes(rank: Rank) -> bool:
+    return (rank.world_size or 1) > (rank.local_world_size or 1)
+
+
+def _stays_on_this_node(rank: Rank) -> bool:
+    """A check with no launcher says nothing about the job that will follow it."""
+    return rank.launcher is not None and not _spans_nodes(rank)
+
+
+def growing_errors(snapshot: Snapshot) -> Iterator[Finding]:
+    seconds = snapshot.latest.moment - snapshot.first.moment
+    earlier = {port.name: port for port in snapshot.first.ports if port.active}
+    for port in snapshot.latest.ports:
+        for counter, (allowed, period, mild) in _ALLOWED_GROWTH.items():
+            count = growth(getattr(earlier.get(port.name), counter, None), getattr(port, counter))
+            # A short burst is no rate, so the allowance is never less than a whole period's.
+            if count > allowed * max(seconds / period, 1):
+                finding = found("rdma-port-errors", port=port.name, counter=counter, count=count)
+                yield finding._replace(lenient=mild or _stays_on_this_node(snapshot.rank))
+
+
+def nccl_selects(setting: str, name: str, port: int | None = None) -> bool:
+    """NCCL's lists hold prefixes, each with an optional ":port". "^" excludes, and "=" is exact."""
+    excludes, setting = setting.startswith("^"), setting.removeprefix("^")
+    exact, setting = setting.startswith("="), setting.removeprefix("=")
+    items = [item.split(":") for item in setting.split(",") if item.partition(":")[0]]
+    listed = not items or any(
+        (name == prefix if exact else name.startswith(prefix))
+        and (port is None or not rest or not rest[0].isdecimal() or rest[0] == str(port))
+        for prefix, *rest in items
+    )
+    return listed != excludes
+
+
+def nccl_settings(snapshot: Snapshot) -> Iterator[Finding]:
+    settings, interfaces = snapshot.surroundings.environment, snapshot.surroundings.interfaces
+    wanted = settings.get("NCCL_SOCKET_IFNAME")
+    if wanted and interfaces and not any(nccl_selects(wanted, name) for name in interfaces):
+        yield found("nccl-no-interface", value=wanted[:200], names=interfaces)
+
+    active = [port for port in snapshot.latest.ports if port.active]
+    switches = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
+    off = {n: v for n, v in switches.items() if settings.get(n, "").strip().lower() == v.lower()}
+    infiniband = any(port.link_layer == "InfiniBand" for port in active)
+    for name, value in off.items() if infiniband else ():
+        if not _stays_on_this_node(snapshot.rank):
+            yield found("infiniband-disabled", name=name, value=value)
+
+    wanted = settings.get("NCCL_IB_HCA") if "health" in snapshot.report and not off else None
+    if wanted and not any(nccl_selects(wanted, p.adapter or "", p.port) for p in active):
+        finding = found("nccl-no-adapter", value=wanted[:200], names=[p.name for p in active])
+        yield finding._replace(lenient=not _spans_nodes(snapshot.rank))
+
+
+def locked_memory(snapshot: Snapshot) -> Iterator[Finding]:
+    limit = snapshot.surroundings.lockable_bytes
+    uses_rdma = _spans_nodes(snapshot.rank) and any(port.active for port in snapshot.latest.ports)
+    if uses_rdma and limit is not None and limit < (snapshot.memory_bytes or limit + 1):
+        yield found("low-memlock", limit_bytes=limit)

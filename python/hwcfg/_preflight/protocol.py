@@ -1,0 +1,161 @@
+"""The order in which a check does its work, alone or among the ranks of a job."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from hwcfg._base import child
+from hwcfg._preflight import collectives, job, links, node
+from hwcfg._preflight.exchange import Exchange, ExchangeError, Interrupted, Store
+from hwcfg._preflight.finding import Finding, found
+from hwcfg._preflight.node import Entry
+from hwcfg._preflight.snapshot import Snapshot
+
+# Shows a result, and gives the exit status.
+Conclude = Callable[[job.Evidence], int]
+
+_HOST_PROBE_SECONDS = 30
+
+
+def alone(snapshot: Snapshot, *, bench: bool) -> job.Evidence:
+    """For a process with no launcher, or one whose ranks have no way to meet."""
+    rank = snapshot.rank
+    if bench:
+        snapshot = node.measure_gpus(snapshot)
+        snapshot = snapshot if rank.local_rank else node.measure_host(snapshot)
+    findings = []
+    if rank.world_size != 1:
+        findings.append(found("ranks-not-compared"))
+        findings += [found("collectives-not-run", reason="they have no way to meet")] * bench
+    own = node.entry(snapshot)
+    return job.Evidence(
+        entries=[own], findings=[f._replace(ranks=(own["rank"],)) for f in findings]
+    )
+
+
+def _plan(offers: dict[int, Entry]) -> dict[str, Any]:
+    """The backend, the ranks of each node that can take part, and who measures each node."""
+    nodes = job.by_node([offers[rank] for rank in sorted(offers)])
+    on_gpus = any(offer["has_gpus"] for offer in offers.values())
+    # NCCL needs a working card for every rank, and refuses two ranks on one.
+    able = [
+        ranks
+        for ranks in nodes
+        if not on_gpus or len({offer["card"] for offer in ranks} - {None}) == len(ranks)
+    ]
+    return {
+        "backend": "nccl" if on_gpus else "gloo",
+        "layout": [[offer["rank"] for offer in ranks] for ranks in able],
+        "measurers": [ranks[0]["rank"] for ranks in nodes],
+    }
+
+
+def _offer(snapshot: Snapshot) -> Entry:
+    """Who this rank is, and the card that it would use for the collectives."""
+    gpus = node.training_gpus(snapshot)
+    card = snapshot.report["gpus"][gpus[0]] if gpus else None
+    software = snapshot.report.get("software", {})
+    has_nccl = snapshot.gpus.supports_ranks and snapshot.report["platform"]["os"] == "Linux"
+    return node.identity(snapshot) | {
+        "has_gpus": bool(has_nccl and snapshot.gpus.usable and software.get("torch")),
+        "card": card and f"{card['pci_bus_id']} {card['index']} {snapshot.gpus.mask}",
+    }
+
+
+class _Part:
+    """One rank's part in a job's check."""
+
+    def __init__(self, snapshot: Snapshot, exchange: Exchange, seconds: float) -> None:
+        self.snapshot, self._exchange, self._seconds = snapshot, exchange, seconds
+        self.plan: dict[str, Any] | None = None
+        self.outcomes: dict[int, list[collectives.Outcome]] = {}
+
+    def bench(self) -> None:
+        """The cards first, then the network, then the CPUs, each with the node to itself."""
+        exchange, rank = self._exchange, self._exchange.rank
+        with exchange.interruptible():
+            self.snapshot = node.measure_gpus(self.snapshot)
+        offers = {rank: _offer(self.snapshot)}
+        patience = node.gpu_seconds() if self.snapshot.gpus.own else 0
+        if rank == 0:
+            exchange.gather(offers, "plan", patience)
+            self.plan = _plan(offers)
+            exchange.decide(self.plan, "plan")
+        else:
+            self.plan = exchange.ask(offers[rank], "plan", patience)
+        if self.plan is None:
+            return
+
+        with exchange.interruptible():
+            self.outcomes[rank] = self._collectives(self.plan["backend"], self.plan["layout"])
+        # A rank that took part ends within one round of the others, and any other ends at once.
+        rounds = 1 if self.outcomes[rank] else 1 + links.PAIR_ROUNDS
+        if rank == 0:
+            patience = collectives.longest_seconds(rounds, self._seconds)
+            exchange.gather(self.outcomes, "collectives", patience)
+            exchange.decide(True, "collectives")
+        else:
+            patience = collectives.longest_seconds(2 + links.PAIR_ROUNDS, self._seconds)
+            exchange.ask(self.outcomes[rank], "collectives", patience)
+
+        if rank in self.plan["measurers"]:
+            self.snapshot = node.measure_host(self.snapshot)
+
+    def _collectives(self, backend: str, layout: list[list[int]]) -> list[collectives.Outcome]:
+        rank = self._exchange.rank
+        if not any(rank in ranks for ranks in layout):
+            return []
+        setup = collectives.Setup(
+            prefix=f"{self._exchange.session}/all-reduce",
+            backend=backend,
+            device=f"cuda:{node.training_gpus(self.snapshot)[0]}" if backend == "nccl" else "cpu",
+            participants=sum(map(len, layout)),
+            seconds=self._seconds,
+        )
+        return collectives.run(setup, links.steps_of(rank, layout))
+
+
+def together(
+    snapshot: Snapshot,
+    exchange: Exchange,
+    store: Callable[[], Callable[[], Store]],
+    conclude: Conclude,
+    *,
+    bench: bool,
+    seconds: float,
+) -> int:
+    """The exit status, which rank 0 decides for all. On any other rank, raises ExchangeError.
+
+    A rank that left earlier, with a failure, would have torchrun end the others.
+    """
+    part, findings = _Part(snapshot, exchange, seconds), list[Finding]()
+    entries: dict[int, Entry] = {}
+    patience = _HOST_PROBE_SECONDS + child.deadline() if bench else 0
+    try:
+        exchange.connect(store())
+        if bench:
+            with contextlib.suppress(Interrupted):
+                part.bench()
+        entries[exchange.rank] = node.entry(part.snapshot)
+        if exchange.rank > 0:
+            return int(exchange.ask(entries[exchange.rank], patience=patience))
+        exchange.gather(entries, patience=patience)
+    except ExchangeError as failure:
+        if exchange.rank > 0:
+            raise
+        findings.append(found("exchange-failed", rank=0, failure=str(failure))._replace(ranks=(0,)))
+        entries[0] = entries.get(0) or node.entry(part.snapshot)
+    ran = part.plan and part.outcomes
+    if bench and not ran and not findings:
+        stopped = found("collectives-not-run", reason="the launcher stopped the job")
+        findings.append(stopped._replace(ranks=tuple(sorted(entries))))
+    evidence = job.Evidence(
+        entries=list(entries.values()),
+        silent=[rank for rank in range(exchange.world_size) if rank not in entries],
+        findings=findings,
+        plan=part.plan if ran else None,
+        outcomes=part.outcomes,
+    )
+    status = conclude(evidence)
+    exchange.announce(status)
+    return status

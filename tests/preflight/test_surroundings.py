@@ -1,0 +1,131 @@
+"""The checks of a rank's CPUs, limits and variables."""
+
+import pytest
+
+from hwcfg._cli.render.preflight import show_check
+from hwcfg._facts.host import CpuLocation
+from hwcfg._facts.rdma import RdmaPort
+from hwcfg._preflight import job, protocol, surroundings
+from hwcfg._preflight.checks.network import nccl_selects
+from support.preflight import rank_of, snapshot
+from support.process import evaluate
+
+PORTS = [
+    RdmaPort(adapter="mlx5_0", port=1, state="ACTIVE", link_layer="InfiniBand"),
+    RdmaPort(adapter="mlx5_1", port=1, state="DOWN", link_layer="InfiniBand"),
+]
+ROCE = [PORTS[0]._replace(link_layer="Ethernet")]
+TWO_NODES, ONE_NODE = rank_of(nodes=2), rank_of(per_node=4)
+
+
+def pinned_to(node):
+    return [CpuLocation(cpu=32 * node + n, node=node) for n in range(32)]
+
+
+def setting(**variables):
+    return {"environment": variables, "interfaces": ["lo", "eth0"], "ports": PORTS}
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [
+        ({}, []),
+        ({"shm_bytes": 64 << 20}, ["small-shm", "64 MiB", "--shm-size"]),  # pytorch/pytorch#5040
+        (setting(OMP_NUM_THREADS="64", MKL_NUM_THREADS="many"), []),
+        (
+            setting(OMP_NUM_THREADS="9,2") | {"cpu_share": 8},
+            ["too-many-threads", "OMP_NUM_THREADS=8"],
+        ),
+        (
+            setting(MKL_NUM_THREADS="17") | {"rank": ONE_NODE},
+            ["too-many-threads", "MKL_NUM_THREADS=16"],
+        ),
+        ({"placement": pinned_to(1)}, []),
+        ({"placement": pinned_to(0)}, ["numa-mismatch", "CPUs 0-31", "--cpunodebind=1"]),
+        (setting(CUDA_LAUNCH_BLOCKING="1"), ["warning cuda-launch-blocking"]),
+        (setting(CUDA_LAUNCH_BLOCKING="0", NCCL_IB_DISABLE="0"), []),
+        ({"open_files": 1024, "most_open_files": 4096}, []),
+        ({"open_files": 256}, ["warning few-open-files", "256"]),
+        ({"open_files": 1024, "most_open_files": 1024}, ["warning few-open-files", "ulimit -n"]),
+        ({"open_files": 1024, "rank": rank_of(nodes=1000)}, ["warning few-open-files"]),
+        ({"open_files": 1024, "rank": rank_of(1, nodes=1000)}, []),
+        (
+            {"lockable_bytes": 65536, "ports": PORTS, "rank": TWO_NODES},
+            ["warning low-memlock", "64 KiB"],
+        ),
+        ({"lockable_bytes": 65536, "ports": PORTS, "rank": ONE_NODE}, []),
+        ({"lockable_bytes": 65536, "ports": PORTS[1:], "rank": TWO_NODES}, []),
+        ({"lockable_bytes": 1 << 40, "ports": PORTS, "rank": TWO_NODES}, []),
+        (setting(NCCL_SOCKET_IFNAME="ib"), ["error nccl-no-interface", "'ib'", "lo, eth0"]),
+        (setting(NCCL_SOCKET_IFNAME="^lo,docker", NCCL_IB_HCA="mlx5"), []),
+        (
+            setting(NCCL_IB_HCA="mlx5_1") | {"rank": TWO_NODES},
+            ["error nccl-no-adapter", "mlx5_0:1"],
+        ),
+        (setting(NCCL_IB_HCA="mlx4"), ["warning nccl-no-adapter"]),
+        (setting(NCCL_IB_DISABLE="1", NCCL_IB_HCA="mlx4"), ["warning infiniband-disabled"]),
+        (
+            setting(NCCL_NET="socket") | {"rank": TWO_NODES},
+            ["warning infiniband-disabled", "NCCL_NET"],
+        ),
+        (setting(NCCL_IB_DISABLE="1") | {"rank": ONE_NODE}, []),
+        (setting(NCCL_IB_DISABLE="1") | {"ports": ROCE}, []),
+    ],
+)
+@pytest.mark.usefixtures("no_second_sample")
+def test_findings(capsys, node, words):
+    evidence = protocol.alone(snapshot(gpus=4, **node), bench=False)
+    show_check(job.summarize(evidence, strict=False))
+    page = " ".join(capsys.readouterr().out.split())
+    if words and words[0].startswith("error"):
+        assert page.endswith("Failed: 1 error, 0 warnings.")
+    else:
+        assert page.endswith(f"Passed: 0 errors, {'1 warning' if words else '0 warnings'}.")
+    assert [word for word in words if word in page] == words
+
+
+@pytest.mark.parametrize(
+    ("value", "selected"),
+    [
+        ("mlx5", "mlx5_1:1 mlx5_1:2 mlx5_10:1"),
+        ("mlx5_1", "mlx5_1:1 mlx5_1:2 mlx5_10:1"),
+        ("=mlx5_1", "mlx5_1:1 mlx5_1:2"),
+        ("=mlx5_1:2,mlx5_10:1:0", "mlx5_1:2 mlx5_10:1"),
+        ("^=mlx5_1,mlx5_4", "mlx5_10:1"),
+        ("^mlx5_1", ""),
+        ("mlx4,,", ""),
+        (" mlx5", ""),
+    ],
+)
+def test_lists_are_read_as_nccl_reads_them(value, selected):
+    ports = [("mlx5_1", 1), ("mlx5_1", 2), ("mlx5_10", 1)]
+    assert [f"{a}:{p}" for a, p in ports if nccl_selects(value, a, p)] == selected.split()
+
+
+def test_nccls_file_counts_where_the_environment_is_silent(tmp_path, monkeypatch):
+    text = (
+        "\ufeffNCCL_IB_DISABLE=1\r\n\r\n# NCCL_NET=Socket\r\nNCCL_IB_HCA==mlx5_0\r\nNCCL_ALGO=Ring"
+    )
+    (tmp_path / "nccl.conf").write_text(text, encoding="utf-8", newline="")
+    monkeypatch.setattr(
+        "os.environ", {"NCCL_CONF_FILE": f"{tmp_path}/nccl.conf", "NCCL_ALGO": "Tree"}
+    )
+    settings = surroundings.read().environment
+    names = ("NCCL_IB_DISABLE", "NCCL_IB_HCA", "NCCL_ALGO")
+    assert [settings[name] for name in names] == ["1", "=mlx5_0", "Tree"]
+    assert "# NCCL_NET" not in settings
+
+
+@pytest.mark.linux
+def test_the_real_limits_and_interfaces_are_read():
+    code = """
+        import resource
+        from hwcfg._preflight import surroundings
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 4096))
+        surroundings._may_lock_any_amount = lambda: False
+        result = surroundings.read()._replace(environment={}).to_dict()
+    """
+    read = evaluate(code)
+    assert (read["open_files"], read["most_open_files"], read["lockable_bytes"]) == (100, 200, 4096)
+    assert "lo" in read["interfaces"]

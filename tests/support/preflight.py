@@ -1,0 +1,122 @@
+"""Snapshots and jobs made by hand, and a store that lives in memory."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from hwcfg._facts.host import CpuLocation
+from hwcfg._facts.launcher import Rank
+from hwcfg._preflight import job, protocol
+from hwcfg._preflight.exchange import Exchange, ExchangeError
+from hwcfg._preflight.snapshot import Gpus, Sample, Snapshot
+from hwcfg._preflight.surroundings import Surroundings
+from hwcfg._report import health
+from support import DATA
+
+_STORED = json.loads((DATA / "report-v1.json").read_text())
+_SECTIONS = ("platform", "cpu", "isa", "memory", "virtualization", "limits")
+
+
+def rank_of(number=0, *, nodes=1, per_node=1):
+    if nodes == per_node == 1:
+        return Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1, node=0)
+    return Rank(
+        launcher="torchrun",
+        rank=number,
+        local_rank=number % per_node,
+        world_size=nodes * per_node,
+        local_world_size=per_node,
+        node=number // per_node,
+    )
+
+
+def snapshot(rank=None, *, gpus=0, gpu=None, cards=(), ports=(), environment=None, **changes):
+    """A sound node of 64 CPUs with so many H100s, each with the facts `gpu` changed."""
+    rank = rank or rank_of()
+    visible = [
+        {"index": n, "name": "H100", "arch": "sm_90", "pci_bus_id": f"0000:{n:02x}:00.0"}
+        | {"total_bytes": 80 << 30, "driver_version": "580", "numa_node": 1, **(gpu or {})}
+        for n in range(gpus)
+    ]
+    report = {key: dict(_STORED[key]) for key in _SECTIONS} | {"gpus": visible}
+    report["cpu"]["logical_processors"] = 64
+    report["limits"]["shm_bytes"] = changes.pop("shm_bytes", 8 << 30)
+    report["health"] = health.section(cards, ports)
+    report["software"] = {"torch": "2.13.0"} | changes.pop("software", {})
+    own = [*range(gpus)][rank.local_rank :: rank.local_world_size]
+    sample = Sample(cards=list(cards), ports=list(ports), moment=0.0)
+    limits = {name: changes.pop(name) for name in Surroundings._fields if name in changes}
+    return Snapshot(
+        rank=rank,
+        host_name=f"host{rank.node}",
+        expect_gpus=0,
+        report=report,
+        gpus=Gpus(usable=range(gpus), own=own, driver_works=True, supports_ranks=True),
+        first=sample,
+        latest=sample,
+        proofs=dict.fromkeys(own),
+        failure=None,
+        surroundings=Surroundings(environment=environment or {}, **limits),
+        placement=[CpuLocation(cpu=cpu, node=cpu // 32) for cpu in range(64)],
+        cpu_share=64 // rank.local_world_size,
+        memory_bytes=64 << 30,
+    )._replace(**changes)
+
+
+def by_id(result):
+    """Fails if an id comes twice."""
+    findings = {finding["id"]: finding for finding in result["findings"]}
+    assert len(findings) == len(result["findings"]), result["findings"]
+    return findings
+
+
+class MemoryStore:
+    """What the exchange uses of torch.distributed.Store."""
+
+    def __init__(self):
+        self.values, self._lock = {}, threading.Lock()
+
+    def set(self, key, value):
+        self.values[key] = value.encode()
+
+    def get(self, key):
+        return self.values[key]
+
+    def add(self, key, amount):
+        with self._lock:
+            total = int(self.values.get(key, 0)) + amount
+            self.set(key, str(total))
+        return total
+
+    def check(self, keys):
+        return all(key in self.values for key in keys)
+
+    def delete_key(self, key):
+        return self.values.pop(key, None) is not None
+
+
+def take_part(own, open_store, *, seconds=60, bench=False, exchange=None):
+    """One rank's check: its status, or its ExchangeError; and the result if it is rank 0."""
+    results = []
+
+    def conclude(evidence):
+        results.append(json.loads(json.dumps(job.summarize(evidence, strict=False))))
+        return int(not results[0]["ok"])
+
+    exchange = exchange or Exchange(own.rank.rank, own.rank.world_size, seconds)
+    try:
+        status = protocol.together(
+            own, exchange, lambda: open_store, conclude, bench=bench, seconds=seconds
+        )
+    except ExchangeError as error:
+        status = error
+    return status, next(iter(results), None)
+
+
+def run_job(snapshots, store=None, **options):
+    """Runs each rank on a thread. Gives rank 0's result and every rank's status."""
+    store = store or MemoryStore()
+    with ThreadPoolExecutor(len(snapshots)) as threads:
+        ends = list(threads.map(lambda s: take_part(s, lambda: store, **options), snapshots))
+    assert all(result is None for _, result in ends[1:])
+    return ends[0][1], [status for status, _ in ends]
