@@ -43,7 +43,7 @@ def test_public_names():
 def test_no_key_of_the_stored_sample_is_lost(data):
     stored = json.loads((DATA / "report-v1.json").read_text())
     assert data["schema_version"] == stored["schema_version"]
-    assert data.keys() == stored.keys() - {"sweep"}
+    assert data.keys() >= stored.keys() - {"sweep"}
     for section in ("platform", "cpu", "isa", "memory", "virtualization", "limits", "probes"):
         assert data[section].keys() >= stored[section].keys()
     assert data["cpu"]["cache"].keys() >= {"per_level_kb", "line_sizes", "shared_l3_note"}

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Host(Record):
+    """The OS and what it runs in. `system_identity` is the firmware's maker and model."""
+
     os: str | None
     os_release: str | None
     machine: str | None
@@ -45,9 +47,6 @@ class MemoryLimits(Record):
     shared_bytes: int | None = None
     own_bytes: int | None = None
     huge_page_bytes: int | None = None
-
-
-Place = CpuLocation
 
 
 def _live_system() -> tuple[str, str | None]:

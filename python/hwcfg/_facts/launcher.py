@@ -289,25 +289,3 @@ def this_rank(gpu_count: int | None = None) -> Rank:
         return here
     by_launcher = _text("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return here._replace(store="launcher" if by_launcher else "rank0")
-
-
-class Place(Record):
-    launcher: str | None
-    rank: int
-    local_rank: int
-    world_size: int
-    local_world_size: int
-
-
-def place() -> Place:
-    here = this_rank()
-    local_rank = here.local_rank or 0
-    local_size = here.local_world_size or local_rank + 1
-    rank = _first(here.rank, local_rank) or 0
-    return Place(
-        launcher=here.launcher,
-        rank=rank,
-        local_rank=local_rank,
-        world_size=here.world_size or max(rank + 1, local_size),
-        local_world_size=local_size,
-    )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import cast
 
 from hwcfg import _core
-from hwcfg._base.user_files import STANDARD_INPUT, StrPath, read_bytes, read_json_object
+from hwcfg._base.user_files import STANDARD_INPUT, StrPath, name_of, read_bytes, read_json_object
 
 CAPTURE_FORMAT = "hwcfg-capture"
 CAPTURE_VERSION = 1
@@ -62,6 +62,7 @@ def _path(name: str, value: StrPath) -> str:
         return path
     if not os.path.exists(path):
         raise ValueError(f"{name} {path!r} does not exist")
+    # Path("-") is a file, and must not turn into standard input as text.
     return os.path.join(os.curdir, path) if path == STANDARD_INPUT else path
 
 
@@ -91,6 +92,10 @@ def _load_capture(path: str) -> StoredFiles:
     return stored
 
 
+def _without_name(error: Exception, path: str) -> str:
+    return str(error).removeprefix(f"{name_of(path)}: ")
+
+
 def resolve(sysroot: StrPath) -> bytes | StoredFiles:
     if isinstance(sysroot, ReadOnce):
         return cast("bytes | StoredFiles", sysroot.contents)
@@ -102,9 +107,10 @@ def resolve(sysroot: StrPath) -> bytes | StoredFiles:
     try:
         return _load_capture(path)
     except (OSError, ValueError) as error:
+        is_archive = ".tar" in os.path.basename(path) or path.endswith((".tgz", ".zip"))
+        cause = "unpack an archive first" if is_archive else _without_name(error, path)
         raise ValueError(
-            f"sysroot {path!r} is neither a folder nor a file from 'hwcfg capture' "
-            f"(unpack an archive first): {error}"
+            f"sysroot {path!r} is neither a folder nor a file from 'hwcfg capture': {cause}"
         ) from None
 
 
@@ -118,5 +124,7 @@ def read_cpuid_dump(cpuid_dump: StrPath) -> bytes:
             raise ValueError("it is empty, so 'cpuid -r' wrote nothing")
         _core.check_cpuid_dump(contents)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cpuid_dump {path!r} cannot be used: {error}") from None
+        raise ValueError(
+            f"cpuid_dump {path!r} cannot be used: {_without_name(error, path)}"
+        ) from None
     return contents

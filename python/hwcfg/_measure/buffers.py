@@ -7,6 +7,7 @@ from hwcfg._facts import Cache, Memory
 
 LEVELS = {"l1d": "l1", "l2": "l2", "l3": "l3", "l4": "l4"}
 _KIB, _MIB = 2**10, 2**20
+# Assumed, and flagged, where a level is not reported: the sizes of AMD's Zen 4 (2022).
 _TYPICAL_BYTES = {"l1": 32 * _KIB, "l2": _MIB, "l3": 32 * _MIB}
 
 

@@ -8,7 +8,7 @@ from hwcfg._gpu import summary
 from hwcfg._gpu.survey import Survey
 from hwcfg._measure import suite
 from hwcfg._measure.probes import Progress, silent
-from hwcfg._report import sections
+from hwcfg._report import health, sections
 from hwcfg._report.cism import cism_probe
 from hwcfg._report.verdict import verdict
 
@@ -37,7 +37,8 @@ def collect(*, fast: bool = False, skip_bench: bool = False) -> dict[str, Any]:
 
 
 def live(*, fast: bool, skip_bench: bool, progress: Progress) -> dict[str, Any]:
-    data = {"schema_version": SCHEMA_VERSION, **sections.live_host(), **summary.sections(Survey())}
+    data, survey = {"schema_version": SCHEMA_VERSION, **sections.live_host()}, Survey()
+    data |= summary.sections(survey) | health.live(survey)
     data |= {"probes": {}} if skip_bench else suite.run(data, fast=fast, progress=progress)
     data["cism"] = cism_probe()
     return data | {"interpretation": verdict(data)}
@@ -49,5 +50,7 @@ def replay(*, sysroot: str | None, cpuid_dump: str | None) -> dict[str, Any]:
     root = None if sysroot is None else ReadOnce(sysroot, resolve)
     dump = None if cpuid_dump is None else ReadOnce(cpuid_dump, read_cpuid_dump)
     facts = sections.replay(root, dump)
+    if root is not None:
+        facts |= health.replay(resolve(root))
     data = {"schema_version": SCHEMA_VERSION, "replay": True, **facts, "probes": {}, "cism": None}
     return data | {"interpretation": verdict(data)}

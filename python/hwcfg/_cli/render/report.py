@@ -107,7 +107,9 @@ def _gpus(sheet: Sheet, data: Report) -> None:
 def _process(sheet: Sheet, data: Report) -> None:
     limits, logical = data["limits"], data["cpu"]["logical_processors"]
     usable, affinity, quota = limits["usable_cpus"], limits["affinity"], limits["cpu_quota"]
-    if not (affinity or limits["usable_memory_bytes"] or data["gpus"] or data["gpu_problems"]):
+    has_health = any(data.get("health", {}).get(key) for key in ("gpus", "rdma_ports"))
+    has_devices = data["gpus"] or data["gpu_problems"] or has_health
+    if not (affinity or limits["usable_memory_bytes"] or has_devices):
         return
     sheet.heading("This process may use")
     sheet.field(
@@ -132,6 +134,10 @@ def _process(sheet: Sheet, data: Report) -> None:
         style="yellow" if limited else "",
     )
     _gpus(sheet, data)
+    if has_health:  # most machines have neither, and their page is quicker without this import
+        from hwcfg._cli.render.preflight import draw_health
+
+        draw_health(sheet, data)
 
 
 def show(data: Report) -> None:
