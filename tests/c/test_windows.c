@@ -123,7 +123,9 @@ int main(void) {
     check_hybrid_desktop();
     check_one_package_in_two_groups();
 
-    hw_memory memory = hw_memory_from_raw(&(hw_raw_memory){64, 50, HW_UNKNOWN, {8, 16}, {1, 14}});
+    hw_memory memory =
+        hw_memory_from_raw(&(hw_raw_memory){64, 50, HW_UNKNOWN, {8, 16}, {1, 14}, 0, 0});
+    CHECK(memory.own == 8 && memory.shared == 16);
     CHECK(memory.limit == 8 && memory.usable == 8 && memory.usable_available == 2);
 
     hw_features features;

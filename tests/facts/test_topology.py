@@ -23,8 +23,13 @@ def counts(cpu):
     return cpu.logical, cpu.physical, cpu.packages, cpu.numa_nodes, cpu.performance_cores
 
 
-def test_more_than_1024_cpus(cpu_of):
-    cpu = cpu_of(machine(1280, threads=4, packages=8))
+def test_more_than_1024_cpus(tmp_path):
+    """As one capture, since a folder would take 24,000 files."""
+    files = {path: f"{text}\n" for path, text in machine(1280, threads=4, packages=8).items()}
+    folders = {"sys/devices/system/node": [f"node{n}" for n in range(8)]}
+    capture = {"format": "hwcfg-capture", "version": 1, "files": files, "folders": folders}
+    (tmp_path / "capture").write_text(json.dumps(capture))
+    cpu = hwcfg.cpu(sysroot=tmp_path / "capture")
     assert counts(cpu) == (1280, 320, 8, 8, 320)
     assert cpu.affinity == tuple(range(1280))
     assert [(c.kind, c.size_bytes, c.line_bytes, c.instances) for c in cpu.caches] == [

@@ -1,7 +1,7 @@
 """This process's rank in a job, from the variables that its launcher set.
 
-What the launcher does not state is None. No size is ever worked out from the process's
-own rank, because the ranks of one job would then disagree about it.
+What the launcher does not state is None. No size is ever worked out from the process's own rank,
+because the ranks of one job would then disagree about it.
 """
 
 import os
