@@ -2,7 +2,7 @@
 
 Every job runs this module, so it holds only what a machine with no GPU needs. The rest is imported
 when a vendor's driver turns up. Each of these uses only those before it: records, software/,
-vendors/, survey, summary.
+vendors/, survey, topology, summary.
 """
 
 from hwcfg import _core
@@ -10,11 +10,9 @@ from hwcfg._base import no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from hwcfg._base.user_files import StrPath
-    from hwcfg._gpu.records import Gpu as Gpu
-    from hwcfg._gpu.survey import Survey as Survey
+    from hwcfg._gpu.records import Gpu
+    from hwcfg._gpu.survey import Survey
 
 
 def detect() -> "Survey | None":
@@ -85,31 +83,3 @@ def require_gpus(n: int = 1) -> "tuple[Gpu, ...]":
 
     n = whole_number("n", n, minimum=0)
     return Survey().require(n)
-
-
-def usable(survey: "Survey | None" = None) -> "tuple[str, tuple[Gpu, ...]]":
-    """What torch would train on ("cuda", "mps" or "cpu"), and the visible GPUs unless "cpu"."""
-    survey = survey or detect()
-    if not (survey and survey.gpus) or survey.default_device == "cpu":
-        return "cpu", ()
-    return survey.default_device, survey.gpus
-
-
-def drivable(survey: "Survey") -> "tuple[Gpu, ...]":
-    return survey.usable
-
-
-def __getattr__(name: str) -> "Any":
-    """Earlier names, until their callers have moved."""
-    if name not in ("Gpu", "Survey", "replay", "amd", "nvidia", "ask_nvml", "kernels"):
-        raise AttributeError(name)
-    with no_fork:
-        from hwcfg._gpu import records, survey
-
-        if name in ("amd", "nvidia", "ask_nvml"):
-            from hwcfg._gpu.vendors import amd, nvidia
-
-            return {"amd": amd, "nvidia": nvidia, "ask_nvml": nvidia.ask_nvml}[name]
-    if name == "kernels":
-        return survey
-    return getattr(records if name == "Gpu" else survey, name)
