@@ -101,7 +101,7 @@ def from_shareable(stored: "dict[str, Any]") -> "dict[str, Any]":
             continue
         entry[name] = tuple(value) if isinstance(value, list) else value
         if not _is_of_type(entry[name], annotation):
-            raise ValueError(f'a GPU\'s "{name}" is malformed')
+            raise ValueError(f'a GPU\'s "{name}" is malformed: {value!r:.40}')
     return entry
 
 
