@@ -31,16 +31,3 @@ def unusable_kernels(gpu: Gpu) -> dict[str, str]:
         for kernel, package in KERNEL_PACKAGES.items()
         if not vendor.missing_module(kernel) and (reason := vendor.kernel_obstacle(kernel, gpu))
     }
-
-
-def for_check() -> "dict[str, Any]":
-    survey = Survey()
-    return {
-        "sections": sections(survey),
-        "usable": len(survey.usable),
-        "kernels": [
-            (package, gpu.name or gpu.arch, reason)
-            for gpu in survey.usable
-            for package, reason in unusable_kernels(gpu).items()
-        ],
-    }

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "sim/devices.h"
+#include "sim/health.h"
 
 #define MIG_SLOTS 7
 
@@ -194,7 +195,11 @@ nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned i
 
 nvmlReturn_t nvmlDeviceGetVbiosVersion(nvmlDevice_t device, char *version, unsigned int length) {
     ENTER(device);
-    return copy("96.00.74.00.01", version, length);
+    const char *own = sim_health_text(device->device->uuid, "vbios");
+    const char *words = own ? own : "96.00.74.00.01";
+    char text[64];
+    snprintf(text, sizeof text, "%.*s", (int)strcspn(words, " "), words);
+    return copy(text, version, length);
 }
 
 nvmlReturn_t nvmlDeviceGetPerformanceState(nvmlDevice_t device, nvmlPstates_t *pState) {
