@@ -5,8 +5,11 @@ import pytest
 
 import hwcfg
 from hwcfg._facts import host
+from hwcfg._facts.rdma import rdma_ports
+from hwcfg._facts.sysroot import resolve
 from hwcfg._report.capture import record
 from support import DATA, sim
+from support.health import port_files
 from support.process import evaluate, run_hwcfg
 from support.roots import kfd, machine, write_files
 
@@ -55,6 +58,20 @@ def test_names_and_serial_numbers_are_left_out_and_limits_kept(tmp_path):
     assert hwcfg.memory(sysroot=capture).limit_bytes == 1 << 30
     assert host.host(sysroot=capture).container == "Kubernetes"
     assert [(gpu.arch, gpu.uuid) for gpu in hwcfg.gpus(sysroot=capture)] == [("gfx90a", None)]
+
+
+@pytest.mark.linux
+def test_adapters_are_kept_without_their_guids_and_mac_addresses(tmp_path):
+    names = ("rocex525400c0fe000455", "rocex525400c0fe111455")
+    files = machine(2) | port_files(names[0], gbps=100) | port_files(names[1], layer="Unknown")
+    device = f"sys/class/infiniband/{names[1]}/device"
+    files[f"{device}/uevent"] = "DRIVER=efa\nSERIAL=525400c0"
+    files[f"{device}/net/enx525400c0fe11/operstate"] = "down"
+    text = json.dumps(record(write_files(tmp_path / "root", files), {}))
+    assert "525400c0" not in text
+    (capture := tmp_path / "capture.json").write_text(text)
+    ports = [(port.rate_mbps, port.state) for port in rdma_ports(resolve(capture))]
+    assert ports == [(100_000, "ACTIVE"), (400_000, "DOWN")]
 
 
 def test_nvidia_gpus_are_kept_without_their_uuids(tmp_path):

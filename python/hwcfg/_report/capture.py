@@ -11,6 +11,7 @@ from hwcfg._facts.pci import public_name
 from hwcfg._facts.sysroot import CAPTURE_FORMAT, CAPTURE_VERSION
 from hwcfg._gpu import survey, topology
 from hwcfg._gpu.records import Gpu
+from hwcfg._report import health
 
 _MOUNT_TABLES = ("proc/self/mountinfo", "proc/self/mounts", "proc/mounts")
 _PUBLIC_MOUNT_POINT = re.compile(r"/sys/fs/cgroup(/[a-z0-9_,]+)?|/dev/(shm|cpuset)")
@@ -98,6 +99,8 @@ class _Recorder:
             return re.sub(r"/.*", lambda group: self._aliases.hide(group[0]), text)
         if path == "proc/self/status":
             return "".join(re.findall(r"^Cpus_allowed.*\n", text, re.MULTILINE))
+        if path.endswith("/uevent"):
+            return "".join(re.findall(r"^DRIVER=.*\n", text, re.MULTILINE))
         if path in ("run/.containerenv", ".dockerenv"):
             return ""
         return _S390_SERIAL.sub("0", _SERIAL_LINE.sub("", text))
@@ -159,6 +162,7 @@ def record(root: Path, given: dict[str, str], gpus: tuple[Gpu, ...] = ()) -> dic
     _core.host(recorder, None)
     _core.cpu_layout(recorder)
     _core.cpuset(recorder)
+    health.replay(recorder)
     for listed in (survey.replay(recorder), gpus):
         topology.section(listed, recorder)
     return {
@@ -172,4 +176,6 @@ def record(root: Path, given: dict[str, str], gpus: tuple[Gpu, ...] = ()) -> dic
 
 
 def this_machine() -> dict[str, Any]:
-    return record(Path("/"), _system_calls(), survey.Survey().gpus) | survey.for_capture()
+    found = survey.Survey()
+    given = _system_calls() | health.for_capture(found)
+    return record(Path("/"), given, found.gpus) | survey.for_capture()
