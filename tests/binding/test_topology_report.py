@@ -14,6 +14,7 @@ from hwcfg._preflight.far_adapters import FarAdapter, far_adapters
 from hwcfg._report.capture import record
 from hwcfg._report.collect import replay
 from support import pci
+from support.preflight import by_id, rank_of, run_job, snapshot
 from support.roots import machine, write_files
 
 pytestmark = pytest.mark.linux
@@ -85,6 +86,17 @@ def test_a_card_that_lost_its_adapter_is_found_among_like_nodes(tmp_path):
     # Machines that are built so, and machines of another kind, are not at fault.
     assert [*far_adapters({"a": [odd], "b": [odd], "c": [sound] * 8})] == []
     assert [*far_adapters({"odd": [odd], "a": [node(tmp_path, name="A100")]})] == []
+
+
+def test_the_check_warns_of_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("hwcfg._preflight.node.sample_again", lambda snapshot: snapshot)
+    snapshots = [snapshot(rank_of(rank, nodes=3), gpus=2) for rank in range(3)]
+    for own, dead in zip(snapshots, (None, 1, None), strict=True):
+        own.report["topology"] = node(tmp_path, cards=2, dead=dead)["topology"]
+    result, statuses = run_job(snapshots)
+    finding = by_id(result)["far-adapter"]
+    assert (finding["severity"], finding["ranks"], statuses) == ("warning", [1], [0, 0, 0])
+    assert "0000:1b:00.0 on node 1" in finding["message"] and "by SYS" in finding["message"]
 
 
 def test_masks_do_not_confuse_the_cards(tmp_path):
