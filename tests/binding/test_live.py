@@ -184,6 +184,18 @@ def test_a_users_variable_stays_and_is_not_overruled(given, stay_unset):
     assert {name.split("_")[0] for name in VARIABLES if name not in variables} == stay_unset
 
 
+def test_an_earlier_calls_variables_give_way_to_the_users():
+    variables = run(
+        """
+        hwcfg.bind()
+        os.environ["OMP_NUM_THREADS"] = "9999"
+        assert hwcfg.bind() == hwcfg.bind()
+        result = dict(os.environ)
+        """
+    )
+    assert variables["OMP_NUM_THREADS"] == "9999" and "MKL_NUM_THREADS" not in variables
+
+
 @pytest.mark.parametrize("by_user", [False, True])
 def test_numpys_loaded_pool_is_sized_unless_the_user_did(halves, by_user):
     own = len(ALLOWED) + 1

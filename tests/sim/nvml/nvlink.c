@@ -22,7 +22,9 @@ static nvmlReturn_t remote_bus(nvmlDevice_t device, unsigned link, long long *bu
     char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
     nvmlEnableState_t up;
     nvmlReturn_t status = nvmlDeviceGetNvLinkState(device, link, &up);
-    if (status || (status = nvmlDeviceGetUUID(device, uuid, sizeof uuid)))
+    if (status == NVML_SUCCESS)
+        status = nvmlDeviceGetUUID(device, uuid, sizeof uuid);
+    if (status != NVML_SUCCESS)
         return status;
     long long switched = 0;
     sim_health(uuid, "switch_links", 0, &switched);

@@ -48,12 +48,16 @@ class Pools:
         if OPENMP in kept:
             kept += _FOLLOW_OPENMP
         self.variables = tuple(name for name in VARIABLES if name not in kept)
+        # An earlier call's values would overrule an OMP_NUM_THREADS that the user has set since.
+        self._outdated = [name for name in kept if _preset(name)]
         preset = _preset(OPENMP)
         self._defaults = {preset} if preset else natural_sizes
         self._openblas_defaults = self._defaults | (set() if preset else _OPENBLAS_LIMITS)
 
     def resize(self, threads: int) -> None:
         os.environ.update({name: _value(name, threads) for name in self.variables})
+        for name in self._outdated:
+            del os.environ[name]
         if any(name in sys.modules for name in _POOL_PACKAGES):
             self._resize_loaded(threads)
 
