@@ -26,6 +26,7 @@ TINY_QWEN3 = {
 
 
 def main() -> None:
+    hwcfg.bind()
     parser = argparse.ArgumentParser(description="Run Trainer with the settings of hwcfg.plan().")
     parser.add_argument("config", nargs="?", help="a config.json or its folder (a tiny Qwen3)")
     parser.add_argument("--seq-len", type=int, default=32)
@@ -39,17 +40,15 @@ def main() -> None:
         config = transformers.Qwen3Config(**TINY_QWEN3)
     plan = hwcfg.plan(config, seq_len=args.seq_len, global_batch_tokens=args.global_batch_tokens)
     if hwcfg.launch().rank == 0:
-        print(*plan.reasons, sep="\n")
+        print(plan)
     if not plan.fits:
         raise SystemExit("the model does not fit")
 
-    # These three choices belong to the process and the model, so hf_args() cannot carry them.
     torch.set_num_threads(plan.num_threads)
     torch.manual_seed(0)
+    # For a checkpoint, this would be from_pretrained(name, **plan.model_args()).
     model = transformers.AutoModelForCausalLM.from_config(
-        config,
-        dtype=torch.bfloat16 if plan.precision == "bf16-true" else torch.float32,
-        attn_implementation=plan.attn_implementation,
+        config, dtype=plan.dtype, attn_implementation=plan.attn_implementation
     )
     model.config.use_cache = False
 

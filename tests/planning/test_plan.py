@@ -221,6 +221,7 @@ def test_a_wrong_argument_is_named(name, value, error):
         ({"gpu": "T4", "attn_implementation": "flash_attention_2"}, "attn_implementation.*gpu"),
         ({"global_batch": 8, "global_batch_tokens": 8}, "global_batch=8.*global_batch_tokens"),
         ({"zero": 3, "optimizer": "adamw-8bit"}, "zero=3.*optimizer"),
+        ({"zero": 2, "optimizer": "adafactor"}, "zero=2.*optimizer"),
         (
             {"zero": 3, "lora_rank": 8, "quantization": "nf4", "precision": "bf16-mixed"},
             "zero=3.*quantization.*precision",
@@ -316,6 +317,12 @@ def test_the_hosts_ram_counts_once_a_node():
     assert not short.fits and "too little RAM" in lines(short, "fits=False")[0]
     assert lines(short, "would fit")[-1] == "43 GiB of RAM a node"
     assert plan(llama, ram_gib=43).fits and not plan(llama, ram_gib=42).fits
+
+
+def test_nodes_with_different_ram_make_the_same_choices():
+    ample, short = (plan(CONFIGS["llama-3b"], seq_len=4096, ram_gib=gib) for gib in (512, 21))
+    assert (ample.fits, short.fits) == (True, False)
+    assert short.zero == ample.zero == 2 and short.micro_batch == ample.micro_batch
 
 
 def test_a_checkpoint_that_every_rank_converts_counts_for_each():

@@ -48,7 +48,9 @@ def show_comparison(job: Job, cards: list[CardCount]) -> None:
     )
     _show(
         [
-            *wrapped([("model: ", "strong")], about_model(job.model), width, 2),
+            *wrapped(
+                [("model: ", "strong")], about_model(job.model, job.model.assumptions), width, 2
+            ),
             [],
             *_table([*map(_cells, cards)], width),
             [],

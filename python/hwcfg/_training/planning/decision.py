@@ -13,7 +13,7 @@ from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.remedies import Remedy, remedies
 from hwcfg._training.planning.search import Job, Option, largest_micro_batch, search
 from hwcfg._training.planning.settings import ATTENTION_IMPLEMENTATIONS, PRECISIONS, read_settings
-from hwcfg._training.planning.step import Step
+from hwcfg._training.planning.step import MemoryEstimate, Step
 
 DEFAULT_SEQ_LEN = 2048
 MOST_LOADER_WORKERS = 4  # tokenized text needs few, and each costs RAM and shared memory
@@ -37,6 +37,7 @@ class Decision(NamedTuple):
     job: Job
     pins: Pins
     option: Option  # at the chosen micro batch
+    memory: MemoryEstimate
     most_micro_batch: int  # that fit, whether or not it divides a rank's share
     num_threads: int
     dataloader_workers: int
@@ -102,6 +103,7 @@ def decide(job: Job, pins: Pins) -> Decision:
         job=job,
         pins=pins,
         option=option,
+        memory=option.step.estimate(option.micro_batch),
         most_micro_batch=most,
         num_threads=threads,
         dataloader_workers=workers,

@@ -6,7 +6,7 @@ from typing import Any
 from hwcfg._gpu.software import constants, find, version_numbers
 from hwcfg._training.launch import launch
 from hwcfg._training.planning.model import FLOAT32, Model
-from hwcfg._training.planning.settings import Loss, Settings
+from hwcfg._training.planning.settings import ALL_LINEAR, Loss, Settings
 from hwcfg._training.planning.step import Step
 
 # The first releases of transformers that have each of these, from reading them.
@@ -37,6 +37,8 @@ _LIGER_MODEL_TYPES = (
 )
 
 _WITHOUT_CHUNKED_LOSS = ("granite",)
+# peft 0.22 trains these heads whole, and fails if "all-linear" has adapted them first.
+_HEADS_IN_ALL_LINEAR = {"TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
 
 Keywords = dict[str, Any]
 Fields = Mapping[str, Any]  # a Plan's
@@ -56,7 +58,7 @@ def has_liger_loss(model: Model, loss: Loss) -> bool:
 
 def keeps_from_sharding(settings: Settings) -> tuple[str, ...]:
     """The keywords whose values Trainer's FSDP cannot run."""
-    if settings.optimizer == "adamw-8bit":  # bitsandbytes' kernels do not take sharded tensors
+    if settings.optimizer in ("adamw-8bit", "adafactor"):  # neither can update sharded tensors
         return ("optimizer",)
     # FSDP would convert the float32 words that hold the packed weights.
     if settings.quantization and settings.precision.endswith("mixed"):
@@ -181,9 +183,12 @@ def lora_arguments(plan: Fields) -> Keywords:
     if not plan["lora_rank"]:
         raise ValueError("this plan trains every weight; give plan() a lora_rank to plan for LoRA")
     targets = plan["lora_targets"]
-    return {
+    keywords = {
         "r": plan["lora_rank"],
         "target_modules": targets if isinstance(targets, str) else list(targets),
         "lora_dropout": plan["lora_dropout"],
         "task_type": plan["task_type"],
     }
+    if targets == ALL_LINEAR and plan["task_type"] in _HEADS_IN_ALL_LINEAR:
+        keywords["exclude_modules"] = [*_HEADS_IN_ALL_LINEAR[plan["task_type"]]]
+    return keywords

@@ -169,7 +169,7 @@ def _plan_of(decision: Decision) -> Plan:
         dataloader_workers=decision.dataloader_workers,
         capacity_bytes=job.machine.capacity_bytes,
         budget_bytes=job.machine.budget_bytes,
-        memory=option.step.estimate(option.micro_batch),
+        memory=decision.memory,
         task_type=job.model.task,
         host_bytes=option.host_bytes[0] or None,
         **{name: getattr(job.settings, name) for name in copied},

@@ -47,15 +47,15 @@ class Line(NamedTuple):
         return f"{self.name}{'=' if self.value else ''}{self.value}: {self.text}"
 
 
-def about_model(model: Model) -> str:
+def about_model(model: Model, assumptions: tuple[str, ...]) -> str:
     traced = ", traced" if model.method == "trace" else ""
     about = f"{model.parameters:,} parameters, {model.summary}{traced}"
-    return "; ".join((about, *model.assumptions))
+    return "; ".join((about, *assumptions))
 
 
 def explain(decision: Decision) -> list[Line]:
     return [
-        Line("model", "model", "", about_model(decision.job.model)),
+        Line("model", "model", "", about_model(decision.job.model, decision.memory.assumptions)),
         *(Line("warning", name, "", text) for name, text in _warnings(decision)),
         *(Line("choice", name, str(value), text) for name, value, text in _choices(decision)),
         *(Line("fact", "host RAM", "", text) for text in _host_ram(decision)),
@@ -250,12 +250,15 @@ def _warnings(decision: Decision) -> Iterator[tuple[str, str]]:
     job, settings = decision.job, decision.job.settings
     model, machine = job.model, job.machine
     if job.too_long:
-        yield "seq_len", f"the model has only {model.positions} positions and will fail"
+        traced = "; the peak is for that many" if model.method == "trace" else ""
+        yield "seq_len", f"the model has only {model.positions} positions and will fail{traced}"
     elif 0 < (model.trained_positions or 0) < (settings.seq_len or 0):
         yield "seq_len", f"the model was made for at most {model.trained_positions} positions"
     if machine.rank.launcher and machine.rank.world_size not in (None, machine.world_size):
         started = f"{machine.rank.launcher} started {counted(machine.rank.world_size or 0, 'rank')}"
         yield "world_size", f"{started}, so this plan would not keep the global batch in this job"
+    if job.zero and not job.can_shard:
+        yield "zero", "Trainer shards only over several GPUs, so hf_args() will not run as planned"
     if settings.loss != "plain" and machine.device != "cuda":
         yield "loss", "hf_args() asks for Liger's kernels, which need a GPU"
     if decision.peak_with_logits:

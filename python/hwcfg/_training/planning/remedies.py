@@ -1,5 +1,7 @@
 """Changes to a job that does not fit, each of which is enough, from the cheapest to the dearest."""
 
+import bisect
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -14,8 +16,6 @@ MOST_GPUS = 1024
 ULIMIT_GIB = "ulimit_gib"  # the one change that is no keyword of plan()
 _LORA_RANK = 16
 _SHORTEST_LENGTH = 128
-# A change to anything but the optimizer costs a traced model another trace.
-_MOST_TRACED_CHANGES = 3
 
 Changes = dict[str, Any]
 
@@ -35,7 +35,7 @@ def remedies(closest: Option) -> list[Remedy]:
         found = [Remedy("settings", {})] if option.fits else remedies(option)
         return [remedy._replace(changes=shorter | remedy.changes) for remedy in found]
     if closest.fits_device:
-        return [*_lifted_pins(job), *_changed_settings(job), Remedy("ram", _ram_for(closest))]
+        return [*_unsharded(job), *_changed_settings(job), Remedy("ram", _ram_for(closest))]
     spare = [*_spare_gpus(job)]
     return [
         *_lifted_pins(job),
@@ -61,6 +61,12 @@ def _lifted_pins(job: Job) -> Iterator[Remedy]:
         chosen = {"zero": option.zero, "checkpointing": option.checkpointing, "micro_batch": 1}
         grad_accum = {"grad_accum": job.per_rank} if job.batch.grad_accum else {}
         yield Remedy("settings", chosen | grad_accum | attention)
+
+
+def _unsharded(job: Job) -> Iterator[Remedy]:
+    """Only a model that is to be sharded passes through RAM whole."""
+    if (option := search(job._replace(zero=0))).fits:
+        yield Remedy("settings", {"zero": 0, "checkpointing": option.checkpointing})
 
 
 def _candidates(job: Job) -> Iterator[list[Changes]]:
@@ -108,40 +114,58 @@ def _candidates(job: Job) -> Iterator[list[Changes]]:
     elif settings.quantization == "nf4" and not model.quantization:
         yield [{"quantization": "nf4-double"}]
 
-    if model.needs_seq_len and settings.seq_len:
-        lengths = (settings.seq_len >> shift for shift in range(1, settings.seq_len.bit_length()))
-        yield [{"seq_len": length} for length in lengths if length >= _SHORTEST_LENGTH]
-
 
 def _changed_settings(job: Job) -> Iterator[Remedy]:
-    traces, offered = 0, list[Changes]()
+    offered: list[Changes] = []
     for ideas in _candidates(job):
-        for changes in ideas:
-            if any(cheaper.items() <= changes.items() for cheaper in offered):
-                break
-            changed = _changed(job, changes)
-            settings = changed.settings
-            if contradiction(settings) or (job.zero and keeps_from_sharding(settings)):
-                continue
-            try:
-                option = leanest(changed)
-                if not option.fits_host and job.zero is None:  # only sharding needs much RAM
-                    option = Option(changed, 0, option.checkpointing)
-                if option.is_hopeless or not option.fits_host:
-                    continue
-                if job.model.method == "trace" and changes.keys() != {"optimizer"}:
-                    traces += 1
-                    if traces > _MOST_TRACED_CHANGES:
-                        break
-                fits = option.fits_device
-            except ValueError:  # this model cannot be run that way
-                continue
-            if fits:
-                kept = changed.batch.keeps(settings.seq_len, job.machine.world_size)
-                if changes.keys() != {"precision"}:  # LoRA changes that too, at no cost
-                    offered.append(changes)
-                yield Remedy("settings", changes, keeps_batch=kept)
-                break
+        new = (i for i in ideas if not any(cheaper.items() <= i.items() for cheaper in offered))
+        if remedy := next(filter(None, (_tried(job, changes) for changes in new)), None):
+            yield remedy
+            if remedy.changes.keys() != {"precision"}:  # LoRA changes that too, at no cost
+                offered.append(remedy.changes)
+    yield from _shorter(job)
+
+
+def _shorter(job: Job) -> Iterator[Remedy]:
+    """The length halved as few times as will do."""
+    seq_len = job.settings.seq_len if job.model.needs_seq_len else None
+    halvings = range(1, ((seq_len or 0) // _SHORTEST_LENGTH).bit_length())
+
+    @functools.cache
+    def halved(times: int) -> Remedy | None:
+        return _tried(job, {"seq_len": (seq_len or 0) >> times})
+
+    first = bisect.bisect_left(halvings, True, key=lambda times: bool(halved(times)))
+    if first < len(halvings) and (remedy := halved(halvings[first])):
+        yield remedy
+
+
+def _tried(job: Job, changes: Changes) -> Remedy | None:
+    changed = _changed(job, changes)
+    settings = changed.settings
+    if contradiction(settings) or (job.zero and keeps_from_sharding(settings)):
+        return None
+    try:
+        option = leanest(changed)
+        pin = _pin_for_ram(option) if option.fits_device else None
+    except ValueError:  # this model cannot be run that way
+        return None
+    if pin is None:
+        return None
+    kept = changed.batch.keeps(settings.seq_len, job.machine.world_size)
+    return Remedy("settings", changes | pin, keeps_batch=kept)
+
+
+def _pin_for_ram(leanest: Option) -> Changes | None:
+    """What else a job that fits the device needs to fit the host; None if nothing will do."""
+    job = leanest.job
+    if len(job.stages()) == 1:
+        return {} if leanest.fits_host else None
+    if leanest.fits_host and Option(job, 0, leanest.checkpointing).fits_host:
+        return {}
+    if search(job).fits:
+        return {}
+    return {"zero": 0} if search(job._replace(zero=0)).fits else None
 
 
 def _ram_for(option: Option) -> Changes:

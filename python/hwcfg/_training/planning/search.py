@@ -43,7 +43,10 @@ class Job(NamedTuple):
         return self.machine.world_size > 1 and self.machine.device == "cuda"
 
     def settings_at(self, zero: int, checkpointing: bool, *, accumulates: bool = True) -> Settings:
+        # A trace would fail past the model's positions, as training would.
+        shortened = self.too_long and self.model.method == "trace"
         return self.settings._replace(
+            seq_len=self.model.positions if shortened else self.settings.seq_len,
             zero=2 if zero == 1 else zero,
             checkpointing=checkpointing,
             world_size=self.machine.world_size,
@@ -105,20 +108,22 @@ class Option:
 
 
 def search(job: Job) -> Option:
-    """The first option that fits. Failing that, the first that fits the device, or the leanest.
+    """The first option that fits the device, or else the one that needs least.
 
     Sharding costs traffic, which mostly overlaps with computing; checkpointing costs a second
-    forward pass. So every stage is tried before checkpointing.
+    forward pass. So every stage is tried before checkpointing. The host's RAM has no say, since
+    nodes differ in it and all must make the same choice.
     """
     tried = []
     for checkpointing in job.checkpointing_choices():
-        for zero in job.stages():
-            option = Option(job, zero, checkpointing)
-            if option.fits:
+        options = [Option(job, zero, checkpointing) for zero in job.stages()]
+        for option in options:
+            # Stage 2 holds all that stage 3 does.
+            if option.zero == 2 and option is not options[-1] and not options[-1].fits_device:
+                continue
+            if option.fits_device:
                 return option
             tried.append(option)
-    if short_of_ram := next((option for option in tried if option.fits_device), None):
-        return short_of_ram
     hopeful = [option for option in tried if not option.is_hopeless] or tried[-1:]
     return min(hopeful, key=lambda option: option.peak_bytes)
 

@@ -1,0 +1,198 @@
+"""A plan's arguments, and the examples, against the real transformers, peft and accelerate."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import hwcfg
+from support import REPOSITORY
+from support.models import tiny
+from support.process import run_python
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+
+EXAMPLES = REPOSITORY / "examples"
+ON_CPU = {"device": "cpu", "ram_gib": 64, "seq_len": 8}
+
+
+@pytest.fixture(autouse=True)
+def one_thread_and_no_lasting_state():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, OpenMP's threads spin for one another
+    with mock.patch.dict(os.environ):
+        yield
+    torch.set_num_threads(threads)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """A tiny Llama in bfloat16, with a tokenizer of single characters."""
+    import tokenizers
+
+    folder = tmp_path_factory.mktemp("checkpoint")
+    config = transformers.AutoConfig.for_model(**tiny("llama", num_attention_heads=2))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(128)}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="\0")
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("zero", range(4))
+def test_training_arguments_take_every_stage(zero, checkpointing, tmp_path):
+    pins = {"world_size": 2, "zero": zero, "checkpointing": checkpointing}
+    plan = hwcfg.plan(0.01, **ON_CPU, global_batch=8, **pins)
+    arguments = transformers.TrainingArguments(**plan.hf_args(), output_dir=tmp_path)
+    assert arguments.per_device_train_batch_size == 4
+    assert arguments.gradient_checkpointing == checkpointing
+    assert bool(arguments.fsdp) == (zero > 0)
+    if zero:
+        plugin = accelerate.FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
+        assert (plugin.fsdp_version, plugin.reshard_after_forward) == (2, zero == 3)
+        assert plugin.auto_wrap_policy.__name__ == "transformer_auto_wrap_policy"
+        assert plugin.cpu_ram_efficient_loading
+
+
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing:FutureWarning")
+def test_a_program_may_still_turn_checkpointing_on_by_its_old_name(tmp_path):
+    keywords = hwcfg.plan(0.01, **ON_CPU).hf_args() | {"gradient_checkpointing": True}
+    assert transformers.TrainingArguments(**keywords, output_dir=tmp_path).gradient_checkpointing
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "module", "options"),
+    [
+        ("adamw", "torch.optim.adamw", {"fused": True}),
+        ("adamw-foreach", "torch.optim.adamw", {"fused": None}),
+        ("adamw-8bit", "bitsandbytes.optim.adamw", {"optim_bits": 8, "is_paged": False}),
+        ("adafactor", "transformers.optimization", {"relative_step": False}),
+    ],
+)
+def test_trainer_builds_the_optimizer_that_was_planned(optimizer, module, options, tmp_path):
+    pytest.importorskip(module)
+    plan = hwcfg.plan(0.01, **ON_CPU, optimizer=optimizer)
+    arguments = transformers.TrainingArguments(**plan.hf_args(), output_dir=tmp_path)
+    kind, keywords = transformers.Trainer.get_optimizer_cls_and_kwargs(arguments)
+    assert (kind.__module__, {name: keywords.get(name) for name in options}) == (module, options)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"precision": "bf16-true", "lora_targets": ["q_proj", "v_proj"], "lora_dropout": 0.1},
+        {"precision": "bf16-mixed", "quantization": "nf4", "attn_implementation": "eager"},
+        {"precision": "bf16-true", "quantization": "nf4-double"},
+    ],
+)
+def test_the_model_that_is_loaded_is_the_one_that_was_planned(recipe, checkpoint):
+    peft = pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    plan = hwcfg.plan(checkpoint, **ON_CPU, lora_rank=4, **recipe)
+    base = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, **plan.model_args())
+    model = peft.get_peft_model(base, peft.LoraConfig(**plan.lora_args()))
+    assert isinstance(model, peft.PeftModelForCausalLM)
+    assert model.get_nb_trainable_parameters()[0] == plan.memory.trainable_parameters
+    assert base.lm_head.weight.dtype == plan.dtype
+    assert base.config._attn_implementation == plan.attn_implementation
+    projection = base.model.layers[0].self_attn.q_proj
+    assert getattr(projection.lora_dropout["default"], "p", 0) == plan.lora_dropout
+    if plan.quantization:
+        state = projection.base_layer.weight.quant_state
+        assert (state.quant_type, state.nested) == ("nf4", plan.quantization == "nf4-double")
+        assert projection.base_layer.compute_dtype == torch.bfloat16
+    held = sum(parameter.nbytes for parameter in model.parameters())
+    assert plan.memory.breakdown["weights"] == pytest.approx(held, rel=0.05)  # and NF4's scales
+
+
+@pytest.mark.parametrize("task", ["TokenClassification", "QuestionAnswering"])
+def test_peft_takes_the_arguments_for_another_head(task):
+    peft = pytest.importorskip("peft")
+    config = tiny("bert", architectures=[f"BertFor{task}"], num_hidden_layers=1)
+    plan = hwcfg.plan(config, **ON_CPU, global_batch=1, lora_rank=4)
+    base = getattr(transformers, f"BertFor{task}")(transformers.AutoConfig.for_model(**config))
+    model = peft.get_peft_model(base, peft.LoraConfig(**plan.lora_args()))
+    assert model.get_nb_trainable_parameters()[0] == plan.memory.trainable_parameters
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "32-true"])
+def test_ranks_share_a_checkpoint_where_the_plan_counts_it_once(precision, checkpoint):
+    plan = hwcfg.plan(checkpoint, gpu="H100", gpu_count=8, zero=3, precision=precision)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, **plan.model_args())
+    maps = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/check" in line]
+    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in maps]
+    mapped = all(any(p.data_ptr() in span for span in spans) for p in model.parameters())
+    copies = (plan.host_bytes - (8 << 30)) / (plan.dtype.itemsize * plan.memory.parameters)
+    assert copies == (1 if mapped else 8) and mapped == (precision != "32-true")
+
+
+@pytest.fixture
+def run_example(capsys):
+    """In this process, since importing transformers takes longer than the training."""
+    if hwcfg.launch().device != "cpu":
+        pytest.skip("would start the GPU in the test process")
+
+    def run(name, *arguments):
+        with (
+            mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+            # These two would change the test process for good.
+            mock.patch.object(hwcfg, "bind"),
+            mock.patch.object(torch, "set_num_threads"),
+        ):
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"^step \d+: loss (\S+)$", output, re.MULTILINE)]
+
+
+def test_the_plain_loop_learns(run_example):
+    found = losses(run_example("train_loop.py"))
+    assert len(found) == 10 and found[-1] < 0.8 * found[0]
+
+
+@pytest.mark.linux
+def test_the_plain_loop_takes_the_same_steps_under_torchrun(run_example):
+    alone = losses(run_example("train_loop.py", "--steps", "4"))
+    # The ranks are forked, so that torch and transformers are imported once.
+    torchrun = "from transformers import LlamaModel; from torch.distributed.run import main; main()"
+    launcher = ["-c", torchrun, "--nproc-per-node", 2, "--start-method", "fork", "--run-path"]
+    launcher += ["--local-addr", "127.0.0.1", "--rdzv-backend", "c10d"]
+    launcher += ["--rdzv-endpoint", "127.0.0.1:0"]
+    example = [EXAMPLES / "train_loop.py", "--steps", 4, "--micro-batch", 2]
+    env = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    done = run_python("-u", *launcher, *example, env=env, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "2 x 4 x 2 ranks" in done.stdout
+    assert len(alone) == 4 and losses(done.stdout) == pytest.approx(alone, abs=1e-3)
+
+
+def test_trainer_learns_with_the_global_batch_asked_for(run_example):
+    last_line = run_example("train_trainer.py").splitlines()[-1]
+    first, last = re.fullmatch(r"512 tokens a step; loss from (\S+) to (\S+)", last_line).groups()
+    assert float(last) < 0.8 * float(first)
+
+
+def test_qlora_learns_from_a_plan_alone(run_example, checkpoint):
+    pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    last_line = run_example("train_qlora.py", checkpoint, "--steps", 6).splitlines()[-1]
+    pattern = r"(\S+) parameters trained; loss from (\S+) to (\S+)"
+    trained, first, last = re.fullmatch(pattern, last_line).groups()
+    planned = hwcfg.plan(checkpoint, lora_rank=8).memory.trainable_parameters
+    assert trained == f"{planned:,}" and float(last) < 0.95 * float(first)
