@@ -1,138 +1,139 @@
-"""Runs distilgpt2 layer by layer from its memory-mapped file, with GPU room for half of it.
+"""Runs a language model from its checkpoint, a layer at a time, with GPU room for half of it.
 
-    python examples/stream_weights.py [model.safetensors]    # downloads it if none is named
-    python examples/stream_weights.py --random               # offline
+    python examples/stream_weights.py                                       # distilgpt2, in float32
+    python examples/stream_weights.py HuggingFaceTB/SmolLM2-135M-Instruct   # in bfloat16
+    python examples/stream_weights.py --random                              # offline
 
-With no GPU, every layer runs on the CPU.
+Needs transformers and accelerate. With no GPU, each layer is read into host memory as it is needed.
 """
 
 import argparse
-import json
-from collections.abc import Callable
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch.nn import functional
+from accelerate import init_empty_weights
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from hwcfg.device import DeviceDispatcher, cuda_available, ensure_on_cached
-
-Weights = dict[str, Any]
-Fetch = Callable[[int], Weights]
-HEAD_SIZE = 64
-PROMPT = [464, 3139, 286, 4881, 318]  # "The capital of France is"
+import hwcfg
+from hwcfg.device import DeviceDispatcher, cuda_available, ensure_on_cached, open_weights
 
 
-def mapped(path: str) -> Weights:
-    """Views of a safetensors file's float32 tensors. Nothing is read until it is used."""
-    file = np.memmap(path, np.uint8, "c")
-    start = 8 + int(file[:8].view("<u8")[0])
-    return {
-        name.removeprefix("transformer."): np.ndarray(
-            entry["shape"], "<f4", file, start + entry["data_offsets"][0]
-        )
-        for name, entry in json.loads(file[8:start].tobytes()).items()
-        if entry.get("dtype") == "F32" and not name.endswith(".attn.bias")  # a mask, not a weight
+def empty_model(folder: str) -> Any:
+    """The model's modules, with parameters that take no memory."""
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model.tie_weights()
+    return model.eval()
+
+
+def layers_of(module: Any) -> Iterator[Any]:
+    """Each transformer block, and each embedding, norm or head outside them."""
+    for child in module.children():
+        if isinstance(child, torch.nn.ModuleList):
+            yield from child
+        elif any(True for _ in child.parameters(recurse=False)):
+            yield child
+        else:
+            yield from layers_of(child)
+
+
+def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher) -> None:
+    """Makes each layer fetch its weights before it runs, and let go of them afterwards."""
+    # A tied parameter is stored under one of its names, and some files omit the model's prefix.
+    stored_as = {
+        parameter: key
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        for key in (name, name.removeprefix(f"{model.base_model_prefix}."))
+        if key in weights
     }
+    layers = list(layers_of(model))
+    keys = [{name: stored_as[p] for name, p in layer.named_parameters()} for layer in layers]
 
+    def assign(layer: Any, name: str, tensor: Any) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(layer.get_submodule(owner), attribute, torch.nn.Parameter(tensor, False))
 
-def random_weights(blocks: int = 6, width: int = 256) -> Weights:
-    shapes: dict[str, tuple[int, ...]] = {
-        "wte": (5000, width),
-        "wpe": (64, width),
-        "ln_f": (width,),
-    }
-    for n in range(blocks):
-        shapes |= {f"h.{n}.ln_1": (width,), f"h.{n}.ln_2": (width,)}
-        shapes |= {f"h.{n}.attn.c_attn": (width, 3 * width), f"h.{n}.attn.c_proj": (width, width)}
-        shapes |= {f"h.{n}.mlp.c_fc": (width, 4 * width), f"h.{n}.mlp.c_proj": (4 * width, width)}
-    draw = np.random.default_rng(0).standard_normal
-    return {
-        f"{name}.{part}": draw(size, np.float32) / 10
-        for name, shape in shapes.items()
-        for part, size in (("weight", shape), ("bias", shape[-1:]))
-    }
-
-
-def split(weights: Weights) -> list[Weights]:
-    """The embedding, each block, and the head, which shares the embedding's matrix."""
-    blocks = len({name.split(".")[1] for name in weights if name.startswith("h.")})
-    prefixes = [("wte.", "wpe."), *((f"h.{n}.",) for n in range(blocks)), ("ln_f.", "wte.")]
-    return [{k: v for k, v in weights.items() if k.startswith(starts)} for starts in prefixes]
-
-
-def normalized(x: Any, w: Weights, name: str) -> Any:
-    return functional.layer_norm(x, x.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"])
-
-
-def block(x: Any, w: Weights, name: str) -> Any:
-    def linear(x: Any, part: str) -> Any:
-        return torch.addmm(w[f"{name}.{part}.bias"], x, w[f"{name}.{part}.weight"])
-
-    projected = linear(normalized(x, w, f"{name}.ln_1"), "attn.c_attn")
-    query, key, value = projected.view(len(x), 3, -1, HEAD_SIZE).permute(1, 2, 0, 3)
-    mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-    x = x + linear(mixed.transpose(0, 1).flatten(1), "attn.c_proj")
-    hidden = linear(normalized(x, w, f"{name}.ln_2"), "mlp.c_fc")
-    return x + linear(functional.gelu(hidden, approximate="tanh"), "mlp.c_proj")
-
-
-def logits(tokens: list[int], layer_count: int, fetch: Fetch) -> Any:
-    w = fetch(0)
-    x = w["wte.weight"][tokens] + w["wpe.weight"][: len(tokens)]
-    for layer in range(1, layer_count - 1):
-        w = fetch(layer)
-        x = block(x, w, f"h.{layer - 1}")
-    w = fetch(layer_count - 1)
-    return normalized(x, w, "ln_f") @ w["wte.weight"].T
-
-
-def streaming(layers: list[Weights], dispatcher: DeviceDispatcher) -> Fetch:
-    def fetch(layer: int) -> Weights:
-        place = dispatcher.layer_placement(layer)
+    def fetch(i: int, layer: Any, inputs: Any) -> None:
+        place = dispatcher.layer_placement(i)
         cache = dispatcher.get_weight_cache(place.gpu) if place.type == "cuda" else None
-        tensors = {
-            name: torch.from_dlpack(ensure_on_cached(array, place, cache, name))
-            for name, array in layers[layer].items()
-        }
-        if dispatcher.is_layer_on_gpu(layer + 1):  # its upload overlaps this layer's work
-            ahead = dispatcher.get_weight_cache(dispatcher.layer_placement(layer + 1).gpu)
-            for name, array in layers[layer + 1].items():
-                ahead.prefetch(name, array)
-        return tensors
+        for name, key in keys[i].items():
+            assign(
+                layer, name, torch.from_dlpack(ensure_on_cached(weights[key], place, cache, key))
+            )
+        if dispatcher.is_layer_on_gpu(i + 1):  # its upload overlaps this layer's work
+            ahead = dispatcher.get_weight_cache(dispatcher.layer_placement(i + 1).gpu)
+            for key in keys[i + 1].values():
+                ahead.prefetch(key, weights[key])
 
-    return fetch
+    def release(layer: Any, inputs: Any, output: Any) -> None:
+        for name, parameter in list(layer.named_parameters()):
+            assign(layer, name, parameter.to("meta"))
+
+    for i, layer in enumerate(layers):
+        layer.register_forward_pre_hook(partial(fetch, i))
+        layer.register_forward_hook(release)
 
 
-def download() -> str:
-    from huggingface_hub import hf_hub_download
+@torch.no_grad()
+def generate(folder: str, tokens: list[int], *, check: bool) -> list[int]:
+    weights, model = open_weights(folder), empty_model(folder)
+    size, count = sum(w.nbytes for w in weights.values()), len(list(layers_of(model)))
+    device = "cuda:0" if cuda_available() and torch.cuda.is_available() else "cpu"
+    dispatcher = DeviceDispatcher([device] * count, capacity_bytes=size // 2)
+    stream(model, weights, dispatcher)
+    for buffer in model.buffers():
+        buffer.data = buffer.to(device)
+    plain = AutoModelForCausalLM.from_pretrained(folder, dtype="auto").to(device) if check else None
 
-    return str(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
+    for _ in range(4):
+        inputs = torch.tensor([tokens], device=device)
+        logits = model(inputs).logits
+        if plain:
+            torch.testing.assert_close(logits, plain(inputs).logits)
+        tokens = [*tokens, int(logits[0, -1].argmax())]
+    print(f"{size / 1e6:.0f} MB of {logits.dtype} in {count} layers, on {device}.")
+    if plain:
+        print("The logits equal plain torch's.")
+    if device != "cpu":
+        print(dispatcher.get_weight_cache(0).stats())
+    return tokens
+
+
+def save_random_model(folder: str) -> None:
+    config = LlamaConfig(
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=6,
+        num_attention_heads=2,
+        vocab_size=999,
+    )
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Run GPT-2 through hwcfg's weight cache.")
-    parser.add_argument("file", nargs="?", help="a GPT-2 model in float32, as safetensors")
-    parser.add_argument("--random", action="store_true", help="make weights up instead")
+    hwcfg.bind()
+    parser = argparse.ArgumentParser(description="Run a model through hwcfg's weight cache.")
+    parser.add_argument("model", nargs="?", default="distilbert/distilgpt2", help="folder or name")
+    parser.add_argument("--random", action="store_true", help="make a small model up instead")
+    parser.add_argument("--no-check", action="store_true", help="never load the whole model")
     args = parser.parse_args()
 
-    weights = random_weights() if args.random else mapped(args.file or download())
-    layers, size = split(weights), sum(array.nbytes for array in weights.values())
-    device = "cuda:0" if cuda_available() and torch.cuda.is_available() else "cpu"
-    dispatcher = DeviceDispatcher([device] * len(layers), capacity_bytes=size // 2)
-
-    def plainly(layer: int) -> Weights:
-        return {name: torch.tensor(array, device=device) for name, array in layers[layer].items()}
-
-    tokens = list(PROMPT)
-    for _ in range(4):
-        streamed = logits(tokens, len(layers), streaming(layers, dispatcher))
-        torch.testing.assert_close(streamed, logits(tokens, len(layers), plainly))
-        tokens.append(int(streamed[-1].argmax()))
-    print(f"{size / 1e6:.0f} MB in {len(layers)} layers on {device}; next tokens {tokens[-4:]}")
-    print("The logits equal plain torch's.")
-    if device != "cpu":
-        print(dispatcher.get_weight_cache(0).stats())
+    if args.random:
+        with tempfile.TemporaryDirectory() as folder:
+            save_random_model(folder)
+            generate(folder, [1, 2, 3], check=not args.no_check)
+        return
+    folder = args.model
+    if not os.path.isdir(folder):
+        folder = snapshot_download(folder, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.encode("The capital of France is")
+    print(tokenizer.decode(generate(folder, prompt, check=not args.no_check)))
 
 
 if __name__ == "__main__":

@@ -7,11 +7,19 @@
 
 #include "base/status.h"
 
-typedef enum { HW_ERROR_DEVICE, HW_ERROR_GPU_FULL, HW_ERROR_HOST_FULL } hw_error_kind;
+typedef enum {
+    HW_ERROR_DEVICE,
+    HW_ERROR_GPU_FULL,
+    HW_ERROR_HOST_FULL,
+    HW_ERROR_BAD_FILE, /* `message` says what is wrong with the file at `path` */
+    HW_ERROR_IO,       /* `code` is the errno of a call on the file at `path` */
+} hw_error_kind;
 
 typedef struct {
     hw_error_kind kind;
     char message[512];
+    const char *path; /* belongs to the file or to the caller */
+    int code;
 } hw_error;
 
 /* Both return false. */

@@ -18,6 +18,7 @@ enum {
     HW_CUDA_STUB_LIBRARY = 34,
     HW_CUDA_INSUFFICIENT_DRIVER = 35,
     HW_CUDA_NO_DEVICE = 100,
+    HW_CUDA_NOT_READY = 600,
 
     HW_CUDA_HOST_TO_DEVICE = 1,
     HW_CUDA_DEVICE_TO_HOST = 2,
@@ -26,6 +27,8 @@ enum {
     HW_CUDA_STREAM_NON_BLOCKING = 1,
     HW_CUDA_EVENT_NO_TIMING = 2,
     HW_CUDA_MEMORY_PINNED = 1,
+    HW_CUDA_CAPTURE_RELAXED = 2,
+    HW_CUDA_NOT_CAPTURING = 0,
 };
 
 /* cudaPointerAttributes, which grew in CUDA 13. Only its first field is read. */
@@ -55,6 +58,9 @@ typedef struct {
     X(hw_cuda_result, cudaStreamSynchronize, (hw_stream))                                       \
     X(hw_cuda_result, cudaStreamWaitEvent, (hw_stream, hw_event, unsigned))                     \
     X(hw_cuda_result, cudaEventCreateWithFlags, (hw_event *, unsigned))                         \
+    X(hw_cuda_result, cudaStreamIsCapturing, (hw_stream, unsigned *))                           \
+    X(hw_cuda_result, cudaThreadExchangeStreamCaptureMode, (unsigned *))                        \
+    X(hw_cuda_result, cudaEventQuery, (hw_event))                                               \
     X(hw_cuda_result, cudaEventDestroy, (hw_event))                                             \
     X(hw_cuda_result, cudaEventRecord, (hw_event, hw_stream))                                   \
     X(hw_cuda_result, cudaEventSynchronize, (hw_event))

@@ -55,6 +55,29 @@ static bool upload(hw_tensor *to, size_t offset, const hw_layout *from, hw_error
     return ok;
 }
 
+/* The tensors' GPU is current. */
+static bool upload_files(hw_tensor *const *tensors, hw_read_request request, hw_error *error) {
+    hw_device *gpu = tensors[0]->gpu;
+    hw_ring *ring = hw_device_lock_ring(gpu, error);
+    if (!ring)
+        return false;
+    hw_fence filled = 0;
+    bool ok =
+        hw_ring_upload_files(ring, request, error) && hw_device_record_fence(gpu, &filled, error);
+    hw_device_unlock_ring(gpu);
+    for (size_t i = 0; i < request.count; i++)
+        tensors[i]->filled = filled;
+    return ok;
+}
+
+bool hw_copy_from_files(hw_tensor *const *tensors, hw_read_request request, hw_error *error) {
+    if (request.count == 0)
+        return true;
+    hw_device_guard guard;
+    return hw_device_enter(tensors[0]->gpu, &guard, error) &&
+           hw_device_leave(&guard, upload_files(tensors, request, error), error);
+}
+
 /* Waits for every write to the tensor, whoever queued it. Its GPU is current. */
 static bool wait_for_writes(const hw_tensor *tensor, hw_error *error) {
     if (hw_atomic_load(&tensor->shared))
@@ -126,7 +149,18 @@ static bool copy_between(hw_tensor *to, const hw_tensor *from, hw_error *error) 
     return copy_through_host(to, from, error);
 }
 
-hw_tensor *hw_copy_to_gpu(const hw_source *source, int index, hw_error *error) {
+/* The GPU of `to` is current. */
+static bool fill(hw_tensor *to, const hw_source *source, hw_error *error) {
+    if (source->tensor)
+        return copy_between(to, source->tensor, error);
+    if (!source->file)
+        return upload(to, 0, &source->layout, error);
+    hw_file_range range = {source->file, source->file_offset, to->size, to->data};
+    hw_progress unwatched = {{0}, {0}};
+    return upload_files(&to, (hw_read_request){&range, 1, &unwatched}, error);
+}
+
+static hw_tensor *make_like(const hw_source *source, int index, bool filled, hw_error *error) {
     hw_device *gpu = hw_device_get(index, error);
     hw_device_guard guard;
     if (!gpu || !hw_device_enter(gpu, &guard, error))
@@ -134,10 +168,17 @@ hw_tensor *hw_copy_to_gpu(const hw_source *source, int index, hw_error *error) {
     const hw_tensor *from = source->tensor;
     hw_spec spec = from ? from->spec : (hw_spec){source->dtype, source->dimensions, source->shape};
     hw_tensor *to = hw_tensor_allocate(gpu, &spec, error);
-    bool ok = to && (to->size == 0 || (from ? copy_between(to, from, error)
-                                            : upload(to, 0, &source->layout, error)));
+    bool ok = to && (!filled || to->size == 0 || fill(to, source, error));
     if (hw_device_leave(&guard, ok, error))
         return to;
     hw_tensor_release(to);
     return NULL;
+}
+
+hw_tensor *hw_copy_to_gpu(const hw_source *source, int index, hw_error *error) {
+    return make_like(source, index, true, error);
+}
+
+hw_tensor *hw_allocate_like(const hw_source *source, int index, hw_error *error) {
+    return make_like(source, index, false, error);
 }

@@ -19,19 +19,31 @@ static hw_device_settings current_settings(void) {
     return now;
 }
 
+static bool restore_context(const hw_device_guard *guard, bool ok, hw_error *error) {
+    hw_error second;
+    return (!guard->switched || HW_CUDA(ok ? error : &second, cuCtxSetCurrent, guard->previous)) &&
+           ok;
+}
+
 /* The runtime works on whichever primary context is current. cudaSetDevice would do too, but it
  * cannot be undone on a thread that had no context without making one on another GPU. */
 bool hw_device_enter(const hw_device *gpu, hw_device_guard *guard, hw_error *error) {
     if (!hw_runtime_refuse_fork(error) || !HW_CUDA(error, cuCtxGetCurrent, &guard->previous))
         return false;
     guard->switched = guard->previous != gpu->context;
-    return !guard->switched || HW_CUDA(error, cuCtxSetCurrent, gpu->context);
+    if (guard->switched && !HW_CUDA(error, cuCtxSetCurrent, gpu->context))
+        return false;
+    /* This comes second, because the runtime would make a context for a thread that has none. */
+    guard->capture_mode = HW_CUDA_CAPTURE_RELAXED;
+    return HW_CUDA(error, cudaThreadExchangeStreamCaptureMode, &guard->capture_mode) ||
+           restore_context(guard, false, error);
 }
 
 bool hw_device_leave(const hw_device_guard *guard, bool ok, hw_error *error) {
     hw_error second;
-    return (!guard->switched || HW_CUDA(ok ? error : &second, cuCtxSetCurrent, guard->previous)) &&
-           ok;
+    unsigned mode = guard->capture_mode;
+    ok = HW_CUDA(ok ? error : &second, cudaThreadExchangeStreamCaptureMode, &mode) && ok;
+    return restore_context(guard, ok, error);
 }
 
 static bool ensure_context(hw_device *gpu, hw_error *error) {
@@ -158,15 +170,28 @@ bool hw_device_record_fence(hw_device *gpu, hw_fence *fence, hw_error *error) {
     return ok;
 }
 
+/* A stream that is being captured may not wait for an event from outside its graph. */
+static bool can_wait(hw_stream stream) {
+    unsigned status = 0;
+    hw_error ignored;
+    return stream && HW_CUDA(&ignored, cudaStreamIsCapturing, stream, &status) &&
+           status == HW_CUDA_NOT_CAPTURING;
+}
+
 bool hw_device_wait_for_fence(hw_device *gpu, hw_fence fence, hw_stream stream, hw_error *error) {
     if (fence <= hw_atomic_load(&gpu->completed_fence))
         return true;
     /* If the event is reused meanwhile, this waits for a later point, which is still right. */
     hw_event event = gpu->fence_events[fence % HW_FENCE_EVENTS];
-    if (stream)
-        return HW_CUDA(error, cudaStreamWaitEvent, stream, event, 0);
-    if (!HW_CUDA(error, cudaEventSynchronize, event))
-        return false;
+    hw_cuda_result state = hw_cuda.cudaEventQuery(event);
+    if (!hw_cuda_check(state, "cudaEventQuery", error)) {
+        if (state != HW_CUDA_NOT_READY)
+            return false;
+        if (can_wait(stream))
+            return HW_CUDA(error, cudaStreamWaitEvent, stream, event, 0);
+        if (!HW_CUDA(error, cudaEventSynchronize, event))
+            return false;
+    }
     hw_mutex_lock(&gpu->fence_lock);
     note_completed(gpu, fence);
     hw_mutex_unlock(&gpu->fence_lock);

@@ -48,10 +48,11 @@ bool hw_device_trim(int index, hw_error *error);
 typedef struct {
     hw_context previous;
     bool switched;
+    unsigned capture_mode;
 } hw_device_guard;
 
-/* Makes the GPU current for this thread, until hw_device_leave puts back what was current before.
- */
+/* Makes the GPU current for this thread and relaxes its capture mode, until hw_device_leave puts
+ * both back. In the default mode, most CUDA calls would fail any thread's capture of a graph. */
 bool hw_device_enter(const hw_device *gpu, hw_device_guard *guard, hw_error *error);
 /* Returns `ok`, the outcome of the work in between, unless leaving fails. Keeps the first error. */
 bool hw_device_leave(const hw_device_guard *guard, bool ok, hw_error *error);
@@ -64,7 +65,8 @@ void hw_device_unlock_ring(hw_device *gpu);
 
 /* A fence after all that is queued on the GPU's `stream`. */
 bool hw_device_record_fence(hw_device *gpu, hw_fence *fence, hw_error *error);
-/* Makes `stream` wait for the fence, or the calling thread if `stream` is NULL. */
+/* Makes `stream` wait for the fence. The calling thread waits instead if `stream` is NULL, or is
+ * being captured into a graph. */
 bool hw_device_wait_for_fence(hw_device *gpu, hw_fence fence, hw_stream stream, hw_error *error);
 
 #endif

@@ -8,6 +8,7 @@
 #define SMALL_SLAB (8 * HW_MIB)
 #define FIRST_SLAB (32 * HW_MIB)
 #define SHARED_SLAB_LIMIT (256 * HW_MIB)
+#define RECYCLE_BATCH (256 * HW_MIB)
 
 void hw_pool_init(hw_pool *pool, size_t gpu_bytes, size_t keep_bytes) {
     *pool = (hw_pool){.gpu_bytes = gpu_bytes, .keep_bytes = keep_bytes};
@@ -190,9 +191,10 @@ static size_t slab_size_for(const hw_pool *pool, size_t size) {
 }
 
 static hw_block *take_slowly(hw_pool *pool, size_t size, hw_error *error) {
-    /* Synchronising is worth it where it can spare a new slab. */
+    /* Synchronising stalls every stream and fails a graph's capture, so it waits for a large batch.
+     */
     size_t slab_size = slab_size_for(pool, size);
-    if (!recycle(pool, hw_larger(size, slab_size - hw_smaller(slab_size, SLAB_UNIT)), error))
+    if (!recycle(pool, hw_larger(size, hw_smaller(pool->keep_bytes, RECYCLE_BATCH)), error))
         return NULL;
     hw_block *block = take_best_fit(pool, size, largest_slab_for(size));
     if (!block)
@@ -209,6 +211,17 @@ static hw_block *take_slowly(hw_pool *pool, size_t size, hw_error *error) {
     return take_new_slab(pool, size, size, error);
 }
 
+/* Going well below the limit spares the next tensors a synchronisation each. What cannot be freed
+ * now stays in the pool. */
+static void trim_excess(hw_pool *pool) {
+    hw_mutex_lock(&pool->lock);
+    bool excess = pool->deferred_bytes + pool->idle_bytes > pool->keep_bytes;
+    hw_mutex_unlock(&pool->lock);
+    hw_error ignored;
+    if (excess)
+        hw_pool_trim(pool, pool->keep_bytes / 2, &ignored);
+}
+
 hw_block *hw_pool_allocate(hw_pool *pool, size_t size, hw_error *error) {
     if (size > pool->gpu_bytes) {
         hw_fail(error, HW_ERROR_GPU_FULL, "larger than the GPU");
@@ -216,21 +229,20 @@ hw_block *hw_pool_allocate(hw_pool *pool, size_t size, hw_error *error) {
     }
     size = hw_round_up(size, BLOCK_UNIT);
     hw_block *block = take_best_fit(pool, size, largest_slab_for(size));
-    if (block)
-        return block;
-    hw_mutex_lock(&pool->slow_lock);
-    block = take_slowly(pool, size, error);
-    hw_mutex_unlock(&pool->slow_lock);
+    if (!block) {
+        hw_mutex_lock(&pool->slow_lock);
+        block = take_slowly(pool, size, error);
+        hw_mutex_unlock(&pool->slow_lock);
+    }
+    trim_excess(pool);
     return block;
 }
 
-bool hw_pool_free(hw_pool *pool, hw_block *block) {
+void hw_pool_free(hw_pool *pool, hw_block *block) {
     hw_mutex_lock(&pool->lock);
     hw_list_append(&pool->deferred, &block->link);
     pool->deferred_bytes += block->size;
-    bool excess = pool->deferred_bytes + pool->idle_bytes > pool->keep_bytes;
     hw_mutex_unlock(&pool->lock);
-    return excess;
 }
 
 bool hw_pool_trim(hw_pool *pool, size_t keep_bytes, hw_error *error) {

@@ -31,9 +31,10 @@ typedef struct {
 
 /* Up to `keep_bytes` that no tensor uses stay in the pool for the next one. */
 void hw_pool_init(hw_pool *pool, size_t gpu_bytes, size_t keep_bytes);
+/* Synchronises the GPU only if much memory is deferred or unused, or the GPU is full. */
 hw_block *hw_pool_allocate(hw_pool *pool, size_t size, hw_error *error);
-/* True if the pool now holds more than it may keep, and should be trimmed. */
-bool hw_pool_free(hw_pool *pool, hw_block *block);
+/* Calls nothing in CUDA: a tensor may be dropped during a graph's capture, or at exit. */
+void hw_pool_free(hw_pool *pool, hw_block *block);
 /* Returns unused slabs to the driver, until at most `keep_bytes` of them are left. */
 bool hw_pool_trim(hw_pool *pool, size_t keep_bytes, hw_error *error);
 

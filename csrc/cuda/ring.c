@@ -87,21 +87,34 @@ void hw_ring_destroy(hw_ring *ring) {
     free(ring);
 }
 
+static slot *next_slot(hw_ring *ring, int worker) {
+    int index = ring->next_slots[worker];
+    ring->next_slots[worker] = (index + 1) % ring->shape.depth;
+    return &ring->slots[worker * ring->shape.depth + index];
+}
+
+/* Waits until the host may write to the slot, which it is about to upload from. */
+static bool begin_upload(slot *s, hw_error *error) {
+    bool was_uploading = s->uploading;
+    s->uploading = true;
+    return !was_uploading || HW_CUDA(error, cudaEventSynchronize, s->idle);
+}
+
 /* Pieces go to whichever thread is free, so a thread that is descheduled holds up only its own. */
 static bool claim(transfer *job, int worker, piece *claimed) {
     size_t offset = (size_t)(hw_atomic_add(&job->pieces_claimed, 1) - 1) * job->piece_bytes;
     if (offset >= job->source->size || hw_atomic_load(&job->failures))
         return false;
-    hw_ring *ring = job->ring;
-    int index = ring->next_slots[worker];
-    ring->next_slots[worker] = (index + 1) % ring->shape.depth;
     *claimed = (piece){offset, hw_smaller(job->piece_bytes, job->source->size - offset),
-                       &ring->slots[worker * ring->shape.depth + index]};
+                       next_slot(job->ring, worker)};
     return true;
 }
 
-static bool set_up_worker(const transfer *job, int worker, hw_error *error) {
-    return worker == 0 || HW_CUDA(error, cuCtxSetCurrent, job->ring->context);
+/* Does for the ring's own threads what hw_device_enter has done for the caller. */
+static bool set_up_worker(const hw_ring *ring, int worker, hw_error *error) {
+    unsigned mode = HW_CUDA_CAPTURE_RELAXED;
+    return worker == 0 || (HW_CUDA(error, cuCtxSetCurrent, ring->context) &&
+                           HW_CUDA(error, cudaThreadExchangeStreamCaptureMode, &mode));
 }
 
 static void keep_first_error(transfer *job, const hw_error *error) {
@@ -116,10 +129,9 @@ static bool enqueue(const hw_ring *ring, piece p, void *to, const void *from, un
 }
 
 static bool upload_piece(const transfer *job, piece p, hw_error *error) {
-    if (p.slot->uploading && !HW_CUDA(error, cudaEventSynchronize, p.slot->idle))
+    if (!begin_upload(p.slot, error))
         return false;
     hw_layout_gather(job->source, p.offset, p.size, p.slot->data);
-    p.slot->uploading = true;
     return enqueue(job->ring, p, job->destination + p.offset, p.slot->data, HW_CUDA_HOST_TO_DEVICE,
                    error);
 }
@@ -127,7 +139,7 @@ static bool upload_piece(const transfer *job, piece p, hw_error *error) {
 static void upload_pieces(void *argument, int worker) {
     transfer *job = argument;
     hw_error error;
-    bool ok = set_up_worker(job, worker, &error);
+    bool ok = set_up_worker(job->ring, worker, &error);
     for (piece p; ok && claim(job, worker, &p);)
         ok = upload_piece(job, p, &error);
     if (!ok)
@@ -143,7 +155,7 @@ static void download_pieces(void *argument, int worker) {
     size_t ahead = is_long ? depth : 1, asked = 0, emptied = 0;
     piece pending[HW_RING_MAX_DEPTH];
     hw_error error;
-    bool ok = set_up_worker(job, worker, &error);
+    bool ok = set_up_worker(job->ring, worker, &error);
     while (ok) {
         piece p;
         if (asked - emptied < ahead && claim(job, worker, &p)) {
@@ -162,24 +174,73 @@ static void download_pieces(void *argument, int worker) {
     keep_first_error(job, &error);
 }
 
-static bool run(hw_ring *ring, hw_worker_task task, char *destination, const hw_layout *source,
-                hw_error *error) {
-    size_t threads = (size_t)ring->shape.threads;
-    size_t share = hw_round_up(source->size / threads + 1, 4 * HW_KIB);
-    size_t piece_bytes = hw_smaller(hw_larger(share, SMALLEST_PIECE), ring->shape.chunk_bytes);
-    size_t pieces = (source->size + piece_bytes - 1) / piece_bytes;
-    transfer job = {ring, source, destination, piece_bytes, .error = error};
-    hw_workers_run(ring->workers, (int)hw_smaller(pieces, threads), task, &job);
-    if (!hw_atomic_load(&job.failures))
-        return true;
-    /* A transfer may have been queued without its event. */
+static size_t piece_bytes_for(const hw_ring *ring, size_t size) {
+    size_t share = hw_round_up(size / (size_t)ring->shape.threads + 1, 4 * HW_KIB);
+    return hw_smaller(hw_larger(share, SMALLEST_PIECE), ring->shape.chunk_bytes);
+}
+
+static int workers_for(const hw_ring *ring, size_t size) {
+    size_t piece_bytes = piece_bytes_for(ring, size);
+    return (int)hw_smaller((size + piece_bytes - 1) / piece_bytes, (size_t)ring->shape.threads);
+}
+
+/* After a failure, a transfer may have been queued without its event. Returns false. */
+static bool drain(const hw_ring *ring) {
     hw_error ignored;
     HW_CUDA(&ignored, cudaStreamSynchronize, ring->stream);
     return false;
 }
 
+static bool run(hw_ring *ring, hw_worker_task task, char *destination, const hw_layout *source,
+                hw_error *error) {
+    transfer job = {ring, source, destination, piece_bytes_for(ring, source->size), .error = error};
+    hw_workers_run(ring->workers, workers_for(ring, source->size), task, &job);
+    return !hw_atomic_load(&job.failures) || drain(ring);
+}
+
 bool hw_ring_upload(hw_ring *ring, char *device, const hw_layout *source, hw_error *error) {
     return run(ring, upload_pieces, device, source, error);
+}
+
+typedef struct {
+    hw_ring *ring;
+    hw_read_queue queue;
+} file_transfer;
+
+static bool upload_chunk(const hw_ring *ring, slot *s, const hw_chunk *chunk, hw_error *error) {
+    if (!begin_upload(s, error))
+        return false;
+    bool direct = hw_file_prefers_direct(chunk->ranges->file, chunk->offset, chunk->size);
+    const char *bytes = hw_chunk_read(chunk, direct, s->data, error);
+    if (!bytes)
+        return false;
+    for (size_t i = 0; i < chunk->count; i++) {
+        hw_file_range part = hw_chunk_part(chunk, i);
+        if (!HW_CUDA(error, cudaMemcpyAsync, part.to, bytes + (part.offset - chunk->offset),
+                     part.size, HW_CUDA_HOST_TO_DEVICE, ring->stream))
+            return false;
+    }
+    return HW_CUDA(error, cudaEventRecord, s->idle, ring->stream);
+}
+
+static void upload_chunks(void *argument, int worker) {
+    file_transfer *job = argument;
+    hw_error error;
+    bool ok = set_up_worker(job->ring, worker, &error);
+    for (hw_chunk chunk; ok && hw_read_queue_take(&job->queue, &chunk);) {
+        ok = upload_chunk(job->ring, next_slot(job->ring, worker), &chunk, &error);
+        hw_atomic_add(&job->queue.request.progress->bytes_done, ok ? (int64_t)chunk.size : 0);
+    }
+    if (!ok)
+        hw_read_queue_fail(&job->queue, &error);
+}
+
+bool hw_ring_upload_files(hw_ring *ring, hw_read_request request, hw_error *error) {
+    size_t size = hw_read_request_size(request);
+    file_transfer job = {.ring = ring};
+    hw_read_queue_init(&job.queue, request, piece_bytes_for(ring, size), true);
+    hw_workers_run(ring->workers, workers_for(ring, size), upload_chunks, &job);
+    return hw_read_queue_finish(&job.queue, error) || drain(ring);
 }
 
 bool hw_ring_download(hw_ring *ring, char *host, const char *device, size_t size, hw_error *error) {

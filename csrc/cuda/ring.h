@@ -1,4 +1,4 @@
-/* Copies between ordinary host memory and a GPU, through buffers that are pinned once.
+/* Copies between a GPU and ordinary host memory or files, through buffers that are pinned once.
  *
  * The driver stages such a copy on one thread, which is slower than the bus. Here each worker
  * thread has a few pinned slots of its own, and fills or empties one while the bus works on the
@@ -8,6 +8,7 @@
 
 #include "cuda/layout.h"
 #include "cuda/runtime.h"
+#include "io/read_queue.h"
 
 #define HW_RING_MAX_THREADS 64
 #define HW_RING_MAX_DEPTH 16
@@ -15,8 +16,8 @@
 
 typedef struct {
     int threads;
-    int depth; /* slots for each thread */
-    size_t chunk_bytes;
+    int depth;          /* slots for each thread */
+    size_t chunk_bytes; /* at least HW_DIRECT_BLOCK */
 } hw_ring_shape;
 
 typedef struct hw_ring hw_ring;
@@ -26,6 +27,8 @@ hw_ring *hw_ring_create(hw_ring_shape shape, hw_context context, hw_stream strea
 void hw_ring_destroy(hw_ring *ring);
 /* Returns when the source has been read; the last chunks are still on their way on the stream. */
 bool hw_ring_upload(hw_ring *ring, char *device, const hw_layout *source, hw_error *error);
+/* The same for ranges of files, which are read straight into the pinned slots. */
+bool hw_ring_upload_files(hw_ring *ring, hw_read_request request, hw_error *error);
 bool hw_ring_download(hw_ring *ring, char *host, const char *device, size_t size, hw_error *error);
 
 #endif

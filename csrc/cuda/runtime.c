@@ -12,7 +12,7 @@ hw_cuda_api hw_cuda;
 
 static hw_mutex lock = HW_MUTEX_INIT;
 static int driver_version;
-static hw_atomic runtime_open, started, forked, exiting, gpu_count;
+static hw_atomic runtime_open, started, forked, gpu_count;
 
 bool hw_cuda_check(hw_cuda_result result, const char *function, hw_error *error) {
     if (result == 0)
@@ -51,11 +51,15 @@ static bool open_driver(hw_error *error) {
     if (result == HW_CUDA_STUB_LIBRARY)
         return hw_fail(error, HW_ERROR_DEVICE,
                        "no NVIDIA driver is loaded: %s is the CUDA toolkit's stub", DRIVER_LIBRARY);
-    if (result != 0 || version <= 0)
+    if (result != 0 || version < 1000)
         return hw_fail(error, HW_ERROR_DEVICE, "the NVIDIA driver is unusable (CUDA error %u)",
                        result);
     driver_version = version;
     return true;
+}
+
+static void note_fork(void) {
+    hw_atomic_store(&forked, hw_atomic_load(&started));
 }
 
 static bool open_runtime(const char *name, hw_error *error) {
@@ -80,6 +84,7 @@ static bool open_runtime(const char *name, hw_error *error) {
         return hw_fail(error, HW_ERROR_DEVICE,
                        "%s is CUDA %d, and the NVIDIA driver runs CUDA %d at most", name, major,
                        driver_version / 1000);
+    hw_process_after_fork(note_fork);
     hw_atomic_store(&runtime_open, 1);
     return true;
 }
@@ -88,13 +93,13 @@ bool hw_runtime_is_loaded(const char *library) {
     return hw_library_loaded(library) != NULL;
 }
 
-bool hw_driver_open(hw_error *error) {
+int hw_driver_open(hw_error *error) {
     if (!hw_runtime_refuse_fork(error))
-        return false;
+        return 0;
     hw_mutex_lock(&lock);
-    bool ok = open_driver(error);
+    int major = open_driver(error) ? driver_version / 1000 : 0;
     hw_mutex_unlock(&lock);
-    return ok;
+    return major;
 }
 
 bool hw_runtime_open(const char *library, hw_error *error) {
@@ -106,8 +111,8 @@ bool hw_runtime_open(const char *library, hw_error *error) {
     return ok;
 }
 
-static void note_fork(void) {
-    hw_atomic_store(&forked, 1);
+void hw_runtime_expect_start(void) {
+    hw_atomic_store(&started, 1);
 }
 
 static bool explain_start(hw_cuda_result result, hw_error *error) {
@@ -131,8 +136,7 @@ bool hw_runtime_start(int *gpus, hw_error *error) {
         return true;
     if (!hw_atomic_load(&runtime_open))
         return hw_fail(error, HW_ERROR_DEVICE, "no CUDA runtime is loaded");
-    if (hw_atomic_add(&started, 1) == 1)
-        hw_process_after_fork(note_fork);
+    hw_runtime_expect_start();
     hw_cuda_result result = hw_cuda.cudaGetDeviceCount(gpus);
     if (result != 0 || *gpus <= 0)
         return explain_start(result ? result : HW_CUDA_NO_DEVICE, error);
@@ -149,12 +153,4 @@ bool hw_runtime_refuse_fork(hw_error *error) {
            hw_fail(error, HW_ERROR_DEVICE,
                    "CUDA cannot be used in a fork of a process that has used it; "
                    "start workers with the 'spawn' or 'forkserver' method");
-}
-
-void hw_runtime_note_exit(void) {
-    hw_atomic_store(&exiting, 1);
-}
-
-bool hw_runtime_exiting(void) {
-    return hw_atomic_load(&exiting) != 0;
 }

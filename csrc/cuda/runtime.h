@@ -6,8 +6,8 @@
  *   1. hw_device.ring_lock, held for a whole copy through the ring
  *   2. device.c's start_lock, held while a GPU is set up
  *   3. hw_pool.slow_lock, held across cudaMalloc, cudaFree and device synchronisation
- *   4. any one of hw_pool.lock, hw_device.fence_lock, hw_workers.lock, device.c's settings_lock
- *      and runtime.c's lock
+ *   4. any one of hw_pool.lock, hw_device.fence_lock, hw_workers.lock, hw_read_queue.lock,
+ *      device.c's settings_lock and runtime.c's lock
  * hw_weight_cache.lock is never held together with any of them, nor across a CUDA call or the
  * release of a tensor. No thread waits for Python's GIL while it holds a lock. */
 #ifndef HW_CUDA_RUNTIME_H
@@ -28,9 +28,13 @@ bool hw_cuda_check(hw_cuda_result result, const char *function, hw_error *error)
 
 /* None of these starts CUDA. The first runtime that opens is kept for good. */
 bool hw_runtime_is_loaded(const char *library);
-bool hw_driver_open(hw_error *error);
+/* The newest major version of CUDA that the driver runs, or 0. */
+int hw_driver_open(hw_error *error);
 bool hw_runtime_open(const char *library, hw_error *error);
 
+/* Makes every later fork count as one after the start. Call it before another thread is given work
+ * that will start CUDA, since a fork may come before that thread has run. */
+void hw_runtime_expect_start(void);
 /* Starts CUDA if need be, and counts the visible GPUs. */
 bool hw_runtime_start(int *gpus, hw_error *error);
 
@@ -38,9 +42,5 @@ bool hw_runtime_start(int *gpus, hw_error *error);
  * for ever. */
 bool hw_runtime_forked(void);
 bool hw_runtime_refuse_fork(hw_error *error);
-
-/* From here on, letting go of a tensor calls nothing in CUDA, which may be half torn down. */
-void hw_runtime_note_exit(void);
-bool hw_runtime_exiting(void);
 
 #endif

@@ -66,22 +66,10 @@ hw_tensor *hw_tensor_from_external(int index, const hw_spec *spec, hw_external_m
     return tensor;
 }
 
-static void give_back(hw_device *gpu, hw_block *block) {
-    if (!hw_pool_free(&gpu->pool, block) || hw_runtime_exiting())
-        return;
-    /* What cannot be freed now stays in the pool, and the next copy reports the cause. */
-    hw_error ignored;
-    hw_device_guard guard;
-    if (!hw_device_enter(gpu, &guard, &ignored))
-        return;
-    /* Going well below the limit spares the next tensors a synchronisation each. */
-    hw_device_leave(&guard, hw_pool_trim(&gpu->pool, gpu->pool.keep_bytes / 2, &ignored), &ignored);
-}
-
 void hw_tensor_destroy(hw_tensor *tensor) {
     if (!hw_runtime_forked()) {
         if (tensor->block)
-            give_back(tensor->gpu, tensor->block);
+            hw_pool_free(&tensor->gpu->pool, tensor->block);
         if (tensor->external.release)
             tensor->external.release(tensor->external.owner);
     }

@@ -59,7 +59,7 @@ static inline bool hw_tensor_drop_reference(hw_tensor *tensor) {
     return hw_atomic_add(&tensor->references, -1) == 0;
 }
 
-/* May wait for the GPU or run another library's deleter, so no lock may be held. */
+/* Calls nothing in CUDA, but may run another library's deleter, so no lock may be held. */
 void hw_tensor_destroy(hw_tensor *tensor);
 /* Drops a reference, and destroys the tensor if it was the last. Accepts NULL. */
 void hw_tensor_release(hw_tensor *tensor);

@@ -14,6 +14,7 @@ typedef struct hw_upload {
     bool started, done;
     hw_tensor *result; /* held for the waiters, even if it is too large to keep */
     int waiters;
+    hw_tensor *replaced; /* what the key had before a put; it comes back if the put fails */
 } hw_upload;
 
 /* `lock` guards all of it. It is dropped around every CUDA call and every release of a tensor. */
@@ -61,10 +62,8 @@ static void release_unlocked(hw_weight_cache *cache, hw_tensor *tensor) {
     hw_mutex_lock(&cache->lock);
 }
 
-static hw_upload *queue_upload(hw_weight_cache *cache, hw_entry *entry, const hw_source *source) {
-    hw_upload *upload = entry ? malloc(sizeof *upload) : NULL;
-    if (!upload)
-        return NULL;
+static void queue_upload(hw_weight_cache *cache, hw_upload *upload, hw_entry *entry,
+                         const hw_source *source) {
     *upload = (hw_upload){.entry = entry,
                           .source = *source,
                           .size = hw_source_size(source),
@@ -73,7 +72,6 @@ static hw_upload *queue_upload(hw_weight_cache *cache, hw_entry *entry, const hw
     hw_list_append(&cache->queue, &upload->link);
     hw_table_set_upload(&cache->table, entry, upload);
     cache->stats.pending++;
-    return upload;
 }
 
 static void release_upload(hw_upload *upload) {
@@ -278,12 +276,13 @@ static bool queue_prefetch(hw_weight_cache *cache, hw_key key, const hw_source *
     if (mark_prefetched(cache, entry) || cache->stopped)
         return true;
     if (!cache->has_prefetcher &&
-        hw_thread_start(&cache->prefetcher, prefetch_until_stopped, cache) != HW_OK)
+        hw_thread_start_full_stack(&cache->prefetcher, prefetch_until_stopped, cache) != HW_OK)
         return hw_fail(error, HW_ERROR_DEVICE, "the system refuses a thread for prefetching");
     cache->has_prefetcher = true;
-    hw_upload *upload = queue_upload(cache, entry, source);
+    hw_upload *upload = entry ? malloc(sizeof *upload) : NULL;
     if (!upload)
         return hw_fail_host_full(error);
+    queue_upload(cache, upload, entry, source);
     upload->owner = owner;
     hw_condition_signal(&cache->work_queued);
     *queued = true;
@@ -293,6 +292,7 @@ static bool queue_prefetch(hw_weight_cache *cache, hw_key key, const hw_source *
 bool hw_weight_cache_prefetch(hw_weight_cache *cache, hw_key key, const hw_source *source,
                               void *owner, bool *queued, hw_error *error) {
     *queued = false;
+    hw_runtime_expect_start();
     hw_mutex_lock(&cache->lock);
     bool ok = queue_prefetch(cache, key, source, owner, queued, error);
     hw_mutex_unlock(&cache->lock);
@@ -359,28 +359,44 @@ hw_tensor *hw_weight_cache_get(hw_weight_cache *cache, hw_key key) {
     return tensor;
 }
 
+/* Takes the key's tensor from the table, or from the put that is replacing it, and ends that put's
+ * claim on the key. */
+static hw_tensor *take_over(hw_weight_cache *cache, hw_entry *entry) {
+    hw_upload *earlier = entry->upload;
+    if (!earlier)
+        return entry->tensor ? hw_table_evict(&cache->table, entry) : NULL;
+    hw_tensor *replaced = earlier->replaced;
+    earlier->replaced = NULL;
+    abandon(cache, earlier);
+    return replaced;
+}
+
 static hw_tensor *upload_now(hw_weight_cache *cache, hw_key key, const hw_source *source,
                              hw_error *error) {
     hw_entry *entry = hw_table_find_or_add(&cache->table, key);
-    if (entry && entry->upload)
-        abandon(cache, entry->upload);
-    hw_tensor *old = entry && entry->tensor ? hw_table_evict(&cache->table, entry) : NULL;
-    hw_upload *upload = queue_upload(cache, entry, source);
-    if (upload)
-        start_upload(cache, upload);
-    if (old)
-        release_unlocked(cache, old);
+    hw_upload *upload = entry ? malloc(sizeof *upload) : NULL;
     if (!upload) {
         hw_fail_host_full(error);
         return NULL;
     }
+    hw_tensor *replaced = take_over(cache, entry);
+    queue_upload(cache, upload, entry, source);
+    upload->replaced = replaced;
+    start_upload(cache, upload);
     hw_tensor *tensor = run_upload(cache, upload, error);
+    /* make_room fails if the cache was cleared, or a later put took the key over. */
+    if (!tensor && upload->replaced && make_room(cache, upload, upload->replaced->size))
+        insert(cache, upload, upload->replaced);
+    replaced = upload->replaced;
     deliver(cache, upload, tensor);
+    if (replaced)
+        release_unlocked(cache, replaced);
     return tensor;
 }
 
 hw_tensor *hw_weight_cache_load(hw_weight_cache *cache, hw_key key, const hw_source *source,
                                 bool replace, hw_error *error) {
+    hw_runtime_expect_start();
     hw_mutex_lock(&cache->lock);
     hw_tensor *tensor = replace ? NULL : find_or_wait(cache, key);
     if (!tensor)

@@ -36,7 +36,8 @@ void *hw_weight_cache_take_finished(hw_weight_cache *cache);
 
 hw_tensor *hw_weight_cache_get(hw_weight_cache *cache, hw_key key);
 /* The key's tensor, uploaded unless it is cached or being uploaded. With `replace`, always from
- * `source`. A source that is on the cache's GPU is kept without a copy. */
+ * `source`, and the old tensor stays if that fails. A source that is on the cache's GPU is kept
+ * without a copy. */
 hw_tensor *hw_weight_cache_load(hw_weight_cache *cache, hw_key key, const hw_source *source,
                                 bool replace, hw_error *error);
 /* Forgets everything, pending uploads too, and waits for the prefetch that is running. */

@@ -73,7 +73,7 @@ hw_workers *hw_workers_create(int size) {
         next->workers = workers;
         next->worker = workers->thread_count + 1;
         hw_condition_init(&next->wake);
-        if (hw_thread_start(&next->thread, serve, next) != HW_OK) {
+        if (hw_thread_start_full_stack(&next->thread, serve, next) != HW_OK) {
             hw_condition_destroy(&next->wake);
             break;
         }

@@ -1,12 +1,13 @@
-"""Copy rates against torch, with the bytes verified, and the cache's hit."""
+"""Copy rates against torch and checkpoint loaders, with the bytes verified, and the cache's hit."""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from bench import cache
+from bench import _loaders, cache
 from bench.harness import Row, alternate, at_least
 from gpu_checks._transfers import download, large_array, rate, upload, weights
+from support.disk import evict
 
 ROUNDS = 5
 
@@ -15,6 +16,26 @@ def _row(measure: str, ours: float, peer_name: str, peer: float, target: float) 
     return at_least(
         measure, f"{ours:.1f} GB/s", f"{peer_name} {peer:.1f} GB/s", ours / peer, target
     )
+
+
+def checkpoint_rows(shapes: list[tuple[int, ...]] = _loaders.TWO_GB) -> Iterator[Row]:
+    """The race of bench/checkpoints.py, to a GPU. It has no target until a card has run it."""
+    peers = _loaders.installed_peers()
+    with _loaders.checkpoint(shapes) as path:
+        for state, prepare in (("warm", _loaders.warm), ("cold", evict)):
+            loaders = (_loaders.ours, *peers.values())
+            races = (partial(_loaders.rate, load, path, "cuda:0", prepare) for load in loaders)
+            ours, *others = alternate(*races, rounds=3)
+            measure = f"Load a checkpoint to the GPU, page cache {state}"
+            for name, peer in zip(peers, others, strict=True):
+                yield Row(
+                    measure,
+                    f"{ours:.2f} GB/s",
+                    f"{name} {peer:.2f} GB/s",
+                    f"{ours / peer:.2f}x",
+                    "",
+                    None,
+                )
 
 
 def rows() -> Iterator[Row]:
@@ -47,3 +68,4 @@ def rows() -> Iterator[Row]:
     )
     yield _row("Upload 1,000 weights of 4 kB to 64 MB", ours, "torch", peer, 2)
     yield from cache.rows()
+    yield from checkpoint_rows()

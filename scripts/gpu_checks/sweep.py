@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from bench.harness import Row
 from gpu_checks._transfers import download, large_array, rate, upload, weights
 from hwcfg import _tensor
-from hwcfg.device import _cuda_runtime
+from hwcfg.device import _settings
 
 DEFAULTS = {"THREADS": "2 4 8 12 16", "CHUNK_KIB": "1024 4096 16384", "DEPTH": "2 4"}
 
 
 def rows() -> Iterator[Row]:
     one, many = [large_array()], weights()
-    on_gpu, usual = [upload(one[0])], _cuda_runtime.settings()
+    on_gpu, usual = [upload(one[0])], _settings.for_copies()
     lists = (os.environ.get(f"SWEEP_{name}", text).split() for name, text in DEFAULTS.items())
     for threads, chunk_kib, depth in itertools.product(*(map(int, values) for values in lists)):
         _tensor.configure(threads, chunk_kib << 10, depth, usual.pool_keep_bytes)

@@ -21,7 +21,8 @@ _LEDGER = ("device blocks", "device bytes", "pinned blocks", "streams", "events"
 @functools.cache
 def runtime():
     _cuda_runtime.load()
-    name = next(name for name in _cuda_runtime._NAMES if hwcfg._tensor.is_loaded(name.encode()))
+    names = _cuda_runtime._NAMES.values()
+    name = next(name for name in names if hwcfg._tensor.is_loaded(name.encode()))
     return ctypes.CDLL(name)
 
 

@@ -1,5 +1,6 @@
-"""`contract` runs on a real GPU, and `contract` and `hostile` in test_simulated.py's children."""
+"""`contract` runs on a real GPU, and `contract` and `hostile` in test_simulated.py's child."""
 
+import gc
 import os
 
 import pytest
@@ -14,6 +15,8 @@ collect_ignore = [] if SIMULATED else ["hostile"]
 def simulator():
     """Each test must leave no memory behind and must have broken no rule of CUDA's."""
     controls = Simulator() if SIMULATED else None
+    if controls:
+        gc.freeze()  # or check_clean would go through all of torch's objects after every test
     yield controls
     if controls:
         controls.limit_memory(-1)

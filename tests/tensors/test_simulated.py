@@ -1,22 +1,18 @@
-"""Runs the GPU suites on the simulated runtime, in children: a library cannot be unloaded."""
+"""Runs the GPU suites on the simulated runtime, in a child: a library cannot be unloaded."""
 
 from pathlib import Path
-
-import pytest
 
 from support import REPOSITORY, sim
 from support.process import run_python
 
-SUITES = sorted(Path(__file__).parent.glob("*/test_*.py"))
-# Small chunks and several threads, so that modest tensors go round the ring.
-RING = {"HWCFG_COPY_THREADS": 3, "HWCFG_COPY_CHUNK_KIB": 64}
+# Small chunks, several threads and a small pool, so that modest tensors go round the ring and
+# reuse each other's memory.
+SETTINGS = {"HWCFG_COPY_THREADS": 3, "HWCFG_COPY_CHUNK_KIB": 64, "HWCFG_POOL_KEEP_MIB": 32}
 
 
-@pytest.mark.parametrize("suite", SUITES, ids=lambda path: path.stem)
-def test_suite(suite):
-    env = sim.environment([sim.H100] * 3, runtime=True, **RING)
-    done = run_python("-m", "pytest", "-q", suite, env=env, cwd=REPOSITORY, timeout=600)
-    if done.returncode == pytest.ExitCode.NO_TESTS_COLLECTED and "torch" in done.stdout:
-        pytest.skip("needs torch")
+def test_the_gpu_suites():
+    env = sim.environment([sim.H100] * 3, runtime=True, **SETTINGS)
+    suites = (Path(__file__).parent / name for name in ("contract", "hostile"))
+    done = run_python("-m", "pytest", "-q", *suites, env=env, cwd=REPOSITORY, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout and "needs a real" not in done.stdout

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "py/tensor/file_type.h"
 #include "py/tensor/tensor_object.h"
 
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes are shared with NumPy as int64_t");
@@ -49,11 +50,34 @@ static bool dtype_of(const hw_py_state *state, PyArrayObject *array, hw_dtype *d
     return ok;
 }
 
+/* (file, offset, shape, description), which the header's reader has checked against the file. */
+static bool parse_stored(const hw_py_state *state, PyObject *object, hw_source *source) {
+    PyObject *file = NULL, *shape = NULL, *description = NULL;
+    long long offset = 0;
+    if (!PyArg_ParseTuple(object, "O!LO!O", state->file_type, &file, &offset, &PyTuple_Type, &shape,
+                          &description))
+        return false;
+    *source = (hw_source){.file = hw_py_unwrap_file(file), .file_offset = offset};
+    if (!hw_py_parse_dtype(description, &source->dtype))
+        return false;
+    source->dimensions =
+        PyArray_IntpFromSequence(shape, (npy_intp *)source->shape, HW_MAX_DIMENSIONS);
+    if (source->dimensions > HW_MAX_DIMENSIONS)
+        PyErr_SetString(PyExc_ValueError, "too many dimensions");
+    if (PyErr_Occurred())
+        return false;
+    hw_spec spec = {source->dtype, source->dimensions, source->shape};
+    hw_layout_init_flat(&source->layout, NULL, hw_spec_size(&spec));
+    return true;
+}
+
 bool hw_py_parse_source(const hw_py_state *state, PyObject *object, hw_source *source) {
     if (Py_IS_TYPE(object, state->tensor_type)) {
         *source = (hw_source){.tensor = hw_py_unwrap(object)};
         return true;
     }
+    if (PyTuple_Check(object) && PyTuple_Size(object) == 4)
+        return parse_stored(state, object, source);
     PyObject *description = NULL;
     if (PyTuple_Check(object) && !PyArg_ParseTuple(object, "OO", &object, &description))
         return false;
@@ -67,6 +91,7 @@ bool hw_py_parse_source(const hw_py_state *state, PyObject *object, hw_source *s
                       : dtype_of(state, array, &source->dtype)))
         return false;
     source->tensor = NULL;
+    source->file = NULL;
     source->dimensions = PyArray_NDIM(array);
     int64_t strides[HW_MAX_DIMENSIONS];
     for (int i = 0; i < source->dimensions; i++) {
@@ -89,6 +114,14 @@ int hw_py_array_matches(const hw_py_state *state, PyObject *object, const hw_ten
     if (!dtype_of(state, array, &dtype))
         return -1;
     return strcmp(dtype.name, tensor->spec.dtype.name) == 0;
+}
+
+char *hw_py_writable_bytes(PyObject *object, size_t *size) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    if (!PyArray_Check(object) || !PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISWRITEABLE(array))
+        return NULL;
+    *size = (size_t)PyArray_NBYTES(array);
+    return PyArray_DATA(array);
 }
 
 /* Takes over the reference to `dtype`, which may be NULL after an error. */
@@ -122,8 +155,8 @@ PyObject *hw_py_download(const hw_py_state *state, const hw_tensor *tensor) {
     hw_error error;
     bool ok = false;
     HW_WITHOUT_GIL(ok = hw_copy_to_host(tensor, host, &error));
-    if (ok)
-        return array;
+    PyObject *result = ok ? PyObject_CallFunctionObjArgs(state->with_dlpack, array, NULL)
+                          : hw_py_raise(state, &error);
     Py_DECREF(array);
-    return hw_py_raise(state, &error);
+    return result;
 }

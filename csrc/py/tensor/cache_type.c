@@ -67,13 +67,7 @@ static void dealloc(PyObject *object) {
     if (self->cache && !hw_runtime_forked()) {
         HW_WITHOUT_GIL(hw_weight_cache_stop(self->cache));
         release_sources(self);
-        hw_error ignored;
-        HW_WITHOUT_GIL({
-            bool was_used = hw_weight_cache_statistics(self->cache).uploads > 0;
-            hw_weight_cache_destroy(self->cache);
-            if (was_used && !hw_runtime_exiting())
-                hw_device_trim(self->gpu, &ignored);
-        });
+        HW_WITHOUT_GIL(hw_weight_cache_destroy(self->cache));
     }
     PyTypeObject *type = Py_TYPE(object);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(object);

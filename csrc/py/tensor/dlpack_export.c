@@ -53,6 +53,22 @@ static void destroy_capsule(PyObject *capsule) {
         HW_WITHOUT_GIL(free_export(out));
 }
 
+PyObject *hw_py_retype_dlpack(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule = NULL;
+    hw_dl_type type;
+    if (!PyArg_ParseTuple(args, "O(bbH)", &capsule, &type.code, &type.bits, &type.lanes))
+        return NULL;
+    bool versioned = PyCapsule_IsValid(capsule, VERSIONED_CAPSULE);
+    void *managed = PyCapsule_GetPointer(capsule, versioned ? VERSIONED_CAPSULE : LEGACY_CAPSULE);
+    if (!managed)
+        return NULL;
+    if (versioned)
+        ((hw_dl_versioned *)managed)->tensor.type = type;
+    else
+        ((hw_dl_legacy *)managed)->tensor.type = type;
+    return Py_NewRef(Py_None);
+}
+
 static bool parse_pair(PyObject *pair, const char *name, int *first, int *second) {
     if (pair == Py_None)
         return true;

@@ -4,27 +4,27 @@
 #include "cuda/bandwidth.h"
 #include "py/tensor/arrays.h"
 #include "py/tensor/cache_type.h"
+#include "py/tensor/dlpack_export.h"
 #include "py/tensor/dlpack_import.h"
+#include "py/tensor/file_type.h"
+#include "py/tensor/reads.h"
 #include "py/tensor/tensor_object.h"
 #include "py/tensor/tensor_type.h"
 
 #define MAX_ROUNDS 64
 
 static PyObject *set_callbacks(PyObject *module, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"device_error",
-                            "out_of_memory_error",
-                            "placement_of_gpu",
-                            "describe_dtype",
-                            "numpy_dtype",
-                            "type_string",
-                            NULL};
+    static char *names[] = {
+        "device_error", "out_of_memory_error", "placement_of_gpu", "describe_dtype",
+        "numpy_dtype",  "type_string",         "with_dlpack",      NULL};
     hw_py_state *state = PyModule_GetState(module);
     PyObject **fields[] = {&state->device_error,     &state->out_of_memory_error,
                            &state->placement_of_gpu, &state->describe_dtype,
-                           &state->numpy_dtype,      &state->type_string};
+                           &state->numpy_dtype,      &state->type_string,
+                           &state->with_dlpack};
     PyObject *given[HW_COUNT(fields)];
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOOOOO", names, &given[0], &given[1],
-                                     &given[2], &given[3], &given[4], &given[5]))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOOOOOO", names, &given[0], &given[1],
+                                     &given[2], &given[3], &given[4], &given[5], &given[6]))
         return NULL;
     for (size_t i = 0; i < HW_COUNT(fields); i++) {
         PyObject *old = *fields[i];
@@ -40,7 +40,8 @@ static PyObject *none_or_raise(PyObject *module, bool ok, const hw_error *error)
 
 static PyObject *open_driver(PyObject *module, PyObject *Py_UNUSED(unused)) {
     hw_error error;
-    return none_or_raise(module, hw_driver_open(&error), &error);
+    int major = hw_driver_open(&error);
+    return major ? PyLong_FromLong(major) : hw_py_raise(PyModule_GetState(module), &error);
 }
 
 static PyObject *open_runtime(PyObject *module, PyObject *path) {
@@ -61,7 +62,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "iniL", &threads, &chunk_bytes, &depth, &keep_bytes))
         return NULL;
     if (threads < 1 || threads > HW_RING_MAX_THREADS || depth < 1 || depth > HW_RING_MAX_DEPTH ||
-        chunk_bytes < 1 || (size_t)chunk_bytes > HW_RING_MAX_CHUNK)
+        chunk_bytes < (Py_ssize_t)HW_DIRECT_BLOCK || (size_t)chunk_bytes > HW_RING_MAX_CHUNK)
         return PyErr_Format(PyExc_ValueError, "the ring's shape is out of range");
     hw_error error;
     bool ok = hw_runtime_refuse_fork(&error);
@@ -69,11 +70,6 @@ static PyObject *configure(PyObject *module, PyObject *args) {
         hw_device_configure(
             (hw_device_settings){{threads, depth, (size_t)chunk_bytes}, keep_bytes});
     return none_or_raise(module, ok, &error);
-}
-
-static PyObject *note_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    hw_runtime_note_exit();
-    return Py_NewRef(Py_None);
 }
 
 static PyObject *forked(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
@@ -90,7 +86,8 @@ static PyObject *stream_of(PyObject *module, PyObject *args) {
     return gpu ? PyLong_FromVoidPtr(gpu->stream) : hw_py_raise(PyModule_GetState(module), &error);
 }
 
-static PyObject *to_gpu(PyObject *module, PyObject *args) {
+static PyObject *make_tensor(PyObject *module, PyObject *args,
+                             hw_tensor *(*make)(const hw_source *, int, hw_error *)) {
     const hw_py_state *state = PyModule_GetState(module);
     PyObject *object = NULL;
     int gpu = 0;
@@ -99,8 +96,26 @@ static PyObject *to_gpu(PyObject *module, PyObject *args) {
         return NULL;
     hw_error error;
     hw_tensor *tensor = NULL;
-    HW_WITHOUT_GIL(tensor = hw_copy_to_gpu(&source, gpu, &error));
+    HW_WITHOUT_GIL(tensor = make(&source, gpu, &error));
     return tensor ? hw_py_wrap(state, tensor) : hw_py_raise(state, &error);
+}
+
+static PyObject *to_gpu(PyObject *module, PyObject *args) {
+    return make_tensor(module, args, hw_copy_to_gpu);
+}
+
+static PyObject *allocate_like(PyObject *module, PyObject *args) {
+    return make_tensor(module, args, hw_allocate_like);
+}
+
+static PyObject *trim(PyObject *module, PyObject *args) {
+    int index = 0;
+    if (!PyArg_ParseTuple(args, "i", &index))
+        return NULL;
+    hw_error error;
+    bool ok = false;
+    HW_WITHOUT_GIL(ok = hw_device_trim(index, &error));
+    return none_or_raise(module, ok, &error);
 }
 
 static PyObject *measure(PyObject *module, PyObject *args) {
@@ -130,10 +145,15 @@ static PyMethodDef methods[] = {
     {"open_runtime", open_runtime, METH_O, NULL},
     {"is_loaded", is_loaded, METH_O, NULL},
     {"configure", configure, METH_VARARGS, NULL},
-    {"note_exit", note_exit, METH_NOARGS, NULL},
+
     {"forked", forked, METH_NOARGS, NULL},
     {"stream_of", stream_of, METH_VARARGS, NULL},
     {"to_gpu", to_gpu, METH_VARARGS, NULL},
+    {"allocate_like", allocate_like, METH_VARARGS, NULL},
+    {"trim", trim, METH_VARARGS, NULL},
+    {"read_to_host", hw_py_read_to_host, METH_VARARGS, NULL},
+    {"read_to_gpu", hw_py_read_to_gpu, METH_VARARGS, NULL},
+    {"retype_dlpack", hw_py_retype_dlpack, METH_VARARGS, NULL},
     {"import_dlpack", hw_py_import_dlpack, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -152,13 +172,19 @@ static int execute(PyObject *module) {
     bool ok = state->dtype_descriptions && hw_py_import_numpy() == 0 &&
 
               add_type(module, &state->tensor_type, &hw_py_tensor_type) &&
-              add_type(module, &state->cache_type, &hw_py_cache_type);
+              add_type(module, &state->cache_type, &hw_py_cache_type) &&
+              add_type(module, &state->file_type, &hw_py_file_type) &&
+              add_type(module, &state->progress_type, &hw_py_progress_type) &&
+              PyModule_AddIntConstant(module, "DIRECT_BLOCK", HW_DIRECT_BLOCK) == 0;
     return ok ? 0 : -1;
 }
 
 #define EACH_OBJECT(action, state)                                                                 \
     action((state)->tensor_type);                                                                  \
     action((state)->cache_type);                                                                   \
+    action((state)->file_type);                                                                    \
+    action((state)->progress_type);                                                                \
+    action((state)->with_dlpack);                                                                  \
     action((state)->device_error);                                                                 \
     action((state)->out_of_memory_error);                                                          \
     action((state)->placement_of_gpu);                                                             \

@@ -1,6 +1,6 @@
 /* The state of hwcfg._tensor, and what all its files use. Each file includes only those before it:
- * state, tensor_object, arrays, dlpack_export and dlpack_import, tensor_type, cache_type, module.
- */
+ * state, tensor_object, file_type, arrays, reads, dlpack_export, dlpack_import, tensor_type,
+ * cache_type, module. */
 #ifndef HW_PY_TENSOR_STATE_H
 #define HW_PY_TENSOR_STATE_H
 
@@ -9,11 +9,11 @@
 #include "base/error.h"
 
 typedef struct {
-    PyTypeObject *tensor_type, *cache_type;
+    PyTypeObject *tensor_type, *cache_type, *file_type, *progress_type;
     PyObject *dtype_descriptions; /* what describe_dtype has answered */
     /* hwcfg.device passes these to set_callbacks, so that this module imports none of hwcfg. */
     PyObject *device_error, *out_of_memory_error;
-    PyObject *placement_of_gpu, *describe_dtype, *numpy_dtype, *type_string;
+    PyObject *placement_of_gpu, *describe_dtype, *numpy_dtype, *type_string, *with_dlpack;
 } hw_py_state;
 
 /* A PyMethodDef's function, from one with keywords or METH_FASTCALL. */

@@ -91,7 +91,8 @@ static PyObject *repr(PyObject *self) {
 
 static PyGetSetDef attributes[] = {
     {"shape", get_shape, NULL, "The length of each dimension, as a tuple.", NULL},
-    {"dtype", get_dtype, NULL, "The NumPy dtype; bfloat16 and float8 need ml_dtypes.", NULL},
+    {"dtype", get_dtype, NULL,
+     "The NumPy dtype. Without ml_dtypes, bfloat16 and float8 are opaque.", NULL},
     {"nbytes", get_nbytes, NULL, "The size in bytes.", NULL},
     {"placement", get_placement, NULL, "The DevicePlacement of its GPU.", NULL},
     {"_dtype_name", get_dtype_name, NULL, NULL, NULL},

@@ -1,15 +1,16 @@
-"""Tensors on NVIDIA GPUs: fast copies, a cache of weights, and a placement for each layer."""
+"""Weights on the host and on NVIDIA GPUs: checkpoints, copies, a cache, and layers' placements."""
 
 from typing import Any
 
 from hwcfg import _tensor
 from hwcfg._base import errors
 from hwcfg._tensor import CudaTensor
-from hwcfg.device import _dtypes, _placement, _sources
+from hwcfg.device import _dtypes, _host_array, _placement, _sources
 from hwcfg.device._cuda_runtime import cuda_available
 from hwcfg.device._dispatcher import DeviceDispatcher
 from hwcfg.device._placement import DevicePlacement, Target
 from hwcfg.device._weight_cache import WeightCache
+from hwcfg.device._weights import load_weights, open_weights
 
 __all__ = [
     "CudaTensor",
@@ -19,6 +20,8 @@ __all__ = [
     "cuda_available",
     "ensure_on",
     "ensure_on_cached",
+    "load_weights",
+    "open_weights",
 ]
 
 
@@ -29,6 +32,7 @@ _tensor.set_callbacks(
     describe_dtype=_dtypes.describe,
     numpy_dtype=_dtypes.numpy_dtype,
     type_string=_dtypes.type_string,
+    with_dlpack=_host_array.with_dlpack,
 )
 
 
@@ -36,17 +40,19 @@ def ensure_on(tensor: Any, target: Target) -> Any:
     """Copies a tensor to `target`, unless it is there already.
 
     Args:
-        tensor: A NumPy array, a CudaTensor or any DLPack producer, with any strides and any
-            fixed-width dtype. It may change once this returns.
+        tensor: A NumPy array, a CudaTensor, any DLPack producer or a value of `open_weights`, with
+            any strides and any fixed-width dtype. It may change once this returns.
         target: A DevicePlacement, a string such as "cuda:1", a GPU's index or a torch.device.
 
     Returns:
         `tensor` itself if it is on `target`, else a CudaTensor or NumPy array with the same bits.
+        `torch.from_dlpack` takes a result without a copy, bfloat16 and float8 included.
 
     Raises:
         TypeError: `tensor` is no tensor, or is an object, structured or masked array.
         DeviceError: `target` is malformed or absent, or a CUDA call failed.
         OutOfMemoryError: The GPU is full.
+        OSError, ValueError: `tensor` is in a file that cannot be read, or has changed.
 
     Example:
         >>> import numpy as np
@@ -60,8 +66,7 @@ def ensure_on(tensor: Any, target: Target) -> Any:
     gpu = _placement.gpu_of(target)
     if _sources.gpu_of(tensor) == gpu:
         return tensor
-    source = _sources.source_of(tensor)
-    return _tensor.to_gpu(source, gpu) if gpu >= 0 else _sources.to_host(source)
+    return _tensor.to_gpu(_sources.source_of(tensor), gpu) if gpu >= 0 else _sources.to_host(tensor)
 
 
 def ensure_on_cached(tensor: Any, target: Target, cache: WeightCache | None, key: str) -> Any:

@@ -1,57 +1,29 @@
-"""Finding the CUDA Runtime, and the settings that copies start with."""
+"""Finding a CUDA Runtime that the installed driver can run."""
 
-import atexit
 import os
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from hwcfg import _facts, _gpu, _tensor
+from hwcfg import _gpu, _tensor
 from hwcfg._base.errors import DeviceError
-from hwcfg._facts.share import cpu_share
+from hwcfg.device import _settings
 
-_NAMES = [f"cudart64_{v}.dll" if sys.platform == "win32" else f"libcudart.so.{v}" for v in (13, 12)]
-# One core copies about 5 to 10 GB/s, and PCIe 5 carries about 55.
-_MOST_THREADS = 12
+_WINDOWS = sys.platform == "win32"
+_NAMES = {
+    major: f"cudart64_{major}.dll" if _WINDOWS else f"libcudart.so.{major}" for major in (13, 12)
+}
+_CUDA_12_WHEEL = os.path.join("nvidia", "cuda_runtime", "bin" if _WINDOWS else "lib", _NAMES[12])
 _loaded = False
 
 
-class Settings(NamedTuple):
-    threads: int
-    chunk_bytes: int
-    depth: int
-    pool_keep_bytes: int  # -1 for a share of the GPU's memory
-
-
-def _variable(name: str, default: int, low: int, high: int) -> int:
-    text = os.environ.get(name, "").strip()
-    if not text:
-        return default
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and low <= int(text) <= high):
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {text!r}")
-    return int(text)
-
-
-def usable_cpus() -> int:
-    try:
-        return cpu_share()
-    except ValueError:  # a launcher's malformed variables are for launch() to report
-        return _facts.cpu().usable or 1
-
-
-def settings() -> Settings:
-    keep_mib = _variable("HWCFG_POOL_KEEP_MIB", -1, 0, 1 << 24)
-    return Settings(
-        threads=_variable("HWCFG_COPY_THREADS", min(usable_cpus(), _MOST_THREADS), 1, 64),
-        chunk_bytes=_variable("HWCFG_COPY_CHUNK_KIB", 4096, 4, 256 << 10) << 10,
-        depth=_variable("HWCFG_COPY_DEPTH", 2, 1, 16),
-        pool_keep_bytes=max(keep_mib << 20, -1),
-    )
-
-
-def _candidates(failures: list[str]) -> Iterator[str]:
+def _candidates(driver_major: int, failures: list[str]) -> Iterator[str]:
     """A system copy comes last: once loaded, it would stand in for the one that torch brings."""
-    yield from (name for name in _NAMES if _tensor.is_loaded(name.encode()))
+    names = [name for major, name in _NAMES.items() if major <= driver_major]
+    yield from (name for name in names if _tensor.is_loaded(name.encode()))
+    if driver_major == 12:
+        # cuda-pathfinder takes the newest runtime that is installed, whatever the driver.
+        wheels = (os.path.abspath(os.path.join(entry, _CUDA_12_WHEEL)) for entry in sys.path)
+        yield from filter(os.path.isfile, wheels)
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -63,17 +35,22 @@ def _candidates(failures: list[str]) -> Iterator[str]:
     else:
         if found:
             yield found
-    yield from _NAMES
+    yield from names
 
 
-def _open_runtime() -> None:
+def _open_runtime(driver_major: int) -> None:
+    if driver_major < min(_NAMES):
+        raise DeviceError(
+            f"the NVIDIA driver runs CUDA {driver_major} at most, and copies need CUDA 12; "
+            "update it to 525 or later"
+        )
     if named := os.environ.get("HWCFG_CUDART"):
         try:
             return _tensor.open_runtime(os.fsencode(named))
         except DeviceError as error:
             raise DeviceError(f"HWCFG_CUDART names no usable CUDA runtime: {error}") from None
     failures: list[str] = []
-    for library in _candidates(failures):
+    for library in _candidates(driver_major, failures):
         try:
             return _tensor.open_runtime(os.fsencode(library))
         except DeviceError as error:
@@ -81,7 +58,7 @@ def _open_runtime() -> None:
     raise DeviceError(
         f"no usable CUDA runtime was found ({'; '.join(dict.fromkeys(failures))}). "
         "pip install 'hwcfg[cuda]' brings CUDA 13's, and pip install nvidia-cuda-runtime-cu12 "
-        "cuda-pathfinder brings one for drivers before 580; HWCFG_CUDART names another"
+        "brings one for drivers before 580; HWCFG_CUDART names another"
     )
 
 
@@ -90,9 +67,8 @@ def load() -> None:
     global _loaded
     if _loaded:
         return
-    wanted = settings()
-    _tensor.open_driver()
-    _open_runtime()
+    wanted = _settings.for_copies()
+    _open_runtime(_tensor.open_driver())
     _tensor.configure(*wanted)
     _loaded = True
 
@@ -101,6 +77,12 @@ def measure_copies(gpu: int, mib: int, rounds: int) -> list[tuple[float, float, 
     """Each round's GB/s to the GPU, from it and within it. Starts CUDA."""
     load()
     return _tensor.measure(gpu, mib, rounds)
+
+
+def copy_targets() -> "tuple[_gpu.Gpu, ...]":
+    """The visible GPUs that the CUDA Runtime drives."""
+    survey = _gpu.detect()
+    return survey.copy_targets if survey else ()
 
 
 def cuda_available() -> bool:
@@ -117,13 +99,10 @@ def cuda_available() -> bool:
         >>> from hwcfg.device import cuda_available
         >>> target = "cuda:0" if cuda_available() else "cpu"
     """
-    if _tensor.forked() or not any(gpu.vendor == "nvidia" for gpu in _gpu.gpus()):
+    if _tensor.forked() or not copy_targets():
         return False
     try:
         load()
     except DeviceError:
         return False
     return True
-
-
-atexit.register(_tensor.note_exit)

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hwcfg import _gpu
 from hwcfg._base.arguments import whole_number
 from hwcfg.device import _placement
-from hwcfg.device._cuda_runtime import cuda_available
+from hwcfg.device._cuda_runtime import copy_targets, cuda_available
 from hwcfg.device._placement import DevicePlacement, Target
 from hwcfg.device._weight_cache import WeightCache, checked_capacity
 
@@ -69,8 +68,8 @@ class DeviceDispatcher:
         ]
         reserve = whole_number("reserve_bytes", reserve_bytes, minimum=0)
         layers: list[DevicePlacement] = []
-        for gpu in _gpu.gpus() if cuda_available() else ():
-            if gpu.vendor != "nvidia" or gpu.free_bytes is None:
+        for gpu in copy_targets() if cuda_available() else ():
+            if gpu.free_bytes is None:
                 continue
             room = gpu.free_bytes - reserve
             while len(layers) < len(sizes) and sizes[len(layers)] <= room:

@@ -30,8 +30,25 @@ _IN_DLPACK = {
 _DLPACK_NAMES = {triple: name for name, triple in _IN_DLPACK.items()}
 
 
+def _opaque(name: str) -> np.dtype[Any]:
+    """Stands in for a type that NumPy lacks. It keeps the name, and arithmetic on it raises."""
+    _, bits, lanes = _IN_DLPACK[name]
+    return np.dtype([(name, f"V{bits * lanes // 8}")])
+
+
+_OPAQUE_NAMES = {_opaque(name): name for name in _IN_DLPACK if name not in _IN_NUMPY}
+
+
+def describe_name(name: str) -> Description:
+    """Of a type that DLPack has."""
+    _, bits, lanes = triple = _IN_DLPACK[name]
+    return name, bits * lanes // 8, triple
+
+
 def describe(dtype: np.dtype[Any]) -> Description:
     """Raises TypeError for a dtype that cannot be copied. Byte order makes no difference."""
+    if dtype in _OPAQUE_NAMES:
+        return describe_name(_OPAQUE_NAMES[dtype])
     from_ml_dtypes = dtype.type.__module__.startswith("ml_dtypes")
     plain = dtype.kind in "biufcmMSUV" and dtype.isbuiltin != 2
     if dtype.hasobject or dtype.names is not None or not (plain or from_ml_dtypes):
@@ -50,7 +67,7 @@ def describe_dlpack(code: int, bits: int, lanes: int) -> Description:
     name = _DLPACK_NAMES.get((code, bits, lanes))
     if name is None:
         raise TypeError(f"DLPack's type {code} with {lanes} x {bits} bits is not supported")
-    return name, bits * lanes // 8, (code, bits, lanes)
+    return describe_name(name)
 
 
 def _in_numpy(name: str) -> bool:
@@ -63,14 +80,18 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     try:
         import ml_dtypes
-    except ImportError as error:
-        raise ImportError(
-            f"NumPy needs ml_dtypes for {name}: pip install 'hwcfg[dtypes]'"
-        ) from error
-    if not hasattr(ml_dtypes, name):
-        raise TypeError(f"neither NumPy nor ml_dtypes has {name}; use the tensor through DLPack")
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError):
+        return _opaque(name)
     return dtype
+
+
+@functools.cache
+def foreign_dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int, int] | None:
+    """DLPack's type for a dtype that DLPack has and NumPy cannot export; else None."""
+    name = _OPAQUE_NAMES.get(dtype, dtype.name)
+    return _IN_DLPACK.get(name) if name not in _IN_NUMPY and dtype.isnative else None
 
 
 def type_string(name: str) -> str:

@@ -2,31 +2,38 @@
 
 import contextlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from hwcfg import _tensor
 from hwcfg._base.errors import DeviceError
 from hwcfg._tensor import CudaTensor
-from hwcfg.device import _cuda_runtime, _dtypes
+from hwcfg.device import _cuda_runtime, _dtypes, _reading
+from hwcfg.device._checkpoint import StoredTensor
+from hwcfg.device._host_array import Array, with_dlpack
 
-Array = np.ndarray[Any, Any]
-# The pair is an array of opaque items and their real type, which NumPy may not have.
-Source = CudaTensor | Array | tuple[Array, _dtypes.Description]
+if TYPE_CHECKING:
+    from hwcfg._tensor import Source
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned
 _DLPACK_CUDA = (2, 13)  # ordinary and managed
 
 
-def gpu_of(tensor: Any) -> int:
-    """The GPU that a tensor is on; -1 for the host."""
+def gpu_of(tensor: Any) -> int | None:
+    """The GPU that a tensor is on; -1 for the host, and None for a tensor in a file."""
+    if isinstance(tensor, StoredTensor):
+        return None
+    return _gpu_in_memory(tensor)
+
+
+def _gpu_in_memory(tensor: Any) -> int:
     if isinstance(tensor, (np.ndarray, np.generic)):
         return -1
     if not (hasattr(tensor, "__dlpack__") and hasattr(tensor, "__dlpack_device__")):
         raise TypeError(
-            "tensor must be a NumPy array, a CudaTensor or a DLPack producer, "
-            f"not {type(tensor).__name__}"
+            "tensor must be a NumPy array, a CudaTensor, a DLPack producer or a value of "
+            f"open_weights, not {type(tensor).__name__}"
         )
     kind, index = tensor.__dlpack_device__()
     if kind not in _DLPACK_HOST + _DLPACK_CUDA:
@@ -65,7 +72,7 @@ def _capsule(producer: Any, gpu: int) -> object:
             return producer.__dlpack__(**stream)
 
 
-def source_of(tensor: Any) -> Source:
+def source_of(tensor: Any) -> "Source":
     """`tensor` as the C module takes it. Loads the CUDA Runtime, because a copy follows."""
     source: Source
     if isinstance(tensor, (np.ndarray, np.generic)):
@@ -76,17 +83,24 @@ def source_of(tensor: Any) -> Source:
         return source
     if isinstance(tensor, CudaTensor):
         return tensor
-    gpu = gpu_of(tensor)
+    if isinstance(tensor, StoredTensor):
+        _cuda_runtime.load()
+        return _reading.source_of(tensor)
+    gpu = _gpu_in_memory(tensor)
     _cuda_runtime.load()
     return _tensor.import_dlpack(_capsule(tensor, gpu), _dtypes.describe_dlpack)
 
 
-def to_host(source: Source) -> Array:
+def to_host(tensor: Any) -> Array:
+    """Copies a tensor that is on a GPU or in a file."""
+    if isinstance(tensor, StoredTensor):
+        return _reading.to_host(tensor)
+    source = source_of(tensor)
     if isinstance(source, CudaTensor):
         return source.numpy()
-    if isinstance(source, tuple):
-        return source[0].copy().view(_dtypes.numpy_dtype(source[1][0]))
-    return source
+    # import_dlpack has downloaded a strided tensor.
+    items, description = cast("tuple[Array, _dtypes.Description]", source)
+    return with_dlpack(items.copy().view(_dtypes.numpy_dtype(description[0])))
 
 
 def spec_of(tensor: Any) -> tuple[tuple[int, ...], str]:
@@ -97,9 +111,10 @@ def spec_of(tensor: Any) -> tuple[tuple[int, ...], str]:
     return spec_of_source(source_of(tensor))
 
 
-def spec_of_source(source: Source) -> tuple[tuple[int, ...], str]:
+def spec_of_source(source: "Source") -> tuple[tuple[int, ...], str]:
     if isinstance(source, CudaTensor):
         return source.shape, source._dtype_name
     if isinstance(source, tuple):
-        return source[0].shape, source[1][0]
+        shape = source[0].shape if len(source) == 2 else source[2]
+        return shape, source[-1][0]
     return source.shape, _dtypes.describe(source.dtype)[0]

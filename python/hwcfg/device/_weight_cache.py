@@ -69,7 +69,8 @@ class WeightCache(_tensor.Cache):
             tensor: Anything that `ensure_on` takes.
 
         Returns:
-            The weight on the GPU. One that is larger than the whole budget is not kept.
+            The weight on the GPU. One that is larger than the whole budget is not kept. If the
+            upload fails, the key keeps its old weight.
 
         Raises:
             TypeError: `key` is no string, or `tensor` is no tensor.

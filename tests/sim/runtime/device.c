@@ -7,6 +7,8 @@
 #define SIM_RUNTIME_VERSION CUDART_VERSION
 #endif
 
+#define LEAST_STACK ((size_t)1 << 20)
+
 long long sim_totals[SIM_KINDS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -22,6 +24,21 @@ static cudaError_t make_current(int device) {
     return (cudaError_t)(result ? result : cuCtxSetCurrent(context));
 }
 
+/* The real libraries are built for a default stack. This sees only threads, whose stacks are fixed.
+ */
+static void check_stack(void) {
+    static _Thread_local bool checked;
+    pthread_attr_t attributes;
+    size_t size = 0;
+    if (checked || gettid() == getpid() || pthread_getattr_np(pthread_self(), &attributes) != 0)
+        return;
+    checked = true;
+    pthread_attr_getstacksize(&attributes, &size);
+    pthread_attr_destroy(&attributes);
+    if (size < LEAST_STACK)
+        sim_violate("a call from a thread with a small stack");
+}
+
 cudaError_t sim_begin(const char *function, bool needs_context) {
     cudaError_t result = (cudaError_t)sim_call(function);
     if (!result && !sim_driver_device(0))
@@ -29,6 +46,7 @@ cudaError_t sim_begin(const char *function, bool needs_context) {
     if (!result && needs_context && sim_current_device() < 0)
         result = make_current(chosen_device);
     pthread_mutex_lock(&lock);
+    check_stack();
     return result;
 }
 

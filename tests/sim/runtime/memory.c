@@ -149,11 +149,12 @@ void sim_move(char *to, const char *from, size_t size) {
 }
 
 cudaError_t cudaMalloc(void **devPtr, size_t size) {
-    SIM_RUN(true, allocate(devPtr, size));
+    SIM_RUN_UNLESS(sim_refuse_unsafe_call(), allocate(devPtr, size));
 }
 
 cudaError_t cudaFree(void *devPtr) {
-    SIM_RUN(true, discard(devPtr, false, false));
+    /* It may synchronise, so it is illegal where that is. */
+    SIM_RUN_UNLESS(sim_refuse_device_wait(), discard(devPtr, false, false));
 }
 
 static cudaError_t allocate_pinned(void **address, size_t size) {
@@ -162,12 +163,13 @@ static cudaError_t allocate_pinned(void **address, size_t size) {
 }
 
 cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned int flags) {
-    SIM_RUN(true,
-            flags > cudaHostAllocPortable ? cudaErrorNotSupported : allocate_pinned(pHost, size));
+    SIM_RUN_UNLESS(sim_refuse_unsafe_call(), flags > cudaHostAllocPortable
+                                                 ? cudaErrorNotSupported
+                                                 : allocate_pinned(pHost, size));
 }
 
 cudaError_t cudaFreeHost(void *ptr) {
-    SIM_RUN(true, discard(ptr, true, false));
+    SIM_RUN_UNLESS(sim_refuse_device_wait(), discard(ptr, true, false));
 }
 
 static cudaError_t pin(void *address, size_t size) {

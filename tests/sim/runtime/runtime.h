@@ -2,7 +2,8 @@
  *
  * Device addresses fault when the host touches them, and new memory is poisoned. A queued copy runs
  * only when something waits for it, pageable memory included. cudaFree synchronises nothing. What
- * would be undefined on a GPU is recorded as a violation, which fails the test. */
+ * would be undefined on a GPU is recorded as a violation, which fails the test. A call that
+ * is illegal while a graph is captured fails, and so does the capture. */
 #ifndef SIM_RUNTIME_H
 #define SIM_RUNTIME_H
 
@@ -31,6 +32,19 @@ cudaError_t sim_violate(const char *what);
 
 #define SIM_RUN(needs_context, expression)                                                         \
     cudaError_t refusal = sim_begin(__func__, needs_context);                                      \
+    return sim_end(refusal ? refusal : (expression))
+
+/* 0, or the error of a call that CUDA calls potentially unsafe during a capture. */
+cudaError_t sim_refuse_unsafe_call(void);
+/* The same for a call that synchronises the current device, which no capture mode allows. */
+cudaError_t sim_refuse_device_wait(void);
+/* Fails the stream's capture and gives `error`; 0 if the stream is not being captured. */
+cudaError_t sim_refuse_if_captured(cudaStream_t stream, cudaError_t error);
+
+/* SIM_RUN for a call that one of the above may refuse. */
+#define SIM_RUN_UNLESS(capture_error, expression)                                                  \
+    cudaError_t refusal = sim_begin(__func__, true);                                               \
+    refusal = refusal ? refusal : (capture_error);                                                 \
     return sim_end(refusal ? refusal : (expression))
 
 #define SIM_PAGEABLE (-1)

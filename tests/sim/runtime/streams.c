@@ -102,12 +102,13 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned int flags)
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-    SIM_RUN(true, reach(end_of(resolve(stream))));
+    SIM_RUN_UNLESS(sim_refuse_unsafe_call(), reach(end_of(resolve(stream))));
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int flags) {
-    SIM_RUN(true, flags ? cudaErrorNotSupported
-                        : enqueue(resolve(stream), (operation){.after = event->recorded}));
+    SIM_RUN_UNLESS(sim_refuse_if_captured(stream, cudaErrorStreamCaptureIsolation),
+                   flags ? cudaErrorNotSupported
+                         : enqueue(resolve(stream), (operation){.after = event->recorded}));
 }
 
 static cudaError_t finish_device(void) {
@@ -118,7 +119,7 @@ static cudaError_t finish_device(void) {
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
-    SIM_RUN(true, finish_device());
+    SIM_RUN_UNLESS(sim_refuse_device_wait(), finish_device());
 }
 
 static cudaError_t create_event(cudaEvent_t *event) {
@@ -156,7 +157,15 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    SIM_RUN(true, reach(event->recorded));
+    SIM_RUN_UNLESS(sim_refuse_unsafe_call(), reach(event->recorded));
+}
+
+static cudaError_t query(point p) {
+    return p.stream && p.stream->done < p.count ? cudaErrorNotReady : cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    SIM_RUN_UNLESS(sim_refuse_unsafe_call(), query(event->recorded));
 }
 
 static cudaError_t copy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,

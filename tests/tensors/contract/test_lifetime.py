@@ -61,6 +61,26 @@ def test_a_forked_child_gets_errors_and_the_parent_goes_on():
     assert printed(code) == ["True"] * 5 + ["0", "True"]
 
 
+def test_a_fork_just_after_the_first_prefetch():
+    """The fork comes before the prefetch thread has started CUDA, or while it does."""
+    code = """
+        cache = WeightCache(0)
+        if hasattr(os, "SCHED_BATCH"):  # keeps the new thread from running first
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        cache.prefetch("w", weight)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            try:
+                cache.get("w")
+            except hwcfg.DeviceError as error:
+                print("spawn" in str(error))
+            sys.exit()
+        print(os.waitpid(child, 0)[1], (cache.get("w").numpy() == weight).all())
+    """
+    assert printed(code) == ["True", "0", "True"]
+
+
 def test_a_consumer_lets_go_after_the_interpreter_has_shut_down():
     code = """
         cache = WeightCache(0)

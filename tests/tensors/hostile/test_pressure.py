@@ -1,13 +1,15 @@
 """What only a simulator can arrange or count."""
 
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hwcfg
-from hwcfg.device import WeightCache, ensure_on, ensure_on_cached
+from hwcfg.device import WeightCache, ensure_on, ensure_on_cached, load_weights
 from support import REPOSITORY, cuda, dlpack
+from support.checkpoints import sparse
 from support.cuda import eventually, noise
 from support.process import evaluate
 
@@ -54,6 +56,51 @@ def test_a_full_gpu_first_evicts_and_then_raises(simulator):
     assert np.array_equal(cache.put("fits again", weight).numpy(), weight)
 
 
+@pytest.mark.parametrize("capacity", [None, 5 * MIB])
+def test_a_failed_put_keeps_the_old_weight(simulator, monkeypatch, capacity):
+    cache = WeightCache(0, capacity_bytes=capacity)
+    cache.put("w", noise(2 * MIB))
+    simulator.limit_memory(0)
+    with pytest.raises(hwcfg.OutOfMemoryError):
+        cache.put("w", np.broadcast_to(noise(1), 64 * MIB))
+    with monkeypatch.context() as patch, pytest.raises(hwcfg.DeviceError, match="999"):
+        patch.setenv("SIM_FAULTS", ",cudaMemcpyAsync=999")
+        cache.put("w", noise(4 * MIB, 1))
+    assert np.array_equal(cache.get("w").numpy(), noise(2 * MIB))
+    assert cache.stats()["bytes"] == 2 * MIB
+
+
+def test_a_checkpoint_too_large_for_the_gpu_is_refused_before_any_read(simulator, tmp_path):
+    simulator.limit_memory(100 * MIB)
+    before = simulator.calls("cudaMemcpyAsync")
+    with pytest.raises(hwcfg.OutOfMemoryError) as kept:
+        load_weights(sparse(tmp_path / "w.safetensors", *[40 * MIB] * 3), "cuda")
+    assert simulator.calls("cudaMemcpyAsync") == before
+    assert kept.traceback and simulator.ledger("device bytes") == 0
+
+
+def test_a_load_to_a_gpu_takes_no_host_memory_but_the_ring(tmp_path):
+    """The simulator keeps zeros without storing them, so any growth is hwcfg's."""
+
+    def peak():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+    path = sparse(tmp_path / "w.safetensors", 96 * MIB)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    assert load_weights(path, "cuda")["w0"].nbytes == 96 * MIB
+    assert peak() - before < 24 * MIB
+
+
+def test_a_stopped_load_to_a_gpu_ends_early_and_frees_its_tensors(simulator, tmp_path):
+    path = sparse(tmp_path / "w.safetensors", 64 * MIB)
+    before = simulator.calls("cudaMemcpyAsync")
+    with simulator.holding("cudaMemcpyAsync"), pytest.raises(ZeroDivisionError):
+        load_weights(path, "cuda", progress=lambda done, total: 1 / 0)
+    eventually(lambda: threading.active_count() == 1)
+    assert simulator.calls("cudaMemcpyAsync") - before <= 3  # one for each thread
+
+
 def test_a_failed_prefetch_is_counted_and_the_next_use_raises(simulator):
     simulator.limit_memory(0)
     cache = WeightCache(0)
@@ -96,23 +143,27 @@ def test_a_failed_peer_copy_goes_through_the_host(simulator, monkeypatch):
     assert simulator.calls("cudaMemcpyPeerAsync") == before + 1
 
 
-def fail_each_call(code, threads):
-    program = f"from support.fail_each_call import run; result = run({code})"
+def fail_each_call(code, folder, threads, step=1):
+    program = (
+        f"from support.fail_each_call import run; result = run({code}, {str(folder)!r}, {step})"
+    )
     env = {"HWCFG_COPY_THREADS": threads}
     return set(evaluate(program, env=env, cwd=REPOSITORY / "tests", timeout=400))
 
 
-def test_calls_fail_while_other_threads_copy():
-    assert "cudaMemcpyAsync" in fail_each_call(999, threads=3)
+def test_calls_fail_while_other_threads_copy(tmp_path):
+    """The order of the calls differs from run to run, so a sample of them will do."""
+    assert "cudaMemcpyAsync" in fail_each_call(999, tmp_path, threads=3, step=3)
 
 
 @pytest.mark.parametrize("code", [2, 999], ids=["out of memory", "unknown"])
 @pytest.mark.heavy
-def test_each_call_fails_in_turn(code):
+def test_each_call_fails_in_turn(code, tmp_path):
     """With one thread the calls come in one order, so none is missed."""
-    assert fail_each_call(code, threads=1) >= {
+    assert fail_each_call(code, tmp_path, threads=1) >= {
         *("cudaGetDeviceCount", "cuDevicePrimaryCtxRetain", "cudaStreamCreateWithFlags"),
         *("cudaMalloc", "cudaFree", "cudaHostAlloc", "cudaEventCreateWithFlags", "cudaEventRecord"),
         *("cudaMemcpyAsync", "cudaMemcpyPeerAsync", "cudaStreamWaitEvent", "cudaEventSynchronize"),
         *("cudaStreamSynchronize", "cudaDeviceSynchronize", "cuCtxSetCurrent"),
+        *("cudaEventQuery", "cudaStreamIsCapturing", "cudaThreadExchangeStreamCaptureMode"),
     }

@@ -1,26 +1,69 @@
+"""examples/stream_weights.py and the GPU race. Here, so that transformers is imported once."""
+
 import runpy
 
 import pytest
 
-from hwcfg.device import DeviceDispatcher
+import hwcfg
+from hwcfg.device import DeviceDispatcher, open_weights
 from support import REPOSITORY
 
-torch = pytest.importorskip("torch")
+
+@pytest.fixture(scope="module")
+def example():
+    for name in ("torch", "transformers", "accelerate"):
+        pytest.importorskip(name)
+    return runpy.run_path(str(REPOSITORY / "examples" / "stream_weights.py"))
 
 
-def test_the_example_streams_through_two_gpus(monkeypatch):
+def test_it_runs_offline_in_bfloat16(example, monkeypatch, capsys):
+    monkeypatch.setattr(hwcfg, "bind", lambda: None)  # it would bind the tests' own process
+    monkeypatch.setattr("sys.argv", ["stream_weights.py", "--random"])
+    example["main"]()
+    assert "bfloat16 in 9 layers, on cpu.\nThe logits equal plain" in capsys.readouterr().out
+
+
+def test_the_race_of_gpu_check_runs_and_verifies(example, tmp_path, monkeypatch):
+    """Its figures mean nothing here. torch has no GPU, so the tensors end on the host."""
+    import torch
+
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    from bench import _loaders
+    from gpu_checks import copies
+
+    def on_host(path, device):
+        return _loaders.safetensors(path, "cpu")
+
+    from_dlpack = torch.from_dlpack
+    monkeypatch.setattr(torch, "from_dlpack", lambda tensor: from_dlpack(tensor.numpy()))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(_loaders, "PEERS", {"safetensors": on_host, "absent-peer": None})
+    monkeypatch.setenv("BENCH_FOLDER", str(tmp_path))
+    assert [row.peer.split()[0] for row in copies.checkpoint_rows([(9,), (99, 9)])] == [
+        "safetensors"
+    ] * 2
+    monkeypatch.setattr(torch, "from_dlpack", lambda tensor: -from_dlpack(tensor.numpy()))
+    with pytest.raises(RuntimeError, match="wrong bytes"):
+        list(copies.checkpoint_rows([(9,)]))
+
+
+def test_shards_with_tied_weights_stream_through_two_gpus(example, tmp_path, monkeypatch):
     """torch cannot compute on a simulated GPU, so each weight comes back to the host for that."""
-    example = runpy.run_path(str(REPOSITORY / "examples" / "stream_weights.py"))
-    weights = example["random_weights"]()
-    layers, budget = example["split"](weights), sum(w.nbytes for w in weights.values()) // 3
+    import torch
+    import transformers
 
-    def logits(dispatcher):
-        return example["logits"]([1, 2, 3], len(layers), example["streaming"](layers, dispatcher))
+    config = transformers.GPT2Config(n_layer=6, n_embd=64, n_head=2, vocab_size=99, n_positions=8)
+    plain, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[3, 1, 4, 15]])
+    plain.save_pretrained(tmp_path, max_shard_size="400KB")
+    weights, model = open_weights(tmp_path), example["empty_model"](tmp_path)
+    budget = sum(weight.nbytes for weight in weights.values()) // 3
+    dispatcher = DeviceDispatcher(["cuda:0"] * 5 + ["cuda:1"] * 5, capacity_bytes=budget)
+    example["stream"](model, weights, dispatcher)
 
-    expected = logits(DeviceDispatcher([]))
-    monkeypatch.setattr(torch, "from_dlpack", lambda tensor: torch.from_numpy(tensor.numpy()))
-    dispatcher = DeviceDispatcher(["cuda:0"] * 4 + ["cuda:1"] * 4, capacity_bytes=budget)
+    from_dlpack = torch.from_dlpack
+    monkeypatch.setattr(torch, "from_dlpack", lambda tensor: from_dlpack(tensor.numpy()))
     for _ in range(3):
-        torch.testing.assert_close(logits(dispatcher), expected)
+        torch.testing.assert_close(model(tokens).logits, plain(tokens).logits)
     stats = dispatcher.get_weight_cache(1).stats()
     assert stats["hits"] and stats["evictions"] and stats["bytes"] <= budget
+    assert all(parameter.is_meta for parameter in model.parameters())

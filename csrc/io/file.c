@@ -1,0 +1,77 @@
+#include "io/file.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sizes.h"
+
+static bool fail_call(hw_error *error, const char *path, int code) {
+    *error = (hw_error){.kind = HW_ERROR_IO, .path = path, .code = code};
+    return false;
+}
+
+static bool fail_contents(hw_error *error, const char *path, const char *fault) {
+    error->path = path;
+    return hw_fail(error, HW_ERROR_BAD_FILE, "%s", fault);
+}
+
+hw_file *hw_file_open(const char *path, bool direct, hw_error *error) {
+    size_t length = strlen(path);
+    hw_file *file = calloc(1, sizeof *file + length + 1);
+    if (!file) {
+        hw_fail_host_full(error);
+        return NULL;
+    }
+    memcpy(file->path, path, length + 1);
+    int code = hw_os_file_open(&file->handles, path, direct);
+    if (code == 0) {
+        code = hw_os_file_stat(&file->handles, &file->opened);
+        if (code == 0 && file->opened.regular)
+            return file;
+        hw_os_file_close(&file->handles);
+    }
+    free(file);
+    if (code)
+        fail_call(error, path, code);
+    else
+        fail_contents(error, path, "not a regular file");
+    return NULL;
+}
+
+void hw_file_close(hw_file *file) {
+    hw_os_file_close(&file->handles);
+    free(file);
+}
+
+bool hw_file_prefers_direct(const hw_file *file, int64_t offset, size_t size) {
+    return file->handles.direct != HW_NO_HANDLE && !hw_atomic_load(&file->direct_failed) &&
+           !hw_os_file_is_cached(&file->handles, offset, size);
+}
+
+bool hw_file_read(hw_file *file, bool direct, int64_t offset, size_t size, char *to,
+                  hw_error *error) {
+    size_t left = offset < file->opened.size ? (size_t)(file->opened.size - offset) : 0;
+    size_t wanted = hw_smaller(size, left), done = 0;
+    /* Some file systems refuse direct I/O only when it is tried. The loop below reads whatever this
+     * leaves, and reports an error that is real. */
+    if (direct && hw_os_file_read(file->handles.direct, offset, size, to, &done) != 0)
+        hw_atomic_store(&file->direct_failed, 1);
+    for (size_t count = 0; done < wanted; done += count) {
+        int code = hw_os_file_read(file->handles.buffered, offset + (int64_t)done, wanted - done,
+                                   to + done, &count);
+        if (code)
+            return fail_call(error, file->path, code);
+        if (count == 0)
+            return fail_contents(error, file->path, "the file shrank after it was opened");
+    }
+    return true;
+}
+
+bool hw_file_check_unchanged(const hw_file *file, hw_error *error) {
+    hw_os_file_status now;
+    int code = hw_os_file_stat(&file->handles, &now);
+    if (code)
+        return fail_call(error, file->path, code);
+    return (now.size == file->opened.size && now.modified == file->opened.modified) ||
+           fail_contents(error, file->path, "the file changed after it was opened");
+}

@@ -1,0 +1,13 @@
+/* Reading ranges of files into host memory on several threads. */
+#ifndef HW_IO_HOST_READ_H
+#define HW_IO_HOST_READ_H
+
+#include "io/read_queue.h"
+
+#define HW_MAX_READ_THREADS 64
+
+/* The caller is one of the `threads`. A range whose offset, size and destination are multiples of
+ * HW_DIRECT_BLOCK needs no copy, so it may be padded past the end of its file. */
+bool hw_read_to_host(hw_read_request request, int threads, hw_error *error);
+
+#endif

@@ -1,0 +1,36 @@
+/* A large file that many threads read at once, through the page cache or around it (direct I/O).
+ * Functions that return an int return 0 or an errno. */
+#ifndef HW_OS_DIRECT_FILE_H
+#define HW_OS_DIRECT_FILE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* The offset, size and address of a direct read are multiples of this. */
+#define HW_DIRECT_BLOCK ((size_t)4096)
+#define HW_NO_HANDLE ((intptr_t)-1)
+
+typedef struct {
+    intptr_t buffered;
+    intptr_t direct; /* HW_NO_HANDLE if it was not asked for, or the file system refuses it */
+    bool mincore_works;
+} hw_os_file;
+
+typedef struct {
+    bool regular;
+    int64_t size;
+    int64_t modified; /* in the OS's own unit */
+} hw_os_file_status;
+
+/* `path` is UTF-8 on Windows. Opening a pipe does not wait for its writer. */
+int hw_os_file_open(hw_os_file *file, const char *path, bool direct);
+void hw_os_file_close(const hw_os_file *file);
+int hw_os_file_stat(const hw_os_file *file, hw_os_file_status *status);
+/* One read from `buffered` or `direct`. `count` may be short, and is 0 at the end of the file. */
+int hw_os_file_read(intptr_t handle, int64_t offset, size_t size, char *to, size_t *count);
+/* Whether the page cache holds most of a range, judging by a sample. False if the OS will not say.
+ */
+bool hw_os_file_is_cached(const hw_os_file *file, int64_t offset, size_t size);
+
+#endif

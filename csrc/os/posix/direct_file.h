@@ -1,0 +1,12 @@
+/* What Linux and macOS each supply to posix/direct_file.c. */
+#ifndef HW_OS_POSIX_DIRECT_FILE_H
+#define HW_OS_POSIX_DIRECT_FILE_H
+
+#include "os/direct_file.h"
+
+/* Turns direct I/O on for `direct`. `buffered` is the same file's other descriptor. */
+bool hw_posix_bypass_cache(int direct, int buffered);
+/* hw_os_file_is_cached, for a file on which mincore does not work. */
+bool hw_posix_probe_cache(int buffered, int64_t offset, size_t size);
+
+#endif

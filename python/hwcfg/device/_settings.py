@@ -1,0 +1,57 @@
+"""The environment variables that tune copies and reads, and their defaults."""
+
+import functools
+import os
+from typing import NamedTuple
+
+from hwcfg import _facts
+from hwcfg._facts.share import cpu_share
+
+# One core copies about 5 to 10 GB/s, and PCIe 5 carries about 55.
+_MOST_COPY_THREADS = 12
+# A thread that waits for the disk needs no CPU, and a disk needs several requests to be busy.
+_LEAST_READ_THREADS, _MOST_READ_THREADS = 8, 32
+
+
+class CopySettings(NamedTuple):
+    threads: int
+    chunk_bytes: int
+    depth: int
+    pool_keep_bytes: int  # -1 for a share of the GPU's memory
+
+
+def _variable(name: str, default: int, low: int, high: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and low <= int(text) <= high):
+        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {text!r}")
+    return int(text)
+
+
+@functools.cache
+def _cpus() -> int:
+    """Asked once, because streaming would otherwise ask for every tensor."""
+    try:
+        return cpu_share()
+    except ValueError:  # a launcher's malformed variables are for launch() to report
+        return _facts.cpu().usable or 1
+
+
+def for_copies() -> CopySettings:
+    keep_mib = _variable("HWCFG_POOL_KEEP_MIB", -1, 0, 1 << 24)
+    return CopySettings(
+        threads=_variable("HWCFG_COPY_THREADS", min(_cpus(), _MOST_COPY_THREADS), 1, 64),
+        chunk_bytes=_variable("HWCFG_COPY_CHUNK_KIB", 4096, 4, 256 << 10) << 10,
+        depth=_variable("HWCFG_COPY_DEPTH", 2, 1, 16),
+        pool_keep_bytes=max(keep_mib << 20, -1),
+    )
+
+
+def read_threads() -> int:
+    default = min(max(_cpus(), _LEAST_READ_THREADS), _MOST_READ_THREADS)
+    return _variable("HWCFG_READ_THREADS", default, 1, 64)
+
+
+def direct_io(default: bool) -> bool:
+    return bool(_variable("HWCFG_DIRECT_IO", default, 0, 1))

@@ -1,0 +1,44 @@
+/* Preloaded, this makes reads misbehave as the variable DISK_FAULT says. Headers are spared. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define HEADER_BYTES 4096
+
+static bool fault_is(const char *name) {
+    const char *fault = getenv("DISK_FAULT");
+    return fault && strcmp(fault, name) == 0;
+}
+
+static ssize_t fail(int code) {
+    errno = code;
+    return -1;
+}
+
+ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset) {
+    ssize_t (*real)(int, void *, size_t, off_t) = dlsym(RTLD_NEXT, "pread");
+    if (nbytes < HEADER_BYTES)
+        return real(fd, buf, nbytes, offset);
+    if (fault_is("refuses direct") && fcntl(fd, F_GETFL) & O_DIRECT)
+        return fail(EINVAL);
+    if (fault_is("bad sector") && offset + (off_t)nbytes > 5 << 20)
+        return fail(EIO);
+    while (fault_is("stalls"))
+        usleep(1000);
+    return real(fd, buf, fault_is("short reads") ? nbytes / 2 + 1 : nbytes, offset);
+}
+
+/* What Linux tells a user who may not write the file. */
+int mincore(void *start, size_t len, unsigned char *vec) {
+    int (*real)(void *, size_t, unsigned char *) = dlsym(RTLD_NEXT, "mincore");
+    if (!fault_is("hides the cache"))
+        return real(start, len, vec);
+    memset(vec, 1, len / (size_t)getpagesize());
+    return 0;
+}
