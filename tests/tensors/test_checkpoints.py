@@ -27,8 +27,9 @@ def bits(tensors):
 
 
 def test_the_bits_are_those_that_safetensors_reads(tmp_path):
-    for n, contents in enumerate(checkpoints.random_files(200)):
-        check_against_safetensors(tmp_path / f"{n}.safetensors", contents)
+    for contents in checkpoints.random_files(200):
+        check_against_safetensors(tmp_path / "w.safetensors", contents)
+        (tmp_path / "w.safetensors").unlink()
 
 
 def check_against_safetensors(path, contents):

@@ -19,8 +19,9 @@ def bits(tensors):
 
 
 def test_the_bits_are_those_that_safetensors_reads(tmp_path):
-    for n, contents in enumerate(checkpoints.random_files(80)):
-        path = tmp_path / f"{n}.safetensors"
+    path = tmp_path / "w.safetensors"
+    for contents in checkpoints.random_files(80):
+        path.unlink(missing_ok=True)
         path.write_bytes(contents)
         one_by_one = {name: ensure_on(tensor, 0) for name, tensor in open_weights(path).items()}
         assert bits(load_weights(path, "cuda")) == bits(one_by_one) == bits_by_safetensors(path)
