@@ -110,7 +110,7 @@ static bool claim(transfer *job, int worker, piece *claimed) {
     return true;
 }
 
-/* Does for the ring's own threads what hw_device_enter has done for the caller. */
+/* The caller, which is worker 0, already has the context and the relaxed capture mode. */
 static bool set_up_worker(const hw_ring *ring, int worker, hw_error *error) {
     unsigned mode = HW_CUDA_CAPTURE_RELAXED;
     return worker == 0 || (HW_CUDA(error, cuCtxSetCurrent, ring->context) &&
