@@ -5,7 +5,7 @@ import re
 import pytest
 
 import hwcfg
-from hwcfg._preflight.traits import TRAITS
+from hwcfg._preflight.comparison.traits import TRAITS
 from support import REPOSITORY, sim
 from support.process import run_python
 

@@ -10,7 +10,7 @@ import hwcfg
 from hwcfg._cli.render import report as page
 from hwcfg._gpu.records import shareable
 from hwcfg._gpu.topology import section
-from hwcfg._preflight.far_adapters import FarAdapter, far_adapters
+from hwcfg._preflight.comparison.far_adapters import FarAdapter, far_adapters
 from hwcfg._report.capture import record
 from hwcfg._report.collect import replay
 from support import pci
@@ -89,7 +89,7 @@ def test_a_card_that_lost_its_adapter_is_found_among_like_nodes(tmp_path):
 
 
 def test_the_check_warns_of_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("hwcfg._preflight.node.sample_again", lambda snapshot: snapshot)
+    monkeypatch.setattr("hwcfg._preflight.job.entry.sample_again", lambda snapshot: snapshot)
     snapshots = [snapshot(rank_of(rank, nodes=3), gpus=2) for rank in range(3)]
     for own, dead in zip(snapshots, (None, 1, None), strict=True):
         own.report["topology"] = node(tmp_path, cards=2, dead=dead)["topology"]

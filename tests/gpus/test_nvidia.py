@@ -12,7 +12,7 @@ from support.sim import A100, GB10, H100, L4, MIB, T4, V100, uuid_of
 SLICED = H100.but(slices=(("2g.20gb", 20096), ("1g.10gb", 9984)))
 
 
-@pytest.mark.parametrize("source", ["abi.c", "runtime_abi.c"])
+@pytest.mark.parametrize("source", ["abi.c", "health_abi.c", "runtime_abi.c"])
 def test_our_declarations_agree_with_nvidias_headers(source):
     command = [*sim.compiler(), "-Werror", "-fsyntax-only", REPOSITORY / "tests" / "sim" / source]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from hwcfg import _cli
-from hwcfg._preflight import node
+from hwcfg._preflight.job import entry
 from support import sim
 
 # What the machine that runs the tests may bring about.
@@ -53,4 +53,4 @@ def check(machine, capsys):
 @pytest.fixture
 def no_second_sample(monkeypatch):
     """For snapshots made by hand, whose cards and ports are not this machine's."""
-    monkeypatch.setattr(node, "sample_again", lambda snapshot: snapshot)
+    monkeypatch.setattr(entry, "sample_again", lambda snapshot: snapshot)

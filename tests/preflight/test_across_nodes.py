@@ -11,8 +11,9 @@ import pytest
 
 from hwcfg._base.child import ChildError
 from hwcfg._cli.render.preflight import show_check
-from hwcfg._preflight import collectives, exchange, job, node
-from hwcfg._preflight.exchange import Exchange, ExchangeError
+from hwcfg._preflight.bench import collectives, probes
+from hwcfg._preflight.job import entry, exchange, summary
+from hwcfg._preflight.job.exchange import Exchange, ExchangeError
 from support import sim
 from support.preflight import MemoryStore, by_id, rank_of, run_job, snapshot, take_part
 from support.process import run_hwcfg, run_python
@@ -57,9 +58,9 @@ def quick_bench(monkeypatch):
         setups.append(setup)
         return [{"seconds": 0.01} if step.size else {} for step in steps]
 
-    probes = {"bandwidth_dram_all_cores": {"value": 50.0, "unit": "GB/s", "flags": []}}
-    monkeypatch.setattr(node.suite, "run", lambda *_, **__: {"probes": probes})
-    monkeypatch.setattr(node, "measure_gpus", lambda snapshot: snapshot)
+    rates = {"bandwidth_dram_all_cores": {"value": 50.0, "unit": "GB/s", "flags": []}}
+    monkeypatch.setattr(probes.suite, "run", lambda *_, **__: {"probes": rates})
+    monkeypatch.setattr(probes, "measure_gpus", lambda snapshot: snapshot)
     monkeypatch.setattr(collectives, "run", run)
     return setups
 
@@ -204,7 +205,7 @@ def test_nodes_are_told_apart_where_the_launcher_does_not_number_them():
             {"rank": rank, "node": None, "host": host, "local_rank": local_rank}
             for rank, (host, local_rank) in enumerate(places)
         ]
-        return [[entry["rank"] for entry in on_node] for on_node in job.by_node(entries)]
+        return [[entry["rank"] for entry in on_node] for on_node in summary.by_node(entries)]
 
     assert nodes(("a", 0), ("b", 0), ("a", 1), ("b", 1)) == [[0, 2], [1, 3]]
     assert nodes(("a", 0), ("a", 1), ("a", 0), ("a", 1)) == [[0, 1], [2, 3]]
@@ -217,9 +218,11 @@ def test_a_job_with_many_faults_fits_a_screen(capsys, monkeypatch):
         {"gpus": 2, "shm_bytes": n + 1 << 20, "gpu": {"driver_version": str(n % 7)}}
         for n in range(99)
     ]
-    entries = [node.entry(own) for own in ranks(*nodes, BROKEN)]
+    entries = [entry.of(own) for own in ranks(*nodes, BROKEN)]
     show_check(
-        job.summarize(job.Evidence(entries=entries[::2], silent=range(1, 200, 2)), strict=False)
+        summary.summarize(
+            summary.Evidence(entries=entries[::2], silent=range(1, 200, 2)), strict=False
+        )
     )
     page = capsys.readouterr().out
     assert len(page.splitlines()) <= 24 and max(map(len, page.splitlines())) <= 80

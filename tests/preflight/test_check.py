@@ -7,7 +7,7 @@ import pytest
 
 from hwcfg import _cli
 from hwcfg._base import child
-from hwcfg._preflight import node
+from hwcfg._preflight.bench import probes
 from support import health, sim
 from support.preflight import by_id
 from support.process import run_hwcfg, run_python
@@ -177,7 +177,7 @@ def test_bench_measures_the_node():
 
 
 def test_bench_measures_the_cards_that_work_and_says_what_it_could_not(check, monkeypatch):
-    monkeypatch.setattr(node, "measure_host", lambda snapshot: snapshot)
+    monkeypatch.setattr(probes, "measure_host", lambda snapshot: snapshot)
     settings = health.of_cards({"allocate": "!2"}, {}) | {"faults": {"cudaMalloc": 2}}
     result = check([sim.H100] * 2, "--bench", runtime=True, **settings)
     assert result["ids"] == ["cuda-failed", "gpu-not-measured", "gpu-not-measured"]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hwcfg import _cli
-from hwcfg._preflight.comparison import Node, compare
+from hwcfg._preflight.comparison.groups import Node, compare
 from support import DATA
 
 STORED = json.loads((DATA / "report-v1.json").read_text())

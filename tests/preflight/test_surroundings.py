@@ -5,8 +5,9 @@ import pytest
 from hwcfg._cli.render.preflight import show_check
 from hwcfg._facts.host import CpuLocation
 from hwcfg._facts.rdma import RdmaPort
-from hwcfg._preflight import job, protocol, surroundings
 from hwcfg._preflight.checks.network import nccl_selects
+from hwcfg._preflight.job import protocol, summary
+from hwcfg._preflight.node import surroundings
 from support.preflight import rank_of, snapshot
 from support.process import evaluate
 
@@ -75,7 +76,7 @@ def setting(**variables):
 @pytest.mark.usefixtures("no_second_sample")
 def test_findings(capsys, node, words):
     evidence = protocol.alone(snapshot(gpus=4, **node), bench=False)
-    show_check(job.summarize(evidence, strict=False))
+    show_check(summary.summarize(evidence, strict=False))
     page = " ".join(capsys.readouterr().out.split())
     if words and words[0].startswith("error"):
         assert page.endswith("Failed: 1 error, 0 warnings.")
@@ -120,7 +121,7 @@ def test_nccls_file_counts_where_the_environment_is_silent(tmp_path, monkeypatch
 def test_the_real_limits_and_interfaces_are_read():
     code = """
         import resource
-        from hwcfg._preflight import surroundings
+        from hwcfg._preflight.node import surroundings
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 4096))
         surroundings._may_lock_any_amount = lambda: False

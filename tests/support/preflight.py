@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hwcfg._facts.host import CpuLocation
 from hwcfg._facts.launcher import Rank
-from hwcfg._preflight import job, protocol
-from hwcfg._preflight.exchange import Exchange, ExchangeError
-from hwcfg._preflight.snapshot import Gpus, Sample, Snapshot
-from hwcfg._preflight.surroundings import Surroundings
+from hwcfg._preflight.job import protocol, summary
+from hwcfg._preflight.job.exchange import Exchange, ExchangeError
+from hwcfg._preflight.node.snapshot import Gpus, Sample, Snapshot
+from hwcfg._preflight.node.surroundings import Surroundings
 from hwcfg._report import health
 from support import DATA
 
@@ -100,7 +100,7 @@ def take_part(own, open_store, *, seconds=60, bench=False, exchange=None):
     results = []
 
     def conclude(evidence):
-        results.append(json.loads(json.dumps(job.summarize(evidence, strict=False))))
+        results.append(json.loads(json.dumps(summary.summarize(evidence, strict=False))))
         return int(not results[0]["ok"])
 
     exchange = exchange or Exchange(own.rank.rank, own.rank.world_size, seconds)

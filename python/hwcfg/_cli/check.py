@@ -9,9 +9,10 @@ from functools import partial
 from hwcfg._cli.render.terminal import plain, write_json
 from hwcfg._facts.launcher import Rank, this_rank
 from hwcfg._gpu.software import find
-from hwcfg._preflight import exchange, job, protocol, snapshot
 from hwcfg._preflight.catalogue import worded
 from hwcfg._preflight.finding import found
+from hwcfg._preflight.job import exchange, protocol, summary
+from hwcfg._preflight.node import snapshot
 
 _MOST_SECONDS = 86400
 
@@ -31,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _conclude(args: argparse.Namespace, evidence: job.Evidence) -> int:
-    result = job.summarize(evidence, strict=args.strict)
+def _conclude(args: argparse.Namespace, evidence: summary.Evidence) -> int:
+    result = summary.summarize(evidence, strict=args.strict)
     if args.json:
         write_json(result)
     else:

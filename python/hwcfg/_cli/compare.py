@@ -8,8 +8,8 @@ from typing import Any
 
 from hwcfg._base.user_files import read_json_object
 from hwcfg._cli.render.terminal import write_json
-from hwcfg._preflight.comparison import Node, compare
-from hwcfg._preflight.faults import faults_of
+from hwcfg._preflight.checks.saved import faults_of
+from hwcfg._preflight.comparison.groups import Node, compare
 from hwcfg._report.collect import SCHEMA_VERSION
 
 _LIMIT_MIB = 16

@@ -1,6 +1,12 @@
 """What `hwcfg check` and `hwcfg compare` find, on one node and between nodes.
 
-A rank takes a snapshot (snapshot.py), and the pure functions of checks/ turn it into findings,
-which catalogue.py puts into words. The ranks meet through exchange.py in the order that protocol.py
-gives, and job.py makes one result of their entries.
+Each folder uses only those before it:
+
+    node/        takes a rank's snapshot
+    bench/       measures the cards, the host and the links between nodes
+    checks/      pure functions from a snapshot to findings
+    comparison/  pure functions from several nodes' reports to their differences
+    job/         lets the ranks meet, and makes one result of their entries
+
+A finding is a record (finding.py) until catalogue.py puts it into words.
 """

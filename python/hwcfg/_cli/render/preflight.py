@@ -8,10 +8,10 @@ from typing import Any
 from hwcfg._base.units import counted, figure, some_of
 from hwcfg._cli.render.sheet import Sheet
 from hwcfg._preflight.catalogue import ranks_text
-from hwcfg._preflight.comparison import Comparison, Difference, Group
-from hwcfg._preflight.faults import faults_of
-from hwcfg._preflight.stragglers import LABELS, rates_of
-from hwcfg._preflight.traits import NONE, TRAITS, traits_of
+from hwcfg._preflight.checks.saved import faults_of
+from hwcfg._preflight.comparison.groups import Comparison, Difference, Group
+from hwcfg._preflight.comparison.stragglers import LABELS, rates_of
+from hwcfg._preflight.comparison.traits import NONE, TRAITS, traits_of
 
 Result = dict[str, Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from hwcfg._preflight.checks import cards, gpus, host, network
 from hwcfg._preflight.finding import Finding, merge_gpus
-from hwcfg._preflight.snapshot import Snapshot
+from hwcfg._preflight.node.snapshot import Snapshot
 
 CHECKS: tuple[Callable[[Snapshot], Iterable[Finding]], ...] = (
     gpus.answered,

@@ -11,7 +11,7 @@ from typing import Any
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._preflight.checks.gpus import spare_gpus
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.snapshot import Snapshot
+from hwcfg._preflight.node.snapshot import Snapshot
 
 # The limits of NVIDIA's DCGM (DcgmHealthWatch.cpp and Software.cpp) and, for corrected errors, of
 # Azure's azurehpc-health-checks, as of December 2026.

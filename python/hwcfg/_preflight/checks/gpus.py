@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from hwcfg._base import child
 from hwcfg._measure.gpu_copies import DIRECTIONS, key_of
-from hwcfg._preflight import matmul
+from hwcfg._preflight.bench import matmul
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.snapshot import Snapshot
+from hwcfg._preflight.node.snapshot import Snapshot
 
 # Problems that more GPUs from the scheduler, or another mask, would solve.
 _MATTERS_OF_ALLOCATION = ("gpu-forbidden", "gpu-not-offered", "mask-hides-all")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.snapshot import Snapshot
+from hwcfg._preflight.node.snapshot import Snapshot
 
 _ENOUGH_SHM = 1 << 30
 _THREAD_VARIABLES = tuple(

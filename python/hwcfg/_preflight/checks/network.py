@@ -6,7 +6,7 @@ from hwcfg._facts.launcher import Rank
 from hwcfg._facts.rdma import RdmaPort, physical
 from hwcfg._preflight.checks.cards import growth
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.snapshot import Snapshot
+from hwcfg._preflight.node.snapshot import Snapshot
 
 # How much a counter may grow in so many seconds, and whether more is only a warning. From NVIDIA's
 # NVSentinel, as of December 2026.

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hwcfg._base.units import some_of
-from hwcfg._preflight import stragglers
-from hwcfg._preflight.stragglers import Straggler
-from hwcfg._preflight.traits import TRAITS, traits_of
+from hwcfg._preflight.comparison import stragglers
+from hwcfg._preflight.comparison.stragglers import Straggler
+from hwcfg._preflight.comparison.traits import TRAITS, traits_of
 
 # Firmware and drivers reserve a little more or less, and older reports gave 2.3% too little.
 _SIZE_TOLERANCE = 0.03

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from hwcfg._base import Record
 from hwcfg._base.lookup import value_at
-from hwcfg._preflight import fabric, links, matmul, stragglers
+from hwcfg._preflight.bench import links, matmul
+from hwcfg._preflight.bench.collectives import MESSAGE_BYTES, Outcome
 from hwcfg._preflight.catalogue import ranks_text, worded
-from hwcfg._preflight.collectives import MESSAGE_BYTES, Outcome
-from hwcfg._preflight.comparison import Comparison, Node, compare
-from hwcfg._preflight.far_adapters import far_adapters
+from hwcfg._preflight.comparison import fabric, stragglers
+from hwcfg._preflight.comparison.far_adapters import far_adapters
+from hwcfg._preflight.comparison.groups import Comparison, Node, compare
+from hwcfg._preflight.comparison.traits import TRAITS, view_of
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.traits import TRAITS, view_of
 from hwcfg._report import health
 
 Entry = dict[str, Any]

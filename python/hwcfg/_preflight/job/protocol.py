@@ -5,37 +5,38 @@ from collections.abc import Callable
 from typing import Any
 
 from hwcfg._base import child
-from hwcfg._preflight import collectives, job, links, node
-from hwcfg._preflight.exchange import Exchange, ExchangeError, Interrupted, Store
+from hwcfg._preflight.bench import collectives, links, probes
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.node import Entry
-from hwcfg._preflight.snapshot import Snapshot
+from hwcfg._preflight.job import entry, summary
+from hwcfg._preflight.job.entry import Entry
+from hwcfg._preflight.job.exchange import Exchange, ExchangeError, Interrupted, Store
+from hwcfg._preflight.node.snapshot import Snapshot
 
 # Shows a result, and gives the exit status.
-Conclude = Callable[[job.Evidence], int]
+Conclude = Callable[[summary.Evidence], int]
 
 _HOST_PROBE_SECONDS = 30
 
 
-def alone(snapshot: Snapshot, *, bench: bool) -> job.Evidence:
+def alone(snapshot: Snapshot, *, bench: bool) -> summary.Evidence:
     """For a process with no launcher, or one whose ranks have no way to meet."""
     rank = snapshot.rank
     if bench:
-        snapshot = node.measure_gpus(snapshot)
-        snapshot = snapshot if rank.local_rank else node.measure_host(snapshot)
+        snapshot = probes.measure_gpus(snapshot)
+        snapshot = snapshot if rank.local_rank else probes.measure_host(snapshot)
     findings = []
     if rank.world_size != 1:
         findings.append(found("ranks-not-compared"))
         findings += [found("collectives-not-run", reason="they have no way to meet")] * bench
-    own = node.entry(snapshot)
-    return job.Evidence(
+    own = entry.of(snapshot)
+    return summary.Evidence(
         entries=[own], findings=[f._replace(ranks=(own["rank"],)) for f in findings]
     )
 
 
 def _plan(offers: dict[int, Entry]) -> dict[str, Any]:
     """The backend, the ranks of each node that can take part, and who measures each node."""
-    nodes = job.by_node([offers[rank] for rank in sorted(offers)])
+    nodes = summary.by_node([offers[rank] for rank in sorted(offers)])
     on_gpus = any(offer["has_gpus"] for offer in offers.values())
     # NCCL needs a working card for every rank, and refuses two ranks on one.
     able = [
@@ -52,11 +53,11 @@ def _plan(offers: dict[int, Entry]) -> dict[str, Any]:
 
 def _offer(snapshot: Snapshot) -> Entry:
     """Who this rank is, and the card that it would use for the collectives."""
-    gpus = node.training_gpus(snapshot)
+    gpus = probes.training_gpus(snapshot)
     card = snapshot.report["gpus"][gpus[0]] if gpus else None
     software = snapshot.report.get("software", {})
     has_nccl = snapshot.gpus.supports_ranks and snapshot.report["platform"]["os"] == "Linux"
-    return node.identity(snapshot) | {
+    return entry.identity(snapshot) | {
         "has_gpus": bool(has_nccl and snapshot.gpus.usable and software.get("torch")),
         "card": card and f"{card['pci_bus_id']} {card['index']} {snapshot.gpus.mask}",
     }
@@ -74,9 +75,9 @@ class _Part:
         """The cards first, then the network, then the CPUs, each with the node to itself."""
         exchange, rank = self._exchange, self._exchange.rank
         with exchange.interruptible():
-            self.snapshot = node.measure_gpus(self.snapshot)
+            self.snapshot = probes.measure_gpus(self.snapshot)
         offers = {rank: _offer(self.snapshot)}
-        patience = node.gpu_seconds() if self.snapshot.gpus.own else 0
+        patience = probes.gpu_seconds() if self.snapshot.gpus.own else 0
         if rank == 0:
             exchange.gather(offers, "plan", patience)
             self.plan = _plan(offers)
@@ -99,7 +100,7 @@ class _Part:
             exchange.ask(self.outcomes[rank], "collectives", patience)
 
         if rank in self.plan["measurers"]:
-            self.snapshot = node.measure_host(self.snapshot)
+            self.snapshot = probes.measure_host(self.snapshot)
 
     def _collectives(self, backend: str, layout: list[list[int]]) -> list[collectives.Outcome]:
         rank = self._exchange.rank
@@ -108,7 +109,7 @@ class _Part:
         setup = collectives.Setup(
             prefix=f"{self._exchange.session}/all-reduce",
             backend=backend,
-            device=f"cuda:{node.training_gpus(self.snapshot)[0]}" if backend == "nccl" else "cpu",
+            device=f"cuda:{probes.training_gpus(self.snapshot)[0]}" if backend == "nccl" else "cpu",
             participants=sum(map(len, layout)),
             seconds=self._seconds,
         )
@@ -136,7 +137,7 @@ def together(
         if bench:
             with contextlib.suppress(Interrupted):
                 part.bench()
-        entries[exchange.rank] = node.entry(part.snapshot)
+        entries[exchange.rank] = entry.of(part.snapshot)
         if exchange.rank > 0:
             return int(exchange.ask(entries[exchange.rank], patience=patience))
         exchange.gather(entries, patience=patience)
@@ -144,12 +145,12 @@ def together(
         if exchange.rank > 0:
             raise
         findings.append(found("exchange-failed", rank=0, failure=str(failure))._replace(ranks=(0,)))
-        entries[0] = entries.get(0) or node.entry(part.snapshot)
+        entries[0] = entries.get(0) or entry.of(part.snapshot)
     ran = part.plan and part.outcomes
     if bench and not ran and not findings:
         stopped = found("collectives-not-run", reason="the launcher stopped the job")
         findings.append(stopped._replace(ranks=tuple(sorted(entries))))
-    evidence = job.Evidence(
+    evidence = summary.Evidence(
         entries=list(entries.values()),
         silent=[rank for rank in range(exchange.world_size) if rank not in entries],
         findings=findings,

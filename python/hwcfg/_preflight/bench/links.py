@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from hwcfg._preflight.collectives import MESSAGE_BYTES, Outcome, Step, bus_gbps
+from hwcfg._preflight.bench.collectives import MESSAGE_BYTES, Outcome, Step, bus_gbps
 from hwcfg._preflight.finding import Finding, found
 
 PAIR_ROUNDS = 3

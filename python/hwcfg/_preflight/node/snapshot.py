@@ -15,11 +15,11 @@ from hwcfg._facts.share import cpu_share
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.records import Problem
 from hwcfg._gpu.vendors import health as vendors
-from hwcfg._preflight import surroundings
-from hwcfg._preflight.surroundings import Surroundings
+from hwcfg._preflight.node import surroundings
+from hwcfg._preflight.node.surroundings import Surroundings
 from hwcfg._report import health, sections
 
-_INSPECTION = "hwcfg._preflight.inspection"
+_INSPECTION = "hwcfg._preflight.node.inspection"
 # The survey gives up before its process is ended, and so can say which driver hangs.
 _SURVEY_SHARE = 0.75
 

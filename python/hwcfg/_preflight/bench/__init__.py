@@ -1,0 +1,1 @@
+"""What `--bench` measures. Whatever starts CUDA runs in a child with a deadline."""

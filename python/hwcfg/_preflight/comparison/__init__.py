@@ -1,0 +1,1 @@
+"""How nodes differ, judged from their reports alone."""

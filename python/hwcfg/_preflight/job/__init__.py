@@ -1,0 +1,1 @@
+"""From the ranks' snapshots to the job's one result."""
