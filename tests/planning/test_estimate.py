@@ -1,15 +1,27 @@
 import json
 import pickle
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hwcfg
-from support.models import CONFIGS, GIB, TRACES, script
+from hwcfg._training.planning.settings import read_settings
+from hwcfg._training.planning.sources import describe
+from hwcfg._training.planning.step import Step
+from support.models import CONFIGS, GIB, SHARDED, TRACES, script
 
-FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox"}
-PRECISIONS = ["32-true", "bf16-true", "bf16-mixed", "16-mixed"]
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "gemma2", "gemma3_text"}
+FAMILIES |= {"phi3", "granite", "olmo2", "smollm3", "mixtral", "qwen3_moe"}
+PRECISIONS = ["32-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed"]
+LLAMA_8B, PARAMETERS_8B = CONFIGS["llama-8b"], 8_030_261_248
+
+
+def estimate_8b(**settings):
+    usual = {"seq_len": 512, "micro_batch": 1, "precision": "bf16-true"}
+    return hwcfg.estimate_memory(LLAMA_8B, **usual | settings)
 
 
 def states(estimate):
@@ -21,12 +33,12 @@ def test_estimate_agrees_with_the_trace(case):
     estimate = script("trace_memory").estimate(CONFIGS[case["model"]], case)
     adapters = estimate.trainable_parameters if case.get("lora_rank") else 0
     assert estimate.parameters + adapters == case["traced"]["parameters"]
-    assert estimate.peak_bytes == pytest.approx(case["traced"]["peak_bytes"], rel=0.05)
+    assert estimate.peak_bytes == pytest.approx(case["traced"]["peak_bytes"], rel=0.02)
 
 
 def test_traces_cover_every_family_and_moment():
     covered = {
-        (CONFIGS[case["model"]]["model_type"], case["precision"], case["checkpointing"])
+        (CONFIGS[case["model"]]["model_type"], case["precision"], case.get("checkpointing"))
         for case in TRACES
     }
     assert covered >= {(f, p, c) for f in FAMILIES for p in PRECISIONS[:2] for c in (False, True)}
@@ -69,21 +81,11 @@ def test_torchtunes_measurement_lies_between_a_masked_and_an_unmasked_run():
     assert 57 < peaks[0] < 60.0 < peaks[1] < 63
 
 
-@pytest.mark.parametrize(
-    ("model", "seq_len", "moment"),
-    [
-        ("llama-3b", 4096, "loss"),
-        ("llama-3b", 16, "embedding"),
-        ("llama-8b", 16, "optimizer"),
-        ("llama-bytes", 4096, "backward"),
-    ],
-)
-def test_the_peak_is_one_moment_and_not_a_sum(model, seq_len, moment):
-    estimate = hwcfg.estimate_memory(
-        CONFIGS[model], seq_len=seq_len, micro_batch=1, precision="bf16-true"
-    )
-    assert estimate.peak_moment == moment
-    assert (estimate.breakdown["logits"] > 0) == (moment == "loss")
+def test_the_peak_is_at_the_moment_that_the_trace_found():
+    """Two moments of a step can be within a hair of each other, so a few may differ."""
+    estimate = script("trace_memory").estimate
+    same = [estimate(CONFIGS[c["model"]], c).peak_moment == c["traced"]["moment"] for c in TRACES]
+    assert sum(same) >= 0.95 * len(same)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +93,7 @@ def test_the_peak_is_one_moment_and_not_a_sum(model, seq_len, moment):
     [
         ("32-true", 0, (4, 4, 8)),
         ("bf16-true", 0, (2, 2, 4)),
+        ("16-true", 0, (2, 2, 4)),
         ("bf16-mixed", 0, (4, 4, 8)),
         ("16-mixed", 0, (4, 4, 8)),
         ("16-mixed", 1, (2, 2, 12)),
@@ -108,12 +111,32 @@ def test_data_parallel_ranks_hold_their_gradients_twice():
     assert together.peak_bytes - alone.peak_bytes == alone.breakdown["gradients"]
 
 
-def test_stage_3_holds_the_weights_that_it_has_gathered():
-    estimate = hwcfg.estimate_memory(
-        CONFIGS["llama-8b"], seq_len=8192, micro_batch=1, zero=3, world_size=128
+@pytest.mark.parametrize("case", SHARDED, ids=lambda case: f"{case['model']}-{case['zero']}")
+def test_a_sharded_step_agrees_with_trainer_under_fsdp2(case):
+    settings = {name: value for name, value in case.items() if name not in ("model", "measured")}
+    estimate = hwcfg.estimate_memory(CONFIGS[case["model"]], fsdp_version=2, **settings)
+    assert estimate.peak_bytes == pytest.approx(case["measured"], rel=0.02)
+    assert script("check_sharding").plan_for(CONFIGS[case["model"]], case).memory == estimate
+
+
+def test_fsdp1_is_charged_for_each_frozen_layers_input_and_its_gradient():
+    settings = {"seq_len": 4096, "zero": 3, "world_size": 2, "checkpointing": True, "loss": "chunked"}
+    unknown, first, second = (
+        estimate_8b(lora_rank=16, fsdp_version=version, **settings) for version in (None, 1, 2)
     )
-    embedding_and_head, layer = 2 * 128256 * 4096 + 4096, 218_112_000
-    assert estimate.breakdown["buffers"] > 2 * (embedding_and_head // 2 + layer)
+    assert unknown == first
+    assert "fsdp_version=2" in first.assumptions[0]
+    assert not second.assumptions
+    kept = first.breakdown["activations"] - second.breakdown["activations"]
+    assert kept == pytest.approx(30 * 4096 * 4096 * 2, rel=0.04)  # as the A100 runs show
+    assert estimate_8b(fsdp_version=1, **settings) == estimate_8b(fsdp_version=2, **settings)
+
+
+def test_a_sharded_quantized_model_is_first_loaded_whole():
+    settings = {"lora_rank": 16, "quantization": "nf4", "seq_len": 16}
+    alone, sharded = estimate_8b(**settings), estimate_8b(zero=3, world_size=64, **settings)
+    assert sharded.peak_moment == "loading"
+    assert sharded.peak_bytes == alone.breakdown["weights"] - 4 * alone.trainable_parameters
 
 
 def test_lora_keeps_state_for_float32_adapters_only():
@@ -124,29 +147,153 @@ def test_lora_keeps_state_for_float32_adapters_only():
     assert states(estimate) == 2 * 8_030_261_248 + 16 * 41_943_040
 
 
+@pytest.mark.parametrize(
+    ("model", "targets", "trainable"),
+    [  # each as peft 0.22 counts it, at rank 16
+        ("llama-8b", ["q_proj", "v_proj"], 6_815_744),
+        ("llama-8b", ["self_attn.o_proj", "lm_head"], 6_311_936),
+        ("llama-1b", ["lm_head"], 2_084_864),
+        ("gpt2-124m", ["c_proj"], 1_032_192),
+        ("gpt2-124m", ["mlp.c_proj"], 737_280),
+        ("neox-1b", ["dense"], 1_048_576),
+        ("phi3-3.8b", "all-linear", 25_165_824),
+        ("mixtral-8x7b", "all-linear", 359_665_664),
+        ("mixtral-8x7b", ["q_proj", "w2"], 79_691_776),
+        ("qwen3-moe-30b", "all-linear", 996_507_648),
+        ("qwen3-moe-bytes", ["gate_proj", "up_proj"], 9_322_496),
+    ],
+)
+def test_lora_targets_match_as_in_peft(model, targets, trainable):
+    estimate = hwcfg.estimate_memory(
+        CONFIGS[model], seq_len=8, micro_batch=1, lora_rank=16, lora_targets=targets
+    )
+    assert estimate.trainable_parameters == trainable
+
+
+def test_targets_may_come_in_any_collection():
+    names = ["q_proj", "v_proj"]
+    given = (tuple(names), set(names), iter(names), names * 2)
+    listed = estimate_8b(lora_rank=8, lora_targets=names)
+    assert all(estimate_8b(lora_rank=8, lora_targets=targets) == listed for targets in given)
+
+
+def test_without_accumulation_the_loss_comes_before_any_gradient():
+    usual, twice, once = (estimate_8b(seq_len=8192, grad_accum=n) for n in (None, 2, 1))
+    assert usual == twice
+    assert usual.peak_bytes - once.peak_bytes == 2 * PARAMETERS_8B
+    assert (once.peak_moment, once.breakdown["gradients"]) == ("loss", 0)
+
+
+def test_flash_attention_needs_no_mask_and_eager_attention_whole_scores():
+    def activations(name, **settings):
+        estimate = estimate_8b(seq_len=8192, attn_implementation=name, **settings)
+        return estimate.breakdown["activations"]
+
+    flash, sdpa, eager = map(activations, ("flash_attention_2", "sdpa", "eager"))
+    assert flash < sdpa < eager
+    assert activations("sdpa", attention_mask=False) == activations(
+        "flash_attention_3", attention_mask=False
+    )
+
+
+def test_gemma_2_runs_eager_attention_unless_told_otherwise():
+    usual, eager, sdpa = (
+        hwcfg.estimate_memory(CONFIGS["gemma2-2b"], seq_len=512, micro_batch=1, attn_implementation=a)
+        for a in (None, "eager", "sdpa")
+    )
+    assert usual == eager
+    assert sdpa.peak_bytes < eager.peak_bytes
+    assert "sdpa" in sdpa.assumptions[0]
+
+
+def test_experts_are_not_packed():
+    estimate = hwcfg.estimate_memory(
+        CONFIGS["mixtral-8x7b"],
+        seq_len=8,
+        micro_batch=1,
+        precision="bf16-true",
+        lora_rank=8,
+        quantization="nf4",
+    )
+    assert estimate.breakdown["weights"] > 2 * 32 * 8 * 3 * 4096 * 14336
+    assert any("unpacked" in assumption for assumption in estimate.assumptions)
+
+
+SETTINGS = {
+    "seq_len": st.integers(1, 1 << 17),
+    "precision": st.sampled_from(PRECISIONS),
+    "checkpointing": st.booleans(),
+    "zero": st.integers(0, 3),
+    "world_size": st.integers(1, 4096),
+    "grad_accum": st.sampled_from([None, 1]),
+    "optimizer": st.sampled_from(["adamw", "adamw-foreach", "adamw-8bit", "adafactor"]),
+    "attention_mask": st.booleans(),
+    "attn_implementation": st.sampled_from(["sdpa", "eager"]),
+}
+LOSSES = [{}, {"keep_logits": True}, {"loss": "fused"}, {"loss": "chunked"}]
+TUNINGS = [{}, {"lora_rank": 1}, {"lora_rank": 256}, {"lora_rank": 8, "quantization": "nf4-double"}]
+
+
 @given(
     model=st.sampled_from(list(CONFIGS.values())) | st.floats(1e-4, 1e5),
-    seq_len=st.integers(1, 1 << 17),
     micro_batch=st.integers(1, 512),
-    precision=st.sampled_from(PRECISIONS),
-    checkpointing=st.booleans(),
-    zero=st.integers(0, 3),
-    world_size=st.integers(1, 4096),
-    lora_rank=st.none() | st.integers(1, 256),
-    attention_mask=st.booleans(),
+    loss=st.sampled_from(LOSSES),
+    tuning=st.sampled_from(TUNINGS),
+    **SETTINGS,
 )
-def test_breakdown_adds_up_and_grows_with_the_batch(model, micro_batch, **settings):
-    estimate = hwcfg.estimate_memory(model, micro_batch=micro_batch, **settings)
+def test_breakdown_adds_up_and_grows_with_the_batch(model, micro_batch, loss, tuning, **settings):
+    step = Step(describe(model), read_settings(**settings, **loss, **tuning))
+    estimate = step.estimate(micro_batch)
     assert all(type(size) is int and size >= 0 for size in estimate.breakdown.values())
-    assert sum(estimate.breakdown.values()) == estimate.peak_bytes
-    larger = hwcfg.estimate_memory(model, micro_batch=micro_batch + 1, **settings)
-    assert larger.peak_bytes > estimate.peak_bytes
+    assert sum(estimate.breakdown.values()) == estimate.peak_bytes >= step.least_bytes
+    if estimate.peak_moment != "loading":
+        assert step.peak_bytes(micro_batch + 1) > estimate.peak_bytes
+        assert step.largest_micro_batch(estimate.peak_bytes) == micro_batch
+    assert step.largest_micro_batch(estimate.peak_bytes - 1) < micro_batch
 
 
-def test_a_size_names_the_shape_assumed():
-    estimate = hwcfg.estimate_memory(7, seq_len=2048, micro_batch=1)
-    assert estimate.parameters == 7 * 10**9
+@given(st.floats(1e-4, 1e5))
+def test_a_size_is_kept_exactly_and_names_the_shape_assumed(billions):
+    estimate = hwcfg.estimate_memory(billions, seq_len=8, micro_batch=1)
+    assert estimate.parameters == round(billions * 1e9)
     assert estimate.model.startswith("assumed to be llama with")
+    assert "errs high" in estimate.assumptions[0]
+    assert min(parameter.size for parameter in describe(billions).outer) >= 0
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    "name", ["llama-135m", "qwen3-0.6b", "llama-1b", "gemma2-2b", "gemma3-4b", "qwen3-8b", "phi3-14b"]
+)
+def test_a_size_errs_high(name, checkpointing):
+    settings = {"seq_len": 4096, "micro_batch": 2, "attn_implementation": "sdpa"}
+    real = hwcfg.estimate_memory(CONFIGS[name], checkpointing=checkpointing, **settings)
+    sized = hwcfg.estimate_memory(real.parameters / 1e9, checkpointing=checkpointing, **settings)
+    assert sized.peak_bytes >= real.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("text", "billions"), [("7B", 7), ("7", 7), (" 1.5 b ", 1.5), ("125M", 0.125), ("1T", 1000)]
+)
+def test_a_size_may_be_text(text, billions):
+    assert describe(text).parameters == billions * 10**9
+
+
+def test_a_path_that_exists_is_not_a_size(tmp_path, monkeypatch):
+    (tmp_path / "7B").mkdir()
+    (tmp_path / "7B" / "config.json").write_text(json.dumps(LLAMA_8B))
+    monkeypatch.chdir(tmp_path)
+    assert describe("7B").parameters == PARAMETERS_8B
+
+
+def test_a_formula_imports_no_torch():
+    code = f"""
+import sys, hwcfg
+for config in {[CONFIGS["gemma3-4b"], CONFIGS["mixtral-8x7b"], "7B"]}:
+    assert hwcfg.estimate_memory(config, seq_len=8, micro_batch=1).method == "formula"
+assert not {{"torch", "transformers", "numpy"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_an_estimate_is_a_value():
@@ -177,9 +324,52 @@ def test_an_estimate_is_a_value():
         ("world_size", 0, ValueError),
         ("lora_rank", 0, ValueError),
         ("attention_mask", None, TypeError),
+        ("model", "0B", ValueError),
+        ("model", "1e999B", ValueError),
+        ("seq_len", None, TypeError),
+        ("grad_accum", 0, ValueError),
+        ("fsdp_version", 3, ValueError),
+        ("optimizer", "sgd", ValueError),
+        ("loss", None, TypeError),
+        ("keep_logits", 1, TypeError),
+        ("lora_targets", "q_proj", ValueError),
+        ("lora_targets", [], ValueError),
+        ("lora_targets", [1], TypeError),
+        ("lora_targets", None, TypeError),
+        ("lora_dropout", 1, ValueError),
+        ("lora_dropout", -0.1, ValueError),
+        ("quantization", "int8", ValueError),
+        ("attn_implementation", "flash", ValueError),
+        ("method", "guess", ValueError),
+        ("example", [1], TypeError),
     ],
     ids=lambda value: str(value)[:16],
 )
 def test_a_wrong_argument_is_named(name, value, error):
     with pytest.raises(error, match=name):
         hwcfg.estimate_memory(**{"model": 1, "seq_len": 8, "micro_batch": 1, name: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"quantization": "nf4"}, "quantization lora_rank"),
+        ({"lora_targets": ["q_proj"]}, "lora_targets lora_rank"),
+        ({"lora_dropout": 0.1}, "lora_dropout lora_rank"),
+        ({"loss": "chunked", "keep_logits": True}, "keep_logits loss"),
+        ({"loss": "chunked", "lora_rank": 8, "lora_targets": ["lm_head"]}, "loss lora_targets"),
+        ({"attn_implementation": "flash_attention_2", "precision": "32-true"}, "attn_impl precision"),
+        ({"method": "formula", "example": {}}, "example method"),
+        ({"model": 7, "method": "trace"}, "method model"),
+        ({"model": 7, "example": {}}, "example model"),
+        ({"lora_rank": 8, "lora_targets": ["q_proj", "v_porj"]}, "lora_targets v_porj v_proj"),
+        ({"lora_rank": 8, "lora_targets": ["proj"]}, "lora_targets 'proj'"),
+        ({"lora_rank": 8, "lora_dropout": 0.1}, "lora_dropout lora_targets"),
+        ({"lora_rank": 8, "lora_targets": ["w1"]}, "lora_targets w1 w3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_contradiction_names_both_sides(settings, names):
+    usual = {"model": CONFIGS["mixtral-8x7b"], "seq_len": 8, "micro_batch": 1}
+    with pytest.raises(ValueError, match=".*".join(names.split())):
+        hwcfg.estimate_memory(**usual | settings)

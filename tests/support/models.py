@@ -10,9 +10,10 @@ from support import REPOSITORY
 _TABLES = REPOSITORY / "tests" / "planning"
 GIB = 1 << 30
 CONFIGS = json.loads((_TABLES / "configs.json").read_text(encoding="utf-8"))
-TRACES = [
-    json.loads(line) for line in (_TABLES / "traces.jsonl").read_text(encoding="utf-8").splitlines()
-]
+TRACES, SHARDED = (
+    [json.loads(line) for line in (_TABLES / name).read_text(encoding="utf-8").splitlines()]
+    for name in ("traces.jsonl", "sharded.jsonl")
+)
 
 
 def tiny(model_type, **changes):

@@ -5,10 +5,6 @@ from typing import TypeVar
 from hwcfg._base.arguments import whole_number
 
 _Choice = TypeVar("_Choice", bound=str)
-
-PRECISIONS = ("32-true", "bf16-true", "bf16-mixed", "16-mixed")
-ATTENTION_IMPLEMENTATIONS = ("sdpa", "flash_attention_2", "flash_attention_3", "eager")
-DEVICES = ("cuda", "mps", "cpu")
 _LARGEST_COUNT = 1 << 40
 
 
@@ -31,10 +27,6 @@ def one_of(name: str, value: object, choices: tuple[_Choice, ...]) -> _Choice:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return choices[choices.index(value)]
-
-
-def precision_name(value: object) -> str:
-    return one_of("precision", value, PRECISIONS)
 
 
 def zero_stage(value: object) -> int:

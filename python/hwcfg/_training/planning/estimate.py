@@ -1,10 +1,9 @@
 """estimate_memory(): the most that tensors hold on one device during a training step."""
 
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
-from hwcfg._training.planning import step
 from hwcfg._training.planning.checks import count
-from hwcfg._training.planning.old_step import Step
 from hwcfg._training.planning.settings import (
     Attention,
     Loss,
@@ -15,9 +14,7 @@ from hwcfg._training.planning.settings import (
     read_settings,
 )
 from hwcfg._training.planning.sources import describe
-from hwcfg._training.planning.step import MemoryEstimate
-
-__all__ = ["MemoryEstimate", "Step", "estimate_memory"]
+from hwcfg._training.planning.step import MemoryEstimate, Step
 
 
 def estimate_memory(
@@ -29,6 +26,7 @@ def estimate_memory(
     checkpointing: bool = False,
     zero: int = 0,
     world_size: int = 1,
+    fsdp_version: Literal[1, 2] | None = None,
     grad_accum: int | None = None,
     optimizer: Optimizer = "adamw",
     loss: Loss = "plain",
@@ -56,6 +54,8 @@ def estimate_memory(
         zero: The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the
             weights too. Stages 2 and 3 have FSDP's buffers.
         world_size: The number of GPUs that train together.
+        fsdp_version: 2 for FSDP2, which plans use. Otherwise sharded LoRA with checkpointing is
+            also charged for the hidden states that FSDP1 can keep.
         grad_accum: Micro batches in a step. 1 means no accumulation, so that gradients appear
             only as backward goes. None stands for any number above 1.
         optimizer: "adamw" (fused or `foreach=False`), "adamw-foreach" (torch's default on a
@@ -100,6 +100,7 @@ def estimate_memory(
         checkpointing=checkpointing,
         zero=zero,
         world_size=world_size,
+        fsdp_version=fsdp_version,
         grad_accum=grad_accum,
         optimizer=optimizer,
         loss=loss,
@@ -111,4 +112,4 @@ def estimate_memory(
         attention_mask=attention_mask,
         attn_implementation=usual if attn_implementation is None else attn_implementation,
     )
-    return step.Step(description, settings).estimate(count("micro_batch", micro_batch))
+    return Step(description, settings).estimate(count("micro_batch", micro_batch))

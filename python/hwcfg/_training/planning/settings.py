@@ -1,10 +1,10 @@
 """The training settings that memory depends on, checked once."""
 
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from hwcfg._base import Record
-from hwcfg._base.arguments import finite_number
+from hwcfg._base.arguments import finite_number, whole_number
 from hwcfg._training.planning.checks import count, flag, one_of, zero_stage
 
 Precision = Literal["32-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed"]
@@ -35,6 +35,7 @@ class Settings(Record):
     checkpointing: bool = False
     zero: int = 0
     world_size: int = 1
+    fsdp_version: int | None = 2  # None for whichever needs more
     grad_accum: int | None = None  # None for some number above 1
     optimizer: Optimizer = "adamw"
     loss: Loss = "plain"
@@ -56,6 +57,7 @@ def read_settings(
     checkpointing: object = False,
     zero: object = 0,
     world_size: object = 1,
+    fsdp_version: object = 2,
     grad_accum: object = None,
     optimizer: object = "adamw",
     loss: object = "plain",
@@ -76,6 +78,7 @@ def read_settings(
         checkpointing=flag("checkpointing", checkpointing),
         zero=zero_stage(zero),
         world_size=count("world_size", world_size),
+        fsdp_version=_fsdp_version(fsdp_version),
         grad_accum=None if grad_accum is None else count("grad_accum", grad_accum),
         optimizer=one_of("optimizer", optimizer, OPTIMIZERS),
         loss=one_of("loss", loss, LOSSES),
@@ -121,6 +124,13 @@ def contradiction(settings: Settings) -> str | None:
     return None
 
 
+def _fsdp_version(value: object) -> int | None:
+    version = None if value is None else whole_number("fsdp_version", value)
+    if version not in (None, 1, 2):
+        raise ValueError(f"fsdp_version must be 1, 2 or None, not {version}")
+    return version
+
+
 def _lora_targets(value: object) -> LoraTargets:
     if isinstance(value, str):
         if value == ALL_LINEAR:
@@ -130,7 +140,7 @@ def _lora_targets(value: object) -> LoraTargets:
             f"lora_targets must be {ALL_LINEAR!r} or a list of module names, "
             f"such as ['q_proj', 'v_proj'], not {value!r}"
         )
-    names = list(value) if isinstance(value, Iterable) else [value]
+    names: list[Any] = list(value) if isinstance(value, Iterable) else [value]
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"lora_targets must be module names, not {type(name).__name__}")

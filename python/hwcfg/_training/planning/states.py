@@ -88,11 +88,11 @@ def check_lora_targets(model: Model, run: Pass) -> None:
     adapted = list(filter(run.adapts, parameters))
     if not adapted:
         raise ValueError("lora_rank needs a linear layer to adapt, and this model has none")
-    for names in (parameter.lora_names for parameter in adapted if parameter.lora_names):
+    for parts in (parameter.lora_names for parameter in adapted if parameter.lora_names):
         if run.lora_dropout:
             raise ValueError(
-                f"lora_dropout must be 0 where lora_targets takes in {names[0]!r}: "
+                f"lora_dropout must be 0 where lora_targets takes in {parts[0]!r}: "
                 "peft has no dropout for experts and routers"
             )
-        if run.lora_targets != ALL_LINEAR and not set(names) <= set(run.lora_targets):
-            raise ValueError(f"lora_targets must have all or none of {names}, which are one tensor")
+        if run.lora_targets != ALL_LINEAR and not set(parts) <= set(run.lora_targets):
+            raise ValueError(f"lora_targets must have all or none of {parts}, which are one tensor")

@@ -1,20 +1,21 @@
 """A training step on one device: a model's passes, with its states, optimizer and sharding."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from hwcfg._base import Record
 from hwcfg._training.planning.model import FLOAT32, Model, Moment, Pass
 from hwcfg._training.planning.settings import Optimizer, Settings
-from hwcfg._training.planning.sharding import ShardedMoment, Units
+from hwcfg._training.planning.sharding import ShardedMoment, ShardedPass
 from hwcfg._training.planning.states import Group, check_lora_targets, nf4_scale_bytes
 
 _TOKEN_BYTES = 16  # an int64 token and its label
 _MOST_SAMPLES = 1 << 30
 _MOST_TRACES = 5
 _Value = TypeVar("_Value")
-_Line = tuple[int, int, Moment]  # its bytes for each sample, and those whatever the batch
+# A moment's bytes for each sample, those whatever the batch, and the elements in .grad by then.
+_Line = tuple[int, int, Moment, int]
 
 
 class MemoryEstimate(Record):
@@ -99,6 +100,8 @@ class Step:
             lambda: _Parameters(model, run),
         )
         self._fsdp = settings.zero >= 2 and settings.world_size > 1
+        frozen_checkpoints = bool(run.lora_rank and run.checkpointing)
+        self._leaks = self._fsdp and frozen_checkpoints and settings.fsdp_version != 2
         self._ranks = settings.world_size if self._fsdp else 1
         mixed = settings.precision.endswith("mixed")
         # Sharded mixed precision passes over 16-bit copies, and updates float32 originals.
@@ -136,22 +139,29 @@ class Step:
 
     def _moments(self, micro_batch: int) -> list[ShardedMoment]:
         model, run, parameters = self._model, self._run, self._parameters
+        reshard = self._settings.zero == 3
 
-        def unsharded() -> list[ShardedMoment]:
-            # bitsandbytes unpacks a matrix for each product, in either pass.
+        def with_unpacked() -> Sequence[Moment]:
+            """bitsandbytes unpacks a matrix for each product, in either pass."""
+            moments = model.moments(run, micro_batch)
+            if not run.packed:
+                return moments
             layers = parameters.units[1:-1] or parameters.units
             unpacked = run.compute * max(group.largest_packed for _, group in layers)
             inside = range(sum(block.layers for block in model.blocks)) or range(-1, 1)
-            given = model.moments(run, micro_batch)
-            return [ShardedMoment(m, unpacked * (m.layer in inside)) for m in given]
+            return [
+                m._replace(buffers=m.buffers + unpacked) if m.layer in inside else m for m in moments
+            ]
 
-        def sharded() -> list[ShardedMoment]:
-            units = Units(parameters.units, run, tied=parameters.tied)
-            whole = [m._replace(buffers=m.buffers + more) if more else m for m, more, _ in moments]
-            return list(units.place(whole, reshard=zero == 3))
+        def placed() -> list[ShardedMoment]:
+            moments = _cached(model, (run, micro_batch), with_unpacked)
+            if not self._fsdp:
+                return [ShardedMoment(moment, 0, moment.gradients) for moment in moments]
+            sharded = ShardedPass(moments, parameters.units, run, tied=parameters.tied)
+            leaked = sharded.left_by_fsdp1(reshard=reshard) if self._leaks else []
+            return sharded.under_fsdp2(reshard=reshard) + leaked
 
-        moments, zero = _cached(model, (run, micro_batch), unsharded), self._settings.zero
-        return _cached(model, (run, micro_batch, zero), sharded) if self._fsdp else moments
+        return _cached(model, (run, micro_batch, self._fsdp, reshard, self._leaks), placed)
 
     def _lines(self, micro_batch: int) -> list[_Line]:
         micro_batch = micro_batch if self._traced else 1
@@ -167,26 +177,28 @@ class Step:
         # A shard is reduced in the passes' type, and then converted to the stored one.
         reducing = self._run.trained + (gradient if gradient != self._run.trained else 0)
         lines = []
-        for moment, whole, elements in self._moments(micro_batch):
-            gradients = gradient * (trained if accumulating else moment.gradients)
+        for moment, whole, reduced, elements in self._moments(micro_batch):
+            gradients = gradient * (trained if accumulating else reduced)
             fixed = resting + moment.buffers + whole - (gradients + reducing * elements) // -ranks
-            lines.append((moment.activations + moment.logits, fixed, moment))
+            lines.append((moment.activations + moment.logits, fixed, moment, reduced))
         # The batch is still there, and any logits that the loop holds.
         batch = _TOKEN_BYTES * (settings.seq_len or 1)
-        logits = min(m.logits for _, _, m in lines if m.name != "forward")
+        held = (m.logits for _, _, m, _ in lines if m.name != "forward")
+        logits = min(held) if settings.keep_logits else 0
         last = Moment("optimizer", -1, batch, logits, self._update, trained)
-        lines.append((batch + logits, self.least_bytes, last))
+        lines.append((batch + logits, self.least_bytes, last, trained))
         if self._fsdp and settings.quantization:  # each rank packs the whole model on its GPU
-            lines.append((0, self.loaded_bytes, Moment("loading", -1, 0, 0, 0, 0)))
+            lines.append((0, self.loaded_bytes, Moment("loading", -1, 0, 0, 0, 0), 0))
         return lines
 
-    def _worst(self, micro_batch: int) -> tuple[int, Moment]:
+    def _worst(self, micro_batch: int) -> tuple[int, _Line]:
         lines = self._lines(micro_batch)
-        peak, worst = -1, lines[0][2]
-        for each, fixed, moment in lines:
+        peak, worst = -1, lines[0]
+        for line in lines:
+            each, fixed, moment, _ = line
             size = micro_batch * each + fixed + (moment.chunk(micro_batch) if moment.chunk else 0)
             if size > peak:
-                peak, worst = size, moment
+                peak, worst = size, line
         return peak, worst
 
     def peak_bytes(self, micro_batch: int) -> int:
@@ -209,9 +221,9 @@ class Step:
         return fitting
 
     def estimate(self, micro_batch: int) -> MemoryEstimate:
-        peak, moment = self._worst(micro_batch)
+        peak, (_, _, moment, reduced) = self._worst(micro_batch)
         model, trained = self._model, self._parameters.trained
-        gradients = moment.gradients if self._settings.grad_accum == 1 else trained
+        gradients = reduced if self._settings.grad_accum == 1 else trained
         breakdown = {
             "weights": self._weights,
             "gradients": self._share(self._run.trained * gradients, 2),
@@ -234,15 +246,27 @@ class Step:
             peak_moment=moment.name,
             breakdown=breakdown,
             method=model.method,
-            assumptions=model.assumptions,
+            assumptions=(*model.assumptions, *self._assumptions()),
         )
+
+    def _assumptions(self) -> Iterator[str]:
+        model, settings = self._model, self._settings
+        if settings.quantization and any(p.role == "experts" for b in model.blocks for p in b.parameters):
+            yield "experts stay unpacked, as transformers 5 loads them"
+        if settings.attn_implementation not in model.attn_implementations:
+            yield f"{settings.attn_implementation} runs, though today's transformers refuses it here"
+        if self._leaks:
+            yield (
+                "FSDP1 may keep each checkpointed layer's input and its gradient until backward "
+                "ends; fsdp_version=2 leaves that out"
+            )
 
 
 def _largest_on(lines: list[_Line], budget_bytes: int, most: int) -> int:
-    if any(fixed > budget_bytes for _, fixed, _ in lines):
+    if any(fixed > budget_bytes for _, fixed, _, _ in lines):
         return 0
-    most = min(most, *((budget_bytes - fixed) // each for each, fixed, _ in lines if each))
-    for each, fixed, moment in lines:
+    most = min(most, *((budget_bytes - fixed) // each for each, fixed, _, _ in lines if each))
+    for each, fixed, moment, _ in lines:
         if chunk := moment.chunk:
             batches = range(1, most + 1)
             most = bisect.bisect_right(

@@ -78,6 +78,7 @@ def read_shape(config: Config) -> Shape:
         "head_dim": fields["head_dim"] or hidden // heads,
         "mlp": fields["mlp"] or 4 * hidden,
         "window_layers": _window_layers(config, fields) if fields["window"] else 0,
+        "windows_last": "first_window_layer" in fields,
         "sparse_layers": _sparse_layers(config, fields) if fields["experts"] else 0,
     }
     return Shape(**{name: fields[name] for name in Shape._fields})

@@ -72,15 +72,18 @@ class _Passes:
         return shape.window_layers if shape.window and self.seq_len >= shape.window else 0
 
     def _runs(self, decoder: Decoder) -> Iterator[tuple[int, DecoderLayer]]:
-        """Runs of like layers, with their lengths: those without a mask, then those with one."""
+        """Runs of like layers, with their lengths. Those with a mask are apart from the rest."""
         shape = self.shape
         unmasked = 0 if self.run.attention_mask else shape.layers - self._windowed()
         for length, layer in decoder.layers:
             plain = min(length, unmasked)
             unmasked -= plain
-            for count, masked in ((plain, False), (length - plain, True)):
-                if count:
-                    yield count, DecoderLayer(shape, self.run, self.seq_len, layer, masked=masked)
+            runs = [
+                (count, DecoderLayer(shape, self.run, self.seq_len, layer, masked=masked))
+                for count, masked in ((plain, False), (length - plain, True))
+                if count
+            ]
+            yield from runs if shape.windows_last else sorted(runs, key=lambda run: run[1].kept)
 
     def _embedding(self) -> None:
         shape, run = self.shape, self.run
@@ -152,9 +155,10 @@ class _Passes:
         # Fused: the kernel works in place on a float32 copy, and older transformers shifts another.
         copies = 3 if run.loss == "plain" else 2
         self._note("loss", top, kept, held + capped + copies * floats, buffers, 0)
-        if run.autocast:
-            cached = max(self.cached_weights, self.copied_weights) + stage.copied_weights
-            self._note("forward", top, kept + self.stream, capped + logits + 2 * floats, cached, 0)
+        # The logits, their float32 copy and the log-probabilities; or accelerate's copy of them.
+        copies = (run.compute != FLOAT32) + (run.loss == "plain" or run.autocast)
+        cached = max(self.cached_weights, self.copied_weights) + stage.copied_weights
+        self._note("forward", top, kept + self.stream, capped + logits + copies * floats, cached, 0)
 
     def _chunked_loss(self, kept: int) -> None:
         """Liger makes both gradients during forward, from one chunk of logits at a time."""

@@ -55,6 +55,7 @@ _LLAMA: dict[str, object] = {
     "fused_qkv": False,
     "fused_gate": False,
     "parallel_residual": False,
+    "float32_softmax": True,
     "score_cap": None,
     "logit_cap": None,
     "experts": 0,
@@ -199,6 +200,7 @@ _GPT2 = _GPT_NEOX | {
     "residual_dropout": ("resid_pdrop", 0.1),
     "embedding_dropout": ("embd_pdrop", 0.1),
     "parallel_residual": False,
+    "float32_softmax": False,
     "names": Names("transformer.h.*", ("attn.c_attn",), "attn.c_proj", ("mlp.c_fc",), "mlp.c_proj"),
 }
 FAMILIES = {

@@ -37,6 +37,9 @@ class Stage:
         self.cached_weights = 0  # the casts that autocast holds until forward ends
         self.trained = 0  # elements of the matrices so far
         self.largest_temporary = 0
+        self.returned = 0  # attention's weights, where the layer holds a copy that is not kept
+        self.early_gradients = 0  # made before a checkpointed layer is rerun
+        self.held: list[Value] = []  # by the layer's own variables, while forward is in a branch
         # Bytes per token, bytes of weights, and the elements that still lack their gradient.
         self.moments: list[tuple[int, int, int]] = []
 
@@ -91,8 +94,12 @@ class Stage:
     def _adapter(
         self, x: Value, result: Value, matrix: Parameter, *, packed: bool, last: bool
     ) -> None:
-        run, hidden, inputs, outputs = self.run, self.shape.hidden, x.width, result.width
-        self.trained += run.lora_rank * (inputs + outputs)
+        run, inputs, outputs = self.run, x.width, result.width
+        size = run.lora_rank * (inputs + outputs)
+        self.trained += size
+        if run.autocast:
+            self.copied_weights += self.compute * size
+            self.cached_weights += self.compute * size
         adapter = self.compute if run.autocast else run.trained
         # peft converts the input to the adapter's type, and each conversion is a new copy.
         converted = x.element if packed and run.autocast else run.trained
@@ -104,13 +111,12 @@ class Stage:
         forward = results * outputs + (x.element * inputs if copied and not x.kept else 0)
         if run.lora_dropout:
             kept += inputs * (1 if run.device == "cuda" else converted)
+            forward += converted * inputs if converted != adapter else 0
         if converted != x.element and (run.lora_dropout or converted != adapter):
             forward += converted * inputs
-        forward += run.weight * hidden  # the residual
-        if run.checkpointing:
-            # The last adapter's gradient is scaled and converted before the layer is rerun.
-            forward += (adapter + self.compute * (adapter != self.compute or run.autocast)) * hidden
-        self.add(kept, max(forward, self.compute * (2 * inputs + outputs)))
+        for value in self.held:
+            forward += 0 if value.kept or value is x else value.width * value.element
+        self.add(kept, max(forward + self.early_gradients, self.compute * (2 * inputs + outputs)))
 
     def dropout(self, x: Value, probability: float) -> Value:
         if not probability:
@@ -143,7 +149,7 @@ class Stage:
         # Rotating slices of one projection copies them, heads first. The values still pin the
         # whole projection, and SDPA's output has to be copied back to tokens first.
         sliced = shape.fused_qkv and not shape.positions
-        if sliced and stored == keys and not unpadded:
+        if sliced and stored == keys and not unpadded and projected.element == element:
             kept += element * (queries + keys)
         temporary = element * 2 * (queries + repeated)
         if self.run.autocast and not shape.positions and not self.fused:
@@ -153,18 +159,23 @@ class Stage:
         return Value(queries, element, kept=not (rearranged or unpadded))
 
     def _whole_scores(self, queries: int, *, eager: bool) -> None:
+        shape, run = self.shape, self.run
         element = self.compute if eager else FLOAT32
-        kept = FLOAT32  # the softmax
-        if self.shape.attention_dropout:
-            kept += element + (1 if self.run.device == "cuda" else element)
-        elif element != FLOAT32:
+        kept = softmax = FLOAT32 if shape.float32_softmax or run.autocast else element
+        if shape.attention_dropout:
+            kept += element + (1 if run.device == "cuda" else element)
+        elif element != softmax:
             kept += element
-        scores = self.shape.heads * self.seq_len
+        scores = shape.heads * self.seq_len
         # Backward frees the rest before it holds the softmax and two gradients of its size.
-        temporary = max(3 * FLOAT32 - kept, element)
-        if eager and self.shape.score_cap:
+        # CUDA's kernel first multiplies the softmax by its gradient, which makes a fourth.
+        alive = 4 if run.device == "cuda" else 3
+        temporary = max(alive * softmax - kept, element)
+        if eager and shape.score_cap:
             kept += element
         self.add(3 * element * queries + kept * scores, temporary * scores + element * queries)
+        if eager and run.autocast and shape.attention_dropout and not shape.positions:
+            self.returned = FLOAT32 * scores
 
     def mlp(self, x: Value, layer: Layer) -> Value:
         """Up to the input of its last matrix."""
@@ -174,7 +185,7 @@ class Stage:
         inner, alive, output_kept = ACTIVATIONS[shape.activation]
         if self.run.autocast and shape.activation == "gelu_new" and element != FLOAT32:
             # CUDA's autocast runs pow in float32, which doubles all that comes after it.
-            inner, alive = 2 * inner - 1, 2 * alive + 1
+            inner, alive = 2 * inner - 1, 2 * alive
         self.add((inner + (output_kept or shape.gated)) * wide, (alive + shape.fused_gate) * wide)
         if shape.gated:
             if not shape.fused_gate:
@@ -191,14 +202,16 @@ class Stage:
         if not self.run.lora_rank or self.run.adapts(layer.router):
             routing += x.keep() if x.element == self.compute else self.compute * shape.hidden
         self.add(routing, rows + 2 * element * shape.hidden)
-        self._grouped_product(layer.mlp_inputs[0], rows, 2 * wide)
+        # A merged stack's gradient reaches its adapters only after the whole block.
+        waiting = element * layer.mlp_output.size * self.run.adapts(layer.mlp_output)
+        self._grouped_product(layer.mlp_inputs[0], rows, 2 * wide, waiting)
         self.add((inner + 2) * wide, max(alive + 1, 3) * wide)
         self._grouped_product(layer.mlp_output, wide, rows)
         # The results are kept twice: as they were sorted, and back in the tokens' order.
         self.add(2 * rows, 2 * rows)
         return Value(shape.hidden, x.element)
 
-    def _grouped_product(self, stack: Parameter, inputs: int, outputs: int) -> None:
+    def _grouped_product(self, stack: Parameter, inputs: int, outputs: int, waiting: int = 0) -> None:
         run, size = self.run, stack.size
         if not run.lora_rank:
             self.trained += size
@@ -208,7 +221,7 @@ class Stage:
         else:
             self.add(0, inputs + outputs)
             return
-        self.add(inputs, inputs + outputs, run.weight * size)
+        self.add(inputs, inputs + outputs, run.weight * size + waiting)
 
 
 def attention_kernel(shape: Shape, run: Pass) -> str:
@@ -229,24 +242,35 @@ class DecoderLayer(Stage):
         self, shape: Shape, run: Pass, seq_len: int, layer: Layer, *, masked: bool
     ) -> None:
         super().__init__(shape, run, seq_len)
+        last = not (shape.post_norms or shape.residual_dropout or layer.sparse)
+        if run.checkpointing and last and run.adapts(layer.mlp_output):
+            # The last adapter's gradient is converted and scaled before it needs a kept tensor.
+            adapter = self.compute if run.autocast else run.trained
+            converted = self.compute if run.autocast or adapter != self.compute else 0
+            self.early_gradients = (adapter + converted) * shape.hidden
         stream = Value(shape.hidden, run.weight)
-        x = self.norm(stream) if shape.pre_norms else stream
+        x = self._start_branch(stream)
         self.first_norm = self.kept
         x = self.attention(x, layer, masked=masked)
         self._end_branch(self.linear(x, layer.output, ends_branch=not shape.post_norms))
         self.keeps_input = stream.kept
 
-        if not shape.parallel_residual:
-            stream = Value(shape.hidden, run.weight)
-        x = self.norm(stream) if shape.pre_norms else stream
+        x = self._start_branch(stream if shape.parallel_residual else Value(shape.hidden, run.weight))
+        if shape.family in ("gpt2", "gpt_neox"):  # attention's result has a variable of its own
+            self.held.append(Value(shape.hidden, self.compute))
         if layer.sparse:
             self.experts(x, layer)
             return
-        last = not (shape.post_norms or shape.residual_dropout)
         x = self.linear(
             self.mlp(x, layer), layer.mlp_output, ends_branch=not shape.post_norms, last=last
         )
         self._end_branch(x)
+        if self.returned:  # beside an operation of the MLP's forward pass
+            self.add(0, self.returned + 2 * self.compute * shape.mlp)
+
+    def _start_branch(self, stream: Value) -> Value:
+        self.held = [stream, self.norm(stream)] if self.shape.pre_norms else [stream]
+        return self.held[-1]
 
     def _end_branch(self, x: Value) -> None:
         self.dropout(self.norm(x) if self.shape.post_norms else x, self.shape.residual_dropout)

@@ -25,6 +25,7 @@ class Shape(Record):
     trained_positions: int | None
     window: int | None
     window_layers: int
+    windows_last: bool  # those layers are the top ones, and not spread among the rest
     tied: bool
     activation: str
     qkv_bias: bool
@@ -41,6 +42,7 @@ class Shape(Record):
     fused_qkv: bool
     fused_gate: bool
     parallel_residual: bool
+    float32_softmax: bool  # in eager attention
     score_cap: float | None  # tanh bounds attention's scores
     logit_cap: float | None
     experts: int

@@ -29,17 +29,17 @@ def typical_decoder(billions: float) -> Decoder:
         "hidden_size": hidden,
         "num_hidden_layers": layers,
         "num_attention_heads": hidden // _HEAD_DIM,
-        # The MLP takes what attention's four matrices and the two norms leave.
-        "intermediate_size": (in_layers // (layers * hidden) - 4 * hidden - 2) // 3,
+        # The MLP takes what attention's four matrices and the norms leave.
+        "intermediate_size": (in_layers // (layers * hidden) - 4 * hidden - 6) // 3,
         "vocab_size": vocabulary,
         "tie_word_embeddings": True,
     }
-    shape = read_shape(config)
+    shape = read_shape(config)._replace(norm="rms-float32", post_norms=True, query_norms="head", logit_cap=30.0)
     remainder = Parameter("remainder", "other", (parameters - Decoder(shape).parameters,))
     decoder = Decoder(shape)
     decoder.outer += (remainder,)
-    decoder.summary = f"assumed to be {decoder.summary}"
+    decoder.summary = f"assumed to be {decoder.summary}, with Gemma's norms and capped logits"
     decoder.assumptions = (
-        "a size alone is taken for a dense model with a large vocabulary, which errs high",
+        "a size alone is taken for a dense model with a large vocabulary and many norms, which errs high",
     )
     return decoder

@@ -1,0 +1,174 @@
+"""Plans against Trainer itself, run with their hf_args() as one rank of a fake process group.
+
+accelerate wraps the model with FSDP2 as it does on GPUs, and the live bytes of real CPU tensors
+are counted. Prints the errors against tests/planning/sharded.jsonl. To add a case, add a line
+without "measured" there and run with --fill; --again measures every line anew.
+"""
+
+import argparse
+import gc
+import json
+import os
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import hwcfg
+
+TABLES = Path(__file__).resolve().parents[1] / "tests" / "planning"
+TOLERANCE = 0.03
+Case = dict[str, Any]
+
+
+def plan_for(config: dict[str, Any], case: Case) -> hwcfg.Plan:
+    settings = {name: value for name, value in case.items() if name not in ("model", "measured")}
+    sequences = case["micro_batch"] * case["grad_accum"] * case["world_size"]
+    return hwcfg.plan(
+        config,
+        global_batch_tokens=sequences * case["seq_len"],
+        gpu_count=case["world_size"],
+        gpu_memory_gib=80,
+        attn_implementation="sdpa",
+        dataloader_workers=0,
+        **settings,
+    )
+
+
+def live_bytes_counter() -> Any:
+    import torch
+    from torch.distributed.tensor import DTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class LiveBytes(TorchDispatchMode):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.storages: dict[int, tuple[object, int]] = {}
+            self.live = self.peak = 0
+
+        def count(self, storage: Any) -> None:
+            key = id(storage)
+            if key not in self.storages:
+                self.storages[key] = weakref.ref(storage, lambda _: self.release(key)), 0
+            reference, counted = self.storages[key]
+            self.storages[key] = reference, storage.nbytes()
+            self.live += storage.nbytes() - counted
+            self.peak = max(self.peak, self.live)
+
+        def release(self, key: int) -> None:
+            self.live -= self.storages.pop(key)[1]
+
+        def resize(self, storage: Any, size: int) -> None:
+            """FSDP frees and refills a weight by resizing its storage, which is no operation."""
+            torch._C.StorageBase.resize_(storage, size)
+            self.count(storage)
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if DTensor in types:  # it comes back here with the local shards
+                return NotImplemented
+            if op is torch.ops.aten.mm.default:  # its values do not matter, and take the longest
+                result = args[0].new_zeros(len(args[0]), args[1].shape[1])
+            else:
+                result = op(*args, **(kwargs or {}))
+            for tensor in result if isinstance(result, tuple | list) else (result,):
+                # Not the fake tensors of the whole size, on which DTensor works out shapes.
+                if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
+                    self.count(tensor.untyped_storage())
+            return result
+
+    return LiveBytes()
+
+
+@contextmanager
+def _fake_ranks(world_size: int) -> Iterator[None]:
+    import torch.distributed as dist
+    from accelerate.state import AcceleratorState, GradientState
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size)}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}  # never connected to
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    try:
+        with mock.patch.dict(os.environ, variables):
+            yield
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        dist.destroy_process_group()
+
+
+def measure(config: dict[str, Any], case: Case) -> int:
+    """The peak of the second step, when the optimizer's state exists."""
+    import peft
+    import torch
+    import transformers
+    from accelerate.utils import DistributedType
+
+    transformers.logging.set_verbosity_error()
+    plan, counter = plan_for(config, case), live_bytes_counter()
+
+    class SecondStep(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            gc.collect()
+            counter.peak = 0
+
+    with (
+        _fake_ranks(plan.world_size),
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: counter.resize(s, n)),
+        counter,
+    ):
+        wanted = plan.hf_args()
+        # No rank has weights to send, and there is no GPU to pin memory for.
+        wanted["fsdp_config"] |= {"cpu_ram_efficient_loading": False}
+        wanted |= {"use_cpu": True, "dataloader_pin_memory": False}
+        quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(folder, max_steps=2, **quiet, **wanted)
+        # accelerate shards only on accelerators.
+        arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config, use_cache=False),
+            dtype=plan.dtype,
+            attn_implementation=plan.attn_implementation,
+        )
+        if case.get("lora_rank"):
+            model = peft.get_peft_model(model, peft.LoraConfig(**plan.lora_args()))
+        tokens = [0] * case["seq_len"]
+        sample = {"input_ids": tokens, "labels": tokens, "attention_mask": [1] * len(tokens[1:]) + [0]}
+        samples = [sample] * 2 * plan.micro_batch * plan.grad_accum * plan.world_size
+        trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[SecondStep])
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+        assert isinstance(trainer.model, torch.distributed.fsdp.FSDPModule)
+    return int(counter.peak)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fill", action="store_true", help="measure the lines with no result")
+    parser.add_argument("--again", action="store_true", help="measure every line")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    table = TABLES / "sharded.jsonl"
+    configs = json.loads((TABLES / "configs.json").read_text(encoding="utf-8"))
+    cases = [json.loads(line) for line in table.read_text(encoding="utf-8").splitlines()]
+    errors = []
+    for case in cases:
+        config = configs[case["model"]]
+        if args.again or (args.fill and "measured" not in case):
+            case["measured"] = measure(config, case)
+            table.write_text("".join(f"{json.dumps(row)}\n" for row in cases), encoding="utf-8")
+        if "measured" in case:
+            memory = plan_for(config, case).memory
+            errors.append(memory.peak_bytes / case["measured"] - 1)
+            print(f"{errors[-1]:+6.1%} at {memory.peak_moment:9} {json.dumps(case)}", flush=True)
+    print(f"{len(errors)} cases, from {min(errors):+.1%} to {max(errors):+.1%}")
+    return max(map(abs, errors)) > TOLERANCE
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
