@@ -1,0 +1,59 @@
+"""Prints the error of estimate_memory() against tests/planning/published_runs.json."""
+
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import hwcfg
+
+TABLE = Path(__file__).resolve().parents[1] / "tests" / "planning" / "published_runs.json"
+
+
+class Run(NamedTuple):
+    gpu: str
+    gpu_mib: int
+    config: dict[str, Any]
+    settings: dict[str, Any]  # keywords of estimate_memory()
+    allocated_bytes: int | None
+    completed: bool
+
+    def error(self) -> float:
+        assert self.allocated_bytes
+        return hwcfg.estimate_memory(self.config, **self.settings).peak_bytes / self.allocated_bytes - 1
+
+    def packs_experts(self) -> bool:
+        """transformers 4 could. Version 5 cannot, and the estimate is for that."""
+        return "quantization" in self.settings and "num_local_experts" in self.config
+
+
+def read_runs() -> list[Run]:
+    table = json.loads(TABLE.read_text(encoding="utf-8"))
+    runs = []
+    for source in table["sources"]:
+        for row in source["runs"]:
+            del row["at"]
+            config = table["configs"][row.pop("model")]
+            outcome = row.pop("allocated_bytes", None), row.pop("completed", True)
+            settings = source["settings"] | (source["lora"] if "lora_rank" in row else {}) | row
+            runs.append(Run(source["gpu"], source["gpu_mib"], config, settings, *outcome))
+    return runs
+
+
+def main() -> None:
+    groups = defaultdict(list)
+    for run in read_runs():
+        if run.allocated_bytes:
+            loss = run.settings.get("loss", "plain")
+            kind = "Mixtral in NF4" if run.packs_experts() else f"{loss} loss"
+            groups[f"{run.gpu}, {kind}"].append(run.error())
+            groups["all, plain loss" if loss == "plain" else "all, other losses"].append(run.error())
+    print("| Runs | Count | Median size of error | Lowest | Highest |\n|---|---|---|---|---|")
+    for name, errors in sorted(groups.items()):
+        median, lowest, highest = statistics.median(map(abs, errors)), min(errors), max(errors)
+        print(f"| {name} | {len(errors)} | {median:.1%} | {lowest:+.1%} | {highest:+.1%} |")
+
+
+if __name__ == "__main__":
+    main()

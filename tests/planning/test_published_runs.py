@@ -1,0 +1,43 @@
+"""Estimates against runs on real GPUs. published_runs.json credits those who made them."""
+
+import statistics
+
+import pytest
+
+import hwcfg
+from support.models import script
+
+RUNS = script("check_published_runs").read_runs()
+GRADED = [run for run in RUNS if run.allocated_bytes]
+
+
+@pytest.mark.parametrize(("plain", "count", "most"), [(True, 54, 0.02), (False, 24, 0.05)])
+def test_the_median_error(plain, count, most):
+    errors = [abs(run.error()) for run in GRADED if ("loss" not in run.settings) == plain]
+    assert len(errors) == count
+    assert statistics.median(errors) <= most
+
+
+@pytest.mark.parametrize("run", GRADED, ids=lambda run: f"{run.gpu}-{run.allocated_bytes}")
+def test_no_estimate_is_far_out(run):
+    assert run.error() >= -0.05
+    assert run.error() <= 0.08 or run.packs_experts()
+
+
+def fits(run):
+    return hwcfg.plan(
+        run.config,
+        global_batch_tokens=run.settings["seq_len"] * run.settings["micro_batch"],
+        gpu_count=1,
+        gpu_memory_gib=run.gpu_mib / 1024,
+        **run.settings,
+    ).fits
+
+
+def test_no_t4_run_that_ran_out_of_memory_is_called_a_fit():
+    failed = [run for run in RUNS if run.gpu == "T4" and not run.completed]
+    assert [fits(run) for run in failed] == [False] * 4
+
+
+def test_every_t4_run_with_a_measured_peak_is_called_a_fit():
+    assert all(fits(run) for run in GRADED if run.gpu == "T4")
