@@ -1,0 +1,119 @@
+"""Estimates for NF4 and 8-bit AdamW against bitsandbytes itself, on the CPU. Prints JSON lines."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import hwcfg
+from hwcfg._training.planning.settings import read_settings
+from hwcfg._training.planning.sources import describe
+from hwcfg._training.planning.step import Step
+from check_sharding import live_bytes_counter
+from trace_memory import train, training_batch
+
+TARGETS = ["q_proj", "v_proj", "down_proj"]
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 2000,
+}
+
+
+def _bytes(tensors: Iterable[Any]) -> int:
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _breakdown(**settings: Any) -> dict[str, int]:
+    return hwcfg.estimate_memory(
+        CONFIG, seq_len=8, micro_batch=1, precision="bf16-true", **settings
+    ).breakdown
+
+
+def _qlora_model(folder: str, *, double: bool) -> Any:
+    import peft
+    import torch
+    import transformers
+
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=double,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, quantization_config=quantization, device_map="cpu"
+    )
+    adapters = peft.LoraConfig(r=8, target_modules=TARGETS, lora_dropout=0.1)
+    return peft.get_peft_model(model, adapters).train()
+
+
+def _weights(model: Any) -> int:
+    """Weights, scales and adapters, without the tables of 16 or 256 values that each matrix has."""
+    states = [p.quant_state for p in model.parameters() if hasattr(p, "quant_state")]
+    states += [state.state2 for state in states if state.nested]
+    return _bytes([*model.parameters(), *(state.absmax for state in states)])
+
+
+def _qlora_step(model: Any) -> tuple[int, int]:
+    """The estimated and the real peak, with the CPU's kernels."""
+    case = {"seq_len": 64, "micro_batch": 2}
+    settings = read_settings(
+        seq_len=case["seq_len"],
+        precision="bf16-true",
+        quantization="nf4-double",
+        lora_dropout=0.1,
+        device="cpu",
+        lora_rank=8,
+        lora_targets=TARGETS,
+    )
+    batch = training_batch(case, padded=True)
+    with live_bytes_counter() as counter:
+        for parameter in model.parameters():
+            counter.count(parameter.untyped_storage())
+        train(model, batch)
+    return Step(describe(CONFIG), settings).peak_bytes(case["micro_batch"]), counter.peak
+
+
+def _optimizer_state(model: Any, folder: str, name: str) -> int:
+    """After a step of the optimizer that Trainer makes."""
+    import torch
+    import transformers
+
+    arguments = transformers.TrainingArguments(folder, optim=name, use_cpu=True, report_to=[])
+    optimizer = transformers.Trainer(model, arguments).create_optimizer()
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    return _bytes(value for value in values if torch.is_tensor(value))
+
+
+def comparisons() -> Iterator[tuple[str, int, int]]:
+    """What is compared, the estimate, and the real bytes."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.for_model(**CONFIG)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        for name in ("nf4", "nf4-double"):
+            packed = _qlora_model(folder, double=name == "nf4-double")
+            estimate = _breakdown(lora_rank=8, lora_targets=TARGETS, quantization=name)["weights"]
+            yield name, estimate, _weights(packed)
+        yield "a QLoRA step", *_qlora_step(packed)
+        for name, trainers_name in (("adamw-8bit", "adamw_bnb_8bit"), ("adafactor", "adafactor")):
+            estimate = _breakdown(optimizer=name)["optimizer"]
+            yield name, estimate, _optimizer_state(model, folder, trainers_name)
+
+
+if __name__ == "__main__":
+    for comparison in comparisons():
+        print(json.dumps(dict(zip(("of", "estimated", "measured"), comparison, strict=True))))
