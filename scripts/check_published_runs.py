@@ -21,7 +21,10 @@ class Run(NamedTuple):
 
     def error(self) -> float:
         assert self.allocated_bytes
-        return hwcfg.estimate_memory(self.config, **self.settings).peak_bytes / self.allocated_bytes - 1
+        return (
+            hwcfg.estimate_memory(self.config, **self.settings).peak_bytes / self.allocated_bytes
+            - 1
+        )
 
     def packs_experts(self) -> bool:
         """transformers 4 could. Version 5 cannot, and the estimate is for that."""
@@ -48,7 +51,9 @@ def main() -> None:
             loss = run.settings.get("loss", "plain")
             kind = "Mixtral in NF4" if run.packs_experts() else f"{loss} loss"
             groups[f"{run.gpu}, {kind}"].append(run.error())
-            groups["all, plain loss" if loss == "plain" else "all, other losses"].append(run.error())
+            groups["all, plain loss" if loss == "plain" else "all, other losses"].append(
+                run.error()
+            )
     print("| Runs | Count | Median size of error | Lowest | Highest |\n|---|---|---|---|---|")
     for name, errors in sorted(groups.items()):
         median, lowest, highest = statistics.median(map(abs, errors)), min(errors), max(errors)

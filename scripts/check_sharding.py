@@ -67,7 +67,9 @@ def live_bytes_counter() -> Any:
             torch._C.StorageBase.resize_(storage, size)
             self.count(storage)
 
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             if DTensor in types:  # it comes back here with the local shards
                 return NotImplemented
             if op is torch.ops.aten.mm.default:  # its values do not matter, and take the longest
@@ -138,9 +140,15 @@ def measure(config: dict[str, Any], case: Case) -> int:
         if case.get("lora_rank"):
             model = peft.get_peft_model(model, peft.LoraConfig(**plan.lora_args()))
         tokens = [0] * case["seq_len"]
-        sample = {"input_ids": tokens, "labels": tokens, "attention_mask": [1] * len(tokens[1:]) + [0]}
+        sample = {
+            "input_ids": tokens,
+            "labels": tokens,
+            "attention_mask": [1] * len(tokens[1:]) + [0],
+        }
         samples = [sample] * 2 * plan.micro_batch * plan.grad_accum * plan.world_size
-        trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[SecondStep])
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=samples, callbacks=[SecondStep]
+        )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
         assert isinstance(trainer.model, torch.distributed.fsdp.FSDPModule)

@@ -37,7 +37,7 @@ def test_the_micro_batch_follows_the_model():
     [
         (1, 2048, 0, False),
         (7, 2048, 2, False),
-        (16, 2048, 3, False),
+        (CONFIGS["phi3-14b"], 3072, 3, False),
         (CONFIGS["llama-1.1b"], 32768, 0, True),
         (27, 2048, 3, True),
     ],
@@ -69,7 +69,7 @@ def test_every_plan_keeps_the_batch_and_fills_the_budget(model, gpus, gib, per_r
         chosen = ("precision", "checkpointing", "zero", "world_size")
         same = job | {name: getattr(result, name) for name in (*chosen, "attn_implementation")}
         split = {"micro_batch": micro_batch, "grad_accum": per_rank // micro_batch}
-        return hwcfg.estimate_memory(model, **split, **same)
+        return hwcfg.estimate_memory(model, fsdp_version=2, **split, **same)
 
     assert result.memory == estimate(result.micro_batch)
     too_long = any("will fail" in line for line in lines(result, "seq_len"))

@@ -25,10 +25,7 @@ class ShardedPass:
         self, moments: Sequence[Moment], runs: Sequence[tuple[int, Group]], run: Pass, *, tied: bool
     ) -> None:
         self._tied, self._element = tied, run.trained
-        self._runs = [
-            (length, run.weight * g.frozen + run.trained * g.trained + g.packed // 2, g.trained)
-            for length, g in runs
-        ]
+        self._runs = [(length, group.whole_bytes(run), group.trained) for length, group in runs]
         self._tail = sum(length for length, _ in runs) - 2
         self._moments: dict[int, list[Moment]] = {}
         for moment in moments:
@@ -100,7 +97,9 @@ class ShardedPass:
         placed, backward = [], []
         for moment in moments:
             if moment.name == "forward":  # an all-gather's buffer lives until the next one ends
-                placed.append(ShardedMoment(moment, held + own + (previous if in_open_tail else own), 0))
+                placed.append(
+                    ShardedMoment(moment, held + own + (previous if in_open_tail else own), 0)
+                )
             else:
                 waiting = max(moment.gradients - reduced, 0) + leaving
                 # The next unit is fetched once backward has left the loss and entered the tail.
@@ -119,7 +118,9 @@ class ShardedPass:
         buffers = min(moment.buffers for moment in backward)
         if index < 0:  # its buffers are the gradients that are now being reduced
             trained, held, buffers = unreduced, 0, 0
-        done = Moment(backward[-1].name if index < 0 else "backward", index, kept, logits, buffers, 0)
+        done = Moment(
+            backward[-1].name if index < 0 else "backward", index, kept, logits, buffers, 0
+        )
         # The gradients are copied into one buffer, and freed before its shard is made, all but
         # the last: a norm's in a layer, but the large one at either end of the model.
         whole, copy = held + prefetched + element * trained, element * trained

@@ -34,6 +34,10 @@ class Group:
         self.sizes = [tensor.size for tensor in self.tensors]
         self.trained = sum(self.sizes)
 
+    def whole_bytes(self, run: Pass) -> int:
+        """Of the weights as the passes see them, without NF4's scales."""
+        return run.weight * self.frozen + run.trained * self.trained + self.packed // 2
+
     def optimizer_bytes(self, optimizer: Optimizer, element: int) -> int:
         """The state for trained tensors of `element` bytes."""
         if optimizer == "adamw-8bit":
@@ -47,9 +51,8 @@ class Group:
         pairs = list(itertools.pairwise([0, *self.sizes]))
         if optimizer == "adamw":  # unfused, two of a tensor's size, and one of the previous
             return element * max((previous + 2 * size for previous, size in pairs), default=0)
-        if (
-            optimizer == "adafactor"
-        ):  # the same in float32, and copies of a 16-bit weight and gradient
+        # The same in float32, and copies of a 16-bit weight and gradient.
+        if optimizer == "adafactor":
             copies = 2 if element == FLOAT32 else 4
             return FLOAT32 * max((previous + copies * size for previous, size in pairs), default=0)
         return 0

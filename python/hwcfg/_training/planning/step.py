@@ -130,8 +130,10 @@ class Step:
         self._update = self._share(update, 1)
         self._traced = model.method == "trace"
         self._lines_by_batch: dict[int, list[_Line]] = {}
+        self._updating = self._resting + self._update - self._gradient * trained // -self._ranks
+        gathered = max(group.whole_bytes(run) for _, group in parameters.units) * self._fsdp
         # A floor on the peak that needs no pass, and so starts no trace.
-        self.least_bytes = self._resting + self._update - self._gradient * trained // -self._ranks
+        self.least_bytes = max(self._updating, self._resting + gathered)
 
     def _share(self, size: int, from_stage: int) -> int:
         settings = self._settings
@@ -150,7 +152,8 @@ class Step:
             unpacked = run.compute * max(group.largest_packed for _, group in layers)
             inside = range(sum(block.layers for block in model.blocks)) or range(-1, 1)
             return [
-                m._replace(buffers=m.buffers + unpacked) if m.layer in inside else m for m in moments
+                m._replace(buffers=m.buffers + unpacked) if m.layer in inside else m
+                for m in moments
             ]
 
         def placed() -> list[ShardedMoment]:
@@ -186,7 +189,7 @@ class Step:
         held = (m.logits for _, _, m, _ in lines if m.name != "forward")
         logits = min(held) if settings.keep_logits else 0
         last = Moment("optimizer", -1, batch, logits, self._update, trained)
-        lines.append((batch + logits, self.least_bytes, last, trained))
+        lines.append((batch + logits, self._updating, last, trained))
         if self._fsdp and settings.quantization:  # each rank packs the whole model on its GPU
             lines.append((0, self.loaded_bytes, Moment("loading", -1, 0, 0, 0, 0), 0))
         return lines
@@ -251,7 +254,9 @@ class Step:
 
     def _assumptions(self) -> Iterator[str]:
         model, settings = self._model, self._settings
-        if settings.quantization and any(p.role == "experts" for b in model.blocks for p in b.parameters):
+        if settings.quantization and any(
+            p.role == "experts" for b in model.blocks for p in b.parameters
+        ):
             yield "experts stay unpacked, as transformers 5 loads them"
         if settings.attn_implementation not in model.attn_implementations:
             yield f"{settings.attn_implementation} runs, though today's transformers refuses it here"

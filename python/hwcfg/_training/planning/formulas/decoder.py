@@ -88,9 +88,8 @@ class _Passes:
     def _embedding(self) -> None:
         shape, run = self.shape, self.run
         entry = Stage(shape, run, self.seq_len)
-        if (
-            not run.lora_rank or run.checkpointing
-        ):  # which makes the embedding's output need a gradient
+        # Checkpointing makes a frozen embedding's output need a gradient.
+        if not run.lora_rank or run.checkpointing:
             entry.dropout(Value(shape.hidden, run.weight), shape.embedding_dropout)
         self.kept += entry.kept
         gradient = 0 if run.lora_rank else run.trained * shape.vocabulary * shape.hidden

@@ -211,7 +211,9 @@ class Stage:
         self.add(2 * rows, 2 * rows)
         return Value(shape.hidden, x.element)
 
-    def _grouped_product(self, stack: Parameter, inputs: int, outputs: int, waiting: int = 0) -> None:
+    def _grouped_product(
+        self, stack: Parameter, inputs: int, outputs: int, waiting: int = 0
+    ) -> None:
         run, size = self.run, stack.size
         if not run.lora_rank:
             self.trained += size
@@ -255,7 +257,9 @@ class DecoderLayer(Stage):
         self._end_branch(self.linear(x, layer.output, ends_branch=not shape.post_norms))
         self.keeps_input = stream.kept
 
-        x = self._start_branch(stream if shape.parallel_residual else Value(shape.hidden, run.weight))
+        x = self._start_branch(
+            stream if shape.parallel_residual else Value(shape.hidden, run.weight)
+        )
         if shape.family in ("gpt2", "gpt_neox"):  # attention's result has a variable of its own
             self.held.append(Value(shape.hidden, self.compute))
         if layer.sparse:

@@ -34,7 +34,9 @@ def typical_decoder(billions: float) -> Decoder:
         "vocab_size": vocabulary,
         "tie_word_embeddings": True,
     }
-    shape = read_shape(config)._replace(norm="rms-float32", post_norms=True, query_norms="head", logit_cap=30.0)
+    shape = read_shape(config)._replace(
+        norm="rms-float32", post_norms=True, query_norms="head", logit_cap=30.0
+    )
     remainder = Parameter("remainder", "other", (parameters - Decoder(shape).parameters,))
     decoder = Decoder(shape)
     decoder.outer += (remainder,)
