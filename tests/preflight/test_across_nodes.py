@@ -11,6 +11,7 @@ import pytest
 
 from hwcfg._base.child import ChildError
 from hwcfg._cli.render.preflight import show_check
+from hwcfg._facts.rdma import RdmaPort
 from hwcfg._preflight.bench import collectives, probes
 from hwcfg._preflight.job import entry, exchange, summary
 from hwcfg._preflight.job.exchange import Exchange, ExchangeError
@@ -126,8 +127,39 @@ def test_a_killed_rank_is_named(monkeypatch, victim):
 def test_sigterm_cuts_the_measurements_short_and_is_no_pass(quick_bench, monkeypatch):
     alone = Exchange(0, 1, 60)
     monkeypatch.setattr(collectives, "run", lambda *_: alone.hurry())
-    _, result = take_part(snapshot(), MemoryStore, bench=True, exchange=alone)
-    assert [*by_id(result)] == ["collectives-not-run"] and result["collectives"] is None
+    status, result = take_part(snapshot(), MemoryStore, bench=True, exchange=alone)
+    assert (status, [*by_id(result)], result["collectives"]) == (1, ["collectives-not-run"], None)
+
+
+def test_a_rank_whose_cards_hang_is_waited_for_though_rank_0_has_none(quick_bench, monkeypatch):
+    def measure_gpus(own):
+        time.sleep(3 * len(own.gpus.own))
+        return own
+
+    monkeypatch.setattr(probes, "measure_gpus", measure_gpus)
+    result, _ = run_job(ranks({}, {"gpus": 1}, per_node=1), bench=True, seconds=2)
+    assert by_id(result).keys() == {"odd-gpu-count", "collectives-not-run"}
+
+
+def test_ranks_that_were_all_given_the_same_gpu(capsys):
+    """As under `srun --ntasks 2 --gpus 1`, where each rank sees one GPU behind a mask."""
+    given = snapshot(gpus=1)
+    given = given._replace(gpus=given.gpus._replace(mask="0"))
+    tasks = [given._replace(rank=rank_of(n, per_node=2)._replace(launcher="slurm")) for n in (0, 1)]
+    result, statuses = run_job(tasks)
+    assert statuses == [1, 1] and by_id(result)["more-ranks-than-gpus"]["ranks"] == [0, 1]
+    show_check(result)
+    assert "CUDA works on 1 GPU\n" in capsys.readouterr().out
+    tasks[1] = tasks[1]._replace(gpus=given.gpus._replace(identities=["another"]))
+    assert run_job(tasks)[1] == [0, 0]
+
+
+def test_a_pass_says_what_it_left_out(capsys):
+    down = [RdmaPort(adapter="mlx5_0", port=1, state="DOWN")]
+    show_check(run_job(ranks(*[{"gpus": 2, "shm_bytes": 1 << 20, "ports": down}] * 2))[0])
+    page = " ".join(capsys.readouterr().out.split())
+    assert "CUDA works on 4 GPUs; no all-reduce was tried (--bench)" in page
+    assert "Note: These RDMA ports are down" in page and "Passed: 0 errors, 1 warning" in page
 
 
 def test_a_second_check_sees_only_its_own_answers():

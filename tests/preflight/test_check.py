@@ -116,9 +116,14 @@ def test_each_failing_card_is_named_with_its_cause(check):
         assert faults[index][1] in finding["message"]
 
 
-def test_a_driver_without_a_call_proves_nothing_and_says_so(check):
+def test_a_driver_without_a_call_proves_nothing_and_is_no_pass(check):
     result = check([sim.H100], without=("cuMemAlloc_v2",))
-    assert (result["ok"], result["ids"], proven(result)) == (True, ["cuda-not-proven"], [])
+    assert (result["ok"], result["ids"], proven(result)) == (False, ["cuda-failed"], [])
+
+
+def test_a_card_that_cuda_skips_is_not_taken_for_the_last(check):
+    (finding,) = check([sim.H100], faults={"cuDeviceGet": 101})["findings"]
+    assert finding["id"] == "cuda-failed" and "this or an earlier card" in finding["message"]
 
 
 @pytest.mark.heavy
@@ -151,7 +156,7 @@ def test_hung_cards_share_one_deadline_and_hide_no_other(check, monkeypatch):
     ids=["its own", "its share of those expected", "the node's only task"],
 )
 def test_a_rank_proves_its_own_cards(check, flags, variables, own):
-    result = check([sim.H100] * 4, *flags, **variables)
+    result = check([sim.H100] * 4, *flags, **variables, **health.of_cards(*[health.SOUND] * 4))
     assert proven(result) == own
     assert [card["index"] for card in result["ranks"][0]["report"]["health"]["gpus"]] == own
     assert [note["id"] for note in result["notes"]] == ["ranks-not-compared"]
@@ -176,14 +181,44 @@ def test_bench_measures_the_node():
     assert entry["report"]["probes"]["bandwidth_dram_all_cores"]["value"] > 0
 
 
-def test_bench_measures_the_cards_that_work_and_says_what_it_could_not(check, monkeypatch):
+@pytest.fixture
+def bench(check, monkeypatch):
     monkeypatch.setattr(probes, "measure_host", lambda snapshot: snapshot)
+    return lambda cards, **settings: check(cards, "--bench", **settings)
+
+
+def test_a_card_that_fails_the_bench_fails_the_check_and_is_tried_no_further(bench):
     settings = health.of_cards({"allocate": "!2"}, {}) | {"faults": {"cudaMalloc": 2}}
-    result = check([sim.H100] * 2, "--bench", runtime=True, **settings)
-    assert result["ids"] == ["cuda-failed", "gpu-not-measured", "gpu-not-measured"]
-    copies, product = (finding["message"] for finding in result["findings"][1:])
-    assert "GPU 1" in copies and "copies" in copies and "torch is a stand-in" in product
-    assert not [key for key in result["ranks"][0]["report"]["probes"] if key.startswith("gpu0")]
+    result = bench([sim.H100] * 2, runtime=True, **settings)
+    assert [(f["id"], f["severity"], f["gpus"]) for f in result["findings"]] == [
+        ("cuda-failed", "error", [0]),
+        ("gpu-bench-failed", "error", [1]),
+    ]
+    assert {key[:6] for key in result["ranks"][0]["report"]["probes"]} == {
+        f"gpu1_{way}" for way in "hdo"
+    }
+
+
+def test_a_missing_runtime_blames_no_card_and_a_torch_that_cannot_compute_does(bench):
+    product, copies = bench([sim.H100], HWCFG_CUDART="absent")["findings"]
+    assert (copies["id"], copies["severity"]) == ("gpu-not-measured", "warning")
+    assert (product["id"], product["severity"]) == ("gpu-bench-failed", "error")
+    assert "HWCFG_CUDART" in copies["message"] and "torch is a stand-in" in product["message"]
+
+
+@pytest.mark.heavy
+def test_cards_that_hang_in_the_bench_share_one_deadline(bench, monkeypatch):
+    batches = []
+
+    def call_all(calls, real=child.call_all, **options):
+        copies = [call for call in calls if call.function.endswith("measure_copies")]
+        batches.extend([len(copies)] if copies else [])
+        return real(calls, timeout=4) if copies else real(calls, **options)
+
+    monkeypatch.setattr(child, "call_all", call_all)
+    result = bench([sim.H100] * 3, runtime=True, faults={"cudaMalloc": "hang"})
+    assert set(result["ids"]) == {"gpu-bench-failed"} and batches == [3]
+    assert sorted(gpu for finding in result["findings"] for gpu in finding["gpus"]) == [0, 1, 2]
 
 
 def test_the_page_shows_each_fault_with_its_remedy(machine, capsys):

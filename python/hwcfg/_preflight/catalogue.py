@@ -19,10 +19,19 @@ class Kind(NamedTuple):
 
 
 _RESET = "Reset the GPU (nvidia-smi --gpu-reset, or amd-smi reset) or reboot"
+_HUNG = "Try nvidia-smi or amd-smi, read the kernel's log, and reboot or drain the node."
 _REPLACE = "Drain the node and have the card replaced."
 _RESEAT = "Have the card reseated, and its riser and slot checked."
 _CABLE = "Check the cable, the transceiver and the switch port, or leave the node out."
 _ALIKE = "Set the nodes up alike, or leave the odd ones out of the job."
+_CANNOT_TRAIN = (
+    "Mend what that names, and look for Xid errors in the kernel's log. A GPU that is full, hangs "
+    "or corrupts copies cannot train."
+)
+_NO_COLLECTIVE = (
+    "Check NCCL_SOCKET_IFNAME (GLOO_SOCKET_IFNAME without GPUs) and the firewall. For NCCL's own "
+    "account, set NCCL_DEBUG=INFO and NCCL_DEBUG_FILE=nccl.%h.%p.log."
+)
 _TOO_FEW = "{usable:count GPU} can be used, of {expected} expected."
 
 # By id, or "id/variant".
@@ -38,13 +47,16 @@ KINDS = {
     "gpu-driver-unresponsive": Kind(
         "error",
         "The process that asks about the GPUs {failure}.",
-        "Try nvidia-smi or amd-smi, read the kernel's log, and reboot or drain the node.",
+        _HUNG,
     ),
     "gpu-driver-unresponsive/problem": Kind("error", "{message}.", "{remedy:sentence}"),
     "gpu-driver-unresponsive/card": Kind(
         "error",
         "{gpus}: the driver gave no answer about its health.",
-        "Try nvidia-smi or amd-smi, read the kernel's log, and reboot or drain the node.",
+        _HUNG,
+    ),
+    "gpu-driver-unresponsive/hidden": Kind(
+        "warning", "The driver gave no answer about a card that this process does not see.", _HUNG
     ),
     "not-checked": Kind(
         "error",
@@ -56,6 +68,11 @@ KINDS = {
         "error",
         "{local_ranks} ranks on this node share {count:count GPU}.",
         "Start {count:count rank} a node (torchrun --nproc-per-node).",
+    ),
+    "more-ranks-than-gpus/shared": Kind(
+        "error",
+        "One GPU on {host} is given to {ranks}.",
+        "Give each rank a GPU of its own (srun --gpus-per-task=1), or start fewer ranks.",
     ),
     "kernel-unsupported": Kind(
         "warning",
@@ -69,7 +86,6 @@ KINDS = {
         "{gpus}: the process that starts CUDA and uses the card {failure}.",
         f"Look for Xid errors in the kernel's log. {_RESET}.",
     ),
-    "cuda-not-proven": Kind("warning", "{gpus}: not tried, as {message}.", "{remedy:sentence}"),
     "gpu-not-tried": Kind(
         "note",
         "{gpus}: no context was made, as that is done only on NVIDIA's cards.",
@@ -81,6 +97,17 @@ KINDS = {
         "Add --expect-gpus to try every card.",
     ),
     # A card's own faults
+    "gpu-health-unknown": Kind(
+        "warning",
+        "{gpus}: its health cannot be read, so a fault would go unseen.",
+        "Make nvidia-smi or amd-smi work here; a container needs NVIDIA's 'utility' capability "
+        "(NVIDIA_DRIVER_CAPABILITIES=compute,utility).",
+    ),
+    "gpu-health-partial": Kind(
+        "note",
+        "{gpus}: the driver does not tell its {facts:list}, so those were not checked.",
+        "Ask the host's own monitor, which may be allowed more.",
+    ),
     "gpu-lost": Kind(
         "error",
         "{gpus}: has fallen off the bus.",
@@ -225,6 +252,11 @@ KINDS = {
     "rdma-port-down": Kind(
         "warning", "Down, while most ports of the same kind are up: {ports:list}.", _CABLE
     ),
+    "rdma-ports-unused": Kind(
+        "note",
+        "These RDMA ports are down, and are taken to be unused: {ports:list}.",
+        "If the job needs them, check the cables. A check of several nodes compares their ports.",
+    ),
     "rdma-port-init": Kind(
         "warning",
         "The link is up, but no subnet manager has activated {ports:list}.",
@@ -345,8 +377,14 @@ KINDS = {
     ),
     "gpu-not-measured": Kind(
         "warning",
-        "{gpus}: its {what} could not be measured: {failure}.",
-        "Mend what that names; a GPU that is full or corrupts copies cannot train.",
+        "{gpus}: its copies were not measured, as {failure}.",
+        "Install a CUDA Runtime that the driver can run, and check again.",
+    ),
+    "gpu-bench-failed/copies": Kind(
+        "error", "{gpus}: its copies failed, as {failure}.", _CANNOT_TRAIN
+    ),
+    "gpu-bench-failed/product": Kind(
+        "error", "{gpus}: torch's matrix product failed, as {failure}.", _CANNOT_TRAIN
     ),
     "node-busy": Kind(
         "warning",
@@ -355,13 +393,19 @@ KINDS = {
     ),
     "slow-link": Kind(
         "error",
-        "An all-reduce with {node} reaches at most {gbps:figure} GB/s with any partner, where "
+        "An all-reduce with {nodes:one} reaches at most {gbps:figure} GB/s with any partner, where "
         "other pairs reach {usual_gbps:figure}.",
         "Leave the node out, and check its adapters, cables and switch ports.",
     ),
+    "slow-link/group": Kind(
+        "error",
+        "All-reduces among {nodes:some} reach at most {gbps:figure} GB/s, where other pairs reach "
+        "{usual_gbps:figure}. They share a fault, or all but one of them have their own.",
+        "Check the switch between them, then check again with the nodes in another order.",
+    ),
     "dead-link": Kind(
         "error",
-        "An all-reduce with {node} failed with every partner, though they work with others: "
+        "An all-reduce with {nodes:one} failed with every partner, though they work with others: "
         "{failure}.",
         "Leave the node out, and check its adapters, cables, switch ports and firewall.",
     ),
@@ -373,19 +417,36 @@ KINDS = {
     ),
     "collective-failed": Kind(
         "error",
-        "The {backend} all-reduce over {scope} failed: {failure}.",
-        "Run it again with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME (GLOO_SOCKET_IFNAME "
-        "without GPUs) and the firewall. A large job may need a longer --timeout.",
+        "The {backend} all-reduce over all ranks failed: {failure}.",
+        f"{_NO_COLLECTIVE} A large job may need a longer --timeout.",
+    ),
+    "collective-failed/pair": Kind(
+        "error", "An all-reduce between {nodes:list} failed: {failure}.", _NO_COLLECTIVE
     ),
     "collectives-not-run": Kind(
-        "warning",
-        "These ranks ran no all-reduce, as {reason}.",
+        "error",
+        "No all-reduce ran on {ranks}, as their node lacks a working GPU for each rank.",
         "Mend that, and check again with --bench.",
+    ),
+    "collectives-not-run/stopped": Kind(
+        "error",
+        "The launcher stopped the check before the all-reduces had ended.",
+        "Find the cause in the launcher's log, and check again.",
+    ),
+    "collectives-not-run/alone": Kind(
+        "warning",
+        "No all-reduce ran, as the ranks have no way to meet.",
+        "Install torch and set MASTER_ADDR and MASTER_PORT.",
     ),
     "links-not-compared": Kind(
         "note",
         "With two nodes, a slow link cannot be told from a sound one.",
         "Hold the bus bandwidth against the network's rate, or check three nodes or more.",
+    ),
+    "links-not-compared/partners": Kind(
+        "note",
+        "The link of {nodes:some} was not judged, as every partner was slow or dead.",
+        "Check again without those partners.",
     ),
 }
 

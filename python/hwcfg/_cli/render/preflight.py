@@ -3,6 +3,7 @@
 import itertools
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from hwcfg._base.units import counted, figure, some_of
@@ -17,6 +18,7 @@ Result = dict[str, Any]
 
 # A job's page fits a screen of 24 lines. One node's has room for all that is usually wrong.
 _JOB_FINDING_LINES, _NODE_FINDING_LINES = 15, 60
+_MOST_MESSAGES = 8
 _MOST_ROWS = 3
 _MOST_DIFFERENCES = 4
 _LEAD = 17
@@ -49,60 +51,100 @@ def _node(sheet: Sheet, report: Result) -> None:
     sheet.hanging("  ", "; ".join(part for part in parts if part))
 
 
-def _evidence(sheet: Sheet, answered: list[Result], collectives: Result | None) -> None:
+def _span(values: list[float]) -> str:
+    return " to ".join(dict.fromkeys((figure(min(values)), figure(max(values)))))
+
+
+def _all_reduces(collectives: Result) -> Iterator[str]:
+    whole = collectives["all_reduce"]
+    if not whole["error"]:
+        rate = f" at {figure(whole['bus_gbps'])} GB/s" if whole["bus_gbps"] else ""
+        ranks = counted(whole["ranks"], "rank")
+        yield f"{collectives['backend']} all-reduce verified on {ranks}{rate}"
+    if rates := [pair["bus_gbps"] for pair in collectives["pairs"] if pair["bus_gbps"]]:
+        yield f"pairs: {_span(rates)} GB/s"
+
+
+def _evidence(sheet: Sheet, answered: list[Result], result: Result) -> None:
     """What was seen to work, and so what a pass stands on."""
-    proven = sum(len(entry["proven_gpus"]) for entry in answered)
+    proven = len({(e["host"], e["gpu_ids"][str(n)]) for e in answered for n in e["proven_gpus"]})
     probes = (probe for entry in answered for probe in entry["report"].get("probes", {}).values())
     tflops = [p["value"] for p in probes if p["unit"] == "TFLOP/s" and p["value"]]
     parts = [f"CUDA works on {counted(proven, 'GPU')}"] if proven else []
     if tflops:
-        parts.append(f"matrix products: {figure(min(tflops))} to {figure(max(tflops))} TFLOP/s")
-    if collectives and not (whole := collectives["all_reduce"])["error"]:
-        rate = f", bus bandwidth {figure(whole['bus_gbps'])} GB/s" if whole["bus_gbps"] else ""
-        parts.append(f"{collectives['backend']} all-reduce verified{rate}")
+        parts.append(f"matrix products: {_span(tflops)} TFLOP/s")
+    if result["collectives"]:
+        parts += _all_reduces(result["collectives"])
+    elif result["ok"] and len(answered) > 1:
+        parts.append("no all-reduce was tried (--bench)")
     sheet.hanging("  ", "; ".join(parts))
 
 
-def _findings(sheet: Sheet, findings: list[Result], *, of_job: bool) -> None:
-    """A job's page shows one finding of each kind, and names the kinds that it has no room for."""
+def _and_more(count: int) -> str:
+    return f" And {count:,} more like it." if count else ""
+
+
+def _notes(sheet: Sheet, notes: list[Result]) -> int:
+    """One of each kind. Gives the lines that they take."""
+    counts, lead = Counter(note["id"] for note in notes), "  Note: "
+    firsts = {note["id"]: note["message"] for note in reversed(notes)}
+    texts = [firsts[kind] + _and_more(count - 1) for kind, count in counts.items()]
+    for text in texts:
+        sheet.hanging(lead, text, "dim")
+    return sum(len(textwrap.wrap(text, sheet.width - len(lead))) for text in texts)
+
+
+def _findings(sheet: Sheet, findings: list[Result], room: int, *, of_job: bool) -> None:
+    """Like findings share a title and a remedy. A job's page has the message of the first only."""
     alike: dict[object, list[Result]] = {}
-    for number, finding in enumerate(findings):
-        key = (finding["id"], finding["severity"]) if of_job else number
+    for finding in findings:
+        key = finding["id"], finding["severity"], of_job or finding["remedy"]
         alike.setdefault(key, []).append(finding)
-    room, left_out = _JOB_FINDING_LINES if of_job else _NODE_FINDING_LINES, Counter[str]()
-    for number, (first, *others) in enumerate(alike.values()):
-        more = f" And {len(others):,} more like it." if others else ""
-        texts = first["message"] + more, first["remedy"]
+    left_out = Counter[str]()
+    for number, group in enumerate(alike.values()):
+        first, shown = group[0], group[: 1 if of_job else _MOST_MESSAGES]
+        messages = [finding["message"] for finding in shown]
+        messages[-1] += _and_more(len(group) - len(shown))
+        texts = (*messages, first["remedy"])
         room -= 2 + sum(len(textwrap.wrap(text, sheet.width - 2)) for text in texts)
         if room < 0 and number > 0:
-            left_out[first["id"]] += 1 + len(others)
+            left_out[first["id"]] += len(group)
             continue
-        ranks = sorted({rank for finding in (first, *others) for rank in finding["ranks"]})
+        ranks = sorted({rank for finding in group for rank in finding["ranks"]})
         title = f"{first['severity']} {first['id']}", f"bold {_COLOURS[first['severity']]}"
         sheet.line()
         sheet.line(title, (f"  {ranks_text(ranks, 3)}" if of_job else "", "dim"))
-        sheet.hanging("  ", texts[0])
-        sheet.hanging("  ", texts[1], "cyan")
+        for message in messages:
+            sheet.hanging("  ", message)
+        sheet.hanging("  ", first["remedy"], "cyan")
     if left_out:
         rest = counted(left_out.total(), "more finding")
         sheet.hanging("", f"and {rest} ({some_of([*left_out], 2)}); --json has all", "dim")
+
+
+def _scope(result: Result, answered: list[Result]) -> str:
+    if len(result["ranks"]) == 1:
+        is_part = any(note["id"] == "ranks-not-compared" for note in result["notes"])
+        return f"rank {answered[0]['rank']} alone" if is_part else "this node"
+    nodes = counted(len({(entry["node"], entry["host"]) for entry in answered}), "node")
+    only = f"{len(answered):,} of " if len(answered) < len(result["ranks"]) else ""
+    return f"{only}{counted(len(result['ranks']), 'rank')} on {nodes}"
 
 
 def show_check(result: Result) -> None:
     sheet, findings, notes = Sheet(), result["findings"], result["notes"]
     answered = [entry for entry in result["ranks"] if entry["answered"]]
     of_job = len(result["ranks"]) > 1
-    nodes = counted(len({(entry["node"], entry["host"]) for entry in answered}), "node")
-    scope = f"{counted(len(answered), 'rank')} on {nodes}" if of_job else "this node"
     kinds = f", of {len(result['groups']):,} kinds" if len(result["groups"]) > 1 else ""
-    sheet.line((f"Checked {scope}{kinds}.", "bold"))
+    sheet.line((f"Checked {_scope(result, answered)}{kinds}.", "bold"))
     if not kinds:
         _node(sheet, answered[0]["report"])
-    _evidence(sheet, answered, result["collectives"])
-    # On a job's page, findings need the room more than notes do.
-    for note in () if of_job and findings else {note["id"]: note for note in notes}.values():
-        sheet.hanging("  Note: ", note["message"], "dim")
-    _findings(sheet, findings, of_job=of_job)
+    _evidence(sheet, answered, result)
+    room = _JOB_FINDING_LINES if of_job else _NODE_FINDING_LINES
+    # A pass must say what it left out. A job's failure needs the room for its findings.
+    if result["ok"] or not of_job:
+        room -= _notes(sheet, notes)
+    _findings(sheet, findings, room, of_job=of_job)
     errors = sum(finding["severity"] == "error" for finding in findings)
     tally = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}."
     sheet.line()

@@ -17,6 +17,8 @@ _CAPTURED = "hwcfg/nvidia_health"
 # Hopper and later modules say so by their fabric; these are the names of the older ones.
 _MODULE_NAMES = ("SXM", "HBM3")
 
+# The vendors whose cards tell of their health.
+WITH_HEALTH = ("nvidia", "amd")
 # A function of a GPU's index for a child process, by vendor. `failure_of` reads its answer.
 PROOFS = {"nvidia": "hwcfg._core:cuda_prove"}
 
@@ -41,7 +43,7 @@ _CARD_FAULTS = {
 
 
 def failure_of(answer: dict[str, Any]) -> Problem | None:
-    """What the answer of a proof says is wrong. The id is "cuda-not-proven" if it cannot say."""
+    """What the answer of a proof says is wrong."""
     call = answer["failed_call"]
     if call is None:
         message = "what was read back from its memory is not what was written"
@@ -52,7 +54,11 @@ def failure_of(answer: dict[str, Any]) -> Problem | None:
         return nvidia_problems.of_cuda(answer)
     if answer["fault"] == "no-library":
         message = f"the CUDA driver has no {call}"
-        return Problem(id="cuda-not-proven", message=message, remedy="update the driver")
+        return Problem(id="no-call", message=message, remedy="update the driver")
+    if call == "cuDeviceGet":
+        # The numbers after a card that CUDA skips move down, so the last is missed in its place.
+        message = "CUDA lists fewer GPUs than NVML does, so this or an earlier card has failed"
+        return Problem(id="not-listed", message=message, remedy=_LOOK)
     cause, remedy = _CARD_FAULTS[answer["card_fault"]]
     message = f"{call} failed with CUDA error {answer['code']}: {cause}"
     return Problem(id=answer["card_fault"] or "other", message=message, remedy=remedy)
@@ -147,7 +153,8 @@ def read_again(vendor_name: str, cards: list[CardHealth]) -> list[CardHealth]:
     if vendor_name == "nvidia":
         from hwcfg._gpu.vendors.nvidia import ask_nvml
 
-        ask_nvml()
+        if ask_nvml()["fault"]:
+            return [_with(card, None) for card in cards]
     again = []
     for card in cards:
         number = -1 if card.number is None else card.number

@@ -1,8 +1,7 @@
 """Pairs the nodes for a few rounds, and names the node whose link is slow or dead."""
 
-import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hwcfg._preflight.bench.collectives import MESSAGE_BYTES, Outcome, Step, bus_gbps
@@ -80,49 +79,71 @@ def trials(
     return results
 
 
+class _Standing(NamedTuple):
+    """What the pairs say of the nodes. The three sets are of nodes that did well with no partner.
+
+    Attributes:
+        best: Each node's best rate with any partner, or 0.
+        usual: The best rate of a sound node.
+        accused: A partner of theirs did well with another node.
+        untested: All their partners are accused.
+        stranded: The others, unless nothing worked for them. One cannot be told from the next.
+    """
+
+    best: list[float]
+    usual: float
+    accused: set[int]
+    untested: set[int]
+    stranded: set[int]
+
+
+def _standing(pairs: list[Trial], count: int) -> _Standing:
+    best, partners = [0.0] * count, [set[int]() for _ in range(count)]
+    for pair in pairs:
+        for node, partner in (pair.nodes, pair.nodes[::-1]):
+            best[node] = max(best[node], pair.gbps or 0)
+            partners[node].add(partner)
+    # The upper quartile, so that slow nodes cannot set the norm merely by being the most.
+    working = sorted(filter(None, best)) or [0]
+    usual = working[3 * len(working) // 4]
+    poor = {node for node in range(count) if partners[node] and best[node] <= _SLOW_SHARE * usual}
+    accused = {node for node in poor if not partners[node] <= poor}
+    untested = {node for node in poor - accused if partners[node] <= accused}
+    stranded = {node for node in poor - accused - untested if best[node]}
+    return _Standing(best, usual, accused, untested, stranded)
+
+
 def judge(
     backend: str, results: list[Trial], names: list[str], layout: list[list[int]]
 ) -> Iterator[Finding]:
     """A node is named if it does badly with every partner, and a partner does well with another."""
     whole, *pairs = results
-    of_node: list[list[Trial]] = [[] for _ in layout]
-    for pair in pairs:
-        for node in pair.nodes:
-            of_node[node].append(pair)
-    best = [max((pair.gbps or 0 for pair in own), default=0) for own in of_node]
-    usual = statistics.median_high([*filter(None, best)] or [0])
-    is_sound = [gbps > _SLOW_SHARE * usual for gbps in best]
-    accused = {
-        node
-        for node, own in enumerate(of_node)
-        if not is_sound[node] and any(is_sound[other] for pair in own for other in pair.nodes)
-    }
+    best, usual, accused, untested, stranded = _standing(pairs, len(layout))
+    errors = {node: pair.error for pair in reversed(pairs) for node in pair.nodes}
 
-    def of_nodes(finding: Finding, nodes: Sequence[int]) -> Finding:
+    def about(nodes: Collection[int], name: str, **details: object) -> Finding:
+        finding = found(name, nodes=[names[node] for node in sorted(nodes)], **details)
         return finding._replace(ranks=tuple(sorted(r for node in nodes for r in layout[node])))
 
     for node in sorted(accused):
         if best[node]:
-            finding = found("slow-link", node=names[node], gbps=best[node], usual_gbps=usual)
+            yield about([node], "slow-link", gbps=best[node], usual_gbps=usual)
         else:
-            finding = found("dead-link", node=names[node], failure=of_node[node][0].error)
-        yield of_nodes(finding, [node])
+            yield about([node], "dead-link", failure=errors[node])
+    if stranded:
+        gbps = max(best[node] for node in stranded)
+        yield about(stranded, "slow-link/group", gbps=gbps, usual_gbps=usual)
     if whole.error and all(best[node] for node in accused):
-        finding = found(
-            "collective-failed", backend=backend, scope="all ranks", failure=whole.error
-        )
-        yield of_nodes(finding, whole.nodes)
+        yield about(whole.nodes, "collective-failed", backend=backend, failure=whole.error)
     # If no pair works, the finding about all ranks has said so.
     for pair in pairs if usual or not whole.error else ():
-        both = [names[node] for node in pair.nodes]
-        share = _SLOW_PAIR_SHARE if any(is_sound[node] for node in pair.nodes) else _SLOW_SHARE
-        if accused.intersection(pair.nodes):
+        if not accused.isdisjoint(pair.nodes):
             continue
         if pair.gbps is None:
-            details = {"backend": backend, "scope": " and ".join(both), "failure": pair.error}
-            yield of_nodes(found("collective-failed", **details), pair.nodes)
-        elif pair.gbps <= share * usual:
-            finding = found("slow-pair", nodes=both, gbps=pair.gbps, usual_gbps=usual)
-            yield of_nodes(finding, pair.nodes)
+            yield about(pair.nodes, "collective-failed/pair", failure=pair.error)
+        elif pair.gbps <= _SLOW_PAIR_SHARE * usual and stranded.isdisjoint(pair.nodes):
+            yield about(pair.nodes, "slow-pair", gbps=pair.gbps, usual_gbps=usual)
+    if untested:
+        yield about(untested, "links-not-compared/partners")
     if len(layout) == 2 and not whole.error:
-        yield of_nodes(found("links-not-compared"), whole.nodes)
+        yield about(whole.nodes, "links-not-compared")

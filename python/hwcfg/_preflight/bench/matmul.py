@@ -41,7 +41,7 @@ def sample(device: str, side: int) -> dict[str, Any]:
     import torch
 
     # Sums of -1, 0 and 1 stay whole and far below 2048, so float16 holds every one exactly.
-    left, right = (torch.randint(-1, 2, (side, side), device=device).half() for _ in range(2))
+    left, right = torch.randint(-1, 2, (2, side, side), dtype=torch.int8, device=device).half()
     product = torch.empty_like(left)
 
     def seconds_for(repeats: int) -> float:

@@ -12,6 +12,7 @@ CHECKS: tuple[Callable[[Snapshot], Iterable[Finding]], ...] = (
     gpus.problems,
     gpus.one_for_each_rank,
     gpus.proven,
+    cards.readable,
     cards.faults,
     cards.growing_errors,
     cards.occupied,

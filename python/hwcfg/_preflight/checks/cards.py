@@ -38,7 +38,9 @@ def _state(card: CardHealth) -> Iterator[Finding]:
         only_peers = action == "drain-p2p" and not card.reset_required
         yield found("gpu-needs-recovery", action=action or "gpu-reset")._replace(lenient=only_peers)
     if card.fabric in ("not-started", "in-progress", "failed"):
-        yield found(f"gpu-fabric-unready/{card.fabric}")
+        # A card with no switch has nothing to register with, and the proof shows if it works.
+        idle = card.fabric == "not-started" and not card.behind_switch
+        yield found(f"gpu-fabric-unready/{card.fabric}")._replace(lenient=idle)
     if card.inforom_corrupt:
         yield found("gpu-inforom-corrupt")
     if card.persistence is False:
@@ -125,8 +127,36 @@ def of_cards(cards: Sequence[CardHealth]) -> Iterator[Finding]:
                 yield finding._replace(gpus=(card.index,))
 
 
+def _untold(card: CardHealth) -> list[str]:
+    """The grave facts that a card like this should tell."""
+    untold = {
+        "memory errors": card.ecc_enabled and card.ecc_uncorrected is None,
+        "slowdowns": card.hardware_slowdown is None,
+        "users": card.used_bytes is None and card.processes is None,
+    }
+    return [name for name, is_untold in untold.items() if is_untold]
+
+
+def readable(snapshot: Snapshot) -> Iterator[Finding]:
+    """A card that says nothing has not said that it is sound."""
+    cards = {card.index: card for card in snapshot.latest.cards}
+    # The reading stops at a card that hangs, which may be another rank's or hidden.
+    stopped = any(card.unresponsive for card in snapshot.first.cards)
+    for index in snapshot.gpus.own if snapshot.gpus.has_health else ():
+        if index not in cards:
+            finding = found("gpu-driver-unresponsive/card" if stopped else "gpu-health-unknown")
+        elif not (cards[index].unresponsive or cards[index].lost) and _untold(cards[index]):
+            finding = found("gpu-health-partial", facts=_untold(cards[index]))
+        else:
+            continue
+        yield finding._replace(gpus=(index,))
+
+
 def faults(snapshot: Snapshot) -> Iterator[Finding]:
+    """A fault of a card that no rank uses is only a warning, and so is a hidden card that hangs."""
     spare = spare_gpus(snapshot)
+    if any(card.unresponsive and card.index is None for card in snapshot.first.cards):
+        yield found("gpu-driver-unresponsive/hidden")
     for finding in of_cards(snapshot.latest.cards):
         if finding.gpus[0] in snapshot.gpus.own:
             yield finding

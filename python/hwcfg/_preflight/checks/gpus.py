@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hwcfg._base import child
-from hwcfg._measure.gpu_copies import DIRECTIONS, key_of
-from hwcfg._preflight.bench import matmul
+from hwcfg._preflight.bench import matmul, probes
 from hwcfg._preflight.finding import Finding, found
 from hwcfg._preflight.node.snapshot import Snapshot
 
@@ -68,8 +67,7 @@ def proven(snapshot: Snapshot) -> Iterator[Finding]:
         elif isinstance(failure, child.ChildError):
             finding = found("cuda-failed/no-answer", failure=str(failure))
         else:
-            name = "cuda-not-proven" if failure.id == "cuda-not-proven" else "cuda-failed"
-            finding = found(name, message=failure.message, remedy=failure.remedy)
+            finding = found("cuda-failed", message=failure.message, remedy=failure.remedy)
         yield finding._replace(gpus=(index,))
     if spare := spare_gpus(snapshot):
         yield found("gpu-not-tried/spare")._replace(gpus=tuple(spare))
@@ -89,11 +87,15 @@ def kernels(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def measured(snapshot: Snapshot) -> Iterator[Finding]:
-    probes = snapshot.report.get("probes", {})
     for index in snapshot.gpus.own:
-        subjects = {key_of(index, direction): "copies" for direction in DIRECTIONS}
-        for key, what in (subjects | {matmul.key_of(index): "matrix product"}).items():
-            if key in probes and (failure := probes[key]["error"]):
-                yield found("gpu-not-measured", what=what, failure=failure)._replace(gpus=(index,))
-            elif key in probes and matmul.WRONG_RESULT in probes[key]["flags"]:
-                yield found("gpu-wrong-result")._replace(gpus=(index,))
+        for name, probe in probes.of_gpu(snapshot, index).items():
+            if probes.NO_RUNTIME in probe["flags"]:
+                finding = found("gpu-not-measured", failure=probe["error"])
+            elif probe["error"]:
+                work = "product" if name == "matmul" else "copies"
+                finding = found(f"gpu-bench-failed/{work}", failure=probe["error"])
+            elif matmul.WRONG_RESULT in probe["flags"]:
+                finding = found("gpu-wrong-result")
+            else:
+                continue
+            yield finding._replace(gpus=(index,))

@@ -45,9 +45,12 @@ def of_ports(all_ports: list[RdmaPort]) -> Iterator[Finding]:
         yield found("rdma-port-init", ports=[port.name for port in waiting])
     compute = compute_ports(ports)
     down = [port.name for port in compute if port.state == "DOWN"]
-    # With half of them down, these are cards of two ports with one cabled.
-    if 0 < len(down) < len(compute) / 2:
-        yield found("rdma-port-down", ports=down)
+    # Where half or more are down, they may never have had cables. Only other nodes can tell.
+    broken = down if len(down) < len(compute) / 2 else []
+    if broken:
+        yield found("rdma-port-down", ports=broken)
+    if unused := [port.name for port in ports if port.state == "DOWN" and port.name not in broken]:
+        yield found("rdma-ports-unused", ports=unused)
     rates = {port.name: port.rate_mbps for port in compute if port.active and port.rate_mbps}
     if slow := [name for name, rate in rates.items() if rate < max(rates.values())]:
         yield found("rdma-rate-low", ports=slow, usual_gbps=max(rates.values()) / 1000)

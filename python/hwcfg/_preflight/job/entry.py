@@ -29,10 +29,12 @@ def of(snapshot: Snapshot) -> Entry:
         # Each rank tells of its own cards only, or a node's would be sent once for every rank.
         own = [card for card in snapshot.latest.cards if card.index in snapshot.gpus.own]
         report = report | {"health": health.section(own, snapshot.latest.ports)}
+    ids = zip(map(str, snapshot.gpus.own), snapshot.gpus.identities, strict=True)
     said = [worded(finding, addresses) for finding in checks.run(snapshot)]
     return identity(snapshot) | {
         "answered": True,
         "report": report,
+        "gpu_ids": dict(ids) if snapshot.gpus.supports_ranks else {},
         "proven_gpus": [index for index, failure in snapshot.proofs.items() if failure is None],
         "findings": [finding for finding in said if finding["severity"] != "note"],
         "notes": [finding for finding in said if finding["severity"] == "note"],

@@ -27,7 +27,7 @@ def alone(snapshot: Snapshot, *, bench: bool) -> summary.Evidence:
     findings = []
     if rank.world_size != 1:
         findings.append(found("ranks-not-compared"))
-        findings += [found("collectives-not-run", reason="they have no way to meet")] * bench
+        findings += [found("collectives-not-run/alone")] * bench
     own = entry.of(snapshot)
     return summary.Evidence(
         entries=[own], findings=[f._replace(ranks=(own["rank"],)) for f in findings]
@@ -54,12 +54,12 @@ def _plan(offers: dict[int, Entry]) -> dict[str, Any]:
 def _offer(snapshot: Snapshot) -> Entry:
     """Who this rank is, and the card that it would use for the collectives."""
     gpus = probes.training_gpus(snapshot)
-    card = snapshot.report["gpus"][gpus[0]] if gpus else None
+    card = snapshot.gpus.identities[snapshot.gpus.own.index(gpus[0])] if gpus else None
     software = snapshot.report.get("software", {})
     has_nccl = snapshot.gpus.supports_ranks and snapshot.report["platform"]["os"] == "Linux"
     return entry.identity(snapshot) | {
         "has_gpus": bool(has_nccl and snapshot.gpus.usable and software.get("torch")),
-        "card": card and f"{card['pci_bus_id']} {card['index']} {snapshot.gpus.mask}",
+        "card": card,
     }
 
 
@@ -71,19 +71,29 @@ class _Part:
         self.plan: dict[str, Any] | None = None
         self.outcomes: dict[int, list[collectives.Outcome]] = {}
 
+    def _agree(
+        self, name: str, own: object, decide: Callable[[dict[int, Any]], Any], patience: float = 0
+    ) -> Any:
+        """One round: what rank 0 decides from all the messages, or None if the check has ended."""
+        if self._exchange.rank > 0:
+            return self._exchange.ask(own, name, patience)
+        messages = {0: own}
+        self._exchange.gather(messages, name, patience)
+        decision = decide(messages)
+        self._exchange.decide(decision, name)
+        return decision
+
     def bench(self) -> None:
         """The cards first, then the network, then the CPUs, each with the node to itself."""
         exchange, rank = self._exchange, self._exchange.rank
+        # An absent rank is known after one timeout, and one whose cards hang gets all their time.
+        needed = probes.gpu_seconds() if self.snapshot.gpus.own else 0
+        patience = self._agree("roll-call", needed, lambda needs: max(needs.values()))
+        if patience is None:
+            return
         with exchange.interruptible():
             self.snapshot = probes.measure_gpus(self.snapshot)
-        offers = {rank: _offer(self.snapshot)}
-        patience = probes.gpu_seconds() if self.snapshot.gpus.own else 0
-        if rank == 0:
-            exchange.gather(offers, "plan", patience)
-            self.plan = _plan(offers)
-            exchange.decide(self.plan, "plan")
-        else:
-            self.plan = exchange.ask(offers[rank], "plan", patience)
+        self.plan = self._agree("plan", _offer(self.snapshot), _plan, patience)
         if self.plan is None:
             return
 
@@ -101,6 +111,7 @@ class _Part:
 
         if rank in self.plan["measurers"]:
             self.snapshot = probes.measure_host(self.snapshot)
+        self._agree("host", None, bool, _HOST_PROBE_SECONDS)
 
     def _collectives(self, backend: str, layout: list[list[int]]) -> list[collectives.Outcome]:
         rank = self._exchange.rank
@@ -131,7 +142,8 @@ def together(
     """
     part, findings = _Part(snapshot, exchange, seconds), list[Finding]()
     entries: dict[int, Entry] = {}
-    patience = _HOST_PROBE_SECONDS + child.deadline() if bench else 0
+    # The ranks of a bench have all been heard from, and have only their counters left to read.
+    patience = child.deadline() if bench else 0
     try:
         exchange.connect(store())
         if bench:
@@ -148,7 +160,7 @@ def together(
         entries[0] = entries.get(0) or entry.of(part.snapshot)
     ran = part.plan and part.outcomes
     if bench and not ran and not findings:
-        stopped = found("collectives-not-run", reason="the launcher stopped the job")
+        stopped = found("collectives-not-run/stopped")
         findings.append(stopped._replace(ranks=tuple(sorted(entries))))
     evidence = summary.Evidence(
         entries=list(entries.values()),

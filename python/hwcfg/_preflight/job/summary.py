@@ -120,6 +120,18 @@ def _far_adapters(nodes: list[list[Entry]]) -> Iterator[Finding]:
         yield found("far-adapter", **far._asdict())._replace(ranks=ranks)
 
 
+def _shared_cards(entries: list[Entry]) -> Iterator[Finding]:
+    """A rank that sees one GPU takes it for its own. Only all ranks together show otherwise."""
+    users: dict[tuple[str, str], list[int]] = {}
+    for entry in entries:
+        if not any(said["id"] == "more-ranks-than-gpus" for said in entry["findings"]):
+            for card in entry["gpu_ids"].values():
+                users.setdefault((entry["host"], card), []).append(entry["rank"])
+    for (host, _), ranks in users.items():
+        if len(ranks) > 1:
+            yield found("more-ranks-than-gpus/shared", host=host)._replace(ranks=tuple(ranks))
+
+
 def _slow_cards(nodes: list[list[Entry]]) -> Iterator[Finding]:
     cards: dict[str, tuple[str, int, int]] = {}
     rates = []
@@ -149,8 +161,7 @@ def _collectives(
     name_of = {e["rank"]: name for es in nodes for name in [_name(es)] for e in es}
     findings = []
     if left_out := sorted(name_of.keys() - {rank for ranks in layout for rank in ranks}):
-        reason = "their node lacks a working GPU for each rank"
-        findings.append(found("collectives-not-run", reason=reason)._replace(ranks=tuple(left_out)))
+        findings.append(Finding(id="collectives-not-run", ranks=tuple(left_out)))
     if not layout:
         return None, findings
     names = [name_of.get(ranks[0]) or ranks_text(ranks) for ranks in layout]
@@ -198,6 +209,7 @@ def summarize(evidence: Evidence, *, strict: bool) -> dict[str, Any]:
     collectives, about_links = _collectives(evidence, nodes)
     first = [Finding(id="rank-silent", ranks=tuple(evidence.silent))] if evidence.silent else []
     between = [
+        *_shared_cards(entries),
         *about_links,
         *ports,
         *(finding for finding in differences if not (ports and finding.id == "odd-rdma-ports")),

@@ -1,5 +1,6 @@
 """What `hwcfg check` asks of the drivers. These run in a child, so they import little."""
 
+import zlib
 from typing import Any
 
 from hwcfg._facts.launcher import Rank, this_rank
@@ -25,6 +26,12 @@ def own_gpus(rank: Rank, survey: Survey, expect_gpus: int) -> tuple[Gpu, ...]:
     return (gpu_for(rank, gpus),)
 
 
+def _identity(gpu: dict[str, Any]) -> str:
+    """MIG slices and AMD's partitions share an address. A digest keeps the UUID out of results."""
+    facts = [gpu.get(key) for key in ("uuid", "pci_bus_id", "number")]
+    return f"{zlib.crc32(repr(facts).encode()):08x}"
+
+
 def inspect(expect_gpus: int) -> dict[str, Any]:
     """The report's sections about GPUs and ports, and the fields of a `snapshot.Gpus`."""
     survey = Survey()
@@ -40,6 +47,8 @@ def inspect(expect_gpus: int) -> dict[str, Any]:
             "vendor": vendor and vendor.name,
             "usable": [gpu.index for gpu in survey.usable],
             "own": own,
+            "identities": [_identity(vendor.visible[index]) for index in own] if vendor else [],
+            "has_health": bool(vendor and vendor.name in vendors.WITH_HEALTH),
             "driver_works": bool(vendor and not vendor.driver_obstacle()),
             "supports_ranks": bool(vendor and vendor.supports_ranks),
             "supports_copies": bool(vendor and vendor.supports_copies),

@@ -31,6 +31,8 @@ class Gpus(Record):
         vendor: The name of the vendor whose GPUs torch would see.
         usable: Those that torch can drive.
         own: Those that this rank answers for.
+        identities: For each of those, a text that is equal where two processes see one GPU.
+        has_health: The vendor's cards should tell of their health.
         driver_works: Nothing is known yet that stops every program from using them.
         supports_ranks, supports_copies: As in Vendor.
         mask_variable: The variable that chooses among them.
@@ -42,6 +44,8 @@ class Gpus(Record):
     vendor: str | None = None
     usable: Sequence[int] = ()
     own: Sequence[int] = ()
+    identities: Sequence[str] = ()
+    has_health: bool = False
     driver_works: bool = False
     supports_ranks: bool = False
     supports_copies: bool = False

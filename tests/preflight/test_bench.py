@@ -1,0 +1,158 @@
+"""The all-reduces, the pairing of nodes and the matrix product."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hwcfg._base import child
+from hwcfg._preflight.bench import collectives, links, matmul
+from hwcfg._preflight.bench.collectives import Setup, Step
+from hwcfg._preflight.catalogue import severity_of
+from hwcfg._preflight.job import entry, summary
+from support.preflight import by_id, rank_of, snapshot
+
+SETUP = Setup("prefix", "gloo", "cpu", participants=1, seconds=60)
+
+
+@pytest.mark.parametrize("count", [*range(1, 14), 2048])
+def test_the_rounds_do_not_grow_and_every_node_meets_two_partners(count):
+    (whole,), *rounds = links.schedule(count)
+    assert whole == tuple(range(count)) and len(rounds) == 3 * (count > 2)
+    partners = {node: set() for node in whole}
+    for pairs in rounds:
+        assert len({*itertools.chain(*pairs)}) == 2 * len(pairs)
+        for first, second in pairs:
+            partners[first].add(second)
+            partners[second].add(first)
+    assert count < 3 or min(map(len, partners.values())) >= 2
+
+
+def test_the_members_of_a_group_agree_on_it():
+    layout = [[0, 5], [1], [2, 3], [4], [6]]
+    for steps in zip(*(links.steps_of(rank, layout) for rank in range(7)), strict=True):
+        for _, members in itertools.groupby(sorted(s for s in steps if s.size), lambda s: s.group):
+            places = [(step.position, step.size) for step in members]
+            assert places == [(position, len(places)) for position in range(len(places))]
+
+
+def judged(rates, pairs=None, silent=()):
+    """Nodes of two ranks whose links have these rates, 0 if dead. `pairs` overrules some groups."""
+    layout = [[2 * node, 2 * node + 1] for node in range(len(rates))]
+    outcomes = {rank: [] for ranks in layout for rank in ranks}
+    for groups in links.schedule(len(rates)):
+        for own in outcomes.values():
+            own.append({})
+        for group in groups:
+            rate = (pairs or {}).get(group, min(rates[node] for node in group))
+            for rank in (rank for node in group for rank in layout[node]):
+                outcomes[rank][-1] = {"seconds": 1 / rate} if rate else {"error": "timed out"}
+    outcomes = {rank: own for rank, own in outcomes.items() if rank not in silent}
+    trials = links.trials("gloo", layout, outcomes)
+    findings = links.judge("gloo", trials, [f"node {n}" for n in range(len(rates))], layout)
+    return [(severity_of(f), f.id, sorted({rank // 2 for rank in f.ranks})) for f in findings]
+
+
+@given(st.lists(st.floats(8, 10), min_size=3, max_size=40), st.data())
+def test_the_bad_node_is_named_and_not_its_partners(rates, data):
+    assert judged(rates) == []
+    bad = data.draw(st.integers(0, len(rates) - 1))
+    for rate, name in ((4, "slow-link"), (1, "slow-link"), (0, "dead-link")):
+        assert judged([*rates[:bad], rate, *rates[bad + 1 :]]) == [("error", name, [bad])]
+
+
+@given(st.lists(st.sampled_from([0, 1, 10]), min_size=2, max_size=20))
+def test_a_dead_link_never_passes_and_a_sound_node_is_never_named_alone(rates):
+    errors = [(name, nodes) for severity, name, nodes in judged(rates) if severity == "error"]
+    assert errors or 0 not in rates
+    assert all(rates[nodes[0]] < 10 for _, nodes in errors if len(nodes) == 1)
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ({"rates": [1, 10, 1, 10]}, [("error", "slow-link", [n]) for n in (0, 2)]),
+        (
+            {"rates": [1, 10, 1, 1, 10]},
+            [*(("error", "slow-link", [n]) for n in (0, 3)), ("note", "links-not-compared", [2])],
+        ),
+        ({"rates": [10] * 4 + [1] * 8}, [("error", "slow-link", [*range(4, 12)])]),
+        ({"rates": [10] * 4, "pairs": {(1, 2): 1}}, [("warning", "slow-pair", [1, 2])]),
+        ({"rates": [10] * 4, "pairs": {(1, 2): 0}}, [("error", "collective-failed", [1, 2])]),
+        ({"rates": [10] * 3, "pairs": {(0, 1, 2): 0}}, [("error", "collective-failed", [0, 1, 2])]),
+        ({"rates": [0] * 3}, [("error", "collective-failed", [0, 1, 2])]),
+        ({"rates": [10] * 4, "silent": [5]}, [("error", "dead-link", [2])]),
+        ({"rates": [10, 1]}, [("note", "links-not-compared", [0, 1])]),
+    ],
+)
+def test_faults_of_several_nodes_or_of_none(case, expected):
+    assert judged(**case) == expected
+
+
+def test_bus_bandwidth_is_that_of_nccl_tests():
+    """Its PERFORMANCE.md: the size over the time, times 2 (n - 1) / n."""
+    assert [collectives.bus_gbps(10**9, n, 0.5) for n in (1, 2, 8)] == [0, 2, 3.5]
+
+
+def test_every_element_of_every_sum_is_verified(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setitem(collectives.MESSAGE_BYTES, "gloo", 4096)
+
+    def with_a_partner(spoiled):
+        """The partner's values are one more than this rank's. One call spoils one element."""
+        calls = itertools.count()
+
+        def all_reduce(values):
+            values += values + 1
+            values[-1] += next(calls) == spoiled
+
+        return collectives.time_all_reduce(all_reduce, SETUP, Step(0, 0, 0, 2))
+
+    assert with_a_partner(None)["seconds"] > 0
+    wrong = {"error": "its sums were wrong"}
+    assert [with_a_partner(call) for call in (1, 5, 11)] == [wrong] * 3
+    assert collectives.time_all_reduce(lambda _: None, SETUP, Step(0, 0, 0, 2)) == wrong
+
+
+def test_a_child_that_dies_fails_its_round_and_another_takes_over(monkeypatch):
+    def call(_function, _setup, steps, log, **_options):
+        with open(log, "w") as lines:
+            lines.write('{"seconds": 1}\n')
+        if len(steps) > 1:
+            raise child.ChildError("crashed with signal 11")
+
+    monkeypatch.setattr(child, "call", call)
+    outcomes = collectives.run(SETUP, [Step(number, 0, 0, 2) for number in range(3)])
+    crashed = {"error": "its process crashed with signal 11"}
+    assert outcomes == [{"seconds": 1}, crashed, {"seconds": 1}]
+
+
+def test_the_product_is_verified(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(matmul, "_SAMPLE_SECONDS", 0)
+    answer = matmul.sample("cpu", 64)
+    assert answer["right"] and min(answer["tflops"]) > 0
+
+    def spoiled(left, right, out, mm=torch.mm):
+        mm(left, right, out=out)[63, 7] += 1
+
+    monkeypatch.setattr(torch, "mm", spoiled)
+    assert not matmul.sample("cpu", 64)["right"]
+
+
+@pytest.mark.usefixtures("no_second_sample")
+def test_a_slow_card_and_a_wrong_one_are_named(monkeypatch):
+    rates = [650, 700, 400, 690, 680, 660]
+    answers = iter({"tflops": [rate] * 7, "right": rate != 680} for rate in rates)
+    monkeypatch.setattr(child, "call_all", lambda calls, timeout: [next(answers) for _ in calls])
+    snapshots = [snapshot(rank_of(rank, nodes=3, per_node=2), gpus=2) for rank in range(6)]
+    for own in snapshots:
+        own.report["probes"] = matmul.measure(own.gpus.own, 60)
+    evidence = summary.Evidence(entries=[*map(entry.of, snapshots)])
+    found = by_id(summary.summarize(evidence, strict=False))
+    assert {name: (f["severity"], f["ranks"], f["gpus"]) for name, f in found.items()} == {
+        "gpu-slow": ("error", [2], [0]),
+        "gpu-wrong-result": ("error", [4], [0]),
+    }
+    assert "node 1" in found["gpu-slow"]["message"]

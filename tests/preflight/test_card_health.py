@@ -1,0 +1,284 @@
+"""From the simulated NVML and AMD's files, through the C readers, to findings and reports."""
+
+import json
+
+import pytest
+
+from hwcfg import _cli
+from hwcfg._preflight.checks.saved import faults_of
+from hwcfg._report import capture
+from support import health, sim
+from support.health import SOUND
+from support.preflight import by_id
+from support.process import evaluate, run_hwcfg
+from support.roots import kfd, machine, write_files
+
+NO_SWITCH = {"switch_links": 0, "fabric_state": 0}
+# Changes to a sound card, and what must be found. The limits are DCGM's, and Azure's for the flood.
+RULES = [
+    ({}, None),
+    ({"replays": "!15"}, "error gpu-lost"),
+    ({"margin": "!16"}, "error gpu-needs-recovery"),
+    ({"recovery": 1}, "error gpu-needs-recovery"),
+    ({"recovery": 3}, "warning gpu-needs-recovery"),
+    ({"recovery": 99}, "error gpu-needs-recovery"),
+    ({"remap_failed": 1}, "error gpu-remap-failed"),
+    ({"remap_pending": 1}, "warning gpu-remap-pending"),
+    ({"rows_uncorrectable": 511, "rows_correctable": 600}, None),
+    ({"rows_uncorrectable": 512}, "error gpu-memory-worn"),
+    ({"retirement_pending": 1}, "error gpu-retirement-pending"),
+    ({"retired_single_bit": 31, "retired_double_bit": 31}, None),
+    ({"retired_single_bit": 31, "retired_double_bit": 32}, "error gpu-memory-worn"),
+    ({"volatile_uncorrected": 1}, "error gpu-ecc-uncorrected"),
+    ({"lifetime_uncorrected": 7, "lifetime_corrected": 10**9, "replays": 10**6}, None),
+    ({"volatile_corrected": 20_000_000}, None),
+    ({"volatile_corrected": 20_000_001}, "warning gpu-ecc-flood"),
+    ({"unrepairable": 1}, "error gpu-memory-worn"),
+    ({"reasons": 0x7}, None),
+    ({"reasons": 0x8}, "error gpu-slowdown"),
+    ({"reasons": 0x48}, "error gpu-slowdown"),
+    ({"reasons": 0x80}, "error gpu-slowdown"),
+    ({"blip": 0x8}, None),
+    ({"reasons": 0x20}, "warning gpu-overheating"),
+    ({"margin": -2}, "warning gpu-overheating"),
+    ({"generation": 1, "width": 8, "power_limit_mw": 200_000, "persistence": 0}, None),
+    ({"fabric_state": 1}, "error gpu-fabric-unready"),
+    ({"fabric_state": 2}, "warning gpu-fabric-unready"),
+    ({"fabric_status": 999}, "error gpu-fabric-unready"),
+    ({"fabric_status": 3}, None),
+    ({"inforom_corrupt": 1}, "warning gpu-inforom-corrupt"),
+    ({"ecc": "!4", "rows_uncorrectable": "!999", "reasons": 0x80}, "error gpu-slowdown"),
+]
+
+
+def report_on(facts, cards=None, **settings):
+    cards = cards or [sim.H100] * len(facts)
+    env = sim.environment(cards, CUDA_DEVICE_ORDER="PCI_BUS_ID", **settings)
+    code = "import hwcfg.report; result = hwcfg.report.collect(skip_bench=True)"
+    return evaluate(code, env=env | health.of_cards(*facts))
+
+
+def said_of(report, gpus):
+    faults = faults_of(report)
+    return [[f"{f['severity']} {f['id']}" for f in faults if gpu in f["gpus"]] for gpu in gpus]
+
+
+def test_each_rule_for_one_card():
+    """Each card is a model of its own, so that none is held against another."""
+    cards = [sim.H100.but(name=f"Model {number}") for number in range(len(RULES))]
+    report = report_on([SOUND | changes for changes, _ in RULES], cards)
+    said = said_of(report, range(len(RULES)))
+    assert [(changes, own) for (changes, _), own in zip(RULES, said, strict=True)] == [
+        (changes, [expected] if expected else []) for changes, expected in RULES
+    ]
+
+
+def test_a_card_unlike_its_neighbours():
+    rules = [
+        ({}, []),
+        ({"width": 8}, ["warning gpu-narrow-pcie"]),
+        ({"power_limit_mw": 400_000}, ["warning gpu-low-power-limit"]),
+        ({"ecc": 0}, ["warning gpu-mixed-ecc"]),
+        ({"vbios": "96.00.99.00.01"}, ["warning gpu-mixed-vbios"]),
+        ({"links_down": 1}, ["error gpu-links-down"]),
+        ({"links_asleep": 18}, []),
+        ({"last_link_code": 999}, []),
+        (dict.fromkeys(SOUND, "!4"), []),
+    ]
+    report = report_on([SOUND | changes for changes, _ in rules])
+    assert said_of(report, range(len(rules))) == [expected for _, expected in rules]
+
+
+PCIE = sim.A100.but(name="NVIDIA A100 80GB PCIe")
+
+
+@pytest.mark.parametrize(
+    ("card", "changes", "expected"),
+    [
+        (sim.H100, [{"links_down": 18}] * 2, ["error gpu-links-down"]),
+        (sim.H100, [{"links_down": 18}], []),
+        (sim.H100, [{"peer_path": 0}] * 2, ["error gpu-no-peer-path"]),
+        (PCIE, [NO_SWITCH | {"links_down": 18, "peer_path": 0}, NO_SWITCH, NO_SWITCH], []),
+        (sim.H100, [NO_SWITCH | {"fabric_state": 1}], ["warning gpu-fabric-unready"]),
+    ],
+    ids=["all links down", "a guest with one GPU", "no peer", "no bridge", "no switch"],
+)
+def test_links_that_no_neighbour_can_vouch_for(card, changes, expected):
+    report = report_on([SOUND | own for own in changes], [card] * len(changes))
+    assert said_of(report, [0]) == [expected]
+
+
+def test_a_missing_call_costs_only_its_own_fact():
+    without = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetGpuFabricInfoV")
+    without += ("nvmlDeviceGetMarginTemperature",)
+    facts = [SOUND | {"reasons": 0x80}]
+    (new,), (old,) = (report_on(facts, without=w)["health"]["gpus"] for w in ((), without))
+    assert (new["thermal_margin_c"], new["power_brake"], new["fabric"]) == (46, True, "ready")
+    assert old == new | {"thermal_margin_c": None}
+
+
+def test_nvidias_own_client_reads_the_same():
+    facts = {"volatile_corrected": 3, "volatile_uncorrected": 5, "rows_uncorrectable": 7}
+    facts |= {"remap_failed": 1, "retired_single_bit": 2, "retired_double_bit": 9, "width": 8}
+    facts |= {"reasons": 0x48, "links_down": 2, "recovery": 2, "power_limit_mw": 500_000}
+    code = """
+        import ctypes, hwcfg.report, pynvml as nv
+        nv.nvmlInit()
+        card = nv.nvmlDeviceGetHandleByIndex(0)
+        ask = lambda name, *more: getattr(nv, "nvmlDeviceGet" + name)(card, *more)
+        field = lambda name: ask("FieldValues", [getattr(nv, "NVML_FI_DEV_" + name)])[0].value.uiVal
+        errors = lambda kind: ask("TotalEccErrors", kind, nv.NVML_VOLATILE_ECC)
+        slowed = lambda bit: bool(ask("CurrentClocksEventReasons") & bit)
+        fabric = nv.c_nvmlGpuFabricInfoV_t()
+        ask("GpuFabricInfoV", ctypes.byref(fabric))
+        reboots = field("GET_GPU_RECOVERY_ACTION") == nv.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT
+        theirs = dict(
+            ecc_enabled=ask("EccMode")[0],
+            ecc_corrected=errors(nv.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+            ecc_uncorrected=errors(nv.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+            **dict(zip(
+                ("remapped_uncorrectable_rows", "remap_pending", "remap_failed"),
+                ask("RemappedRows")[1:],
+            )),
+            retired_pages=field("RETIRED_SBE") + field("RETIRED_DBE"),
+            recovery_action=reboots and "node-reboot",
+            hardware_slowdown=slowed(nv.nvmlClocksEventReasonHwSlowdown),
+            thermal_slowdown=slowed(nv.nvmlClocksEventReasonHwThermalSlowdown),
+            power_brake=slowed(nv.nvmlClocksEventReasonHwPowerBrakeSlowdown),
+            thermal_margin_c=ask("MarginTemperature"),
+            power_limit_w=ask("EnforcedPowerLimit") // 1000,
+            default_power_limit_w=ask("PowerManagementDefaultLimit") // 1000,
+            pcie_width=ask("CurrPcieLinkWidth"),
+            pcie_max_width=ask("MaxPcieLinkWidth"),
+            pcie_replays=ask("PcieReplayCounter"),
+            active_links=sum(ask("NvLinkState", n) for n in range(field("NVLINK_LINK_COUNT"))),
+            fabric=fabric.state == nv.NVML_GPU_FABRIC_STATE_COMPLETED and "ready",
+            processes=len(ask("ComputeRunningProcesses_v3")),
+            persistence=ask("PersistenceMode"),
+            vbios=ask("VbiosVersion"),
+        )
+        result = hwcfg.report.collect(skip_bench=True)["health"]["gpus"][0], theirs
+    """
+    env = sim.environment([sim.H100]) | health.of_cards(SOUND | facts | {"processes": 2})
+    ours, theirs = evaluate(code, env=env)
+    assert {name: ours[name] for name in theirs} == theirs and None not in theirs.values()
+
+
+def test_what_changes_while_the_cards_are_used(check):
+    changes = [
+        {"link_crc_errors": 500, "replays": "120>121"},
+        {"link_replays": "5>6"},
+        {"replays": "9>41"},  # DCGM allows 31 a minute on PCIe 5 x16
+        {"volatile_uncorrected": "0>1"},
+        {"margin": "46>!15"},
+        {"processes": "0>1"},
+    ]
+    result = check([sim.H100] * 6, **health.of_cards(*(SOUND | own for own in changes)))
+    assert {finding["id"]: finding["gpus"] for finding in result["findings"]} == {
+        "gpu-link-errors": [1],
+        "gpu-pcie-replays": [2],
+        "gpu-ecc-uncorrected": [3],
+        "gpu-lost": [4],
+    }
+
+
+def test_a_driver_that_dies_under_the_proof_is_no_pass():
+    code = """
+        from hwcfg._preflight.node.inspection import inspect_again
+        result = inspect_again("nvidia", [dict(index=0, number=0)])["gpus"][0]["unresponsive"]
+    """
+    assert evaluate(code, env=sim.environment([sim.H100], faults={"nvmlInit_v2": 9})) is True
+
+
+def test_health_that_cannot_be_read_is_said(check):
+    (finding,) = check([sim.H100] * 2, nvml=False)["findings"]
+    assert (finding["id"], finding["gpus"]) == ("gpu-health-unknown", [0, 1])
+    forbidden = SOUND | {"volatile_uncorrected": "!4"}
+    result = check([sim.H100] * 2, **health.of_cards(SOUND, forbidden))
+    (note,) = (note for note in result["notes"] if note["id"].startswith("gpu"))
+    assert (result["ids"], note["gpus"]) == ([], [1]) and "memory errors" in note["message"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "severity"),
+    [
+        ({"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2}, "error"),
+        ({"CUDA_VISIBLE_DEVICES": 1}, "warning"),
+    ],
+    ids=["before this rank's own", "hidden"],
+)
+@pytest.mark.heavy
+def test_another_card_that_hangs_the_reading(check, variables, severity):
+    settings = health.of_cards(SOUND | {"ecc": "hang"}, SOUND) | {"HWCFG_GPU_TIMEOUT": 6}
+    result = check([sim.H100] * 2, **settings, **variables)
+    assert by_id(result)["gpu-driver-unresponsive"]["severity"] == severity
+
+
+def amd_card(number, **files):
+    sound = {"ras/umc_err_count": "ue: 0\nce: 3", "ras/gfx_err_count": "ue: 0\nce: 0"}
+    sound |= {"ras/gpu_vram_bad_pages": "0x00000001 : 0x00001000 : R", "xgmi_error": "0"}
+    sound |= {"xgmi_num_links": "00 0a 01", "current_link_width": 16, "vbios_version": "113-D67"}
+    device = f"sys/class/drm/renderD{128 + number}/device"
+    return {f"{device}/{name}": text for name, text in (sound | files).items()}
+
+
+AMD_RULES = [
+    ({}, []),
+    ({"ras/gfx_err_count": "ue: 2\nce: 0"}, ["error gpu-ecc-uncorrected"]),
+    (
+        {"ras/gpu_vram_bad_pages": "0x1 : 0x1000 : R\n0xF : 0x1000 : F"},
+        ["error gpu-retirement-failed"],
+    ),
+    ({"ras/gpu_vram_bad_pages": "0x1 : 0x1000 : P"}, ["warning gpu-retirement-pending"]),
+    ({"xgmi_num_links": "00 09 01"}, ["error gpu-links-down"]),
+    ({"current_link_width": 4}, ["warning gpu-narrow-pcie"]),
+    ({"ras/umc_err_count": "\xff", "xgmi_num_links": "many", "current_link_width": "Unknown"}, []),
+]
+AMD_FILES = machine(2) | kfd(*[{}] * len(AMD_RULES))
+for position, (own_files, _) in enumerate(AMD_RULES):
+    AMD_FILES |= amd_card(position, **own_files)
+
+
+def test_amd_cards_in_a_replayed_root(tmp_path, capsys):
+    root = write_files(tmp_path, AMD_FILES)
+    assert _cli.main(["report", "--sysroot", str(root), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert said_of(report, range(len(AMD_RULES))) == [expected for _, expected in AMD_RULES]
+    first = report["health"]["gpus"][0]
+    assert (first["ecc_corrected"], first["active_links"]) == (3, 11)
+
+
+@pytest.mark.linux
+def test_a_capture_keeps_amds_health_and_never_reads_the_file_that_reading_clears(tmp_path):
+    root = write_files(tmp_path, AMD_FILES)
+    read = capture.record(root, {})["files"]
+    assert "sys/class/drm/renderD129/device/ras/gfx_err_count" in read
+    assert not [name for name in read if "xgmi_error" in name]
+
+
+@pytest.mark.linux
+def test_a_capture_replays_a_cards_faults_on_the_page(tmp_path):
+    faults = SOUND | {"reasons": 0x88, "remap_pending": 1}
+    env = sim.environment([sim.H100] * 2) | health.of_cards(SOUND, faults)
+    assert run_hwcfg("capture", tmp_path / "node.json", env=env).returncode == 0
+    assert sim.uuid_of(1) not in (tmp_path / "node.json").read_text()
+    page = run_hwcfg("report", "--sysroot", tmp_path / "node.json", env={"COLUMNS": 88}).stdout
+    assert "Fault     GPU 1 (0000:19:00.0): the power brake holds the clocks down." in page
+    assert "Warning   GPU 1 (0000:19:00.0): a bad memory row waits" in page
+    assert "GPU 0 (" not in page
+
+
+def test_compare_sees_faults_and_nodes_unlike_the_rest(tmp_path, capsys):
+    sound = report_on([SOUND] * 2)
+    odd = report_on([SOUND | {"links_down": 2, "width": 8, "remap_failed": n} for n in (0, 1)])
+    for name, report in {"a": sound, "b": odd, "c": odd}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(report))
+    assert _cli.main(["compare", str(tmp_path), "--json"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert {d["id"]: [v["value"] for v in d["values"]] for d in result["differences"]} == {
+        "gpu-links": ["18", "16"],
+        "gpu-pcie-width": ["x16", "x8"],
+    }
+    assert [(f["file"][-6:], f["id"], f["gpus"]) for f in result["faults"]] == [
+        (name, "gpu-remap-failed", [1]) for name in ("b.json", "c.json")
+    ]
