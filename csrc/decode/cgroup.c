@@ -109,6 +109,7 @@ void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_callback *c
     for (char *end = at.folder + strlen(at.folder); end && end >= at.folder + at.point_size;
          end = strrchr(at.folder, '/')) {
         *end = '\0';
-        callback(root, at.folder + 1, at.v2, context);
+        if (!callback(root, at.folder + 1, at.v2, context))
+            return;
     }
 }

@@ -4,7 +4,8 @@
 
 #include "base/root.h"
 
-typedef void hw_cgroup_callback(hw_root *root, const char *folder, bool v2, void *context);
+/* Returns whether the group's ancestors are still of interest. */
+typedef bool hw_cgroup_callback(hw_root *root, const char *folder, bool v2, void *context);
 
 /* Calls back with the process's group under a controller ("cpu", "cpuset", "memory") and then with
  * each ancestor that is mounted. A folder need not exist, and may come twice. */

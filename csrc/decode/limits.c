@@ -2,7 +2,7 @@
 
 #include "decode/cgroup.h"
 
-static void tighten_quota(hw_root *root, const char *folder, bool v2, void *context) {
+static bool tighten_quota(hw_root *root, const char *folder, bool v2, void *context) {
     double *tightest = context;
     int64_t quota, period;
     if (v2) {
@@ -16,10 +16,11 @@ static void tighten_quota(hw_root *root, const char *folder, bool v2, void *cont
     }
     /* The kernel allows no period under 1 ms, so a shorter one is from a file that was cut. */
     if (quota <= 0 || period < 1000)
-        return;
+        return true;
     double cpus = (double)quota / (double)period;
     if (*tightest == 0 || cpus < *tightest)
         *tightest = cpus;
+    return true;
 }
 
 double hw_linux_cpu_quota(hw_root *root) {
@@ -28,7 +29,7 @@ double hw_linux_cpu_quota(hw_root *root) {
     return quota;
 }
 
-static void add_throttling(hw_root *root, const char *folder, bool v2, void *context) {
+static bool add_throttling(hw_root *root, const char *folder, bool v2, void *context) {
     int64_t *total = context, unit = v2 ? 1000 : 1;
     hw_text counters = hw_root_read(root, "%s/cpu.stat", folder);
     int64_t count =
@@ -36,6 +37,7 @@ static void add_throttling(hw_root *root, const char *folder, bool v2, void *con
     int64_t before = *total > 0 ? *total : 0;
     if (count >= 0 && count <= (INT64_MAX - before) / unit)
         *total = before + count * unit;
+    return true;
 }
 
 int64_t hw_linux_throttled_ns(hw_root *root) {
@@ -44,13 +46,14 @@ int64_t hw_linux_throttled_ns(hw_root *root) {
     return total;
 }
 
-static void take_nearest_cpuset(hw_root *root, const char *folder, bool v2, void *context) {
+static bool take_nearest_cpuset(hw_root *root, const char *folder, bool v2, void *context) {
     static const char *const files[] = {"cpuset.cpus.effective", "cpuset.effective_cpus",
                                         "cpuset.cpus", "cpus"};
     hw_idset *cpus = context;
     (void)v2;
     for (size_t i = 0; i < HW_COUNT(files) && hw_idset_next(cpus, 0) < 0; i++)
         hw_idset_parse_list(hw_root_read(root, "%s/%s", folder, files[i]), cpus);
+    return hw_idset_next(cpus, 0) < 0;
 }
 
 bool hw_linux_cpuset(hw_root *root, hw_idset *cpus) {

@@ -63,15 +63,19 @@ static int64_t read_used(hw_root *root, const char *folder, bool v2) {
     return used;
 }
 
-static void apply_group(hw_root *root, const char *folder, bool v2, void *context) {
+static bool apply_group(hw_root *root, const char *folder, bool v2, void *context) {
     hw_memory *memory = context;
     int64_t limit = hw_root_number(root, "%s/memory.%s", folder, v2 ? "max" : "limit_in_bytes");
     /* Version 1 also tells of the ancestors that a container's mount hides. */
+    int64_t inherited = HW_UNKNOWN;
     if (!v2)
-        limit = least_known(limit, counter(hw_root_read(root, "%s/memory.stat", folder),
-                                           "hierarchical_memory_limit"));
-    if (binds(memory, limit))
-        apply_limit(memory, &memory->shared, limit, read_used(root, folder, v2));
+        inherited =
+            counter(hw_root_read(root, "%s/memory.stat", folder), "hierarchical_memory_limit");
+    limit = least_known(limit, inherited);
+    if (!binds(memory, limit))
+        return inherited < 0; /* An ancestor's memory.stat is slow: it sums every group below. */
+    apply_limit(memory, &memory->shared, limit, read_used(root, folder, v2));
+    return true;
 }
 
 /* The line is "Max data size    4294967296    unlimited    bytes", with the soft limit first. */

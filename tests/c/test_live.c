@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "check.h"
-#include "detect/gpus.h"
 #include "detect/machine.h"
+#include "detect/nvml.h"
 #include "os/files.h"
 #include "os/process.h"
 

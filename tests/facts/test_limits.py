@@ -116,6 +116,22 @@ def test_a_fuller_ancestor_leaves_less(root):
     assert (memory.limit_bytes, memory.usable_available_bytes) == (8 * GIB, GIB)
 
 
+@pytest.mark.parametrize(
+    ("inherited", "expected"),
+    [
+        (16 * GIB, (16 * GIB, GIB)),  # the parent's, which is fuller
+        (4 * GIB, (4 * GIB, GIB)),  # that of an ancestor which the mount hides
+        (9223372036854771712, (None, 700_000_000 * 1024)),  # use_hierarchy is off
+    ],
+)
+def test_version_1_says_which_limit_a_group_inherits(root, inherited, expected):
+    files = {"limit_in_bytes": 16 * GIB, "usage_in_bytes": 15 * GIB}
+    files = {f"memory/memory.{name}": text for name, text in files.items()}
+    files["memory/a/memory.stat"] = f"cache 0\nhierarchical_memory_limit {inherited}"
+    memory = hwcfg.memory(sysroot=root(files, cgroup="5:memory:/a", mounts=v1_mount("memory")))
+    assert (memory.limit_bytes, memory.usable_available_bytes) == expected
+
+
 @pytest.mark.parametrize("limit", [9223372036854771712, 2000 * GIB, "max", b""])
 def test_no_limit_below_the_hosts_total_is_none(root, limit):
     """ray-project/ray#59796"""

@@ -27,6 +27,7 @@ def test_more_than_1024_cpus(tmp_path):
     """As one capture, since a folder would take 24,000 files."""
     files = {path: f"{text}\n" for path, text in machine(1280, threads=4, packages=8).items()}
     folders = {"sys/devices/system/node": [f"node{n}" for n in range(8)]}
+    folders |= {f"{CPUS}/cpu{n}/cache": ["index0", "index1", "index2"] for n in range(1280)}
     capture = {"format": "hwcfg-capture", "version": 1, "files": files, "folders": folders}
     (tmp_path / "capture").write_text(json.dumps(capture))
     cpu = hwcfg.cpu(sysroot=tmp_path / "capture")
