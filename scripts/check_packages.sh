@@ -4,8 +4,10 @@
 # Python at hand. Needs an active environment with the 'dev' extra. Arguments replace those tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+# shellcheck source=scripts/_scratch.sh
+source scripts/_scratch.sh
+work=$TMPDIR
+export UV_LINK_MODE=copy
 unset PYTHONPATH
 
 [ $# -gt 0 ] || set -- tests/test_{docstrings,records,released_interface}.py \

@@ -3,6 +3,8 @@
 # that exercise them. Needs an active environment with the 'test' extra and setuptools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+# shellcheck source=scripts/_scratch.sh
+source scripts/_scratch.sh
 out=$PWD/build/sanitized
 
 flags="-fsanitize=address,undefined -fno-sanitize-recover=all"

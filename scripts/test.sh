@@ -5,4 +5,6 @@ set -euo pipefail
 source "$(dirname "$0")/_venv.sh"
 enter_venv test
 cd "$root"
-exec python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile "$@"
+# shellcheck source=scripts/_scratch.sh
+source scripts/_scratch.sh
+python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile "$@"

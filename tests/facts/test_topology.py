@@ -180,7 +180,6 @@ def test_virtualization(tmp_path, files, container, hypervisor):
 
 
 @pytest.mark.linux
-@pytest.mark.heavy
 def test_every_real_root_and_its_capture(machines, tmp_path):
     expected = json.loads((machines / "sysroots" / "expected.json").read_text())
     assert len(expected) >= 33

@@ -12,7 +12,6 @@ ROWS = [json.loads(line) for line in (DATA / "hardware-config.jsonl").read_text(
 
 
 @pytest.mark.parametrize("row", ROWS, ids=range(len(ROWS)))
-@pytest.mark.heavy
 def test_summary(on, row):
     cards = []
     if gpu := row["gpu"]:

@@ -84,7 +84,6 @@ def test_thread_counts():
     assert len(sweep.thread_counts(4096)) < 25
 
 
-@pytest.mark.heavy
 def test_a_sweep_of_this_machine(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     picture = tmp_path / "sweep.PNG"
@@ -101,7 +100,6 @@ def test_a_sweep_of_this_machine(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("cpus", [0, 16])
-@pytest.mark.heavy
 def test_the_plot_takes_any_machine_and_any_name(stored, tmp_path, cpus):
     pytest.importorskip("matplotlib")
     from hwcfg._cli.render import plot
