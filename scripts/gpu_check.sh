@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # On a machine with an NVIDIA GPU and torch: builds in place, offline, and checks on the real card.
-# Usage: scripts/gpu_check.sh [tests] [detection] [copies] [planning] [sweep]
+# Usage: scripts/gpu_check.sh [tests] [detection] [health] [nccl] [copies] [planning] [sweep]
 # The default is all but the sweep. PYTHON names the interpreter.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -10,7 +10,7 @@ export PYTHONPATH=$PWD/python:$PWD/scripts${PYTHONPATH:+:$PYTHONPATH}
 "$python" setup.py -q build_ext --inplace --parallel 2 || exit
 "$python" -c 'import hwcfg; print(*hwcfg.require_gpus(), sep="\n")' || exit
 
-[ $# -gt 0 ] || set -- tests detection copies planning
+[ $# -gt 0 ] || set -- tests detection health nccl copies planning
 status=0
 for part in "$@"; do
     echo

@@ -1,23 +1,35 @@
-"""The whole commands `hwcfg check` and `hwcfg compare`."""
+"""The whole commands `hwcfg check` and `hwcfg compare`, and the summary of a large job."""
 
+import gc
+import io
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import hwcfg
 from bench.harness import Row, alternate, at_most, timed
+from hwcfg._cli.render.preflight import show_check
+from hwcfg._facts.rdma import RdmaPort
+from hwcfg._gpu.card_health import CardHealth
+from hwcfg._measure.series import measurement
+from hwcfg._preflight.bench import links, matmul
+from hwcfg._preflight.job import entry, summary
 from hwcfg.report import collect
 
-SCREEN_LINES = 25
+SCREEN_LINES = 24
 
 
-def _hwcfg(*arguments: object) -> str:
+def _hwcfg(*arguments: object, env: dict[str, str] | None = None) -> str:
     command = [sys.executable, "-m", "hwcfg", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.stderr:
         raise RuntimeError(done.stderr)
     return done.stdout
@@ -34,10 +46,84 @@ def _cluster(folder: Path, nodes: int) -> Path:
     return folder
 
 
+def _one_node() -> Iterator[Row]:
+    """The simulated libraries answer at once, so this is hwcfg's own work and no GPU's timing."""
+    from support import health, process, sim
+
+    with tempfile.TemporaryDirectory() as folder:
+        cards = sim.environment([sim.H100] * 8) | health.of_cards(*[health.SOUND] * 8)
+        env = process.environment(cards | sim.torch_build(folder, archs="sm_80 sm_90"))
+        if "CUDA works on 8 GPUs" not in _hwcfg("check", env=env):
+            raise RuntimeError("the simulated cards were not proven")
+        runs = partial(_hwcfg, "check"), partial(_hwcfg, "check", env=env)
+        none, eight = alternate(*map(timed, runs), rounds=15)
+    has_none = not hwcfg.gpus()
+    met = none < 0.3 if has_none else None
+    yield Row("`hwcfg check`", f"{none:.2f} s", "", "", "under 0.3 s with no GPU", met)
+    yield Row(
+        "hwcfg's own work in `hwcfg check`, 8 simulated cards",
+        f"{eight:.2f} s",
+        f"no GPU {none:.2f} s",
+        f"{eight - none:.2f} s more",
+        "under 0.2 s more",
+        eight - none < 0.2 if has_none else None,
+    )
+
+
+def _evidence(ranks: int) -> summary.Evidence:
+    """A job after --bench, with eight GPUs and eight ports a node.
+
+    Every hundredth node has a card with memory errors, another driver and a slow link.
+    """
+    from support.preflight import rank_of, snapshot
+
+    nodes = -(-ranks // 8)
+    ports = [
+        RdmaPort(adapter=f"mlx5_{n}", port=1, state="ACTIVE", rate_mbps=400_000) for n in range(8)
+    ]
+
+    def stored(local_rank: int, is_odd: bool) -> str:
+        cards = [CardHealth(index=n, name="H100", ecc_uncorrected=int(is_odd)) for n in range(8)]
+        facts = {"gpu": {"driver_version": "570" if is_odd else "580"}, "cards": cards}
+        own = snapshot(rank_of(local_rank, nodes=nodes, per_node=8), gpus=8, ports=ports, **facts)
+        rate = measurement(700.0, "TFLOP/s", "made up")
+        own.report["probes"] = {matmul.key_of(local_rank): rate}
+        with mock.patch.object(entry, "sample_again", lambda same: same):
+            return json.dumps(entry.of(own))
+
+    texts = {(n, is_odd): stored(n, is_odd) for n in range(8) for is_odd in (False, True)}
+    entries, outcomes = [], {}
+    for rank in range(ranks):
+        node, is_odd = rank // 8, rank // 8 % 100 == 7
+        place = {"rank": rank, "node": node, "host": f"host{node}"}
+        entries.append(json.loads(texts[rank % 8, is_odd]) | place)
+        outcomes[rank] = [{"seconds": 0.01 if is_odd else 0.001}] * (1 + links.PAIR_ROUNDS)
+    layout = [[*range(first, min(first + 8, ranks))] for first in range(0, ranks, 8)]
+    plan = {"backend": "nccl", "layout": layout}
+    return summary.Evidence(entries=entries, plan=plan, outcomes=outcomes)
+
+
+def _page(evidence: summary.Evidence) -> str:
+    with mock.patch.dict(os.environ, COLUMNS="80"), redirect_stdout(io.StringIO()) as page:
+        show_check(summary.summarize(evidence, strict=False))
+    return page.getvalue()
+
+
+def _large_job() -> Iterator[Row]:
+    runs = [partial(_page, _evidence(ranks)) for ranks in (16384, 1638)]
+    # timeit turns the garbage collector off, and a real check runs with it.
+    timers = [partial(timeit.timeit, run, gc.enable, number=1) for run in runs]
+    many, few = alternate(*timers, rounds=7)
+    yield at_most(
+        "Summarising 16,384 made-up ranks", f"{many:.2f} s", f"1,638: {few:.2f} s", many / few, 12
+    )
+    lines = len(runs[0]().splitlines())
+    yield Row("Their page", f"{lines} lines", "", "", "a screen", lines <= SCREEN_LINES)
+
+
 def rows() -> Iterator[Row]:
-    (seconds,) = alternate(timed(partial(_hwcfg, "check")), rounds=15)
-    met = None if hwcfg.gpus() else seconds < 0.3
-    yield Row("`hwcfg check`", f"{seconds:.2f} s", "", "", "under 0.3 s with no GPU", met)
+    yield from _one_node()
+    yield from _large_job()
     with tempfile.TemporaryDirectory() as folder:
         runs = [
             partial(_hwcfg, "compare", _cluster(Path(folder, str(n)), n)) for n in (10000, 1000)

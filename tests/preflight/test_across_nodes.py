@@ -298,7 +298,6 @@ def test_without_torch_each_rank_says_so(tmp_path):
 
 
 @needs_torch
-@pytest.mark.heavy
 def test_under_torchrun(tmp_path):
     """Two checks under one agent. Rank 1 was restarted once, and is broken for the second."""
     (program := tmp_path / "rank.py").write_text(

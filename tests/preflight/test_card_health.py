@@ -207,7 +207,6 @@ def test_health_that_cannot_be_read_is_said(check):
     ],
     ids=["before this rank's own", "hidden"],
 )
-@pytest.mark.heavy
 def test_another_card_that_hangs_the_reading(check, variables, severity):
     settings = health.of_cards(SOUND | {"ecc": "hang"}, SOUND) | {"HWCFG_GPU_TIMEOUT": 6}
     result = check([sim.H100] * 2, **settings, **variables)

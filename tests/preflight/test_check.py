@@ -49,7 +49,6 @@ def test_a_lost_card_is_not_blamed_on_the_scheduler(check):
 
 
 @pytest.mark.parametrize("function", ["nvmlInit_v2", "cuInit"])
-@pytest.mark.heavy
 def test_a_wedged_driver_is_a_finding_and_leaves_no_process(check, tmp_path, function):
     settings = {"faults": {function: "hang"}, "log": tmp_path / "calls", "HWCFG_GPU_TIMEOUT": 4}
     result = check([sim.T4, sim.H100], **settings)
@@ -126,7 +125,6 @@ def test_a_card_that_cuda_skips_is_not_taken_for_the_last(check):
     assert finding["id"] == "cuda-failed" and "this or an earlier card" in finding["message"]
 
 
-@pytest.mark.heavy
 def test_hung_cards_share_one_deadline_and_hide_no_other(check, monkeypatch):
     batches = []
 
@@ -206,7 +204,6 @@ def test_a_missing_runtime_blames_no_card_and_a_torch_that_cannot_compute_does(b
     assert "HWCFG_CUDART" in copies["message"] and "torch is a stand-in" in product["message"]
 
 
-@pytest.mark.heavy
 def test_cards_that_hang_in_the_bench_share_one_deadline(bench, monkeypatch):
     batches = []
 

@@ -455,6 +455,11 @@ def ranks_text(ranks: list[int], most: int = 6) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {some_of(cpu_list(ranks).split(','), most)}"
 
 
+def rate_text(value: float) -> str:
+    """A slow link's rate is a small part of 1 GB/s, and must still show two digits."""
+    return figure(value) if value >= 1 else f"{value:.2g}"
+
+
 def _gpus_text(gpus: tuple[int, ...], addresses: Mapping[int, str | None]) -> str:
     if len(gpus) != 1:
         return f"GPUs {cpu_list(gpus)}"
@@ -470,7 +475,7 @@ class _Words(string.Formatter):
             case ["size"]:
                 return binary_size(value)
             case ["figure"]:
-                return figure(value)
+                return rate_text(value)
             case ["runs"]:
                 return cpu_list(value)
             case ["list"]:

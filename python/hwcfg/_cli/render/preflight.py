@@ -8,7 +8,7 @@ from typing import Any
 
 from hwcfg._base.units import counted, figure, some_of
 from hwcfg._cli.render.sheet import Sheet
-from hwcfg._preflight.catalogue import ranks_text
+from hwcfg._preflight.catalogue import ranks_text, rate_text
 from hwcfg._preflight.checks.saved import faults_of
 from hwcfg._preflight.comparison.groups import Comparison, Difference, Group
 from hwcfg._preflight.comparison.stragglers import LABELS, rates_of
@@ -52,13 +52,13 @@ def _node(sheet: Sheet, report: Result) -> None:
 
 
 def _span(values: list[float]) -> str:
-    return " to ".join(dict.fromkeys((figure(min(values)), figure(max(values)))))
+    return " to ".join(dict.fromkeys(map(rate_text, (min(values), max(values)))))
 
 
 def _all_reduces(collectives: Result) -> Iterator[str]:
     whole = collectives["all_reduce"]
     if not whole["error"]:
-        rate = f" at {figure(whole['bus_gbps'])} GB/s" if whole["bus_gbps"] else ""
+        rate = f" at {rate_text(whole['bus_gbps'])} GB/s" if whole["bus_gbps"] else ""
         ranks = counted(whole["ranks"], "rank")
         yield f"{collectives['backend']} all-reduce verified on {ranks}{rate}"
     if rates := [pair["bus_gbps"] for pair in collectives["pairs"] if pair["bus_gbps"]]:

@@ -1,5 +1,7 @@
 """Turns the ranks' entries into one result for the job, in time that grows with their number."""
 
+import contextlib
+import gc
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -192,6 +194,19 @@ def _merged(entries: list[Entry], key: str) -> list[dict[str, Any]]:
     return list(merged.values())
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Each full collection walks all the entries, and a larger job would also have more of them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_collection()
 def summarize(evidence: Evidence, *, strict: bool) -> dict[str, Any]:
     """The result, as `--json` prints it."""
     nodes = by_node(sorted(evidence.entries, key=lambda entry: entry["rank"]))

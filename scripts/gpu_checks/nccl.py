@@ -1,0 +1,36 @@
+"""`hwcfg check --bench` under torchrun, with a rank on each GPU."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import hwcfg
+from bench.harness import Row
+from gpu_checks.health import verdict
+
+
+def rows_of(result: dict[str, Any]) -> Iterator[Row]:
+    collectives = result["collectives"] or {"backend": None, "all_reduce": {"error": "not run"}}
+    backend, whole = collectives["backend"], collectives["all_reduce"]
+    yield Row("Backend", str(backend), "", "", "nccl", backend == "nccl")
+    outcome = whole["error"] or f"{whole['ranks']} ranks, bus bandwidth {whole['bus_gbps']} GB/s"
+    yield Row("All-reduce", outcome, "", "", "right sums", not whole["error"])
+    for entry in filter(lambda entry: entry["answered"], result["ranks"]):
+        probes = entry["report"].get("probes", {})
+        rates = [probe["value"] for key, probe in probes.items() if key.endswith("_matmul")]
+        measured = bool(rates) and all(rates)
+        measure = f"Rank {entry['rank']}: matrix product"
+        yield Row(measure, f"{rates} TFLOP/s", "", "", "measured", measured)
+    yield from verdict(result)
+
+
+def rows() -> Iterator[Row]:
+    count = str(len(hwcfg.require_gpus()))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    command += ["--local-addr", "127.0.0.1"]
+    command += ["-m", "hwcfg", "check", "--bench", "--json", "--expect-gpus", count]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    yield from rows_of(json.loads(done.stdout))

@@ -1,0 +1,24 @@
+"""The manual lists every finding and every fact of health."""
+
+import re
+
+from hwcfg._facts.rdma import RdmaPort
+from hwcfg._gpu.card_health import CardHealth
+from hwcfg._preflight.catalogue import KINDS
+from support import REPOSITORY
+
+
+def page(name):
+    return (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
+
+
+def test_every_finding_is_listed_with_its_severity_and_a_remedy():
+    row = r"^\| `([a-z-]+?)(?:-TRAIT)?` \| (error|warning|note) \| .+ \| .+ \|$"
+    listed = dict(re.findall(row, page("cli.md"), re.MULTILINE))
+    # A kind's first wording has its usual severity.
+    assert listed == {name.partition("/")[0]: KINDS[name].severity for name in reversed(KINDS)}
+
+
+def test_every_fact_of_health_is_listed():
+    named = set(re.findall(r"`(\w+)`", page("check.md")))
+    assert {*CardHealth._fields, *RdmaPort._fields} - named == set()
