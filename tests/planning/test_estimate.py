@@ -142,6 +142,17 @@ def test_a_sharded_quantized_model_is_first_loaded_whole():
     alone, sharded = estimate_8b(**settings), estimate_8b(zero=3, world_size=64, **settings)
     assert sharded.peak_moment == "loading"
     assert sharded.peak_bytes == alone.breakdown["weights"] - 4 * alone.trainable_parameters
+    second = estimate_8b(zero=3, world_size=64, fsdp_version=2, **settings)
+    assert second.peak_bytes - sharded.peak_bytes > sharded.peak_bytes / 70  # and its shard
+
+
+def test_fsdp2_spreads_eight_experts_over_no_more_than_eight_gpus():
+    job = {"seq_len": 512, "micro_batch": 1, "zero": 3, "fsdp_version": 2}
+    eight, many = (
+        hwcfg.estimate_memory(CONFIGS["mixtral-8x7b"], world_size=n, **job) for n in (8, 64)
+    )
+    assert many.peak_bytes > eight.peak_bytes > 16 * 45e9 / 8
+    assert "pads their 8" in many.assumptions[-1]
 
 
 def test_lora_keeps_state_for_float32_adapters_only():

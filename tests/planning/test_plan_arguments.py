@@ -16,11 +16,11 @@ LLAMA = CONFIGS["llama-8b"]
 
 @pytest.fixture
 def installed(monkeypatch, tmp_path):
-    def install(version):
-        (tmp_path / "transformers").mkdir()
+    def install(version, package="transformers"):
+        (tmp_path / package).mkdir()
         source = f'"""A stand-in."""\n\n__version__ = "{version}"\n\nraise ImportError\n'
-        (tmp_path / "transformers" / "__init__.py").write_text(source)
-        monkeypatch.delitem(sys.modules, "transformers", raising=False)
+        (tmp_path / package / "__init__.py").write_text(source)
+        monkeypatch.delitem(sys.modules, package, raising=False)
         monkeypatch.syspath_prepend(tmp_path)
 
     return install
@@ -68,6 +68,13 @@ def test_each_version_gets_the_keywords_that_it_needs(installed, version, fsdp, 
     assert [key[: -len("_checkpointing")] for key in arguments if key.endswith("pointing")] == names
 
 
+def test_an_older_accelerate_is_charged_for_both_ends_of_the_model_at_once(installed):
+    job = {"zero": 3, "seq_len": 64, "micro_batch": 1}
+    newest = plan(LLAMA, **job).memory.peak_bytes
+    installed("1.13.0", "accelerate")
+    assert plan(LLAMA, **job).memory.peak_bytes - newest > 2 * 128256 * 4096
+
+
 def test_a_version_without_fsdp2_is_refused_by_name(installed):
     installed("4.55.4")
     with pytest.raises(RuntimeError, match=r"transformers 5\.0 or later; 4\.55\.4 is installed"):
@@ -89,6 +96,7 @@ def test_packed_weights_are_unpacked_to_the_plans_type(card, zero, dtype, comput
     result = hwcfg.plan(1, gpu=card, gpu_count=2, zero=zero, lora_rank=8, quantization="nf4")
     arguments = json.loads(json.dumps(result.model_args()))
     packing = arguments["quantization_config"]
+    assert not zero or not result.hf_args()["fsdp_config"]["cpu_ram_efficient_loading"]
     assert arguments["dtype"] == result.dtype_name == dtype
     assert (packing["bnb_4bit_compute_dtype"], packing["bnb_4bit_quant_storage"]) == (
         compute,

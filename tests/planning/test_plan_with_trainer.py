@@ -56,6 +56,7 @@ def test_training_arguments_take_every_stage(zero, checkpointing, tmp_path):
     plan = hwcfg.plan(0.01, **ON_CPU, global_batch=8, **pins)
     arguments = transformers.TrainingArguments(**plan.hf_args(), output_dir=tmp_path)
     assert arguments.per_device_train_batch_size == 4
+    assert plan.hf_args()["gradient_checkpointing"] is checkpointing
     assert arguments.gradient_checkpointing == checkpointing
     assert bool(arguments.fsdp) == (zero > 0)
     if zero:
@@ -63,12 +64,6 @@ def test_training_arguments_take_every_stage(zero, checkpointing, tmp_path):
         assert (plugin.fsdp_version, plugin.reshard_after_forward) == (2, zero == 3)
         assert plugin.auto_wrap_policy.__name__ == "transformer_auto_wrap_policy"
         assert plugin.cpu_ram_efficient_loading
-
-
-@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing:FutureWarning")
-def test_a_program_may_still_turn_checkpointing_on_by_its_old_name(tmp_path):
-    keywords = hwcfg.plan(0.01, **ON_CPU).hf_args() | {"gradient_checkpointing": True}
-    assert transformers.TrainingArguments(**keywords, output_dir=tmp_path).gradient_checkpointing
 
 
 @pytest.mark.parametrize(
@@ -126,16 +121,53 @@ def test_peft_takes_the_arguments_for_another_head(task):
     assert model.get_nb_trainable_parameters()[0] == plan.memory.trainable_parameters
 
 
+def unmapped_bytes(model, folder):
+    """Of the parameters that are this process's own, and not pages of the checkpoint's files."""
+    maps = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line
+    ]
+    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in maps]
+    return sum(p.nbytes for p in model.parameters() if not any(p.data_ptr() in s for s in spans))
+
+
 @pytest.mark.linux
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "32-true"])
 def test_ranks_share_a_checkpoint_where_the_plan_counts_it_once(precision, checkpoint):
     plan = hwcfg.plan(checkpoint, gpu="H100", gpu_count=8, zero=3, precision=precision)
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, **plan.model_args())
-    maps = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/check" in line]
-    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in maps]
-    mapped = all(any(p.data_ptr() in span for span in spans) for p in model.parameters())
+    mapped = not unmapped_bytes(model, checkpoint)
     copies = (plan.host_bytes - (8 << 30)) / (plan.dtype.itemsize * plan.memory.parameters)
     assert copies == (1 if mapped else 8) and mapped == (precision != "32-true")
+
+
+@pytest.mark.linux
+def test_each_rank_is_charged_for_the_experts_that_it_stacks(tmp_path):
+    config = transformers.AutoConfig.for_model(**tiny("mixtral", num_hidden_layers=1))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    two, three = (hwcfg.plan(tmp_path, gpu="H100", gpu_count=n, zero=3) for n in (2, 3))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **two.model_args())
+    assert three.host_bytes - two.host_bytes - (1 << 30) == unmapped_bytes(model, tmp_path) > 0
+
+
+def test_a_batch_with_no_padding_leaves_grouped_keys_to_sdpa():
+    """Only SDPA's flash kernel takes them, so a T4 then keeps whole scores, as its plans assume."""
+    config = tiny("llama", num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=1)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config)
+    )
+    tokens, functional = torch.ones(1, 8, dtype=torch.long), torch.nn.functional
+    sdpa = functional.scaled_dot_product_attention
+    with mock.patch.object(functional, "scaled_dot_product_attention", wraps=sdpa) as calls:
+        model(tokens, attention_mask=tokens, use_cache=False)
+    assert calls.call_args.kwargs["enable_gqa"]
+
+    def activations(card):
+        plan = hwcfg.plan(config, gpu=card, micro_batch=1, precision="16-mixed")
+        return plan.memory.breakdown["activations"]
+
+    scores = 4 * 2048**2 * 4
+    assert activations("T4") > scores > activations("L4")
 
 
 @pytest.fixture

@@ -7,7 +7,11 @@ from hwcfg._gpu.survey import runs
 from hwcfg._training.planning.batch import Batch
 from hwcfg._training.planning.checks import count, flag, one_of, zero_stage
 from hwcfg._training.planning.errors import KeywordError, field
-from hwcfg._training.planning.hugging_face import has_liger_loss, keeps_from_sharding
+from hwcfg._training.planning.hugging_face import (
+    has_liger_loss,
+    keeps_from_sharding,
+    leaves_ends_in_root,
+)
 from hwcfg._training.planning.machine import Machine
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.remedies import Remedy, remedies
@@ -73,6 +77,8 @@ def make_job(
         attn_implementation=_attention(pins, model, machine, precision),
         device=machine.device,
         flash_sdpa=machine.bf16,
+        ends_in_root=leaves_ends_in_root(),
+        mask_may_be_dropped=True,
     )
     if settings.loss != "plain" and not has_liger_loss(model, settings.loss):
         raise KeywordError(

@@ -15,7 +15,8 @@ _FSDP2 = (5, 0)  # fsdp_config's "version" is heeded
 _FSDP_WRAPS_LAYERS = (5, 10)  # without being told "auto_wrap"
 _ACTIVATION_CHECKPOINTING = (5, 23)  # the old name warns, and is to go in 6.0
 _NO_GRADIENT_CHECKPOINTING = (6,)
-_NEWEST_READ = (5, 27)
+_ENDS_HAVE_UNITS = (1, 14)  # of accelerate: the embedding and the head leave FSDP's root unit
+_NEWEST_READ = {"transformers": (5, 27), "accelerate": (1, 16)}
 
 _OPTIMIZERS = {
     "adamw": "adamw_torch_fused",
@@ -66,15 +67,20 @@ def keeps_from_sharding(settings: Settings) -> tuple[str, ...]:
     return ()
 
 
-def _transformers_version() -> tuple[int, ...]:
-    """Read without importing it. If it is absent, the keywords are for another machine."""
-    spec = find("transformers")
+def _version(package: str) -> tuple[int, ...]:
+    """Read without importing it. If it is absent, the plan is for another machine."""
+    spec = find(package)
     text = constants(spec.origin).get("__version__") if spec and spec.origin else None
-    return version_numbers(text) or _NEWEST_READ
+    return version_numbers(text) or _NEWEST_READ[package]
+
+
+def leaves_ends_in_root() -> bool:
+    """Whether accelerate has the embedding and the head gathered, and reduced, as one unit."""
+    return _version("accelerate") < _ENDS_HAVE_UNITS
 
 
 def training_arguments(plan: Fields) -> Keywords:
-    version = _transformers_version()
+    version = _version("transformers")
     keywords: Keywords = {
         "per_device_train_batch_size": plan["micro_batch"],
         "gradient_accumulation_steps": plan["grad_accum"],
@@ -91,25 +97,22 @@ def training_arguments(plan: Fields) -> Keywords:
         kernels = {"cross_entropy": not chunked, "fused_linear_cross_entropy": chunked}
         keywords |= {"use_liger_kernel": True, "liger_kernel_config": kernels}
     if plan["zero"]:
-        keywords |= _fsdp(plan["zero"], version)
+        keywords |= _fsdp(plan["zero"], version, packed=bool(plan["quantization"]))
     elif plan["world_size"] > 1:
         keywords["ddp_find_unused_parameters"] = False
     return keywords
 
 
 def _checkpointing(on: bool, version: tuple[int, ...]) -> Keywords:
-    def named(name: str, off: object) -> Keywords:
-        return {name: True, f"{name}_kwargs": {"use_reentrant": False}} if on else {name: off}
+    def named(name: str) -> Keywords:
+        return {name: True, f"{name}_kwargs": {"use_reentrant": False}} if on else {name: False}
 
-    if version < _ACTIVATION_CHECKPOINTING:
-        return named("gradient_checkpointing", False)
-    if version >= _NO_GRADIENT_CHECKPOINTING:
-        return named("activation_checkpointing", False)
-    # Programs read and set the old name. It does not warn beside the new one, or as None.
-    return named("gradient_checkpointing", None) | named("activation_checkpointing", None)
+    # Programs read the old name, which does not warn beside the new one.
+    old = named("gradient_checkpointing") if version < _NO_GRADIENT_CHECKPOINTING else {}
+    return old | (named("activation_checkpointing") if version >= _ACTIVATION_CHECKPOINTING else {})
 
 
-def _fsdp(zero: int, version: tuple[int, ...]) -> Keywords:
+def _fsdp(zero: int, version: tuple[int, ...], *, packed: bool) -> Keywords:
     if version < _FSDP2:
         raise RuntimeError(
             f"this plan is sharded (zero={zero}), which needs transformers 5.0 or later; "
@@ -122,7 +125,8 @@ def _fsdp(zero: int, version: tuple[int, ...]) -> Keywords:
         "fsdp_config": {
             "version": 2,
             "reshard_after_forward": zero == 3,
-            "cpu_ram_efficient_loading": True,
+            # Every rank packs its own weights, and accelerate 1.12 fails if told to send them.
+            "cpu_ram_efficient_loading": not packed,
         },
         # Otherwise FSDP keeps whole gradients until a step's last micro batch.
         "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
@@ -140,7 +144,7 @@ def _loads_as_stored(zero: int, precision: str, quantization: str | None) -> boo
 def model_arguments(plan: Fields) -> Keywords:
     precision, quantization, zero = plan["precision"], plan["quantization"], plan["zero"]
     dtype = dtype_name(precision)
-    dtype_keyword = "dtype" if _transformers_version() >= _DTYPE_KEYWORD else "torch_dtype"
+    dtype_keyword = "dtype" if _version("transformers") >= _DTYPE_KEYWORD else "torch_dtype"
     keywords: Keywords = {
         dtype_keyword: "auto" if _loads_as_stored(zero, precision, quantization) else dtype,
         "attn_implementation": plan["attn_implementation"],
@@ -167,16 +171,20 @@ def _own_device(kind: str) -> str:
 
 
 def host_load(model: Model, step: Step, settings: Settings, local_ranks: int) -> tuple[int, int]:
-    """What model_arguments() has a node hold in RAM: the bytes of a copy, and how many copies."""
+    """What model_arguments() has a node hold in RAM, and the most that one process holds."""
     zero, precision, quantization = settings.zero, settings.precision, settings.quantization
     if quantization or not zero:  # each tensor goes straight on to the GPU
         if "largest tensor" not in model.cache:
             layers = (parameter for block in model.blocks for parameter in block.parameters)
             model.cache["largest tensor"] = max(p.size for p in (*model.outer, *layers))
-        return FLOAT32 * model.cache["largest tensor"], local_ranks
-    unconverted = (model.stored_dtype or "bfloat16") == dtype_name(precision)
-    shared = unconverted or _loads_as_stored(zero, precision, quantization)
-    return step.loaded_bytes, 1 if shared else local_ranks
+        largest: int = FLOAT32 * model.cache["largest tensor"]
+        return local_ranks * largest, largest
+    stored, whole = model.stored_dtype or "bfloat16", step.loaded_bytes
+    if stored != dtype_name(precision) and not _loads_as_stored(zero, precision, quantization):
+        return local_ranks * whole, whole
+    # A checkpoint has each expert apart, so every rank stacks a copy of its own.
+    stacks = sum(layers * stack.size for layers, stack in model.expert_stacks)
+    return whole + (local_ranks - 1) * stacks * (FLOAT32 if stored == "float32" else 2), whole
 
 
 def lora_arguments(plan: Fields) -> Keywords:

@@ -129,6 +129,7 @@ class Model:
     task: str | None = None  # peft's task_type, such as "CAUSAL_LM" or "SEQ_CLS"
     attn_implementations: tuple[Attention, ...] = ATTENTION_IMPLEMENTATIONS  # those it has
     can_checkpoint: bool = True
+    grouped_keys: bool = False  # attention has fewer heads of keys than of queries
     needs_seq_len: bool = True  # False where an example, an image or a clip fixes the inputs
     quantization: Quantization | None = None  # what its config asks for
 
@@ -136,6 +137,11 @@ class Model:
     def parameters(self) -> int:
         in_blocks = sum(block.layers * p.size for block in self.blocks for p in block.parameters)
         return in_blocks + sum(parameter.size for parameter in self.outer)
+
+    @functools.cached_property
+    def expert_stacks(self) -> list[tuple[int, Parameter]]:
+        """Each with the number of layers that have it."""
+        return [(b.layers, p) for b in self.blocks for p in b.parameters if p.role == "experts"]
 
     @functools.cached_property
     def cache(self) -> dict[object, Any]:

@@ -93,8 +93,8 @@ class Option:
         machine = self.job.machine
         if machine.in_ram:
             return 0, 0
-        size, copies = host_load(self.job.model, self.step, self.settings, machine.local_ranks)
-        return copies * size + machine.local_ranks * FIXED_HEADROOM, size + FIXED_HEADROOM
+        node, rank = host_load(self.job.model, self.step, self.settings, machine.local_ranks)
+        return node + machine.local_ranks * FIXED_HEADROOM, rank + FIXED_HEADROOM
 
     @property
     def fits_host(self) -> bool:
@@ -160,15 +160,16 @@ def fewest_gpus(job: Job, least: int, most: int, *, step: int = 1) -> Option | N
     def with_steps(steps: int) -> Option:
         return leanest(job._replace(machine=job.machine.with_world(steps * step)))
 
-    low, high = -(-least // step), most // step
-    if low > high:
+    low, limit = -(-least // step), most // step
+    if low > limit:
         return None
-    # One GPU holds nothing for sharding, so it can need less than two.
-    if (first := with_steps(low)).fits_device:
-        return first
-    found = with_steps(high)
-    if not found.fits_device:
-        return None
+    # More GPUs can need more: one holds nothing for sharding, and many pad a few experts. So the
+    # count goes up by powers of two, which pad least, and is then narrowed down.
+    high = low
+    while not (found := with_steps(high)).fits_device:
+        if high == limit:
+            return None
+        low, high = high, min(1 << high.bit_length(), limit)
     while high - low > 1:
         middle = (low + high) // 2
         if (option := with_steps(middle)).fits_device:

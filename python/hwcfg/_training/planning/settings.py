@@ -28,7 +28,7 @@ LoraTargets = Literal["all-linear"] | tuple[str, ...]
 
 
 class Settings(Record):
-    """Keywords of estimate_memory(), and two facts of the device. Made by read_settings()."""
+    """Keywords of estimate_memory(), and what a plan knows besides. Made by read_settings()."""
 
     seq_len: int | None = None  # None where an example gives the inputs
     precision: Precision = "bf16-mixed"
@@ -48,6 +48,8 @@ class Settings(Record):
     attn_implementation: Attention = "sdpa"
     device: Device = "cuda"
     flash_sdpa: bool = True  # SDPA has its flash kernel, which NVIDIA's cards have from Ampere on
+    ends_in_root: bool = False  # FSDP's root unit has the embedding and the head, tied or not
+    mask_may_be_dropped: bool = False  # some batches may turn out to have no padding
 
 
 def read_settings(
@@ -70,6 +72,8 @@ def read_settings(
     attn_implementation: object = "sdpa",
     device: object = "cuda",
     flash_sdpa: bool = True,
+    ends_in_root: bool = False,
+    mask_may_be_dropped: bool = False,
 ) -> Settings:
     """Checks a user's values, each alone and against the others."""
     settings = Settings(
@@ -95,6 +99,8 @@ def read_settings(
         ),
         device=one_of("device", device, DEVICES),
         flash_sdpa=flash_sdpa,
+        ends_in_root=ends_in_root,
+        mask_may_be_dropped=mask_may_be_dropped,
     )
     if cause := contradiction(settings):
         raise ValueError(cause)

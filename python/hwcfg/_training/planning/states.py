@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from hwcfg._training.planning.model import FLOAT32, Model, Parameter, Pass
@@ -18,6 +19,7 @@ class Group:
     def __init__(self, parameters: Iterable[Parameter], run: Pass) -> None:
         self.frozen = self.packed = self.largest_packed = 0
         self.tensors: list[Parameter] = []  # the trained ones
+        frozen = []
         for parameter in parameters:
             size = parameter.size
             if run.packed and parameter.role == "linear":
@@ -25,6 +27,7 @@ class Group:
                 self.largest_packed = max(self.largest_packed, size)
             elif run.lora_rank or parameter.frozen:
                 self.frozen += size
+                frozen.append(parameter)
             # peft trains a copy of a classifier.
             if size and (parameter.role == "classifier" if run.lora_rank else not parameter.frozen):
                 self.tensors.append(parameter)
@@ -33,6 +36,20 @@ class Group:
                 self.tensors += [Parameter(parameter.module, "other", shape) for shape in shapes]
         self.sizes = [tensor.size for tensor in self.tensors]
         self.trained = sum(self.sizes)
+        self._frozen_rows, self._trained_rows = _rows(frozen), _rows(self.tensors)
+
+    def padding(self, ranks: int) -> tuple[int, int]:
+        """The frozen and the trained elements that FSDP2 adds.
+
+        It splits each tensor along its first dimension, padded to a multiple of the ranks. So
+        eight experts on 32 GPUs are shared among eight, and gathered at four times their size.
+        """
+        frozen = trained = 0
+        for rows, width in self._frozen_rows.items():
+            frozen += -rows % ranks * width
+        for rows, width in self._trained_rows.items():
+            trained += -rows % ranks * width
+        return frozen, trained
 
     def whole_bytes(self, run: Pass) -> int:
         """Of the weights as the passes see them, without NF4's scales."""
@@ -56,6 +73,15 @@ class Group:
             copies = 2 if element == FLOAT32 else 4
             return FLOAT32 * max((previous + copies * size for previous, size in pairs), default=0)
         return 0
+
+
+def _rows(tensors: Iterable[Parameter]) -> Counter[int]:
+    """For each length of a first dimension, the elements in one row of all such tensors."""
+    widths = Counter[int]()
+    for tensor in tensors:
+        if tensor.shape and tensor.size:
+            widths[tensor.shape[0]] += math.prod(tensor.shape[1:])
+    return widths
 
 
 def _8bit_state(tensor: Parameter) -> int:

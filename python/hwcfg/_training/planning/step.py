@@ -7,7 +7,7 @@ from typing import TypeVar
 from hwcfg._base import Record
 from hwcfg._training.planning.model import FLOAT32, Model, Moment, Pass
 from hwcfg._training.planning.settings import Optimizer, Settings
-from hwcfg._training.planning.sharding import ShardedMoment, ShardedPass
+from hwcfg._training.planning.sharding import ShardedMoment, ShardedPass, Tail, Unit
 from hwcfg._training.planning.states import Group, check_lora_targets, nf4_scale_bytes
 
 _TOKEN_BYTES = 16  # an int64 token and its label
@@ -58,12 +58,13 @@ class MemoryEstimate(Record):
 class _Parameters:
     """A model's parameters in FSDP's units, for one choice of adapters and packing."""
 
-    def __init__(self, model: Model, run: Pass) -> None:
+    def __init__(self, model: Model, run: Pass, *, ends_in_root: bool) -> None:
         if run.lora_rank:
             check_lora_targets(model, run)
-        self.tied = any(parameter.tied for parameter in model.outer)
+        tied = any(parameter.tied for parameter in model.outer)
+        self.tail: Tail = "root" if ends_in_root else "tied" if tied else "head"
         tail = list(model.outer)
-        embedding = [] if self.tied else [p for p in tail if p.role == "embedding"][:1]
+        embedding = [p for p in tail if p.role == "embedding" and self.tail == "head"][:1]
         if embedding:
             tail.remove(embedding[0])
         self.units = [
@@ -93,11 +94,11 @@ class Step:
     def __init__(self, model: Model, settings: Settings) -> None:
         _check(model, settings)
         self._model, self._settings = model, settings
-        self._run = run = _pass_of(settings)
+        self._run = run = _pass_of(model, settings)
         self._parameters = parameters = _cached(
             model,
-            ("parameters", run.lora_rank, run.lora_targets, run.packed),
-            lambda: _Parameters(model, run),
+            ("parameters", run.lora_rank, run.lora_targets, run.packed, settings.ends_in_root),
+            lambda: _Parameters(model, run, ends_in_root=settings.ends_in_root),
         )
         self._fsdp = settings.zero >= 2 and settings.world_size > 1
         frozen_checkpoints = bool(run.lora_rank and run.checkpointing)
@@ -118,10 +119,16 @@ class Step:
         )
         self._weights = self._share(whole, 3) + scales
         self._optimizer = self._share(state + master, 1)
+        self._padded, self._units = trained, tuple[tuple[int, Unit], ...]()
         if self._fsdp:
-            shard = self._share(stored * parameters.frozen + updated * trained + packed, 2)
-            self._resting = shard + scales + self._share(state, 2)
+            # FSDP1 flattens a unit into one tensor, and so pads next to nothing.
+            frozen = self._pad(1 if settings.fsdp_version == 1 else self._ranks)
+            padded = self._padded
+            self._shard = self._share(stored * frozen + updated * padded + packed, 2)
+            self._resting = self._shard + scales + self._share(state * padded // (trained or 1), 2)
             self._gradient = updated
+            if settings.optimizer == "adamw-foreach":
+                update = updated * padded
         else:
             # DistributedDataParallel keeps a second copy of the gradients, to reduce.
             buckets = run.trained * trained if settings.world_size > 1 and not settings.zero else 0
@@ -130,10 +137,23 @@ class Step:
         self._update = self._share(update, 1)
         self._traced = model.method == "trace"
         self._lines_by_batch: dict[int, list[_Line]] = {}
-        self._updating = self._resting + self._update - self._gradient * trained // -self._ranks
-        gathered = max(group.whole_bytes(run) for _, group in parameters.units) * self._fsdp
+        self._updating = (
+            self._resting + self._update - self._gradient * self._padded // -self._ranks
+        )
+        gathered = max((unit.whole_bytes for _, unit in self._units), default=0)
         # A floor on the peak that needs no pass, and so starts no trace.
         self.least_bytes = max(self._updating, self._resting + gathered)
+
+    def _pad(self, ranks: int) -> int:
+        """Pads the units for so many ranks, and returns the frozen elements."""
+        run, frozen = self._run, self._parameters.frozen
+        for length, group in self._parameters.units:
+            more_frozen, more_trained = group.padding(ranks)
+            whole = group.whole_bytes(run) + run.weight * more_frozen + run.trained * more_trained
+            self._units += ((length, Unit(whole, group.trained, group.trained + more_trained)),)
+            frozen += length * more_frozen
+            self._padded += length * more_trained
+        return frozen
 
     def _share(self, size: int, from_stage: int) -> int:
         settings = self._settings
@@ -160,11 +180,11 @@ class Step:
             moments = _cached(model, (run, micro_batch), with_unpacked)
             if not self._fsdp:
                 return [ShardedMoment(moment, 0, moment.gradients) for moment in moments]
-            sharded = ShardedPass(moments, parameters.units, run, tied=parameters.tied)
+            sharded = ShardedPass(moments, self._units, run, parameters.tail)
             leaked = sharded.left_by_fsdp1(reshard=reshard) if self._leaks else []
             return sharded.under_fsdp2(reshard=reshard) + leaked
 
-        return _cached(model, (run, micro_batch, self._fsdp, reshard, self._leaks), placed)
+        return _cached(model, (run, micro_batch, self._units, reshard, self._leaks), placed)
 
     def _lines(self, micro_batch: int) -> list[_Line]:
         micro_batch = micro_batch if self._traced else 1
@@ -181,17 +201,24 @@ class Step:
         reducing = self._run.trained + (gradient if gradient != self._run.trained else 0)
         lines = []
         for moment, whole, reduced, elements in self._moments(micro_batch):
-            gradients = gradient * (trained if accumulating else reduced)
+            gradients = gradient * (self._padded if accumulating else reduced)
             fixed = resting + moment.buffers + whole - (gradients + reducing * elements) // -ranks
             lines.append((moment.activations + moment.logits, fixed, moment, reduced))
         # The batch is still there, and any logits that the loop holds.
         batch = _TOKEN_BYTES * (settings.seq_len or 1)
         held = (m.logits for _, _, m, _ in lines if m.name != "forward")
         logits = min(held) if settings.keep_logits else 0
-        last = Moment("optimizer", -1, batch, logits, self._update, trained)
-        lines.append((batch + logits, self._updating, last, trained))
-        if self._fsdp and settings.quantization:  # each rank packs the whole model on its GPU
-            lines.append((0, self.loaded_bytes, Moment("loading", -1, 0, 0, 0, 0), 0))
+        buffers = 0
+        if self._traced:  # its inputs may be images, and its modules may have buffers
+            batch = max(batch, min(m.activations for _, _, m, _ in lines))
+            buffers = min(m.buffers for _, _, m, _ in lines)
+        last = Moment("optimizer", -1, batch, logits, self._update + buffers, trained)
+        lines.append((batch + logits, self._updating + buffers, last, trained))
+        if self._fsdp and settings.quantization:
+            # Each rank packs the whole model on its GPU. accelerate holds on to that until FSDP2
+            # has copied out all the shards.
+            loading = self.loaded_bytes + self._shard * (settings.fsdp_version == 2)
+            lines.append((0, loading, Moment("loading", -1, 0, 0, 0, 0), 0))
         return lines
 
     def _worst(self, micro_batch: int) -> tuple[int, _Line]:
@@ -254,12 +281,18 @@ class Step:
 
     def _assumptions(self) -> Iterator[str]:
         model, settings = self._model, self._settings
-        if settings.quantization and any(
-            p.role == "experts" for b in model.blocks for p in b.parameters
-        ):
+        experts = min((stack.shape[0] for _, stack in model.expert_stacks), default=0)
+        if settings.quantization and experts:
             yield "experts stay unpacked, as transformers 5 loads them"
+        if experts % self._ranks and settings.fsdp_version != 1:
+            yield f"FSDP2 shards whole experts, and pads their {experts} to a multiple of the GPUs"
+        if self._run.attention_mask != settings.attention_mask:
+            yield (
+                "a batch may have no padding, and SDPA then keeps whole scores for grouped keys, "
+                "as it has no flash kernel here"
+            )
         if settings.attn_implementation not in model.attn_implementations:
-            yield f"{settings.attn_implementation} runs, though today's transformers refuses it here"
+            yield f"{settings.attn_implementation} runs, though transformers 5.27 refuses it here"
         if self._leaks:
             yield (
                 "FSDP1 may keep each checkpointed layer's input and its gradient until backward "
@@ -287,10 +320,18 @@ def _cached(model: Model, key: object, make: Callable[[], _Value]) -> _Value:
     return value
 
 
-def _pass_of(settings: Settings) -> Pass:
+def _pass_of(model: Model, settings: Settings) -> Pass:
     mixed = settings.precision.endswith("mixed")
     autocast = mixed and not settings.zero
     weight = FLOAT32 if autocast or settings.precision == "32-true" else 2
+    # transformers drops a mask that hides nothing, as in any batch of one. It then leaves grouped
+    # keys to SDPA, where of the fused kernels only the flash one takes them.
+    whole_scores = (
+        settings.mask_may_be_dropped
+        and model.grouped_keys
+        and (settings.device, settings.attn_implementation) == ("cuda", "sdpa")
+        and (settings.precision == "32-true" or not settings.flash_sdpa)
+    )
     return Pass(
         seq_len=settings.seq_len,
         weight=weight,
@@ -304,7 +345,7 @@ def _pass_of(settings: Settings) -> Pass:
         packed=settings.quantization is not None,
         loss=settings.loss,
         keep_logits=settings.keep_logits,
-        attention_mask=settings.attention_mask,
+        attention_mask=settings.attention_mask and not whole_scores,
         attn_implementation=settings.attn_implementation,
         device=settings.device,
         flash_sdpa=settings.flash_sdpa,

@@ -19,7 +19,7 @@ class Decoder(Model):
         self.blocks = tuple(Block(n, tuple(layer.parameters)) for n, layer in self.layers)
         self.outer = tuple(outer_parameters(shape))
         self.method, self.summary = "formula", shape.summary()
-        self.task = shape.task
+        self.task, self.grouped_keys = shape.task, shape.key_heads < shape.heads
         self.positions, self.trained_positions = shape.positions or None, shape.trained_positions
         if shape.family == "gemma2":  # SDPA cannot cap the scores
             self.attn_implementations = tuple(a for a in self.attn_implementations if a != "sdpa")

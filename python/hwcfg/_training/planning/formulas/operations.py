@@ -202,18 +202,14 @@ class Stage:
         if not self.run.lora_rank or self.run.adapts(layer.router):
             routing += x.keep() if x.element == self.compute else self.compute * shape.hidden
         self.add(routing, rows + 2 * element * shape.hidden)
-        # A merged stack's gradient reaches its adapters only after the whole block.
-        waiting = element * layer.mlp_output.size * self.run.adapts(layer.mlp_output)
-        self._grouped_product(layer.mlp_inputs[0], rows, 2 * wide, waiting)
+        self._grouped_product(layer.mlp_inputs[0], rows, 2 * wide)
         self.add((inner + 2) * wide, max(alive + 1, 3) * wide)
         self._grouped_product(layer.mlp_output, wide, rows)
         # The results are kept twice: as they were sorted, and back in the tokens' order.
         self.add(2 * rows, 2 * rows)
         return Value(shape.hidden, x.element)
 
-    def _grouped_product(
-        self, stack: Parameter, inputs: int, outputs: int, waiting: int = 0
-    ) -> None:
+    def _grouped_product(self, stack: Parameter, inputs: int, outputs: int) -> None:
         run, size = self.run, stack.size
         if not run.lora_rank:
             self.trained += size
@@ -223,7 +219,7 @@ class Stage:
         else:
             self.add(0, inputs + outputs)
             return
-        self.add(inputs, inputs + outputs, run.weight * size + waiting)
+        self.add(inputs, inputs + outputs, run.weight * size)
 
 
 def attention_kernel(shape: Shape, run: Pass) -> str:

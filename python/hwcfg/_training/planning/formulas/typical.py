@@ -42,6 +42,6 @@ def typical_decoder(billions: float) -> Decoder:
     decoder.outer += (remainder,)
     decoder.summary = f"assumed to be {decoder.summary}, with Gemma's norms and capped logits"
     decoder.assumptions = (
-        "a size alone is taken for a dense model with a large vocabulary and many norms, which errs high",
+        "a size alone is taken for a dense model with a large vocabulary, which errs high",
     )
     return decoder
