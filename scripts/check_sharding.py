@@ -175,7 +175,7 @@ def main() -> int:
             errors.append(memory.peak_bytes / case["measured"] - 1)
             print(f"{errors[-1]:+6.1%} at {memory.peak_moment:9} {json.dumps(case)}", flush=True)
     print(f"{len(errors)} cases, from {min(errors):+.1%} to {max(errors):+.1%}")
-    return max(map(abs, errors)) > TOLERANCE
+    return int(max(map(abs, errors)) > TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ def test_fsdp2_spreads_eight_experts_over_no_more_than_eight_gpus():
         hwcfg.estimate_memory(CONFIGS["mixtral-8x7b"], world_size=n, **job) for n in (8, 64)
     )
     assert many.peak_bytes > eight.peak_bytes > 16 * 45e9 / 8
-    assert "pads their 8" in many.assumptions[-1]
+    assert "at most 8 GPUs" in many.assumptions[-1]
 
 
 def test_lora_keeps_state_for_float32_adapters_only():

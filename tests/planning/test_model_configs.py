@@ -170,7 +170,6 @@ KEYS = sorted(
 
 
 @given(st.sampled_from(list(CONFIGS.values())), st.sampled_from(KEYS), JSON_VALUES)
-@pytest.mark.heavy
 def test_any_value_gives_an_estimate_or_a_clear_error(config, key, value):
     try:
         assert estimate(config | {key: value}, method="formula").peak_bytes > 0

@@ -12,6 +12,7 @@ from hwcfg._training.planning.reasons import about_model
 from hwcfg._training.planning.remedies import MOST_GPUS
 from hwcfg._training.planning.result import Plan, page_of
 from hwcfg._training.planning.search import Job
+from hwcfg._training.planning.step import whole_experts
 
 _STYLES = {
     "label": "dim",
@@ -46,11 +47,11 @@ def show_comparison(job: Job, cards: list[CardCount]) -> None:
         f"'none' means that not even {MOST_GPUS:,} would do. Plan with --gpu and --gpu-count "
         "for the rest, such as the RAM that a node needs."
     )
+    model = job.model
+    assumptions = (*model.assumptions, whole_experts(model)) if model.experts else model.assumptions
     _show(
         [
-            *wrapped(
-                [("model: ", "strong")], about_model(job.model, job.model.assumptions), width, 2
-            ),
+            *wrapped([("model: ", "strong")], about_model(model, assumptions), width, 2),
             [],
             *_table([*map(_cells, cards)], width),
             [],

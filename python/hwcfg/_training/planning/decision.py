@@ -92,9 +92,12 @@ def make_job(
             given=settings.attn_implementation,
             name=machine.cards[0].name,
         )
-    if zero and (names := keeps_from_sharding(settings)):
+    if zero and (names := keeps_from_sharding(model, settings)):
         given = " with ".join(f"{field(name)}={getattr(settings, name)!r}" for name in names)
-        raise KeywordError(f"{field('zero')}={zero} contradicts {given}, which FSDP cannot shard")
+        own = " as the checkpoint has packed it" if names == ("quantization",) else ""
+        raise KeywordError(
+            f"{field('zero')}={zero} contradicts {given}, which FSDP cannot shard{own}"
+        )
     checkpointing = None if checkpointing is None else flag("checkpointing", checkpointing)
     return Job(model, machine, settings, batch, zero, checkpointing)
 

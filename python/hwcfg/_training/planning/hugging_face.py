@@ -57,13 +57,16 @@ def has_liger_loss(model: Model, loss: Loss) -> bool:
     return model.model_type in (None, *_LIGER_MODEL_TYPES)
 
 
-def keeps_from_sharding(settings: Settings) -> tuple[str, ...]:
+def keeps_from_sharding(model: Model, settings: Settings) -> tuple[str, ...]:
     """The keywords whose values Trainer's FSDP cannot run."""
     if settings.optimizer in ("adamw-8bit", "adafactor"):  # neither can update sharded tensors
         return ("optimizer",)
     # FSDP would convert the float32 words that hold the packed weights.
     if settings.quantization and settings.precision.endswith("mixed"):
         return ("quantization", "precision")
+    # A checkpoint that is packed already keeps its own type, and accelerate leaves bytes whole.
+    if model.packed_dtype not in (None, dtype_name(settings.precision)):
+        return ("quantization",)
     return ()
 
 
@@ -151,7 +154,7 @@ def model_arguments(plan: Fields) -> Keywords:
     }
     if quantization or (plan["device"] == "cuda" and not zero):
         keywords["device_map"] = {"": _own_device(plan["device"])}
-    if quantization:
+    if quantization and not plan["prequantized"]:  # which from_pretrained would refuse
         compute = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}.get(precision, dtype)
         keywords["quantization_config"] = {
             "quant_method": "bitsandbytes",

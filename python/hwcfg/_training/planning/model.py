@@ -132,6 +132,7 @@ class Model:
     grouped_keys: bool = False  # attention has fewer heads of keys than of queries
     needs_seq_len: bool = True  # False where an example, an image or a clip fixes the inputs
     quantization: Quantization | None = None  # what its config asks for
+    packed_dtype: str | None = None  # the type of the words that hold its packed weights, if any
 
     @functools.cached_property
     def parameters(self) -> int:
@@ -142,6 +143,11 @@ class Model:
     def expert_stacks(self) -> list[tuple[int, Parameter]]:
         """Each with the number of layers that have it."""
         return [(b.layers, p) for b in self.blocks for p in b.parameters if p.role == "experts"]
+
+    @property
+    def experts(self) -> int:
+        """In a layer that has them; 0 for a dense model."""
+        return min((stack.shape[0] for _, stack in self.expert_stacks), default=0)
 
     @functools.cached_property
     def cache(self) -> dict[object, Any]:

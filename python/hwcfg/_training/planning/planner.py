@@ -171,6 +171,7 @@ def _plan_of(decision: Decision) -> Plan:
         budget_bytes=job.machine.budget_bytes,
         memory=decision.memory,
         task_type=job.model.task,
+        prequantized=job.model.quantization is not None,
         host_bytes=option.host_bytes[0] or None,
         **{name: getattr(job.settings, name) for name in copied},
     )

@@ -8,7 +8,6 @@ from hwcfg._training.planning.batch import DEFAULT_GLOBAL_BATCH
 from hwcfg._training.planning.cards import CARDS
 from hwcfg._training.planning.decision import DEFAULT_SEQ_LEN, MOST_LOADER_WORKERS, Decision
 from hwcfg._training.planning.hardware import GIB, alike
-from hwcfg._training.planning.hugging_face import keeps_from_sharding
 from hwcfg._training.planning.machine import FIXED_HEADROOM, HOST_HEADROOM_PERCENT, Machine
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.remedies import ULIMIT_GIB, Remedy
@@ -112,7 +111,10 @@ def _device(machine: Machine) -> str:
 def _world(machine: Machine) -> str:
     if machine.world_source == "launcher":
         here = "" if machine.rank.local_world_size else "taken to have "
-        return f"from {machine.rank.launcher}, {here}{machine.local_ranks} of them on this node"
+        rest = ", which the others must match" if machine.world_size > machine.local_ranks else ""
+        return (
+            f"from {machine.rank.launcher}, {here}{machine.local_ranks} of them on this node{rest}"
+        )
     if machine.world_source == "alone" and machine.visible_gpus > 1:
         hide = "to use one hide the rest from Trainer"
         gpus = machine.node_gpus or 1
@@ -168,7 +170,10 @@ def _zero(decision: Decision) -> str:
         return _GIVEN
     if not job.can_shard:
         return "sharding needs several GPUs"
-    if names := keeps_from_sharding(job.settings):
+    if job.unshardable == ("quantization",):
+        packed = job.model.packed_dtype
+        return f"FSDP cannot shard a checkpoint packed as {packed}; start from the unquantized one"
+    if names := job.unshardable:
         return f"FSDP cannot run this {' at this '.join(names)}"
     if not option.fits_device:
         return "the stage that needs least memory"

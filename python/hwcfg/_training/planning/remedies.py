@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from hwcfg._training.planning.batch import Batch
 from hwcfg._training.planning.hardware import GIB
-from hwcfg._training.planning.hugging_face import has_liger_loss, keeps_from_sharding
+from hwcfg._training.planning.hugging_face import has_liger_loss
 from hwcfg._training.planning.machine import HOST_HEADROOM_PERCENT
 from hwcfg._training.planning.search import Job, Option, fewest_gpus, leanest, search
 from hwcfg._training.planning.settings import Loss, contradiction
@@ -143,7 +143,7 @@ def _shorter(job: Job) -> Iterator[Remedy]:
 def _tried(job: Job, changes: Changes) -> Remedy | None:
     changed = _changed(job, changes)
     settings = changed.settings
-    if contradiction(settings) or (job.zero and keeps_from_sharding(settings)):
+    if contradiction(settings) or (job.zero and changed.unshardable):
         return None
     try:
         option = leanest(changed)

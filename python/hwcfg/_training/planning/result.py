@@ -54,6 +54,7 @@ class Plan(Record):
         task_type: peft's name for the model's head, such as "CAUSAL_LM", or None.
         host_bytes: The RAM that a node needs to load the model onto its GPUs. None where
             training itself runs in RAM.
+        prequantized: Whether the checkpoint is packed already, by its config's account.
 
     Example:
         >>> import hwcfg
@@ -91,6 +92,7 @@ class Plan(Record):
     quantization: Quantization | None = None
     task_type: str | None = None
     host_bytes: int | None = None
+    prequantized: bool = False
 
     @property
     def global_batch(self) -> int:

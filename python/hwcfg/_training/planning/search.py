@@ -42,6 +42,11 @@ class Job(NamedTuple):
     def can_shard(self) -> bool:
         return self.machine.world_size > 1 and self.machine.device == "cuda"
 
+    @property
+    def unshardable(self) -> tuple[str, ...]:
+        """The keywords whose values FSDP cannot run."""
+        return keeps_from_sharding(self.model, self.settings)
+
     def settings_at(self, zero: int, checkpointing: bool, *, accumulates: bool = True) -> Settings:
         # A trace would fail past the model's positions, as training would.
         shortened = self.too_long and self.model.method == "trace"
@@ -56,7 +61,7 @@ class Job(NamedTuple):
     def stages(self) -> tuple[int, ...]:
         if self.zero is not None:
             return (self.zero,)
-        return _STAGES if self.can_shard and not keeps_from_sharding(self.settings) else (0,)
+        return _STAGES if self.can_shard and not self.unshardable else (0,)
 
     def checkpointing_choices(self) -> tuple[bool, ...]:
         if self.checkpointing is not None:

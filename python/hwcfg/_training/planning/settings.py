@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from hwcfg._base import Record
 from hwcfg._base.arguments import finite_number, whole_number
 from hwcfg._training.planning.checks import count, flag, one_of, zero_stage
+from hwcfg._training.planning.errors import KeywordError, field
 
 Precision = Literal["32-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed"]
 Optimizer = Literal["adamw", "adamw-foreach", "adamw-8bit", "adafactor"]
@@ -103,28 +104,28 @@ def read_settings(
         mask_may_be_dropped=mask_may_be_dropped,
     )
     if cause := contradiction(settings):
-        raise ValueError(cause)
+        raise KeywordError(cause)
     return settings
 
 
 def contradiction(settings: Settings) -> str | None:
-    """Why these settings cannot run together, if they cannot."""
+    """Why these settings cannot run together, if they cannot, as a KeywordError's template."""
 
     def given(name: str) -> str:
-        return f"{name}={getattr(settings, name)!r}"
+        return f"{field(name)}={getattr(settings, name)!r}"
 
     if not settings.lora_rank:
         if settings.quantization:
-            return f"{given('quantization')} needs lora_rank: packed weights cannot be trained"
+            return f"{given('quantization')} needs {{lora_rank}}: packed weights cannot be trained"
         if settings.lora_targets != ALL_LINEAR:
-            return "lora_targets needs lora_rank: without it there are no adapters"
+            return "{lora_targets} needs {lora_rank}: without it there are no adapters"
         if settings.lora_dropout:
-            return "lora_dropout needs lora_rank: without it there are no adapters"
+            return "{lora_dropout} needs {lora_rank}: without it there are no adapters"
     if settings.loss == "chunked":
         if settings.keep_logits:
-            return "keep_logits=True contradicts loss='chunked', which makes no whole logits"
+            return "{keep_logits} contradicts {loss}='chunked', which makes no whole logits"
         if "lm_head" in settings.lora_targets:
-            return "loss='chunked' bypasses the adapter that lora_targets puts on 'lm_head'"
+            return "{loss}='chunked' bypasses the adapter that {lora_targets} puts on 'lm_head'"
     if settings.attn_implementation.startswith("flash") and settings.precision == "32-true":
         return f"{given('attn_implementation')} needs 16-bit inputs, not {given('precision')}"
     return None

@@ -49,11 +49,11 @@ def describe(model: object, method: object = "auto", example: object = None) -> 
         model = model.config
     source, config = _config(model)
     try:
-        quantization = _quantization(config)
+        quantization, packed_dtype = _quantization(config)
         description = _from_config(_unquantized(config), chosen, example)
     except (BadConfig, NoFormula) as cause:
         raise ValueError(f"{source}: {cause}. {_SIZE_ADVICE}") from None
-    description.quantization = quantization
+    description.quantization, description.packed_dtype = quantization, packed_dtype
     description.model_type = str(config.get("model_type")).strip().lower()
     dtype = config.get("dtype") or config.get("torch_dtype")
     description.stored_dtype = str(dtype).removeprefix("torch.") if dtype else None
@@ -134,13 +134,13 @@ def _unquantized(config: Mapping[str, object]) -> dict[str, object]:
     }
 
 
-def _quantization(config: Mapping[str, object]) -> Quantization | None:
-    """What the config's own quantization_config asks for."""
+def _quantization(config: Mapping[str, object]) -> tuple[Quantization | None, str | None]:
+    """What the config's own quantization_config asks for, and the type that it is stored in."""
     given, text_config = config.get("quantization_config"), config.get("text_config")
     if not given and isinstance(text_config, Mapping):
         given = text_config.get("quantization_config")
     if not given:
-        return None
+        return None, None
     if hasattr(given, "to_dict"):
         given = given.to_dict()
     if not isinstance(given, Mapping):
@@ -158,5 +158,6 @@ def _quantization(config: Mapping[str, object]) -> Quantization | None:
             "'quantization_config' leaves modules unpacked with 'llm_int8_skip_modules', which "
             "cannot be planned; use the unquantized model's config, or one without that key"
         )
+    storage = str(given.get("bnb_4bit_quant_storage") or "uint8").removeprefix("torch.")
     # FP4 is stored as NF4 is.
-    return "nf4-double" if given.get("bnb_4bit_use_double_quant") else "nf4"
+    return "nf4-double" if given.get("bnb_4bit_use_double_quant") else "nf4", storage

@@ -281,11 +281,12 @@ class Step:
 
     def _assumptions(self) -> Iterator[str]:
         model, settings = self._model, self._settings
-        experts = min((stack.shape[0] for _, stack in model.expert_stacks), default=0)
+        experts = model.experts
         if settings.quantization and experts:
             yield "experts stay unpacked, as transformers 5 loads them"
-        if experts % self._ranks and settings.fsdp_version != 1:
-            yield f"FSDP2 shards whole experts, and pads their {experts} to a multiple of the GPUs"
+        padded = experts % self._ranks or experts == self._ranks > 1
+        if padded and settings.fsdp_version != 1:
+            yield whole_experts(model)
         if self._run.attention_mask != settings.attention_mask:
             yield (
                 "a batch may have no padding, and SDPA then keeps whole scores for grouped keys, "
@@ -298,6 +299,13 @@ class Step:
                 "FSDP1 may keep each checkpointed layer's input and its gradient until backward "
                 "ends; fsdp_version=2 leaves that out"
             )
+
+
+def whole_experts(model: Model) -> str:
+    return (
+        f"FSDP2 shards whole experts, so {model.experts} of them are spread over at most "
+        f"{model.experts} GPUs"
+    )
 
 
 def _largest_on(lines: list[_Line], budget_bytes: int, most: int) -> int:
