@@ -11,7 +11,7 @@ import pytest
 
 import hwcfg
 from support import REPOSITORY
-from support.models import tiny
+from support.models import script, tiny
 from support.process import run_python
 
 torch = pytest.importorskip("torch")
@@ -109,6 +109,24 @@ def test_the_model_that_is_loaded_is_the_one_that_was_planned(recipe, checkpoint
         assert projection.base_layer.compute_dtype == torch.bfloat16
     held = sum(parameter.nbytes for parameter in model.parameters())
     assert plan.memory.breakdown["weights"] == pytest.approx(held, rel=0.05)  # and NF4's scales
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_packed_checkpoint_is_sharded_only_if_it_loads_as_floats(zero, checkpoint, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    job = {"lora_rank": 4, "precision": "bf16-true", "world_size": 2}
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    packing = hwcfg.plan(checkpoint, **ON_CPU, **job, quantization="nf4", zero=zero).model_args()
+    load(checkpoint, **packing).save_pretrained(tmp_path)
+    packed = hwcfg.plan(tmp_path, **ON_CPU, **job).model_args()
+    weight = load(tmp_path, **packed).model.layers[0].mlp.up_proj.weight
+    assert weight.is_floating_point() == bool(zero)
+    if weight.is_floating_point():
+        assert hwcfg.plan(tmp_path, gpu="H100", **job, zero=3).fits
+    else:
+        assert "packed as uint8" in str(hwcfg.plan(tmp_path, gpu="H100", **job))
+        with pytest.raises(ValueError, match="zero=3 contradicts quantization='nf4'"):
+            hwcfg.plan(tmp_path, gpu="H100", **job, zero=3)
 
 
 @pytest.mark.parametrize("task", ["TokenClassification", "QuestionAnswering"])
@@ -218,6 +236,17 @@ def test_trainer_learns_with_the_global_batch_asked_for(run_example):
     last_line = run_example("train_trainer.py").splitlines()[-1]
     first, last = re.fullmatch(r"512 tokens a step; loss from (\S+) to (\S+)", last_line).groups()
     assert float(last) < 0.8 * float(first)
+
+
+def test_the_gpu_checks_trainer_takes_two_steps(checkpoint):
+    pytest.importorskip("peft")
+    plan = hwcfg.plan(checkpoint, **ON_CPU, global_batch=2, micro_batch=1, lora_rank=4)
+    step = transformers.Trainer.training_step
+    with mock.patch.object(
+        transformers.Trainer, "training_step", autospec=True, side_effect=step
+    ) as passes:
+        script("gpu_checks._planned_run").train(str(checkpoint), plan, padded=True)
+    assert passes.call_count == 4
 
 
 def test_qlora_learns_from_a_plan_alone(run_example, checkpoint):

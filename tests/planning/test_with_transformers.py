@@ -5,14 +5,13 @@ from unittest import mock
 import pytest
 
 import hwcfg
+from hwcfg._training.planning.formulas.families import FAMILIES
 from support.models import CONFIGS, TRACES, script, tiny
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gradient_checkpointing:FutureWarning")
-
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox"]
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +44,7 @@ def test_omitted_keys_take_transformers_defaults(family):
 @pytest.mark.parametrize("switch", [False, True])
 def test_keys_count_only_in_the_families_that_read_them(family, switch):
     config = tiny(family, num_key_value_heads=8, head_dim=16, max_position_embeddings=96)
+    config |= {"pad_token_id": 0}
     config |= dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), switch)
     expected = counted_by_transformers(transformers.AutoConfig.for_model(**config))
     assert estimate(config).parameters == expected
@@ -67,10 +67,27 @@ def test_the_tracer_gives_what_the_table_holds():
 
 
 @pytest.mark.parametrize(
-    ("precision", "checkpointing"), [("bf16-mixed", True), ("16-mixed", False)]
+    "others",
+    [
+        {"precision": "bf16-mixed", "checkpointing": True, "keep_logits": True},
+        {"precision": "16-mixed", "grad_accum": 1, "attn_implementation": "eager"},
+        {"precision": "16-true", "lora_rank": 4, "lora_targets": ["q_proj"], "lora_dropout": 0.1},
+    ],
 )
-def test_the_gpu_checks_loop_takes_two_steps(precision, checkpointing):
-    case = {"seq_len": 8, "micro_batch": 1, "precision": precision, "checkpointing": checkpointing}
+def test_the_gpu_checks_loop_takes_two_steps(others):
+    pytest.importorskip("peft")
     with mock.patch.object(torch.optim.AdamW, "step", autospec=True) as step:
-        script("gpu_checks.planning").train(tiny("llama"), case, "cpu", fused=False)
+        script("gpu_checks.planning").train(
+            tiny("llama"), {"seq_len": 8, "micro_batch": 1} | others, "cpu"
+        )
     assert step.call_count == 2
+
+
+def test_every_case_of_the_gpu_check_would_be_run_on_an_h100():
+    check = script("gpu_checks.planning")
+    for model, micro_batch, seq_len, precision, others in check.ESTIMATES:
+        case = {"micro_batch": micro_batch, "seq_len": seq_len, "precision": precision} | others
+        assert hwcfg.estimate_memory(CONFIGS[model], **case).peak_bytes < 70 * 2**30
+    for model, case in check.PLANS:
+        card = {} if "gpu_memory_gib" in case else {"gpu": "H100"}
+        assert hwcfg.plan(CONFIGS[model], **card, **check.plan_keywords(case)).fits, case
