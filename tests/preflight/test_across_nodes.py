@@ -159,6 +159,7 @@ def test_a_pass_says_what_it_left_out(capsys):
     show_check(run_job(ranks(*[{"gpus": 2, "shm_bytes": 1 << 20, "ports": down}] * 2))[0])
     page = " ".join(capsys.readouterr().out.split())
     assert "CUDA works on 4 GPUs; no all-reduce was tried (--bench)" in page
+    assert "warning small-shm ranks 0-3 on host0, host1" in page
     assert "Note: These RDMA ports are down" in page and "Passed: 0 errors, 1 warning" in page
 
 
@@ -188,6 +189,17 @@ def test_a_rank_that_comes_before_rank_0_ignores_the_earlier_check(earlier):
         status, result = take_part(first, lambda: store)
         assert (status, waiting.result()) == (1, (1, None))
     assert [*by_id(result)] == ["nccl-no-interface"]
+
+
+def test_a_rank_of_another_world_size_is_no_answer():
+    store, first, stranger = MemoryStore(), ranks({}, {}, per_node=1)[0], ranks({}, {})[1]
+    waiting = Exchange(1, 4, 60)
+    with ThreadPoolExecutor(1) as threads:
+        end = threads.submit(take_part, stranger, lambda: store, exchange=waiting)
+        status, result = take_part(first, lambda: store, seconds=1)
+        waiting._last_moment = float("-inf")
+        assert isinstance(end.result()[0], ExchangeError)
+    assert (status, by_id(result)["rank-silent"]["ranks"]) == (1, [1])
 
 
 def test_a_rank_outlives_the_store_of_the_earlier_checks_rank_0():

@@ -8,10 +8,11 @@ import pytest
 from hwcfg import _cli
 from hwcfg._base import child
 from hwcfg._preflight.bench import probes
-from support import health, sim
+from hwcfg._preflight.node import inspection
+from support import health, sim, stand_ins
 from support.preflight import by_id
 from support.process import run_hwcfg, run_python
-from support.roots import write_files
+from support.roots import kfd, write_files
 
 TORCHRUN = {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 4}
 SRUN = {"SLURM_STEP_ID": 0, "SLURM_PROCID": 1, "SLURM_LOCALID": 1, "SLURM_NTASKS": 4}
@@ -171,6 +172,29 @@ def test_a_rank_is_not_alarmed_by_its_neighbours_cards(check):
         ("gpu-ecc-uncorrected", "warning", [2])
     ]
     assert [note["gpus"] for note in result["notes"] if note["id"] == "gpu-not-tried"] == [[2]]
+
+
+@pytest.fixture
+def check_in_process(monkeypatch, capsys):
+    """For hardware whose stand-in a child would not see."""
+
+    def run():
+        monkeypatch.setattr(
+            child, "call", lambda name, *given, **_: getattr(inspection, name.split(":")[1])(*given)
+        )
+        _cli.main(["check", "--json"])
+        result = json.loads(capsys.readouterr().out)
+        said = (f["id"] for f in (*result["findings"], *result["notes"]))
+        return [name for name in said if name.startswith(("gpu", "cuda"))], proven(result)
+
+    return run
+
+
+def test_other_vendors_cards_are_not_called_proven(check_in_process, monkeypatch, tmp_path):
+    stand_ins.amd(monkeypatch, tmp_path, kfd({}, {"gfx_target_version": 110000}))
+    assert check_in_process() == (["gpu-mixed-models", "gpu-not-tried", "gpu-health-partial"], [])
+    stand_ins.mac(monkeypatch, "arm64", "24.0.0")
+    assert check_in_process() == (["gpu-not-tried"], [])
 
 
 def test_bench_measures_the_node():

@@ -42,7 +42,10 @@ def setting(**variables):
             ["too-many-threads", "MKL_NUM_THREADS=16"],
         ),
         ({"placement": pinned_to(1)}, []),
-        ({"placement": pinned_to(0)}, ["numa-mismatch", "CPUs 0-31", "--cpunodebind=1"]),
+        (
+            {"placement": pinned_to(0)},
+            ["numa-mismatch", "CPUs 0-31", "hwcfg.bind()", "--cpunodebind=1"],
+        ),
         (setting(CUDA_LAUNCH_BLOCKING="1"), ["warning cuda-launch-blocking"]),
         (setting(CUDA_LAUNCH_BLOCKING="0", NCCL_IB_DISABLE="0"), []),
         ({"open_files": 1024, "most_open_files": 4096}, []),

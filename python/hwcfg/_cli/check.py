@@ -51,7 +51,7 @@ def _can_meet(rank: Rank, bench: bool) -> bool:
 
 def _meet(args: argparse.Namespace, rank: Rank) -> int:
     ranks = exchange.Exchange(rank.rank or 0, rank.world_size or 1, args.timeout)
-    signal.signal(signal.SIGTERM, ranks.hurry)
+    handler = signal.signal(signal.SIGTERM, ranks.hurry)
     serve = ranks.rank == 0 and rank.store == "rank0"
     try:
         status = protocol.together(
@@ -66,6 +66,8 @@ def _meet(args: argparse.Namespace, rank: Rank) -> int:
         said = worded(found("exchange-failed", rank=ranks.rank, failure=str(failure)))
         print(f"hwcfg: {plain(said['message'])}", file=sys.stderr, flush=True)
         status = 1
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     if ranks.is_stuck:
         os._exit(status)
     return status

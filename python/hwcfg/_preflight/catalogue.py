@@ -344,7 +344,8 @@ KINDS = {
     "rank-silent": Kind(
         "error",
         "No answer came from {ranks}.",
-        "Read those ranks' logs, and check that their nodes are up and reach MASTER_ADDR.",
+        "Read those ranks' logs. Check that their nodes are up and reach MASTER_ADDR, and that "
+        "they have rank 0's options and WORLD_SIZE.",
     ),
     "exchange-failed": Kind(
         "error",

@@ -94,8 +94,20 @@ def _notes(sheet: Sheet, notes: list[Result]) -> int:
     return sum(len(textwrap.wrap(text, sheet.width - len(lead))) for text in texts)
 
 
-def _findings(sheet: Sheet, findings: list[Result], room: int, *, of_job: bool) -> None:
-    """Like findings share a title and a remedy. A job's page has the message of the first only."""
+def _place(ranks: list[int], hosts: dict[int, str], room: int) -> str:
+    """The ranks, and as many of their hosts as there is room for: those are what gets drained."""
+    names = [*dict.fromkeys(hosts[rank] for rank in ranks if rank in hosts)]
+    is_known = all(rank in hosts for rank in ranks)
+    texts = (f"{ranks_text(ranks, most)} on {some_of(names, most)}" for most in (3, 2, 1))
+    return next((text for text in texts if is_known and len(text) <= room), ranks_text(ranks, 3))
+
+
+def _findings(sheet: Sheet, findings: list[Result], room: int, hosts: dict[int, str]) -> None:
+    """Like findings share a title and a remedy.
+
+    A job's page, for which `hosts` has each rank's host, shows the message of the first only.
+    """
+    of_job = bool(hosts)
     alike: dict[object, list[Result]] = {}
     for finding in findings:
         key = finding["id"], finding["severity"], of_job or finding["remedy"]
@@ -113,7 +125,8 @@ def _findings(sheet: Sheet, findings: list[Result], room: int, *, of_job: bool) 
         ranks = sorted({rank for finding in group for rank in finding["ranks"]})
         title = f"{first['severity']} {first['id']}", f"bold {_COLOURS[first['severity']]}"
         sheet.line()
-        sheet.line(title, (f"  {ranks_text(ranks, 3)}" if of_job else "", "dim"))
+        place = _place(ranks, hosts, sheet.width - len(title[0]) - 2) if of_job else ""
+        sheet.line(title, (f"  {place}", "dim"))
         for message in messages:
             sheet.hanging("  ", message)
         sheet.hanging("  ", first["remedy"], "cyan")
@@ -144,7 +157,7 @@ def show_check(result: Result) -> None:
     # A pass must say what it left out. A job's failure needs the room for its findings.
     if result["ok"] or not of_job:
         room -= _notes(sheet, notes)
-    _findings(sheet, findings, room, of_job=of_job)
+    _findings(sheet, findings, room, {e["rank"]: e["host"] for e in answered if of_job})
     errors = sum(finding["severity"] == "error" for finding in findings)
     tally = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}."
     sheet.line()

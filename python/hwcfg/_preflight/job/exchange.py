@@ -3,7 +3,9 @@
 The store can outlive a check: torchrun's agent keeps it across commands and restarts. So rank 0
 opens each check as a session with a random name, under which all of its keys lie. Another rank
 joins a session only while that has decided nothing and the rank's own place in it is free, and
-moves on if a newer one opens. No count of restarts is involved, as the nodes' counts can differ.
+moves on if a newer one opens. It also holds the session's world size against its own.
+
+No count of restarts is involved, as the nodes' counts can differ.
 """
 
 import contextlib
@@ -114,7 +116,7 @@ class Exchange:
             try:
                 values.append(work())
             except (RuntimeError, OSError, ValueError) as error:
-                errors.append(str(error).partition("\n")[0])
+                errors.append(str(error).partition("\n")[0].partition(". ")[0].rstrip("."))
 
         thread = threading.Thread(target=attempt, daemon=True)
         deadline = time.monotonic() + self._seconds
@@ -131,7 +133,7 @@ class Exchange:
     def connect(self, open_store: Callable[[], Store]) -> None:
         self._open, self._store = open_store, self._bounded(open_store)
         if self.rank == 0:
-            session = f"hwcfg/{os.urandom(8).hex()}"
+            session = f"hwcfg/{self.world_size}/{os.urandom(8).hex()}"
             self._bounded(lambda: self._store.set(_CURRENT_SESSION, session))
             self.session = session
 
@@ -196,10 +198,11 @@ class Exchange:
 
     def _newly_joined(self) -> str | None:
         session = None if self._has_decision else self._read(_CURRENT_SESSION)
-        if session in (None, self._session_seen):
+        if session is None or session == self._session_seen:
             return None
         self._session_seen = session
-        if self._store.check([f"{session}/closed"]):
+        is_of_this_job = session.startswith(f"hwcfg/{self.world_size}/")
+        if not is_of_this_job or self._store.check([f"{session}/closed"]):
             return None
         return session if self._store.add(f"{session}/joined/{self.rank}", 1) == 1 else None
 
