@@ -1,6 +1,7 @@
 """Runs a check for many names, each in a fork of this process, which has done the imports."""
 
 import argparse
+import gc
 import json
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,7 @@ def outcomes(
     if unknown := set(args.names) - set(names):
         raise SystemExit(f"no such name: {', '.join(sorted(unknown))}")
     saved = json.loads(args.resume.read_text()) if args.resume and args.resume.exists() else {}
+    gc.freeze()  # or each fork's collector would copy all that was imported
     for name in args.names or names:
         if args.names or not saved.get(name, {}).get("passed"):
             with multiprocessing.get_context("fork").Pool(1) as pool:

@@ -170,6 +170,12 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
         "Qwen2VLForConditionalGeneration": _QWEN_VL,
     },
 }
+# peft refuses "all-linear" for these.
+LORA_TARGETS = {
+    "Mamba2ForCausalLM": ["in_proj"],
+    "DebertaV2ForTokenClassification": ["query_proj", "value_proj", "dense"],
+    "DistilBertForQuestionAnswering": ["q_lin", "v_lin", "lin1"],
+}
 KINDS = {name: kind for kind, models in ARCHITECTURES.items() for name in models}
 
 
@@ -187,6 +193,8 @@ def error_of(name: str, settings: dict[str, Any]) -> float | None:
         settings.get("lora_rank") and not has_linears
     ):
         return None
+    targets = LORA_TARGETS.get(name, "all-linear")
+    settings = settings | ({"lora_targets": targets} if settings.get("lora_rank") else {})
     step = Step(described, read_settings(seq_len=SEQ_LEN, device="cpu", **settings))
     estimate = step.estimate(MICRO_BATCH)
     sample = Tracer(fields, None).sample(SEQ_LEN, padded=True).inputs
@@ -206,9 +214,7 @@ def error_of(name: str, settings: dict[str, Any]) -> float | None:
         if rank := settings.get("lora_rank"):
             import peft
 
-            adapters = peft.LoraConfig(
-                r=rank, target_modules="all-linear", task_type=described.task
-            )
+            adapters = peft.LoraConfig(r=rank, target_modules=targets, task_type=described.task)
             model = peft.get_peft_model(model, adapters)
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         assert trained == estimate.trainable_parameters, (trained, estimate.trainable_parameters)
@@ -234,6 +240,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
+    error_of("LlamaForCausalLM", SETTINGS["32-true"])  # makes the lazy imports once for all forks
     print(f"| Architecture | Kind | {' | '.join(SETTINGS)} |\n{'|---' * (len(SETTINGS) + 2)}|")
     passed = []
     for name, outcome in _forked.outcomes(check, KINDS, args):

@@ -8,6 +8,7 @@ import argparse
 import functools
 import itertools
 import json
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from typing import Any
 
 import hwcfg
 from hwcfg._training.planning.model import Model
-from hwcfg._training.planning.settings import read_settings
+from hwcfg._training.planning.settings import Settings, read_settings
 from hwcfg._training.planning.sources import describe
 from hwcfg._training.planning.step import Step
 from hwcfg._training.planning.tracing import trace_model
@@ -70,6 +71,7 @@ def allocator_peak(work: Callable[[], object]) -> int:
     """The most that the CPU's allocator has out, of what `work` asks it for."""
     import torch
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
@@ -78,26 +80,22 @@ def allocator_peak(work: Callable[[], object]) -> int:
 
 
 def train(model: Any, batch: dict[str, Any], *, autocast: bool = False) -> None:
-    """Two steps; the second has two micro batches, and so gradients already in place."""
+    """Two steps. The second finds gradients in place, as a micro batch after the first does."""
     import torch
 
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], foreach=False)
-    for micro_batches in (1, 2):
-        for _ in range(micro_batches):
-            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                loss = model(**batch)["loss"]
-            loss.backward()
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(**batch)["loss"]
+        loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
 
 
 def _estimate(model: Model, case: Case) -> hwcfg.MemoryEstimate:
-    names = ("seq_len", "precision", "checkpointing", "lora_rank", "attention_mask")
-    settings = read_settings(
-        attn_implementation="eager" if case.get("kernels") == "eager" else "sdpa",
-        device="cpu" if case.get("kernels") == "cpu" else "cuda",
-        **{name: case[name] for name in names if name in case},
-    )
+    kernels = {"eager": {"attn_implementation": "eager"}, "cpu": {"device": "cpu"}}
+    given = {name: case[name] for name in Settings._fields if name in case}
+    settings = read_settings(**kernels.get(case.get("kernels", ""), {}) | given)
     return Step(model, settings).estimate(case["micro_batch"])
 
 
@@ -138,6 +136,8 @@ def fill() -> None:
 
 
 def group_of(case: Case) -> str:
+    if case.get("random"):
+        return "random settings of every kind"
     if "kernels" in case:
         return "CPU kernels or eager attention"
     if case["precision"] == "bf16-mixed":

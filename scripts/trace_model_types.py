@@ -16,7 +16,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import _forked
 from hwcfg._training.planning.settings import read_settings
 from hwcfg._training.planning.step import Step
-from hwcfg._training.planning.tracing import isolation  # noqa: F401 (imported once for all forks)
 from trace_memory import traced_model
 
 LEAST_SHARE = 0.9
@@ -71,6 +70,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
+    check("gpt2")  # makes the lazy imports once for all forks
     print("| Type | Parameters | Shortcut against whole | CPU seconds |\n|---|---|---|---|")
     results = []
     for name, outcome in _forked.outcomes(check, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, args):

@@ -122,13 +122,14 @@ def _fetch(name: str) -> str:
 
 
 def _download(name: str, file: str) -> str:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    import huggingface_hub as hub
 
     # Unlike the download, this fails at once, and it gives the size before any byte is fetched.
-    size = get_hf_file_metadata(hf_hub_url(name, file), timeout=_REQUEST_SECONDS).size
-    if size and size > _LIMIT_MIB << 20:
+    found = hub.get_hf_file_metadata(hub.hf_hub_url(name, file), timeout=_REQUEST_SECONDS)
+    if found.size and found.size > _LIMIT_MIB << 20:
         raise ValueError(f"{name}: its {file} is larger than the limit of {_LIMIT_MIB} MiB")
-    return str(hf_hub_download(name, file))
+    cached = hub.try_to_load_from_cache(name, file, revision=found.commit_hash)
+    return cached if isinstance(cached, str) else str(hub.hf_hub_download(name, file))
 
 
 def _explained(name: str, error: Exception, endpoint: str) -> OSError:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hwcfg._gpu.software import torch_build
+from hwcfg._gpu.software import installed_torch
 from hwcfg._training.planning.model import Model, Moment, Pass
 
 
@@ -58,7 +58,7 @@ def trace_model(model: object, example: Any = None) -> TracedModel:
 
 
 def _would_start_cuda() -> bool:
-    build, torch = torch_build.installed(), sys.modules.get("torch")
+    build, torch = installed_torch(), sys.modules.get("torch")
     if build and not (build.cuda or build.hip):
         return False
     return not (torch and torch.cuda.is_initialized())

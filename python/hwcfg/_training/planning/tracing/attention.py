@@ -17,11 +17,15 @@ from hwcfg._training.planning.tracing.weightless import Refused
 _WHOLE_ROWS, _PADDED_ROWS = "hwcfg_whole_rows", "hwcfg_padded_rows"
 
 
-def configs_of(modules: list[nn.Module]) -> list[Any]:
-    configs = [module.config for module in modules if pretrained(module) is module]
-    for config in configs:
-        configs += filter(None, (getattr(config, name, None) for name in config.sub_configs))
-    return list({id(config): config for config in configs}.values())
+def configs_of(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
+    """Each config, with the innermost transformers model that it configures or belongs to."""
+    found = {}
+    for model in (module for module in modules if pretrained(module) is module):
+        configs = [model.config]
+        for config in configs:
+            found[id(config)] = config, model
+            configs += filter(None, (getattr(config, name, None) for name in config.sub_configs))
+    return list(found.values())
 
 
 def implementations(model: Any) -> tuple[Attention, ...]:
@@ -34,7 +38,7 @@ def implementations(model: Any) -> tuple[Attention, ...]:
 
 
 @contextlib.contextmanager
-def chosen(model: Any, configs: list[Any], run: Pass) -> Iterator[None]:
+def chosen(model: Any, configs: list[tuple[Any, Any]], run: Pass) -> Iterator[None]:
     """A model that has no SDPA runs its eager code for "sdpa", as it does by default."""
     name: str = run.attn_implementation
     if name != "sdpa" and name not in implementations(model):
@@ -42,22 +46,26 @@ def chosen(model: Any, configs: list[Any], run: Pass) -> Iterator[None]:
             f"attn_implementation={name!r} cannot be traced for this model, "
             f"which takes {' or '.join(map(repr, implementations(model)))}"
         )
-    if name.startswith("flash"):
-        from transformers import AttentionInterface
-
-        name = _PADDED_ROWS if run.attention_mask else _WHOLE_ROWS
-        AttentionInterface.register(name, _flash_on_padded_rows if run.attention_mask else _flash)
-    before = [config._attn_implementation for config in configs]
-    settable = model is not None and model._supports_sdpa and model._can_set_attn_implementation()
-    for config, own in zip(configs, before, strict=True):
-        # A part that was given eager code beside others with SDPA has nothing else.
-        if own != "eager" or (settable and set(before) == {"eager"}):
-            config._attn_implementation_internal = name
+    before = [config._attn_implementation for config, _ in configs]
+    for config, owner in configs:
+        own = implementations(owner)
+        usual = "sdpa" if "sdpa" in own else "eager"
+        config._attn_implementation_internal = _registered(run) if name in own else usual
     try:
         yield
     finally:
-        for config, own in zip(configs, before, strict=True):
-            config._attn_implementation_internal = own
+        for (config, _), previous in zip(configs, before, strict=True):
+            config._attn_implementation_internal = previous
+
+
+def _registered(run: Pass) -> str:
+    if not run.attn_implementation.startswith("flash"):
+        return run.attn_implementation
+    from transformers import AttentionInterface
+
+    name = _PADDED_ROWS if run.attention_mask else _WHOLE_ROWS
+    AttentionInterface.register(name, _flash_on_padded_rows if run.attention_mask else _flash)
+    return name
 
 
 def _flash(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple[Any, None]:

@@ -85,7 +85,9 @@ class Layers:
         if timeline.in_backward or self._inside:
             return forward(*args, **kwargs)
         inputs = [(t.shape, t.dtype, t.requires_grad) for t in tensors_in((args, kwargs))]
-        key = (kind, torch.is_grad_enabled(), *inputs)
+        # Autocast caches its cast of a leaf, as the embedding's output can be.
+        leaves = [tensor.is_leaf for tensor in tensors_in((args, kwargs))]
+        key = (kind, torch.is_grad_enabled(), *inputs, *leaves)
         if key in self._traced:
             like, form = self._traced[key]
             call = timeline.enter(index, like)

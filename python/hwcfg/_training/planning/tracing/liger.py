@@ -58,7 +58,7 @@ def apply(model: Any, modules: list[nn.Module], run: Pass) -> None:
         ):
             _rotate_in_place(module)
     if run.loss == "fused":
-        model.loss_function = _fused_loss
+        model.loss_function = functools.partial(_fused_loss, run.autocast)
     else:
         head.forward = functools.partial(_chunked_loss, head.weight, run)
 
@@ -95,11 +95,19 @@ class _Loss(torch.autograd.Function):  # type: ignore[misc]
         return None, *context.saved_tensors
 
 
-def _fused_loss(logits: Any, *_: Any, **__: Any) -> Any:
-    """The kernel works in place on a float32 copy, and older transformers shifts another."""
+class _FusedLoss(_Loss):
+    @staticmethod
+    def backward(context: Any, _: Any) -> tuple[Any, ...]:
+        return None, context.saved_tensors[0].clone()
+
+
+def _fused_loss(autocast: bool, logits: Any, *_: Any, **__: Any) -> Any:
+    """The kernel works in place on a float32 copy."""
     floats = logits.float()
-    shifted = floats.clone()
-    return _Loss.apply([shifted.detach()], shifted)
+    loss = _FusedLoss.apply([floats.detach()], floats)
+    if autocast:  # accelerate makes another, to hand back
+        torch.empty_like(floats)
+    return loss
 
 
 def _chunked_loss(weight: Any, run: Pass, hidden: Any) -> None:

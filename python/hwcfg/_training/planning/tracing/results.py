@@ -92,7 +92,19 @@ def _ctc_loss_backward(gradient: Any, log_probs: Any, *_: Any, **__: Any) -> tor
     return torch.empty_like(log_probs)
 
 
+def _lstm_layer(*args: Any) -> tuple[Any, ...]:
+    """The meta kernel leaves out what is kept for backward.
+
+    This is oneDNN's, measured at three sizes with torch 2.13. It stands for cuDNN's too.
+    """
+    *results, _ = aten.mkldnn_rnn_layer(*args)
+    (steps, batch, inputs), hidden = args[0].shape, results[0].shape[-1]
+    size = steps * batch * (36 * hidden + 26 * max(inputs, hidden))
+    return *results, args[0].new_empty(size, dtype=torch.uint8)
+
+
 _KERNELS: dict[Any, Callable[..., Any]] = {
+    aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten._grouped_mm.default: _grouped_mm,
     aten.histc.default: _histc,
     aten._ctc_loss.default: _ctc_loss,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from hwcfg._training.planning.settings import Device
 from hwcfg._training.planning.tracing.results import Result, Results, infer, operation
 from hwcfg._training.planning.tracing.timeline import Timeline
 from hwcfg._training.planning.tracing.weightless import (
@@ -25,6 +26,7 @@ from hwcfg._training.planning.tracing.weightless import (
     require_values,
     tensors_in,
 )
+from hwcfg._training.planning.tracing.workspace import workspace_bytes
 
 aten = torch.ops.aten
 
@@ -38,6 +40,7 @@ _FILLS = {
     aten.full_like.default: None,
     aten.new_full.default: None,
 }
+_SAME = {aten._to_copy.default, aten.clone.default, aten.add.Tensor}
 _HOLE = torch.empty(0, device="meta")
 _ROUTER_WORDS = ("router", "gate", "gating", "moe")
 _SPOKEN = {aten._local_scalar_dense.default: "Tensor.item() or a tensor used as a number or bool"}
@@ -60,11 +63,11 @@ class ThreadMode(TorchDispatchMode):  # type: ignore[misc]
 
 
 class Tape(ThreadMode):
-    def __init__(self, inferred: dict[object, Results], *, cuda: bool) -> None:
+    def __init__(self, inferred: dict[object, Results], device: Device) -> None:
         """`inferred` is shared by the traces of one model."""
         super().__init__()
         self.timeline = Timeline()
-        self._inferred, self._cuda = inferred, cuda
+        self._inferred, self._device = inferred, device
         self._operations = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,15 +101,17 @@ class Tape(ThreadMode):
                 storage = Storage(result.size)
                 if not traits.random:
                     storage.recipe = _recipe(op, args, kwargs, inputs, index, result)
-                self.timeline.allocate(storage, result.layout.shape, inputs)
+                self.timeline.allocate(storage, result.layout.shape, inputs, same=op in _SAME)
                 outputs.append(Weightless(result.layout, storage))
             elif result.is_source and op._schema.is_mutable:
                 outputs.append(_resized(inputs[result.source], result))
             else:
                 outputs.append(Weightless(result.layout, inputs[result.source].storage_))
-        if self._cuda and op is aten._softmax_backward_data.default:
-            self._run(aten.mul.Tensor, args[:2], {})  # a temporary inside CUDA's kernel
-        elif traits.written:
+        if outputs and (size := workspace_bytes(op, self._device, args, inputs, outputs)):
+            self.timeline.allocate(Storage(size), (), inputs)
+        if op is aten._grouped_mm.default and outputs[0].dim() == 3:  # a stack's gradient
+            outputs[0].storage_.allocation.kind = "buffers"
+        if traits.written:
             self._write(op, args, kwargs, inputs)
         elif op in _CHOICES or op is aten.rand.default:
             _assume(op, outputs[-1], args)

@@ -1,7 +1,6 @@
 """When each storage of a step lived, and the moments at which the most did."""
 
 import bisect
-import math
 import sys
 from typing import Any, Literal
 
@@ -15,12 +14,11 @@ _KINDS: tuple[Kind, ...] = ("activations", "logits", "buffers")
 
 
 class Allocation:
-    __slots__ = ("born", "died", "elements", "kind", "parent", "size")
+    __slots__ = ("born", "died", "kind", "parents", "size")
 
     def __init__(self, size: int, born: int, kind: Kind) -> None:
         self.size, self.born, self.died, self.kind = size, born, NEVER, kind
-        self.elements = 0
-        self.parent: Allocation | None = None  # an input with as many elements
+        self.parents: list[Allocation] = []  # in backward, what it is a copy or the sum of
 
 
 class Call:
@@ -55,7 +53,10 @@ class Timeline:
     def in_backward(self) -> bool:
         return self.backward_start != NEVER
 
-    def allocate(self, storage: Any, shape: tuple[int, ...], inputs: list[Any]) -> None:
+    def allocate(
+        self, storage: Any, shape: tuple[int, ...], inputs: list[Any], *, same: bool = False
+    ) -> None:
+        """`same` says that it is a copy of its input, or the sum of its inputs."""
         self._follow_backward()
         storage.is_weight = bool(inputs) and all(t.storage_.is_weight for t in inputs)
         kind: Kind = "buffers" if storage.is_weight else "activations"
@@ -63,11 +64,8 @@ class Timeline:
             kind = "logits"
         allocation = storage.allocation = Allocation(storage.size, self.now, kind)
         storage.on_free = self._free
-        if self.in_backward:
-            allocation.elements = math.prod(shape)
-            parent = inputs[0].storage_.allocation if inputs else None
-            if parent and parent.elements == allocation.elements and len(inputs) == 1:
-                allocation.parent = parent
+        if same and self.in_backward:
+            allocation.parents = [t.storage_.allocation for t in inputs if t.storage_.allocation]
         self.allocations.append(allocation)
         self._places.append(self._place)
 
@@ -76,9 +74,12 @@ class Timeline:
 
     def deliver(self, storage: Any, elements: int) -> None:
         """A parameter's new gradient is being added to its .grad."""
-        allocation = storage.allocation
-        while allocation:
-            allocation.kind, allocation = "buffers", allocation.parent
+        pending = [storage.allocation] if storage.allocation else []
+        while pending:
+            allocation = pending.pop()
+            allocation.kind = "buffers"
+            pending += allocation.parents
+            allocation.parents = []
         self._deliveries.append((self.now, elements))
         if call := self._spans[self._place][1]:
             call.gradients += elements

@@ -63,7 +63,7 @@ class Subject:
             for layer, own in zip(self.layers.values(), self.of_layers, strict=True)
         ]
         self.configs = attention.configs_of(self.modules)
-        for config in self.configs:
+        for config, _ in self.configs:
             config.use_cache = False  # as Trainer sets it
             if hasattr(config, "apply_spec_augment"):  # it draws from NumPy's generator
                 config.apply_spec_augment = False
@@ -279,7 +279,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def _running(self, subject: Subject, run: Pass, *, whole: bool) -> Iterator[Tape]:
-        tape = Tape(self._inferred, cuda=run.device == "cuda")
+        tape = Tape(self._inferred, run.device)
         with subject.lent(), attention.chosen(subject.pretrained, subject.configs, run):
             subject.dress(run, tape)
             _set_checkpointing(subject, run.checkpointing)

@@ -133,7 +133,8 @@ class Weightless(torch.Tensor):  # type: ignore[misc]
 
     def lay_out(self, layout: Layout, storage: Storage) -> None:
         """Changes this very tensor, as unsqueeze_() and assigning to .data do."""
-        torch._C.TensorBase.data.__set__(self, Weightless(layout, storage))
+        with no_dispatch():
+            torch._C.TensorBase.data.__set__(self, Weightless(layout, storage))
         self.layout_, self.storage_ = layout, storage
 
     @property
