@@ -12,7 +12,7 @@ Outcome = dict[str, Any]  # has "passed", and "error" where the check raised
 _SECONDS = 300
 
 
-def arguments(description: str | None) -> argparse.Namespace:
+def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", metavar="NAME", help="check only these")
     parser.add_argument(
@@ -21,7 +21,7 @@ def arguments(description: str | None) -> argparse.Namespace:
         metavar="FILE",
         help="keep the outcomes here, and check again only what is named or has not passed",
     )
-    return parser.parse_args()
+    return parser
 
 
 def outcomes(

@@ -206,7 +206,7 @@ def error_of(name: str, settings: dict[str, Any]) -> float | None:
 
     def work() -> None:
         config = transformers.AutoConfig.for_model(**shrunken(name))
-        config.use_cache = config.get_text_config().use_cache = False
+        config.use_cache = False  # as Trainer sets it
         model = getattr(transformers, name)._from_config(config, dtype=dtype)
         assert model.num_parameters() == estimate.parameters
         if settings.get("checkpointing"):
@@ -224,6 +224,8 @@ def error_of(name: str, settings: dict[str, Any]) -> float | None:
             ids.copy_(torch.where(ids == ids[0, -1], torch.randint_like(ids, 3, 400), ids))
         train(model.train(), batch, autocast=settings["precision"] == "bf16-mixed")
 
+    if KINDS[name] == "Vision-language":
+        assert "pixel_values" in sample, "the tower is left out"
     torch.manual_seed(0)
     return estimate.peak_bytes / allocator_peak(work) - 1
 
@@ -236,7 +238,7 @@ def check(name: str) -> _forked.Outcome:
 def main() -> int:
     import peft  # noqa: F401 (imported once for all forks)
 
-    args = _forked.arguments(__doc__)
+    args = _forked.parser_for(__doc__).parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)

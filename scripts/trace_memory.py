@@ -6,6 +6,7 @@ docs/accuracy.md gives the method.
 
 import argparse
 import functools
+import gc
 import itertools
 import json
 import os
@@ -72,6 +73,7 @@ def allocator_peak(work: Callable[[], object]) -> int:
     import torch
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it announces each start and stop
+    gc.collect()  # or what an earlier run left would be freed during this one, and count against it
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -20,7 +20,8 @@ def read_config(model: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
     Raises FileNotFoundError for an absent path or repository, PermissionError for a gated one,
     ConnectionError where the Hub cannot be asked, and ValueError for a damaged file.
     """
-    from hwcfg._base.user_files import read_json_object  # json takes longer to import than a plan
+    # json takes longer to import than a plan.
+    from hwcfg._base.user_files import STANDARD_INPUT, read_json_object
 
     adapter = None
     for _ in range(_LONGEST_ADAPTER_CHAIN):
@@ -36,7 +37,7 @@ def read_config(model: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
         base = config.get("base_model_name_or_path")
         if not isinstance(base, str) or not base.strip():
             raise ValueError(f"{source}: the adapter's 'base_model_name_or_path' names no model")
-        adapter, model = source, base
+        adapter, model = source, os.path.join(os.curdir, base) if base == STANDARD_INPUT else base
     raise ValueError(f"{adapter}: more than {_LONGEST_ADAPTER_CHAIN} adapters lead to one another")
 
 

@@ -1,6 +1,7 @@
 """Gives a transformers model the attention implementation that is planned for."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +12,10 @@ from hwcfg._training.planning.model import Pass
 from hwcfg._training.planning.settings import Attention
 from hwcfg._training.planning.tracing.kernels import FusedAttention
 from hwcfg._training.planning.tracing.parameters import pretrained
-from hwcfg._training.planning.tracing.weightless import Refused
 
 # Names that transformers has no mask for, as it builds none for FlashAttention.
 _WHOLE_ROWS, _PADDED_ROWS = "hwcfg_whole_rows", "hwcfg_padded_rows"
+_REPLACEABLE = re.compile("sdpa|flash|flex")
 
 
 def configs_of(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
@@ -28,29 +29,31 @@ def configs_of(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
     return list(found.values())
 
 
-def implementations(model: Any) -> tuple[Attention, ...]:
+def implementations(model: Any, *, is_built: bool = False) -> tuple[Attention, ...]:
+    """A model that the user has built is offered none that keeps less than its own."""
     if model is None:
         return ("sdpa",)  # the default, under which a module runs as it is written
+    own = str(model.config._attn_implementation)
+    if is_built and own == "eager":
+        return ("eager",)
     names: list[Attention] = ["sdpa"] if model._supports_sdpa else []
-    if getattr(model, "_supports_flash_attn", False) and model._can_set_attn_implementation():
+    has_flash = getattr(model, "_supports_flash_attn", False) and (not is_built or "flash" in own)
+    if has_flash and model._can_set_attn_implementation():
         names += ["flash_attention_2", "flash_attention_3"]
     return (*names, "eager")
 
 
 @contextlib.contextmanager
-def chosen(model: Any, configs: list[tuple[Any, Any]], run: Pass) -> Iterator[None]:
-    """A model that has no SDPA runs its eager code for "sdpa", as it does by default."""
-    name: str = run.attn_implementation
-    if name != "sdpa" and name not in implementations(model):
-        raise Refused(
-            f"attn_implementation={name!r} cannot be traced for this model, "
-            f"which takes {' or '.join(map(repr, implementations(model)))}"
-        )
+def chosen(configs: list[tuple[Any, Any]], run: Pass, *, is_built: bool) -> Iterator[None]:
+    """A part that lacks the planned one runs SDPA or else its eager code, as it does by default."""
     before = [config._attn_implementation for config, _ in configs]
-    for config, owner in configs:
-        own = implementations(owner)
+    offered = [implementations(owner, is_built=is_built) for _, owner in configs]
+    for (config, _), name, own in zip(configs, before, offered, strict=True):
+        if is_built and not _REPLACEABLE.search(str(name)):
+            continue  # it is eager code, or a function of the user's
         usual = "sdpa" if "sdpa" in own else "eager"
-        config._attn_implementation_internal = _registered(run) if name in own else usual
+        is_offered = run.attn_implementation in own
+        config._attn_implementation_internal = _registered(run) if is_offered else usual
     try:
         yield
     finally:

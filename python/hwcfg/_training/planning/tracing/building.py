@@ -77,6 +77,12 @@ def _cleaned(value: Any, depth: int) -> Any:
         for number in item if isinstance(item, list) else [item]:
             if most and isinstance(number, int | float) and not -1 <= number <= most:
                 raise Untraceable(f"{key!r} must be from 0 to {most:,}, not {number}")
+        if name == "backbone" and isinstance(item, str) and "/" in item:
+            if not value.get("backbone_config"):  # transformers would fetch it, with no deadline
+                raise Untraceable(
+                    f"its 'backbone' is another repository, {item[:80]!r}: "
+                    "give that one's config as 'backbone_config'"
+                )
         foreign = "experts_implementation" in name and item not in _BUILT_IN_EXPERTS
         if not foreign and not _DROPPED_KEYS.fullmatch(name):
             fields[key] = _cleaned(item, depth + 1)
@@ -140,6 +146,11 @@ def copy_of(module: nn.Module) -> nn.Module:
         "_orig_mod" in module._modules  # torch.compile's wrapper
     ):
         module = next(module.children())
+    for name, part in module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise Untraceable(
+                f"{name or 'it'} is TorchScript. Give the model before it is scripted"
+            )
     copies: dict[int, Any] = {}
     for name, parameter in module.named_parameters():
         if type(parameter) is not nn.Parameter:
@@ -147,6 +158,8 @@ def copy_of(module: nn.Module) -> nn.Module:
                 f"its parameter {name} is a {type(parameter).__name__}. Give the model before it "
                 "is sharded or quantized, and after any lazy module has run once"
             )
+        if parameter.dtype in (torch.float64, torch.complex128):
+            raise Untraceable(f"its parameter {name} is {parameter.dtype}, which no precision is")
         copies[id(parameter)] = nn.Parameter(on_meta(parameter), parameter.requires_grad)
     for part in module.modules():
         copies |= {id(value): value for value in vars(part).values() if _has_no_copy(value)}

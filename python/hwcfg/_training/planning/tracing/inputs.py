@@ -1,8 +1,8 @@
-"""One sample's inputs, from a user's example or from what a transformers model's forward takes."""
+"""One sample's inputs, from what a transformers model's forward takes."""
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,59 +43,6 @@ def batch_of(sample: Sample, size: int, dtype: torch.dtype, count: Callable[[Any
         return made[id(tensor)]
 
     return mapped(repeated, sample.inputs)
-
-
-def read_example(example: object) -> dict[str, Any]:
-    """A copy with tensors for arrays and lists of numbers, and with no floating values."""
-    if not isinstance(example, Mapping) or not all(isinstance(name, str) for name in example):
-        raise TypeError(
-            "example must be a dict of one sample's inputs by the names of forward's arguments, "
-            f"not {type(example).__name__}"
-        )
-
-    def copied(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_floating_point() or tensor.is_meta:
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        return tensor.detach().to("cpu", copy=True)
-
-    inputs = {}
-    for name, value in example.items():
-        first = value
-        while isinstance(first, list) and first:
-            first = first[0]
-        is_label = name.startswith("label") and type(value) in (int, float)
-        is_array = hasattr(value, "__array__") and not torch.is_tensor(value)
-        if is_label or is_array or (isinstance(value, list) and isinstance(first, int | float)):
-            try:
-                value = torch.tensor(value, device="cpu")
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"example's {name!r} does not make a tensor: {error}") from None
-        inputs[name] = mapped(copied, value)
-    if not _tensors(inputs):
-        raise ValueError("example must hold at least one tensor")
-    return inputs
-
-
-def _tensors(inputs: dict[str, Any]) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    mapped(found.append, inputs)
-    return found
-
-
-def readings_of(example: dict[str, Any]) -> list[Sample]:
-    """With or without a batch's dimension, the likelier first: both are called "one sample"."""
-
-    def sample(inputs: dict[str, Any]) -> Sample:
-        shapes = (f"{name} {list(t.shape)}" for name, t in inputs.items() if torch.is_tensor(t))
-        return Sample(inputs, (f"every sample is like the example: {', '.join(shapes)}",))
-
-    as_given = sample(mapped(torch.atleast_1d, example))
-    stacked = sample(mapped(lambda tensor: tensor.unsqueeze(0), example))
-    ids = example.get("input_ids")
-    tensors: list[Any] = [ids] if torch.is_tensor(ids) else _tensors(example)
-    if all(tensor.shape[:1] == (1,) for tensor in tensors):
-        return [as_given, stacked]
-    return [stacked]
 
 
 def _floats(*shape: int) -> torch.Tensor:

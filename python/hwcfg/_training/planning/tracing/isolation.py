@@ -14,9 +14,15 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from hwcfg._training.planning.tracing import building, inputs, parameters
+from hwcfg._training.planning.tracing import building, parameters
+from hwcfg._training.planning.tracing.example import read_example
 from hwcfg._training.planning.tracing.tracer import Tracer
-from hwcfg._training.planning.tracing.weightless import Refused, Untraceable
+from hwcfg._training.planning.tracing.weightless import (
+    Refused,
+    SampleFailed,
+    Untraceable,
+    is_plumbing,
+)
 
 _Value = TypeVar("_Value")
 _LONGEST_CAUSE = 400
@@ -24,7 +30,7 @@ _LONGEST_CAUSE = 400
 
 def prepared(model: Any, example: Any) -> tuple[Any, dict[str, Any] | None]:
     """Copies of what the user gave, without weights."""
-    sample = None if example is None else inputs.read_example(example)
+    sample = None if example is None else read_example(example)
     if isinstance(model, Mapping):
         return dict(model), sample
     if sample is None and parameters.pretrained(model) is None:
@@ -63,6 +69,13 @@ def _apart(name: str, work: Callable[[], _Value]) -> _Value:
             raise ValueError(str(error)) from None
         except Untraceable as error:
             raise ValueError(f"{name} cannot be traced: {error}") from None
+        except SampleFailed as error:
+            cause: Any = error.__cause__
+            words = cause if isinstance(cause, Untraceable | Refused) else _described(cause)
+            raise ValueError(
+                f"{name} cannot be traced where {error}: {words}. "
+                "Give example, with one sample from its processor"
+            ) from cause
         except Exception as error:
             raise ValueError(f"{name} cannot be traced: {_described(error)}") from error
 
@@ -75,10 +88,10 @@ def _described(error: Exception) -> str:
     cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
     operation = place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        code = frame.f_code
         if code.co_name == "__torch_dispatch__":
             operation = f" from {frame.f_locals.get('op')}"
-        elif not module.startswith(("torch.", "hwcfg.")):
+        elif not is_plumbing(frame):
             place = f" in {code.co_name}() at {code.co_filename}:{line}"
     return f"{type(error).__name__}{operation}{place}: {cause}"
 

@@ -9,14 +9,20 @@ from torch.overrides import TorchFunctionMode
 
 from hwcfg._training.planning.model import Pass
 
-# What CUDA's autocast runs in float32 and the CPU's does not: torch 2.13's autocast_mode.h.
+# What CUDA's autocast runs in float32 and the CPU's does not: the lists in torch 2.13's
+# autocast_mode.h, and the functions that lead to them.
 _IN_FLOAT32 = frozenset(
     """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow __pow__
     __rpow__ __rtruediv__ __rdiv__ softplus layer_norm group_norm cosine_similarity dist pdist
-    renorm logsumexp norm normalize interpolate""".split()  # noqa: SIM905
+    renorm logsumexp norm normalize interpolate square arccos arcsin native_layer_norm
+    special_expm1 special_log1p special_erfinv special_logsumexp""".split()  # noqa: SIM905
 )
-_INTO_FLOAT32 = frozenset(("softmax", "log_softmax", "softmin", "cumprod", "cumsum", "prod", "sum"))
+_INTO_FLOAT32 = frozenset(
+    """softmax log_softmax softmin cumprod cumsum prod sum linalg_norm linalg_vector_norm
+    linalg_matrix_norm special_softmax special_log_softmax""".split()  # noqa: SIM905
+)
 _LARGEST_FLASH_HEAD = 256
+_ALIGNMENT = 8  # elements, in a head for the flash kernel and in a mask's row for the other
 
 # A mode does not see the calls that a function of torch's makes once it has handed that function
 # on. This copy of the one that matters never asks to be handed on.
@@ -78,11 +84,11 @@ class Kernels(TorchFunctionMode):  # type: ignore[misc]
             query, key, value, attn_mask = (
                 _as(tensor, torch.bfloat16) for tensor in (query, key, value, attn_mask)
             )
-        fused = self._has_fused_kernel(query, key, value, masked=attn_mask is not None)
+        fused = self._has_fused_kernel(query, key, value, attn_mask)
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_zeros(()))
         if fused:
-            return FusedAttention.apply(query, key, value, attn_mask)
+            return _fused_attention(query, key, value, attn_mask)
         with torch.autocast("cpu", enabled=False):
             return torch._scaled_dot_product_attention_math(
                 query,
@@ -95,16 +101,31 @@ class Kernels(TorchFunctionMode):  # type: ignore[misc]
                 enable_gqa=enable_gqa,
             )[0]
 
-    def _has_fused_kernel(self, query: Any, key: Any, value: Any, *, masked: bool) -> bool:
+    def _has_fused_kernel(self, query: Any, key: Any, value: Any, mask: Any) -> bool:
         """The conditions of torch's sdp_utils.cpp. Apple's GPUs have none for backward."""
         if self._run.device != "cuda" or query.dim() != 4 or query.shape[0] != key.shape[0]:
             return False
+        if any(t is not None and t.stride(-1) != 1 for t in (query, key, value, mask)):
+            return False
         widths, element = {query.shape[-1], value.shape[-1]}, query.element_size()
-        flash = self._run.flash_sdpa and element == 2 and not masked
+        flash = self._run.flash_sdpa and element == 2 and mask is None
         if flash and len(widths) == 1 and max(widths) <= _LARGEST_FLASH_HEAD:
             return True
         aligned = all(width * element % 16 == 0 for width in widths)
         return bool(aligned and element <= 4 and query.shape[1] == key.shape[1])
+
+
+def _fused_attention(query: Any, key: Any, value: Any, mask: Any) -> Any:
+    """With the padded copies that torch's attention.cpp makes, and the kernels then keep."""
+    if mask is not None and any(stride % _ALIGNMENT for stride in mask.stride()[:-1]):
+        mask = functional.pad(mask, (0, _ALIGNMENT - mask.shape[-1] % _ALIGNMENT))[
+            ..., : mask.shape[-1]
+        ]
+    width = value.shape[-1]
+    if value.element_size() == 2 and width % _ALIGNMENT:
+        heads = (functional.pad(t, (0, -width % _ALIGNMENT)) for t in (query, key, value))
+        return FusedAttention.apply(*heads, mask)[..., :width]
+    return FusedAttention.apply(query, key, value, mask)
 
 
 class FusedAttention(torch.autograd.Function):  # type: ignore[misc]
@@ -129,6 +150,10 @@ class FusedAttention(torch.autograd.Function):  # type: ignore[misc]
             torch.empty_permuted(tensor.shape, (0, 2, 1, 3), dtype=tensor.dtype)
             for tensor in (query, key, value)
         ]
+        # The kernels sum the queries' gradient in float32, and give each head its own keys'.
+        workspace = [query.new_empty(query.shape, dtype=torch.float32)]
+        if key.shape[1] != query.shape[1]:
+            workspace += [t.new_empty(*query.shape[:2], *t.shape[2:]) for t in (key, value)]
         if context.needs_input_grad[3]:  # a learned bias, as T5's
             return *gradients, mask.new_empty(*query.shape[:-1], key.shape[2])
         return *gradients, None

@@ -82,6 +82,12 @@ def _histc(values: Any, bins: int = 100, *_: Any, **__: Any) -> torch.Tensor:
     return values.new_empty(bins)
 
 
+def _reduced_loss(predicted: Any, target: Any, reduction: int = 1, *_: Any) -> torch.Tensor:
+    """The loss is a view of the storage that held each element's."""
+    losses = predicted.new_empty(torch.broadcast_shapes(predicted.shape, target.shape))
+    return losses.as_strided((), ()) if reduction else losses
+
+
 def _ctc_loss(log_probs: Any, targets: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
     frames, batch, _classes = log_probs.shape
     longest = -(-targets.numel() // batch)
@@ -106,6 +112,8 @@ def _lstm_layer(*args: Any) -> tuple[Any, ...]:
 _KERNELS: dict[Any, Callable[..., Any]] = {
     aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten._grouped_mm.default: _grouped_mm,
+    aten.mse_loss.default: _reduced_loss,
+    aten.smooth_l1_loss.default: _reduced_loss,
     aten.histc.default: _histc,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss.Tensor: _ctc_loss,

@@ -91,6 +91,9 @@ class Tape(ThreadMode):
             return self._read(op, args, kwargs, inputs)
         if op is aten.index.Tensor and any(i.dtype == torch.bool for i in inputs[1:]):
             return self._run(op, (args[0], self._positions(args[1])), {})
+        if op is aten.scatter_add.default and _is_undoing("GatherBackward0"):
+            # Autograd works in place here, except on subclasses of Tensor.
+            return self._run(aten.scatter_add_.default, args, kwargs)
         results = self._inferred.get(key)
         if results is None:
             results = self._inferred[key] = infer(op, args, kwargs)
@@ -162,6 +165,11 @@ class Tape(ThreadMode):
                 places = self._read(aten.nonzero.default, (index,), {}, [index])
                 positions += self._run(aten.unbind.int, (places, 1), {})
         return positions
+
+
+def _is_undoing(name: str) -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and bool(node.name() == name)
 
 
 def _key(values: Any, tensors: list[Any]) -> tuple[Any, ...]:

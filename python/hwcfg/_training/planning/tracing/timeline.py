@@ -69,6 +69,11 @@ class Timeline:
         self.allocations.append(allocation)
         self._places.append(self._place)
 
+    def hold(self, size: int) -> None:
+        """For bytes that no tensor of the trace stands for, and that stay to the end."""
+        self.allocations.append(Allocation(size, self.now, "buffers"))
+        self._places.append(self._place)
+
     def _free(self, allocation: Allocation) -> None:
         allocation.died = len(self.allocations)
 

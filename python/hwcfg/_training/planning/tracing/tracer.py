@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch.nn import functional
 
-from hwcfg._training.planning.model import FLOAT32, Moment, Parameter, Pass
-from hwcfg._training.planning.tracing import adapters, attention, building, liger, parameters
-from hwcfg._training.planning.tracing.inputs import Inputs, Sample, batch_of, readings_of
+from hwcfg._training.planning.model import FLOAT32, Moment, Pass
+from hwcfg._training.planning.tracing import attention, building, liger, parameters
+from hwcfg._training.planning.tracing.example import check_length, readings_of, with_padding
+from hwcfg._training.planning.tracing.inputs import Inputs, Sample, batch_of
 from hwcfg._training.planning.tracing.kernels import Kernels
-from hwcfg._training.planning.tracing.layers import Layers, find_layers, kind_of
+from hwcfg._training.planning.tracing.layers import Layers
 from hwcfg._training.planning.tracing.results import Results
+from hwcfg._training.planning.tracing.subject import Subject, dtype_of
 from hwcfg._training.planning.tracing.tape import Tape
-from hwcfg._training.planning.tracing.weightless import Untraceable, constant, tensors_in, unknown
+from hwcfg._training.planning.tracing.weightless import SampleFailed, Untraceable, tensors_in
 
 _PROBE = Pass(
     seq_len=None,
@@ -35,105 +37,8 @@ _PROBE = Pass(
 )
 _PROBE_TOKENS = 64
 _NO_LOSS = (
-    "it computes no loss of its own here, so only its output and that output's gradient are counted"
+    "it computes no loss of its own here, so a float32 cross-entropy over its output is counted"
 )
-
-
-def _dtype(element: int) -> torch.dtype:
-    """float16 would keep the same tensors, and the CPU has fewer kernels for it."""
-    return torch.float32 if element == FLOAT32 else torch.bfloat16
-
-
-class Subject:
-    """A module on the meta device, with what every trace needs to know of it."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module.train()
-        self.pretrained = parameters.pretrained(module)
-        self.modules = list(module.modules())
-        self.parameters = parameters.by_role(module)
-        self.layers = find_layers(module)
-        described = [parameter for _, _, parameter in self.parameters]
-        self.of_layers, self.outer = parameters.in_layers(described, list(self.layers))
-        # Nothing is known of what other code does with its layers, so they are all traced.
-        self.kinds = [
-            hash(kind_of(layer))
-            if type(layer).__module__.startswith("transformers.") and not any(p.tied for p in own)
-            else None
-            for layer, own in zip(self.layers.values(), self.of_layers, strict=True)
-        ]
-        self.configs = attention.configs_of(self.modules)
-        for config, _ in self.configs:
-            config.use_cache = False  # as Trainer sets it
-            if hasattr(config, "apply_spec_augment"):  # it draws from NumPy's generator
-                config.apply_spec_augment = False
-
-    @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
-        """Undoes whatever a trace does to the modules."""
-        originals = [vars(module) for module in self.modules]
-        for module, fields in zip(self.modules, originals, strict=True):
-            own = {k: v.copy() if isinstance(v, dict | list) else v for k, v in fields.items()}
-            object.__setattr__(module, "__dict__", own)
-        try:
-            yield
-        finally:
-            for module, fields in zip(self.modules, originals, strict=True):
-                object.__setattr__(module, "__dict__", fields)
-
-    def dress(self, run: Pass, tape: Tape) -> None:
-        """Gives the modules weightless parameters, buffers and adapters."""
-        strict = tuple(getattr(self.pretrained, "_keep_in_fp32_modules_strict", None) or ())
-        dtype, made = _dtype(run.weight), {}
-        for module, name, parameter in self.parameters:
-            original = module._parameters[name]
-            if id(original) not in made:
-                trained = not run.lora_rank or parameter.role == "classifier"
-                wide = any(word in f"{parameter.module}.{name}" for word in strict)
-                own = torch.float32 if wide else dtype
-                own = own if original.is_floating_point() else original.dtype
-                made[id(original)] = _weight(original.shape, own, trained and not parameter.frozen)
-            module._parameters[name] = made[id(original)]
-            _adapt(module, name, parameter, run)
-        for module in self.modules:
-            for holder in (module._buffers, vars(module)):
-                for name, original in holder.items():
-                    if isinstance(original, torch.Tensor):
-                        if id(original) not in made:
-                            made[id(original)] = _buffer(original, dtype, tape)
-                        holder[name] = made[id(original)]
-
-
-def _weight(shape: Any, dtype: torch.dtype, trained: bool) -> Any:
-    weight = unknown(shape, dtype)
-    weight._is_param = weight.storage_.is_weight = True
-    if trained:
-        weight.requires_grad_()
-        weight.grad = gradient = unknown(shape, dtype)
-        gradient.storage_.is_gradient = True
-    return weight
-
-
-def _buffer(original: torch.Tensor, dtype: torch.dtype, tape: Tape) -> Any:
-    floating = original.is_floating_point()
-    buffer = tape.counted(unknown(original.shape, dtype) if floating else constant(original))
-    buffer.storage_.is_weight, buffer.storage_.allocation.kind = True, "buffers"
-    return buffer
-
-
-def _adapt(module: nn.Module, name: str, parameter: Parameter, run: Pass) -> None:
-    is_packed = run.packed and parameter.role == "linear"
-    if is_packed:
-        module.forward = adapters.packed(parameter.shape[0], _dtype(run.compute))
-    if run.adapts(parameter):
-        shapes = parameter.adapter_shapes(run.lora_rank)
-        down, up = (_weight(shape, _dtype(run.trained), True) for shape in shapes)
-        if parameter.lora_names:
-            module.forward = adapters.merged(module.forward, module._parameters, name, down, up)
-        else:
-            module.forward = adapters.adapted(
-                module.forward, down, up, run.lora_dropout, is_packed=is_packed
-            )
 
 
 class Tracer:
@@ -156,12 +61,15 @@ class Tracer:
         if example is not None:
             _first_that_runs(readings_of(example), self._try_example)
         else:
-            self._inputs = inputs = Inputs(model)
-            media = inputs.media()
-            if inputs.reads_text and (not media or parameters.predicts_tokens(model)):
-                untraced = "samples are text alone; give example to count images or sound"
-                media.append(Sample({}, (untraced,) if media else ()))
-            _first_that_runs(media, self._try_media)
+            self._inputs = Inputs(model)
+            media = self._inputs.media()
+            try:
+                _first_that_runs(media or [Sample({})], self._try_media)
+            except Exception as error:
+                if not media:
+                    raise
+                # Text alone might run, but would leave out all that the tower keeps.
+                raise SampleFailed(media[0].assumptions[0]) from error
 
     def _try_example(self, sample: Sample) -> None:
         self._example = sample
@@ -202,7 +110,8 @@ class Tracer:
 
     def sample(self, seq_len: int | None, *, padded: bool) -> Sample:
         if self._example:
-            return self._example
+            model = self._subject.pretrained
+            return with_padding(self._example, model) if padded else self._example
         assert self._inputs
         length = seq_len or 1
         return self._inputs.sample(self._media, self._placeholders, length, padded=padded)
@@ -232,12 +141,13 @@ class Tracer:
             "needs_seq_len": bool(self._inputs and self._inputs.needs_seq_len),
             "task": parameters.task_of(model)[0],
             "can_checkpoint": bool(model is not None and model.supports_gradient_checkpointing),
-            "attn_implementations": attention.implementations(model),
+            "attn_implementations": attention.implementations(model, is_built=self._config is None),
         }
         if model is not None and facts["needs_seq_len"]:
             facts["positions"], facts["trained_positions"] = parameters.positions_of(model)
         if "sdpa" not in facts["attn_implementations"]:
-            assumptions.append("attention is the model's own eager code, as it has no SDPA")
+            why = "it was built with that" if model._supports_sdpa else "it has no SDPA"
+            assumptions.append(f"attention is the model's own eager code, as {why}")
         return facts | {"assumptions": tuple(assumptions)}
 
     def moments(self, run: Pass, micro_batch: int, whole: bool = False) -> list[Moment]:
@@ -248,6 +158,8 @@ class Tracer:
             subject = self._eager = self._eager or Subject(
                 building.from_config(self._config, eager=True)
             )
+        if self._example and run.seq_len:
+            check_length(self._example, run.seq_len)
         sample = self.sample(run.seq_len, padded=run.attention_mask)
         with self._running(subject, run, whole=whole) as tape:
             timeline = tape.timeline
@@ -255,7 +167,7 @@ class Tracer:
                 head.register_forward_pre_hook(
                     lambda *_: setattr(timeline, "vocabulary", head.out_features)
                 )
-            batch = batch_of(sample, micro_batch, _dtype(run.weight), tape.counted)
+            batch = batch_of(sample, micro_batch, dtype_of(run.weight), tape.counted)
             with torch.autocast("cpu", torch.bfloat16, enabled=run.autocast):
                 try:
                     output = subject.module(**batch)
@@ -280,9 +192,9 @@ class Tracer:
     @contextlib.contextmanager
     def _running(self, subject: Subject, run: Pass, *, whole: bool) -> Iterator[Tape]:
         tape = Tape(self._inferred, run.device)
-        with subject.lent(), attention.chosen(subject.pretrained, subject.configs, run):
+        with subject.lent(), attention.chosen(subject.configs, run, is_built=self._config is None):
             subject.dress(run, tape)
-            _set_checkpointing(subject, run.checkpointing)
+            subject.set_checkpointing(run.checkpointing)
             if run.loss != "plain":
                 liger.apply(subject.pretrained, subject.modules, run)
             kinds: list[object] = [
@@ -304,19 +216,6 @@ def _first_that_runs(samples: list[Sample], attempt: Callable[[Sample], None]) -
     raise next((error for error in errors if isinstance(error, Untraceable)), errors[0])
 
 
-def _set_checkpointing(subject: Subject, enabled: bool) -> None:
-    model = subject.pretrained
-    if enabled:
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        # Replaying the random state would set it, for all threads.
-        options = {"use_reentrant": False, "preserve_rng_state": False}
-        (enable or model.gradient_checkpointing_enable)(options)
-    elif model is not None:
-        for module in subject.modules:
-            if vars(module).get("gradient_checkpointing"):
-                module.gradient_checkpointing = False
-
-
 def _own_loss(output: Any) -> Any:
     loss: Any
     if isinstance(output, Mapping):
@@ -327,8 +226,10 @@ def _own_loss(output: Any) -> Any:
 
 
 def _stand_in_loss(output: Any) -> Any:
+    """Cross-entropy keeps the most of the usual losses. The loop is taken to hold the output."""
     results = tensors_in(vars(output) if hasattr(output, "__dataclass_fields__") else output)
     results = [tensor for tensor in results if tensor.requires_grad]
     if not results:
         raise Untraceable("its forward returns no tensor that depends on a trained parameter")
-    return sum(tensor.mean() for tensor in results)
+    real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in results)
+    return sum(functional.log_softmax(tensor.float(), -1).mean() for tensor in real)

@@ -23,6 +23,10 @@ class Refused(Exception):
     """A whole sentence on a setting that this model cannot be traced with."""
 
 
+class SampleFailed(Exception):
+    """Describes a made-up image or sound that the model did not take. Its cause says why."""
+
+
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -226,10 +230,14 @@ def require_values(tensors: list[Weightless], operation: str) -> None:
         )
 
 
+def is_plumbing(frame: Any) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "hwcfg")
+
+
 def caller() -> Any:
     """The frame of the model's own code that is running."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "hwcfg.")):
+    while frame.f_back and is_plumbing(frame):
         frame = frame.f_back
     return frame
 

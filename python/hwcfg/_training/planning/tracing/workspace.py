@@ -10,21 +10,43 @@ from hwcfg._training.planning.settings import Device
 
 aten = torch.ops.aten
 
+# These start by making contiguous copies of inputs that are not.
+_ON_CONTIGUOUS = {
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten._softmax.default,
+    aten._softmax_backward_data.default,
+    aten._log_softmax.default,
+    aten._log_softmax_backward_data.default,
+    aten.embedding_dense_backward.default,
+}
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+
 
 def workspace_bytes(
     op: Any, device: Device, args: Any, inputs: list[Any], outputs: list[Any]
 ) -> int:
-    if device == "cuda":
+    if op in _ON_CONTIGUOUS:
+        copies = sum(_bytes(tensor) for tensor in inputs if not tensor.is_contiguous())
         # softmax_backward_cuda_out multiplies the gradient by the result first.
-        return _bytes(outputs[0]) if op is aten._softmax_backward_data.default else 0
-    if device != "cpu":
-        return 0
+        multiplies = device == "cuda" and op is aten._softmax_backward_data.default
+        return copies + multiplies * _bytes(outputs[0])
+    if op in (aten.mse_loss.default, aten.smooth_l1_loss.default) and not outputs[0].dim():
+        return _bytes(inputs[0])  # each element's loss
     if op is aten.convolution.default:
-        return _convolution(args[0], args[1], outputs[0])
+        return _convolution(device, args[0], args[1], outputs[0])
     if op is aten.convolution_backward.default:
-        return _convolution(args[1], args[2], args[0])
+        return _convolution(device, args[1], args[2], args[0])
+    if device != "cpu":
+        # cuBLAS takes a matrix whose rows or columns are dense. The CPU copies one at a time.
+        factors = inputs[-2:] if op in _PRODUCTS else ()
+        return sum(_bytes(tensor) for tensor in factors if 1 not in tensor.stride()[-2:])
     if op is aten.mkldnn_rnn_layer_backward.default:  # the gates' gradients, and the result's copy
         return 5 * _bytes(args[7])
+    if op is aten.scatter_add_.default and outputs[0].dtype == torch.bfloat16:  # sums in float32
+        return 2 * _bytes(outputs[0])
+    if op is aten._safe_softmax.default:  # which scores are masked
+        return int(outputs[0].numel())
     if len(inputs) > 1 and _is_pointwise(op) and outputs[0].is_floating_point():
         # The CPU converts operands to their common type before it starts.
         dtype = outputs[0].dtype
@@ -44,8 +66,13 @@ def _bytes(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
 
 
-def _convolution(source: Any, weight: Any, result: Any) -> int:
-    """oneDNN copies into its own layout. Without it, torch unfolds every patch of the input."""
+def _convolution(device: Device, source: Any, weight: Any, result: Any) -> int:
+    """oneDNN copies into its own layout. Without it, torch unfolds every patch of the input.
+
+    cuDNN chooses its workspace as it runs. It is allowed a copy of both sides, channels last.
+    """
+    if device != "cpu":
+        return _bytes(source) + _bytes(result)
     if source.dtype == torch.float32 or _onednn_has_bfloat16():
         return max(_bytes(source), _bytes(result))
     patches = result.numel() // result.shape[1]
