@@ -110,6 +110,7 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
     },
     "Encoder or classifier": {
         "BertForMaskedLM": _TEXT,
+        "AlbertForMaskedLM": _TEXT | {"embedding_size": 32},
         "RobertaForSequenceClassification": _TEXT,
         "DebertaV2ForTokenClassification": _TEXT
         | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},

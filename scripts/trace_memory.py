@@ -94,15 +94,15 @@ def train(model: Any, batch: dict[str, Any], *, autocast: bool = False) -> None:
         optimizer.zero_grad(set_to_none=False)
 
 
-def _estimate(model: Model, case: Case) -> hwcfg.MemoryEstimate:
-    kernels = {"eager": {"attn_implementation": "eager"}, "cpu": {"device": "cpu"}}
+def estimate_of(model: Model, case: Case) -> hwcfg.MemoryEstimate:
+    kernels: Case = {"eager": {"attn_implementation": "eager"}, "cpu": {"device": "cpu"}}
     given = {name: case[name] for name in Settings._fields if name in case}
     settings = read_settings(**kernels.get(case.get("kernels", ""), {}) | given)
     return Step(model, settings).estimate(case["micro_batch"])
 
 
 def estimate(config: dict[str, Any], case: Case) -> hwcfg.MemoryEstimate:
-    return _estimate(describe(config, "formula"), case)
+    return estimate_of(describe(config, "formula"), case)
 
 
 def trace(config: dict[str, Any], case: Case, *, real: bool = False) -> dict[str, Any]:
@@ -112,7 +112,7 @@ def trace(config: dict[str, Any], case: Case, *, real: bool = False) -> dict[str
         autocast = case["precision"] == "bf16-mixed"
         peak = allocator_peak(lambda: train(build(config, case), batch, autocast=autocast))
         return {"peak_bytes": peak}
-    traced = _estimate(traced_model(config, whole=True), case)
+    traced = estimate_of(traced_model(config, whole=True), case)
     adapters = traced.trainable_parameters if case.get("lora_rank") else 0
     return {
         "parameters": traced.parameters + adapters,
@@ -154,7 +154,7 @@ def print_errors(*, of_tracer: bool) -> None:
     for case in cases:
         if "traced" in case:
             config = configs[case["model"]]
-            ours = _estimate(traced_model(config), case) if of_tracer else estimate(config, case)
+            ours = estimate_of(traced_model(config), case) if of_tracer else estimate(config, case)
             ratio = ours.peak_bytes / case["traced"]["peak_bytes"]
             groups[group_of(case)].append(ratio - 1)
     print("| Traces | Count | Median size of error | Lowest | Highest |\n|---|---|---|---|---|")

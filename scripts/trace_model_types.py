@@ -22,8 +22,16 @@ from trace_memory import traced_model
 LEAST_SHARE = 0.9
 SHORTCUT_TOLERANCE = 0.01
 SEQ_LEN, WITH_IMAGE_SEQ_LEN, MICRO_BATCH = 512, 4096, 2
-TASKS = """causal-lm image-text-to-text masked-lm seq-to-seq-causal-lm sequence-classification
-image-classification speech-seq-2-seq ctc""".split()
+TASKS = (
+    "causal-lm",
+    "image-text-to-text",
+    "masked-lm",
+    "seq-to-seq-causal-lm",
+    "sequence-classification",
+    "image-classification",
+    "speech-seq-2-seq",
+    "ctc",
+)
 UNBUILDABLE = "transformers cannot build its default config"
 
 

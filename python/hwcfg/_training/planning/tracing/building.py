@@ -77,12 +77,12 @@ def _cleaned(value: Any, depth: int) -> Any:
         for number in item if isinstance(item, list) else [item]:
             if most and isinstance(number, int | float) and not -1 <= number <= most:
                 raise Untraceable(f"{key!r} must be from 0 to {most:,}, not {number}")
-        if name == "backbone" and isinstance(item, str) and "/" in item:
-            if not value.get("backbone_config"):  # transformers would fetch it, with no deadline
-                raise Untraceable(
-                    f"its 'backbone' is another repository, {item[:80]!r}: "
-                    "give that one's config as 'backbone_config'"
-                )
+        # transformers would fetch it, with no deadline.
+        if name == "backbone" and "/" in str(item) and not value.get("backbone_config"):
+            raise Untraceable(
+                f"its 'backbone' is another repository, {str(item)[:80]!r}: "
+                "give that one's config as 'backbone_config'"
+            )
         foreign = "experts_implementation" in name and item not in _BUILT_IN_EXPERTS
         if not foreign and not _DROPPED_KEYS.fullmatch(name):
             fields[key] = _cleaned(item, depth + 1)
@@ -113,7 +113,8 @@ def _head(config: Any) -> Any:
     for candidate in (name, *(other for other in known.values() if other.endswith(task))):
         head = getattr(transformers, candidate, None)
         is_model = isinstance(head, type) and issubclass(head, transformers.PreTrainedModel)
-        if is_model and head.config_class in (type(config), type(config.get_text_config())):  # type: ignore[union-attr]
+        own = type(config), type(config.get_text_config())
+        if is_model and (candidate in known.values() or head.config_class in own):  # type: ignore[union-attr]
             return head
     raise Untraceable(
         f"'architectures' names {name[:80]!r}, which is none of transformers' classes for "

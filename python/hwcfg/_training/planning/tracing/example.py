@@ -65,7 +65,8 @@ def readings_of(example: dict[str, Any]) -> list[Sample]:
 
 def with_padding(sample: Sample, model: Any) -> Sample:
     """One sample alone is never padded, and transformers drops a mask that hides nothing."""
-    mask, ids = sample.inputs.get("attention_mask"), sample.inputs.get("input_ids")
+    mask: Any = sample.inputs.get("attention_mask")
+    ids = sample.inputs.get("input_ids")
     takes = inspect.signature(model.forward).parameters if model is not None else ()
     if mask is None and torch.is_tensor(ids) and "attention_mask" in takes:
         mask = ids

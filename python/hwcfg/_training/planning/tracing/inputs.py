@@ -79,9 +79,11 @@ class Inputs:
 
     def media(self) -> list[Sample]:
         """The image or the sound of a sample, in each of the forms that this model may take."""
-        if "pixel_values" in self._takes:
+        config = self._config
+        absent = {name for name in config.sub_configs if getattr(config, name, None) is None}
+        if "pixel_values" in self._takes and "vision_config" not in absent:
             return self._images()
-        if "input_features" in self._takes or "input_values" in self._takes:
+        if self._takes & {"input_features", "input_values"} and "audio_config" not in absent:
             return [self._sound()]
         if not self.reads_text:
             raise Untraceable(f"its input is {self._main!r}, so it needs example")

@@ -8,6 +8,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hwcfg._training.planning.model import Pass
+from hwcfg._training.planning.tracing.autocast import Autocast
+from hwcfg._training.planning.tracing.weightless import mapped
 
 # What CUDA's autocast runs in float32 and the CPU's does not: the lists in torch 2.13's
 # autocast_mode.h, and the functions that lead to them.
@@ -36,18 +38,26 @@ _multi_head_attention = types.FunctionType(
 class Kernels(TorchFunctionMode):  # type: ignore[misc]
     """Also keeps code that names a GPU from starting it."""
 
-    def __init__(self, run: Pass) -> None:
+    def __init__(self, run: Pass, autocast: Autocast) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._autocast = run, autocast
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if self._autocast.is_turned_off_by_name:
+            with torch.autocast("cpu", enabled=False):
+                return self.__torch_function__(func, types, args, kwargs)
         if kwargs.get("device") is not None:
             kwargs = kwargs | {"device": "cpu"}
         if name in ("cuda", "pin_memory"):
             return args[0]
         if name == "to" and len(args) > 1 and isinstance(args[1], str | int | torch.device):
             args = (args[0], "cpu", *args[2:])
+        if name in ("to", "type", "type_as", "bfloat16"):
+            with self._autocast.uncached():
+                return func(*args, **kwargs)
+        if name in ("tensor", "as_tensor") and args and type(args[0]) in (list, tuple):
+            args = (mapped(lambda tensor: tensor.tolist(), args[0]), *args[1:])  # it reads memory
         if func is functional.multi_head_attention_forward:
             with self:
                 return _multi_head_attention(*args, **kwargs)

@@ -15,6 +15,8 @@ from hwcfg._training.planning.tracing.weightless import constant, mapped, tensor
 
 # These gather tensors from inside every layer, which a layer that is passed over would not give.
 _GATHERING = ("output_router_logits", "output_attentions", "output_hidden_states")
+# Configs often leave these to the tokenizer. Their values change no shape.
+_SET_BEFORE_TRAINING = ("pad_token_id", "decoder_start_token_id")
 _TRAINED_COPIES = 4  # the weight, its gradient and AdamW's two moments
 
 
@@ -46,6 +48,10 @@ class Subject:
         ]
         if self.pretrained is not None:  # as Trainer does; an inner language model keeps its own
             self.pretrained.config.use_cache = False
+            for config in (self.pretrained.config, self.pretrained.config.get_text_config()):
+                for name in _SET_BEFORE_TRAINING:
+                    if getattr(config, name, None) is None:
+                        setattr(config, name, 0)
         for config, _ in self.configs:
             if hasattr(config, "apply_spec_augment"):  # it draws from NumPy's generator
                 config.apply_spec_augment = False

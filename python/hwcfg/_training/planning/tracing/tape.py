@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from hwcfg._training.planning.settings import Device
+from hwcfg._training.planning.tracing.autocast import Autocast
 from hwcfg._training.planning.tracing.results import Result, Results, infer, operation
 from hwcfg._training.planning.tracing.timeline import Timeline
 from hwcfg._training.planning.tracing.weightless import (
@@ -66,16 +69,32 @@ class Tape(ThreadMode):
     def __init__(self, inferred: dict[object, Results], device: Device) -> None:
         """`inferred` is shared by the traces of one model."""
         super().__init__()
-        self.timeline = Timeline()
+        self.timeline, self.autocast = Timeline(), Autocast()
         self._inferred, self._device = inferred, device
         self._operations = 0
+        # Inside a compiled function, the tape itself would be compiled. Importing dynamo for
+        # this would wrap some of torch's functions.
+        if "torch._dynamo" in sys.modules:
+            plain = torch.compiler.disable(Tape.__torch_dispatch__)
+            self.__dict__["__torch_dispatch__"] = types.MethodType(plain, self)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._operations += 1
         if self._operations > _MOST_OPERATIONS:
             raise Untraceable(f"a step takes more than {_MOST_OPERATIONS:,} operations")
         with torch._C.DisableTorchFunction():
-            return self._run(op, args, kwargs or {})
+            kwargs = kwargs or {}
+            if op is aten._to_copy.default and self.autocast.caches(args[0], kwargs.get("dtype")):
+                return self._cast_once(args[0], kwargs)
+            return self._run(op, args, kwargs)
+
+    def _cast_once(self, weight: Any, kwargs: Any) -> Weightless:
+        casts, weight = self.autocast.casts, _weightless(weight)
+        assert casts is not None
+        if weight.storage_ not in casts:
+            cast = self._run(aten._to_copy.default, (weight,), kwargs)
+            casts[weight.storage_] = cast.layout_, cast.storage_
+        return Weightless(*casts[weight.storage_])
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         inputs: list[Any] = []

@@ -99,6 +99,10 @@ class Timeline:
         call.end = self.now
         self._begin_span(call.layer, None)
 
+    def repeats_a_shortened_stack(self) -> bool:
+        repeats = len({call.layer for call in self.calls}) < len(self.calls)
+        return repeats and any(call.like for call in self.calls)
+
     def _begin_span(self, layer: int, call: Call | None) -> None:
         self._place = len(self._spans)
         self._spans.append((layer, call))

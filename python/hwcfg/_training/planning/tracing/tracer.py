@@ -41,6 +41,10 @@ _NO_LOSS = (
 )
 
 
+class LayerRepeated(Exception):
+    """A layer that runs twice shares its casts and gradients, so no other call stands for it."""
+
+
 class Tracer:
     """`source` is a config, or a module that building.copy_of() made."""
 
@@ -54,7 +58,7 @@ class Tracer:
         self._example: Sample | None = None
         self._inputs: Inputs | None = None
         self._media, self._placeholders = Sample({}), 0
-        self._has_loss = True
+        self._has_loss, self._loops = True, False
         model = self._subject.pretrained
         if not self._subject.parameters:
             raise Untraceable("it has no parameters to train")
@@ -94,7 +98,8 @@ class Tracer:
             return 0
         with self._running(self._subject, _PROBE, whole=False) as tape:
             batch = batch_of(media, 1, torch.float32, tape.counted)
-            features = (model.get_image_features if is_image else model.get_audio_features)(**batch)
+            name = "get_image_features" if is_image else "get_audio_features"
+            features = getattr(model if hasattr(model, name) else model.base_model, name)(**batch)
             features = tensors_in(getattr(features, "pooler_output", features))
             projector = getattr(model, "multi_modal_projector", None)
             width = model.get_input_embeddings().weight.shape[-1]
@@ -152,6 +157,13 @@ class Tracer:
 
     def moments(self, run: Pass, micro_batch: int, whole: bool = False) -> list[Moment]:
         """`whole` traces every layer."""
+        try:
+            return self._moments(run, micro_batch, whole or self._loops)
+        except LayerRepeated:
+            self._loops = True
+            return self._moments(run, micro_batch, True)
+
+    def _moments(self, run: Pass, micro_batch: int, whole: bool) -> list[Moment]:
         subject = self._subject
         if run.attn_implementation == "eager" and self._config is not None:
             # Older models choose their attention's class as they are built.
@@ -168,7 +180,10 @@ class Tracer:
                     lambda *_: setattr(timeline, "vocabulary", head.out_features)
                 )
             batch = batch_of(sample, micro_batch, dtype_of(run.weight), tape.counted)
-            with torch.autocast("cpu", torch.bfloat16, enabled=run.autocast):
+            # transformers' own code names its tensors' device.
+            names_cuda = run.device == "cuda" and subject.pretrained is None
+            autocast = tape.autocast.enabled(follow_cuda=names_cuda)
+            with autocast if run.autocast else contextlib.nullcontext():
                 try:
                     output = subject.module(**batch)
                 except liger.LossReached as reached:
@@ -180,6 +195,8 @@ class Tracer:
                     del output
                 elif run.autocast:  # accelerate hands the outputs back in float32
                     output = [t.float() if t.is_floating_point() else t for t in tensors_in(output)]
+            if not whole and timeline.repeats_a_shortened_stack():
+                raise LayerRepeated
             if not loss.requires_grad:
                 raise Untraceable("its loss depends on no trained parameter")
             timeline.backward_start = timeline.now
@@ -202,7 +219,7 @@ class Tracer:
                 for kind, own in zip(subject.kinds, subject.of_layers, strict=True)
             ]
             Layers(tape.timeline).watch(list(subject.layers.values()), kinds)
-            with tape.active(), Kernels(run):
+            with tape.active(), Kernels(run, tape.autocast):
                 yield tape
 
 

@@ -20,6 +20,7 @@ _ON_CONTIGUOUS = {
     aten._log_softmax_backward_data.default,
     aten.embedding_dense_backward.default,
 }
+_FEW_CHANNELS = 3
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 
 
@@ -34,9 +35,9 @@ def workspace_bytes(
     if op in (aten.mse_loss.default, aten.smooth_l1_loss.default) and not outputs[0].dim():
         return _bytes(inputs[0])  # each element's loss
     if op is aten.convolution.default:
-        return _convolution(device, args[0], args[1], outputs[0])
+        return _convolution(device, args[0], args[1], outputs[0], backward=False)
     if op is aten.convolution_backward.default:
-        return _convolution(device, args[1], args[2], args[0])
+        return _convolution(device, args[1], args[2], args[0], backward=True)
     if device != "cpu":
         # cuBLAS takes a matrix whose rows or columns are dense. The CPU copies one at a time.
         factors = inputs[-2:] if op in _PRODUCTS else ()
@@ -66,7 +67,7 @@ def _bytes(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
 
 
-def _convolution(device: Device, source: Any, weight: Any, result: Any) -> int:
+def _convolution(device: Device, source: Any, weight: Any, result: Any, *, backward: bool) -> int:
     """oneDNN copies into its own layout. Without it, torch unfolds every patch of the input.
 
     cuDNN chooses its workspace as it runs. It is allowed a copy of both sides, channels last.
@@ -74,7 +75,10 @@ def _convolution(device: Device, source: Any, weight: Any, result: Any) -> int:
     if device != "cpu":
         return _bytes(source) + _bytes(result)
     if source.dtype == torch.float32 or _onednn_has_bfloat16():
-        return max(_bytes(source), _bytes(result))
+        # It reads a first layer's few channels where they are.
+        copied = source.shape[1] > _FEW_CHANNELS or (backward and source.requires_grad)
+        sizes = _bytes(source) * copied, _bytes(result)
+        return sum(sizes) if backward else max(sizes)
     patches = result.numel() // result.shape[1]
     return int(patches * math.prod(weight.shape[1:]) * source.element_size())
 

@@ -1,0 +1,138 @@
+"""Traces of transformers' models, against real steps, whole traces and the formulas."""
+
+import sys
+
+import pytest
+
+import hwcfg
+from hwcfg._training.planning.formulas.families import FAMILIES
+from support.models import CONFIGS, TRACES, script, tiny
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+real_steps, trace_memory = script("real_steps"), script("trace_memory")
+shrunken = real_steps.shrunken
+
+
+def estimate(config, **keywords):
+    return hwcfg.estimate_memory(config, **{"seq_len": 128, "micro_batch": 2} | keywords)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("MixtralForCausalLM", "Checkpointed"),
+        ("DebertaV2ForTokenClassification", "Checkpointed"),
+        ("T5ForConditionalGeneration", "32-true"),
+        ("ViTForImageClassification", "LoRA, bf16-true"),
+        ("WhisperForConditionalGeneration", "32-true"),
+        ("LlavaForConditionalGeneration", "bf16-mixed"),
+    ],
+)
+def test_a_real_step_peaks_where_the_trace_does(name, setting):
+    if "LoRA" in setting:
+        pytest.importorskip("peft")
+    assert abs(real_steps.error_of(name, real_steps.SETTINGS[setting])) <= 0.05
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_formula_and_trace_agree(family):
+    case = next(c for c in TRACES if CONFIGS[c["model"]]["model_type"] == family)
+    formula, trace = (
+        estimate(CONFIGS[case["model"]], seq_len=1024, micro_batch=4, method=method)
+        for method in ("formula", "trace")
+    )
+    assert (formula.method, trace.method) == ("formula", "trace")
+    assert trace.parameters == formula.parameters
+    assert trace.peak_bytes == pytest.approx(formula.peak_bytes, rel=0.02)
+    assert trace.breakdown["activations"] == pytest.approx(
+        formula.breakdown["activations"], rel=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "checkpointing"),
+    [
+        ("DeepseekV3ForCausalLM", {"num_hidden_layers": 7}, True),
+        ("MixtralForCausalLM", {"num_hidden_layers": 6, "output_router_logits": True}, True),
+        ("T5ForConditionalGeneration", {"num_layers": 5}, False),
+        ("AlbertForMaskedLM", {"num_hidden_layers": 8, "num_hidden_groups": 4}, False),
+        ("Gemma3ForConditionalGeneration", {}, False),
+    ],
+)
+def test_passing_over_like_layers_changes_nothing(name, changes, checkpointing):
+    case = {"seq_len": 128, "micro_batch": 8, "checkpointing": checkpointing}
+    short, whole = (
+        trace_memory.estimate_of(trace_memory.traced_model(shrunken(name) | changes, whole=w), case)
+        for w in (False, True)
+    )
+    assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    "name", [f"{m}ForConditionalGeneration" for m in ("Llava", "Gemma3", "Qwen2VL")]
+)
+def test_a_tower_is_counted(name):
+    config = shrunken(name)
+    tower = config["vision_config"]
+    depth = "depth" if "depth" in tower else "num_hidden_layers"
+    deeper = config | {"vision_config": tower | {depth: 2 * tower[depth]}}
+    first, second = estimate(config), estimate(deeper)
+    assert "one image of" in first.assumptions[0]
+    assert second.breakdown["activations"] > first.breakdown["activations"]
+
+
+def test_an_image_that_does_not_run_is_not_left_out():
+    config = shrunken("Gemma3ForConditionalGeneration") | {"mm_tokens_per_image": 256}  # of 64
+    with pytest.raises(ValueError, match=r"where a sample has one image .* Give example"):
+        estimate(config)
+
+
+def test_a_text_too_short_for_its_image_is_refused():
+    with pytest.raises(ValueError, match=r"seq_len=32 is too short.* 64 tokens"):
+        estimate(shrunken("LlavaForConditionalGeneration"), seq_len=32)
+
+
+def test_the_head_is_the_one_that_architectures_names():
+    config = tiny("phi", vocab_size=50_000, num_attention_heads=4)  # and no padding token
+    language, classifier = (
+        estimate(config | {"architectures": [f"PhiFor{task}"]})
+        for task in ("CausalLM", "SequenceClassification")
+    )
+    assert language.parameters - classifier.parameters == 129 * 50_000 - 128 * 2
+    assert language.breakdown["logits"] >= 2 * 128 * 50_000 * 4
+    assert classifier.breakdown["logits"] == 0
+
+
+def test_what_is_assumed_is_said():
+    assert estimate(shrunken("DeepseekV3ForCausalLM")).assumptions == (
+        "tokens are routed evenly among the experts",
+    )
+    assert "one image of 64 by 64" in estimate(shrunken("ViTForImageClassification")).assumptions[0]
+    assert "the config names none" in estimate(tiny("bert")).assumptions[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "bret"}, "has no model_type 'bret'"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "none of transformers' classes for bert"),
+        ({"num_hidden_layers": 10**9}, "'num_hidden_layers' must be from 0 to 4,096"),
+        ({"num_labels": 10**9}, "'num_labels' must be from 0"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_attention_heads": 7}, "not a multiple"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(changes, words):
+    with pytest.raises(ValueError, match=words):
+        estimate(tiny("bert") | changes)
+
+
+def test_without_the_extra_the_error_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ValueError, match=r"hwcfg\[trace\]"):
+        estimate(tiny("bert"))
+    with pytest.raises(ImportError, match="'trace' extra"):
+        estimate(tiny("llama"), method="trace")
