@@ -155,6 +155,13 @@ def test_fsdp2_spreads_eight_experts_over_no_more_than_eight_gpus():
     assert "at most 8 GPUs" in many.assumptions[-1]
 
 
+def test_nf4_is_charged_for_one_unpacked_matrix():
+    """bitsandbytes unpacks a whole matrix for each product. Nothing else is as large here."""
+    job = {"seq_len": 1, "micro_batch": 1, "precision": "bf16-true", "lora_rank": 1}
+    estimate = hwcfg.estimate_memory(CONFIGS["mistral-7b"], quantization="nf4", **job)
+    assert estimate.breakdown["buffers"] == pytest.approx(2 * 4096 * 14336, rel=0.01)
+
+
 def test_lora_keeps_state_for_float32_adapters_only():
     estimate = hwcfg.estimate_memory(
         CONFIGS["llama-8b"], seq_len=512, micro_batch=1, precision="bf16-true", lora_rank=16

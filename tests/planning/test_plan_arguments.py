@@ -7,7 +7,7 @@ import pytest
 
 import hwcfg
 from support import sim
-from support.models import CONFIGS
+from support.models import CONFIGS, SHARDED, script
 from support.plans import plan
 from support.process import evaluate
 
@@ -68,11 +68,15 @@ def test_each_version_gets_the_keywords_that_it_needs(installed, version, fsdp, 
     assert [key[: -len("_checkpointing")] for key in arguments if key.endswith("pointing")] == names
 
 
-def test_an_older_accelerate_is_charged_for_both_ends_of_the_model_at_once(installed):
-    job = {"zero": 3, "seq_len": 64, "micro_batch": 1}
-    newest = plan(LLAMA, **job).memory.peak_bytes
-    installed("1.13.0", "accelerate")
-    assert plan(LLAMA, **job).memory.peak_bytes - newest > 2 * 128256 * 4096
+@pytest.mark.parametrize(
+    ("line", "measured"),
+    [(0, 139_315_156), (4, 65_043_364), (5, 125_761_284), (6, 58_270_258), (7, 181_238_904)],
+)
+def test_an_older_accelerate_gathers_both_ends_of_the_model_at_once(installed, line, measured):
+    """check_sharding.py measured these with accelerate 1.12 and transformers 5.9."""
+    installed("1.12.0", "accelerate")
+    planned = script("check_sharding").plan_for(CONFIGS["small-llama"], SHARDED[line])
+    assert planned.memory.peak_bytes == pytest.approx(measured, rel=0.03)
 
 
 def test_a_version_without_fsdp2_is_refused_by_name(installed):

@@ -89,6 +89,13 @@ class Option:
         return self.step.least_bytes > self.job.machine.budget_bytes
 
     @property
+    def is_beyond_sharding(self) -> bool:
+        """Whether a sharded step's activations alone are too large, so that no more GPUs help."""
+        if not self.zero or self.is_hopeless or self.job.batch.grad_accum:
+            return False
+        return self.step.batch_bytes(self.micro_batch) > self.job.machine.budget_bytes
+
+    @property
     def fits_device(self) -> bool:
         return not self.is_hopeless and self.peak_bytes <= self.job.machine.budget_bytes
 
@@ -172,7 +179,7 @@ def fewest_gpus(job: Job, least: int, most: int, *, step: int = 1) -> Option | N
     # count goes up by powers of two, which pad least, and is then narrowed down.
     high = low
     while not (found := with_steps(high)).fits_device:
-        if high == limit:
+        if high == limit or found.is_beyond_sharding:
             return None
         low, high = high, min(1 << high.bit_length(), limit)
     while high - low > 1:

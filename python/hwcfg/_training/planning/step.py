@@ -234,6 +234,10 @@ class Step:
     def peak_bytes(self, micro_batch: int) -> int:
         return self._worst(micro_batch)[0]
 
+    def batch_bytes(self, micro_batch: int) -> int:
+        """The most that activations and logits hold at once."""
+        return micro_batch * max(line[0] for line in self._lines(micro_batch))
+
     def largest_micro_batch(self, budget_bytes: int, most: int = _MOST_SAMPLES) -> int:
         """The largest up to `most` that is known to fit, or 0 where not even one sample does."""
         fitting, guess = 0, 1
