@@ -153,6 +153,8 @@ def test_fsdp2_spreads_eight_experts_over_no_more_than_eight_gpus():
     )
     assert many.peak_bytes > eight.peak_bytes > 16 * 45e9 / 8
     assert "at most 8 GPUs" in many.assumptions[-1]
+    job |= {"world_size": 12, "optimizer": "adamw-foreach"}  # which makes it 20 bytes a parameter
+    assert hwcfg.estimate_memory(CONFIGS["mixtral-8x7b"], **job).peak_bytes > 20 * 45e9 / 8
 
 
 def test_nf4_is_charged_for_one_unpacked_matrix():
