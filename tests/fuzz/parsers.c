@@ -2,10 +2,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "decode/gpu_health.h"
 #include "decode/gpu_mask.h"
 #include "decode/kfd.h"
 #include "decode/last_cache.h"
 #include "decode/limits.h"
+#include "decode/rdma.h"
 #include "decode/torch_archs.h"
 #include "decode/windows.h"
 #include "decode/xgmi.h"
@@ -44,7 +46,8 @@ static hw_status list_some(hw_root *root, const char *path, hw_entry_visitor *vi
                            void *context) {
     (void)root;
     (void)path;
-    hw_text names = hw_text_of("0 1 2 node0 node5 index0 index1 cpu0 cpu1 cpu9"), name;
+    hw_text names = hw_text_of("0 1 2 node0 node5 index0 index1 cpu0 cpu1 cpu9 umc_err_count"),
+            name;
     while (hw_text_word(&names, &name))
         visit(context, name);
     return HW_OK;
@@ -103,6 +106,16 @@ static void kfd(hw_root *root) {
         require(list.at[i].free_bytes <= list.at[i].total_bytes);
     hw_decode_drm_state(root, 128);
     hw_decode_pci_gpus(root);
+}
+
+static void health(hw_root *root) {
+    static hw_rdma_ports ports;
+    hw_gpu_health card = hw_decode_amd_health(root, 128);
+    require(card.ecc_uncorrected >= HW_UNKNOWN && card.active_links >= HW_UNKNOWN);
+    hw_decode_has_nvswitch(root);
+    hw_decode_rdma_ports(root, &ports);
+    for (int i = 0; i < ports.count; i++)
+        require(ports.at[i].rate_mbps == HW_UNKNOWN || ports.at[i].rate_mbps > 0);
 }
 
 static void note_peers(void *context, hw_pci_address from, hw_pci_address to, int64_t links) {
@@ -166,6 +179,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         gpu_masks(text);
     else if (hw_text_equals(parser, "kfd"))
         kfd(&root);
+    else if (hw_text_equals(parser, "health"))
+        health(&root);
     else if (hw_text_equals(parser, "pci"))
         pci_tree(&root, text);
     else if (hw_text_equals(parser, "torch_archs"))

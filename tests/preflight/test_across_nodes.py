@@ -14,7 +14,8 @@ from hwcfg._cli.render.preflight import show_check
 from hwcfg._facts.rdma import RdmaPort
 from hwcfg._preflight.bench import collectives, probes
 from hwcfg._preflight.job import entry, exchange, summary
-from hwcfg._preflight.job.exchange import Exchange, ExchangeError
+from hwcfg._preflight.job.exchange import Exchange
+from hwcfg._preflight.store import ExchangeError, torch_store
 from support import sim
 from support.preflight import MemoryStore, by_id, rank_of, run_job, snapshot, take_part
 from support.process import run_hwcfg, run_python
@@ -283,15 +284,15 @@ def test_without_an_agent_rank_0_keeps_the_store(monkeypatch):
     for name, value in by_hand(0, free_port()).items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "FATAL")
-    served = exchange.torch_store(60, serve=True)()
+    served = torch_store(60, serve=True)()
     first, _, last = ranks({}, {}, {}, per_node=1)
     lead = Exchange(0, 3, 600)
     with ThreadPoolExecutor(2) as threads:
         ends = [
             threads.submit(take_part, first, lambda: served, exchange=lead),
-            threads.submit(take_part, last, exchange.torch_store(60, serve=False)),
+            threads.submit(take_part, last, torch_store(60, serve=False)),
         ]
-        watcher = exchange.torch_store(60, serve=False)()
+        watcher = torch_store(60, serve=False)()
         until(lambda: lead.session and watcher.add(f"{lead.session}/result/count", 0))
         monkeypatch.setattr(exchange, "_SECONDS_AFTER_SIGTERM", 1)
         lead.hurry()

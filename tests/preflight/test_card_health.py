@@ -270,14 +270,15 @@ def test_a_capture_replays_a_cards_faults_on_the_page(tmp_path):
 def test_compare_sees_faults_and_nodes_unlike_the_rest(tmp_path, capsys):
     sound = report_on([SOUND] * 2)
     odd = report_on([SOUND | {"links_down": 2, "width": 8, "remap_failed": n} for n in (0, 1)])
-    for name, report in {"a": sound, "b": odd, "c": odd}.items():
+    with_points = json.loads(json.dumps(odd), parse_int=float)
+    for name, report in {"a": sound, "b": odd, "c": with_points}.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(report))
     assert _cli.main(["compare", str(tmp_path), "--json"]) == 1
     result = json.loads(capsys.readouterr().out)
-    assert {d["id"]: [v["value"] for v in d["values"]] for d in result["differences"]} == {
-        "gpu-links": ["18", "16"],
-        "gpu-pcie-width": ["x16", "x8"],
-    }
+    assert {
+        d["id"]: [(v["value"], len(v["members"])) for v in d["values"]]
+        for d in result["differences"]
+    } == {"gpu-links": [("18", 1), ("16", 2)], "gpu-pcie-width": [("x16", 1), ("x8", 2)]}
     assert [(f["file"][-6:], f["id"], f["gpus"]) for f in result["faults"]] == [
         (name, "gpu-remap-failed", [1]) for name in ("b.json", "c.json")
     ]

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from hwcfg._facts.host import CpuLocation
 from hwcfg._facts.launcher import Rank
 from hwcfg._preflight.job import protocol, summary
-from hwcfg._preflight.job.exchange import Exchange, ExchangeError
+from hwcfg._preflight.job.exchange import Exchange
 from hwcfg._preflight.node.snapshot import Gpus, Sample, Snapshot
 from hwcfg._preflight.node.surroundings import Surroundings
+from hwcfg._preflight.store import ExchangeError
 from hwcfg._report import health
 from support import DATA
 

@@ -14,6 +14,11 @@ def _types(kind: type) -> dict[str, Any]:
     return {name: get_args(annotation)[0] for name, annotation in kind.__annotations__.items()}
 
 
+def whole(value: object) -> object:
+    """Some programs write every number of a file that passes through them with a point."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def records_from(kind: type[_R], items: object) -> list[_R]:
     """A record for each object of a list. Every field of `kind` is annotated as `TYPE | None`.
 
@@ -24,7 +29,7 @@ def records_from(kind: type[_R], items: object) -> list[_R]:
     def facts(item: dict[str, Any]) -> dict[str, Any]:
         return {
             name: value
-            for name, value in item.items()
+            for name, value in zip(item, map(whole, item.values()), strict=True)
             if type(value) is types.get(name) and (type(value) is not int or 0 <= value < 2**63)
         }
 

@@ -13,6 +13,7 @@ from hwcfg._preflight.catalogue import worded
 from hwcfg._preflight.finding import found
 from hwcfg._preflight.job import exchange, protocol, summary
 from hwcfg._preflight.node import snapshot
+from hwcfg._preflight.store import ExchangeError, store_address, torch_store
 
 _MOST_SECONDS = 86400
 
@@ -57,12 +58,12 @@ def _meet(args: argparse.Namespace, rank: Rank) -> int:
         status = protocol.together(
             snapshot.take(args.expect_gpus),
             ranks,
-            partial(exchange.torch_store, args.timeout, serve=serve),
+            partial(torch_store, args.timeout, serve=serve),
             partial(_conclude, args),
             bench=args.bench,
             seconds=args.timeout,
         )
-    except exchange.ExchangeError as failure:
+    except ExchangeError as failure:
         said = worded(found("exchange-failed", rank=ranks.rank, failure=str(failure)))
         print(f"hwcfg: {plain(said['message'])}", file=sys.stderr, flush=True)
         status = 1
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--timeout must be above 0 and up to {_MOST_SECONDS}, not {args.timeout}")
     rank = this_rank()
     if rank.world_size != 1 and all(map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT"))):
-        exchange.store_address()  # a malformed one is wrong use, and shows before any work
+        store_address()  # a malformed one is wrong use, and shows before any work
     if _can_meet(rank, args.bench):
         return _meet(args, rank)
     return _conclude(args, protocol.alone(snapshot.take(args.expect_gpus), bench=args.bench))

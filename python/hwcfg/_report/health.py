@@ -1,7 +1,7 @@
 """The report's `health` and `software` sections. `hwcfg check` runs this in a child."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hwcfg._base.lookup import value_at
 from hwcfg._base.stored import records_from
@@ -9,10 +9,7 @@ from hwcfg._facts.pci import public_name
 from hwcfg._facts.rdma import RdmaPort, rdma_ports
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.software import find, installed_torch
-from hwcfg._gpu.vendors import health as vendors
-
-if TYPE_CHECKING:
-    from hwcfg._gpu.survey import Survey
+from hwcfg._gpu.survey import VENDORS, Survey, vendor_named
 
 Section = dict[str, Any]
 
@@ -62,17 +59,18 @@ def _public_ports(root: object) -> list[RdmaPort]:
     return [port._replace(adapter=public_name(port.adapter or "")) for port in rdma_ports(root)]
 
 
-def live(survey: "Survey") -> Section:
+def live(survey: Survey) -> Section:
     """Both sections."""
-    cards = vendors.read(survey.vendor)
+    cards = survey.vendor.read_health() if survey.vendor else []
     return {"health": section(cards, _public_ports(None)), "software": software()}
 
 
 def replay(root: object) -> Section:
     """The `health` section of a resolved sysroot."""
-    return {"health": section(vendors.replay(root), _public_ports(root))}
+    each = (vendor_named(name).replay_health(root) for name in VENDORS)
+    return {"health": section(next(filter(None, each), []), _public_ports(root))}
 
 
-def for_capture(survey: "Survey") -> dict[str, str]:
+def for_capture(survey: Survey) -> dict[str, str]:
     """The files that a capture needs beside those that `replay` reads from the machine."""
-    return vendors.for_capture(survey.vendor)
+    return survey.vendor.health_for_capture() if survey.vendor else {}

@@ -8,8 +8,10 @@ from hwcfg._gpu.software import KERNEL_PACKAGES, find
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Collection
     from typing import Any
 
+    from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.software import TorchBuild
 
     # One source's answer, and one GPU in it; see _core.pyi.
@@ -30,6 +32,8 @@ class Vendor:
         mask_variables: The variables that choose among them, the one to advise first.
         supports_copies: Whether hwcfg.device can copy to them.
         supports_ranks: Whether torch.distributed can give each rank one.
+        has_health: Whether the cards tell of their health.
+        proof: "module:function", which a child calls with a GPU's index to prove that it works.
         link_name: How a topology matrix labels the link between two of them.
         entries: Every card and slice that the driver lists, with no mask, broken ones too.
         visible: The entries that this process sees, in torch's order.
@@ -44,6 +48,8 @@ class Vendor:
     mask_variables: tuple[str, ...] = ()
     supports_copies = False
     supports_ranks = True
+    has_health = False
+    proof: str | None = None
     link_name = ""
 
     entries: "list[Entry]"
@@ -103,7 +109,32 @@ class Vendor:
         """
         return None
 
+    # Health. The bodies are in modules of their own, which detection never imports.
+
+    def read_health(self, thorough: "Collection[int] | None" = None) -> "list[CardHealth]":
+        """Every card that answers, hidden too. Slow tests run on the GPUs `thorough`, or on all."""
+        return []
+
+    @classmethod
+    def read_health_again(cls, cards: "list[CardHealth]") -> "list[CardHealth]":
+        """Those cards as they are now, in a process that has not listed them."""
+        return []
+
+    @classmethod
+    def proof_failure(cls, answer: "dict[str, Any]") -> Problem | None:
+        """What an answer of `proof` says is wrong."""
+        raise NotImplementedError
+
     # Other machines
+
+    @classmethod
+    def replay_health(cls, root: object) -> "list[CardHealth]":
+        """The cards of a resolved sysroot. Raises ValueError if a capture is malformed."""
+        return []
+
+    def health_for_capture(self) -> dict[str, str]:
+        """The files that `replay_health` needs beside the machine's own."""
+        return {}
 
     @classmethod
     def replay(cls, root: object) -> "list[Entry]":

@@ -17,6 +17,9 @@ from hwcfg._gpu.vendors import Vendor, all_hidden, masked, name_of, show_masks, 
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Collection
+
+    from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.vendors import Entry, Listing
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
@@ -44,6 +47,7 @@ class Amd(Vendor):
     name = "amd"
     toolkit = "ROCm"
     mask_variables = (HIP, ROCR, CUDA)
+    has_health = True
     link_name = "XGMI"
 
     def __init__(self) -> None:
@@ -121,6 +125,24 @@ class Amd(Vendor):
     @classmethod
     def peers(cls, root: object) -> list[tuple[str, str, int | None]] | None:
         return _core.xgmi_peers(root)
+
+    def read_health(self, thorough: "Collection[int] | None" = None) -> "list[CardHealth]":
+        from hwcfg._gpu.vendors import amd_health
+
+        return amd_health.read(self.entries, self.visible, None)
+
+    @classmethod
+    def read_health_again(cls, cards: "list[CardHealth]") -> "list[CardHealth]":
+        from hwcfg._gpu.vendors import amd_health
+
+        return amd_health.read_again(cards)
+
+    @classmethod
+    def replay_health(cls, root: object) -> "list[CardHealth]":
+        from hwcfg._gpu.vendors import amd_health
+
+        entries = [entry for entry in _core.amd_gpus(root)["gpus"] if not entry["fault"]]
+        return amd_health.read(entries, entries, root)
 
     @classmethod
     def replay(cls, root: object) -> "list[Entry]":

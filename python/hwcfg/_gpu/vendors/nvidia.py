@@ -9,8 +9,10 @@ from hwcfg._gpu.vendors import Vendor, masked, name_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Collection
     from typing import Any
 
+    from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.software import TorchBuild
     from hwcfg._gpu.vendors import Entry, Listing
 
@@ -41,6 +43,8 @@ class Nvidia(Vendor):
     toolkit = "CUDA"
     mask_variables = (MASK,)
     supports_copies = True
+    has_health = True
+    proof = "hwcfg._core:cuda_prove"
     link_name = "NV"
 
     def __init__(self) -> None:
@@ -92,6 +96,34 @@ class Nvidia(Vendor):
     @classmethod
     def peers(cls, root: object) -> list[tuple[str, str, int | None]] | None:
         return _core.nvlink_peers() if root is None else getattr(root, "nvlinks", None)
+
+    def read_health(self, thorough: "Collection[int] | None" = None) -> "list[CardHealth]":
+        from hwcfg._gpu.vendors import nvidia_health
+
+        return nvidia_health.read(self, thorough) if self.entries else []
+
+    @classmethod
+    def read_health_again(cls, cards: "list[CardHealth]") -> "list[CardHealth]":
+        from hwcfg._gpu.vendors import nvidia_health
+
+        return nvidia_health.read_again(cards, nvml_works=not ask_nvml()["fault"])
+
+    @classmethod
+    def proof_failure(cls, answer: "dict[str, Any]") -> Problem | None:
+        from hwcfg._gpu.vendors import nvidia_health
+
+        return nvidia_health.failure_of(answer)
+
+    @classmethod
+    def replay_health(cls, root: object) -> "list[CardHealth]":
+        from hwcfg._gpu.vendors import nvidia_health
+
+        return nvidia_health.replay(root)
+
+    def health_for_capture(self) -> dict[str, str]:
+        from hwcfg._gpu.vendors import nvidia_health
+
+        return nvidia_health.for_capture(self.read_health())
 
     @classmethod
     def replay(cls, root: object) -> "list[Entry]":

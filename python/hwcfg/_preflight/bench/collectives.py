@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hwcfg._base import child
-from hwcfg._preflight.job.exchange import torch_store
+from hwcfg._preflight.store import torch_store
 
 # {"seconds": the best time of one all-reduce} or {"error": a clause}; empty for a rank that rests.
 Outcome = dict[str, Any]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from hwcfg._base.lookup import number_at, value_at
+from hwcfg._base.stored import whole
 from hwcfg._base.units import binary_size, decimal_size
 from hwcfg._facts.rdma import physical
 from hwcfg._report.health import ports_of
@@ -73,7 +74,7 @@ def _gpu_models(report: Report) -> str | None:
 
 def _card_facts(report: Report, name: str, kind: type) -> list[Any]:
     cards = value_at(report, "health", "gpus")
-    values = (value_at(card, name) for card in cards) if isinstance(cards, list) else ()
+    values = (whole(value_at(card, name)) for card in cards) if isinstance(cards, list) else ()
     return [value for value in values if type(value) is kind]
 
 

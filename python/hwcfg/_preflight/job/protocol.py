@@ -9,8 +9,9 @@ from hwcfg._preflight.bench import collectives, links, probes
 from hwcfg._preflight.finding import Finding, found
 from hwcfg._preflight.job import entry, summary
 from hwcfg._preflight.job.entry import Entry
-from hwcfg._preflight.job.exchange import Exchange, ExchangeError, Interrupted, Store
+from hwcfg._preflight.job.exchange import Exchange, Interrupted
 from hwcfg._preflight.node.snapshot import Snapshot
+from hwcfg._preflight.store import ExchangeError, Store
 
 # Shows a result, and gives the exit status.
 Conclude = Callable[[summary.Evidence], int]

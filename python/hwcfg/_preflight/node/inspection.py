@@ -8,8 +8,7 @@ from hwcfg._facts.rdma import rdma_ports
 from hwcfg._gpu import summary
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.records import Gpu
-from hwcfg._gpu.survey import Survey
-from hwcfg._gpu.vendors import health as vendors
+from hwcfg._gpu.survey import Survey, vendor_named
 from hwcfg._report import health
 from hwcfg._training.launch import gpu_for
 
@@ -40,7 +39,7 @@ def inspect(expect_gpus: int) -> dict[str, Any]:
     return {
         "sections": {
             **summary.sections(survey),
-            "health": health.section(vendors.read(vendor, own), rdma_ports()),
+            "health": health.section(vendor.read_health(own) if vendor else [], rdma_ports()),
             "software": health.software(),
         },
         "gpus": {
@@ -48,7 +47,7 @@ def inspect(expect_gpus: int) -> dict[str, Any]:
             "usable": [gpu.index for gpu in survey.usable],
             "own": own,
             "identities": [_identity(vendor.visible[index]) for index in own] if vendor else [],
-            "has_health": bool(vendor and vendor.name in vendors.WITH_HEALTH),
+            "has_health": bool(vendor and vendor.has_health),
             "driver_works": bool(vendor and not vendor.driver_obstacle()),
             "supports_ranks": bool(vendor and vendor.supports_ranks),
             "supports_copies": bool(vendor and vendor.supports_copies),
@@ -67,4 +66,5 @@ def inspect(expect_gpus: int) -> dict[str, Any]:
 def inspect_again(vendor: str, cards: list[dict[str, Any]]) -> dict[str, Any]:
     """A later `health` section, for these cards."""
     earlier = [CardHealth(**card) for card in cards]
-    return health.section(vendors.read_again(vendor, earlier) if earlier else [], rdma_ports())
+    later = vendor_named(vendor).read_health_again(earlier) if earlier else []
+    return health.section(later, rdma_ports())

@@ -14,7 +14,7 @@ from hwcfg._facts.rdma import RdmaPort
 from hwcfg._facts.share import cpu_share
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.records import Problem
-from hwcfg._gpu.vendors import health as vendors
+from hwcfg._gpu.survey import vendor_named
 from hwcfg._preflight.node import surroundings
 from hwcfg._preflight.node.surroundings import Surroundings
 from hwcfg._report import health, sections
@@ -108,12 +108,12 @@ def _sample(report: dict[str, Any]) -> Sample:
 
 def _prove(gpus: Gpus) -> dict[int, Problem | child.ChildError | None]:
     """Each card has a process of its own, so that one which hangs or crashes hides no other."""
-    function = vendors.PROOFS.get(gpus.vendor or "")
-    if not (function and gpus.driver_works):
+    vendor = vendor_named(gpus.vendor) if gpus.vendor and gpus.driver_works else None
+    if not (vendor and (function := vendor.proof)):
         return {}
     calls = [child.Call(function=function, arguments=(index,), site=False) for index in gpus.own]
     return {
-        index: answer if isinstance(answer, child.ChildError) else vendors.failure_of(answer)
+        index: answer if isinstance(answer, child.ChildError) else vendor.proof_failure(answer)
         for index, answer in zip(gpus.own, child.call_all(calls), strict=True)
     }
 
