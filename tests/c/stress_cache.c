@@ -1,10 +1,11 @@
 /* Threads get, put, prefetch and clear at random on the simulated runtime, for ThreadSanitizer.
- * Usage: stress_cache RUNTIME_LIBRARY SEED */
+ * Every other weight comes from a file. Usage: stress_cache RUNTIME_LIBRARY SEED SCRATCH_FILE */
 #include <stdlib.h>
 #include <string.h>
 
 #include "check.h"
 #include "cuda/weight_cache.h"
+#include "io/host_read.h"
 
 #define THREADS 6
 #define KEYS 12
@@ -63,9 +64,30 @@ static void work(void *argument) {
         step(argument);
 }
 
+/* Saves the weights, and reads them back on several threads. */
+static hw_file *save_weights(const char *path) {
+    static char read_back[KEYS][LARGEST];
+    FILE *out = fopen(path, "wb");
+    if (!out)
+        return NULL;
+    CHECK(fwrite(weights, sizeof weights, 1, out) == 1);
+    CHECK(fclose(out) == 0);
+    hw_error error;
+    hw_file *file = hw_file_open(path, true, &error);
+    if (!file)
+        return NULL;
+    hw_file_range ranges[KEYS];
+    for (int i = 0; i < KEYS; i++)
+        ranges[i] = (hw_file_range){file, i * LARGEST, LARGEST, read_back[i]};
+    hw_progress progress = {{0}, {0}};
+    CHECK(hw_read_to_host((hw_read_request){ranges, KEYS, &progress}, THREADS, &error));
+    CHECK(memcmp(read_back, weights, sizeof weights) == 0);
+    return file;
+}
+
 int main(int count, char **arguments) {
     hw_error error;
-    if (count != 3 || !hw_runtime_open(arguments[1], &error))
+    if (count != 4 || !hw_runtime_open(arguments[1], &error))
         return 2;
     hw_device_configure((hw_device_settings){{3, 2, 32 * HW_KIB}, 0});
     for (size_t index = 0; index < KEYS; index++) {
@@ -74,6 +96,14 @@ int main(int count, char **arguments) {
             weights[index][i] = (char)((index + i * i) % 127);
         sources[index].dtype.size = size;
         hw_layout_init_flat(&sources[index].layout, weights[index], size);
+    }
+    hw_file *file = save_weights(arguments[3]);
+    if (!file)
+        return 2;
+    for (int index = 1; index < KEYS; index += 2) {
+        sources[index].file = file;
+        sources[index].file_offset = index * LARGEST;
+        sources[index].layout.data = NULL;
     }
     cache = hw_weight_cache_create(0, (size_t)3 * LARGEST);
 
@@ -95,6 +125,7 @@ int main(int count, char **arguments) {
     CHECK(unreturned == 0 && stats.pending == 0 && stats.prefetch_failures == 0);
     CHECK(stats.hits > 0 && stats.evictions > 0);
     hw_weight_cache_destroy(cache);
+    hw_file_close(file);
     CHECK(hw_device_trim(0, &error) && hw_device_get(0, &error)->pool.slab_bytes == 0);
     return check_result();
 }

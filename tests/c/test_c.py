@@ -67,4 +67,4 @@ def test_the_cache_under_thread_sanitizer(tmp_path):
         "thread", tmp_path, HERE / "stress_cache.c", *sources("io", "cuda"), "-ldl", "-o", "test"
     )
     for seed in ("1", "2"):
-        run(tmp_path / "test", env["HWCFG_CUDART"], seed, env=env)
+        run(tmp_path / "test", env["HWCFG_CUDART"], seed, tmp_path / "weights", env=env)
