@@ -5,18 +5,31 @@
 #include "base/sizes.h"
 #include "os/process.h"
 
+#define HUGE_PAGE (2 * HW_MIB)
+#define LARGEST_CHUNK (8 * HW_MIB)
+
 /* Whole huge pages, so that no two threads fault on one and both clear it. */
-#define CHUNK_BYTES (4 * HW_MIB)
+static size_t chunk_bytes_for(size_t size, size_t threads) {
+    return hw_smaller(hw_round_up(size / threads + 1, HUGE_PAGE), LARGEST_CHUNK);
+}
+
+/* Within a read, Linux clears new pages under the lock of the whole address space, which the other
+ * threads need to ask what is cached. A fault from here locks only this buffer. */
+static void fault_in(volatile char *to, size_t size) {
+    for (size_t at = 0; at < size; at += HUGE_PAGE)
+        to[at] = 0;
+}
 
 /* `bounce` is the thread's aligned buffer, made when a direct read first needs it. */
 static bool read_chunk(const hw_chunk *chunk, char **bounce, hw_error *error) {
     hw_file_range part = hw_chunk_part(chunk, 0);
     bool direct = hw_file_prefers_direct(part.file, part.offset, part.size);
+    fault_in(part.to, part.size);
     bool aligned = ((size_t)part.offset | part.size | (uintptr_t)part.to) % HW_DIRECT_BLOCK == 0;
     if (aligned || !direct)
         return hw_file_read(part.file, direct, part.offset, part.size, part.to, error);
     if (!*bounce)
-        *bounce = hw_pages_allocate(CHUNK_BYTES, true);
+        *bounce = hw_pages_allocate(LARGEST_CHUNK, true);
     if (!*bounce)
         return hw_fail_host_full(error);
     const char *bytes = hw_chunk_read(chunk, true, *bounce, error);
@@ -35,14 +48,16 @@ static void read_chunks(void *argument) {
         else
             hw_read_queue_fail(queue, &error);
     }
-    hw_pages_free(bounce, CHUNK_BYTES);
+    hw_pages_free(bounce, LARGEST_CHUNK);
 }
 
 bool hw_read_to_host(hw_read_request request, int threads, hw_error *error) {
+    size_t size = hw_read_request_size(request);
+    size_t allowed = hw_smaller(hw_larger((size_t)threads, 1), HW_MAX_READ_THREADS);
+    size_t chunk_bytes = chunk_bytes_for(size, allowed);
+    size_t wanted = hw_smaller(allowed, request.count + size / chunk_bytes);
     hw_read_queue queue;
-    hw_read_queue_init(&queue, request, CHUNK_BYTES, false);
-    size_t chunks = request.count + hw_read_request_size(request) / CHUNK_BYTES;
-    size_t wanted = hw_smaller(hw_smaller((size_t)threads, HW_MAX_READ_THREADS), chunks);
+    hw_read_queue_init(&queue, request, chunk_bytes, false);
     hw_thread others[HW_MAX_READ_THREADS];
     size_t started = 0;
     while (started + 1 < wanted && hw_thread_start(&others[started], read_chunks, &queue) == HW_OK)

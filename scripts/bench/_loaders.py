@@ -47,6 +47,12 @@ def warm(path: str) -> None:
             pass
 
 
+def _touch_free_memory(size: int) -> None:
+    """A VM's host takes back pages that lie free, and getting them again can be slower than the
+    disk. Without this, a loader's rate would depend on which one had just freed its memory."""
+    np.ones(size, np.uint8)
+
+
 def ours(path: str, device: str) -> dict[str, Any]:
     import torch
 
@@ -94,6 +100,7 @@ def rate(load: Loader, path: str, device: str, prepare: Callable[[str], None]) -
     import torch
 
     prepare(path)
+    _touch_free_memory(2 * os.path.getsize(path))  # for the tensors and the page cache
     start = time.perf_counter()
     tensors = load(path, device)
     if device != "cpu":

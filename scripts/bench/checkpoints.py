@@ -1,6 +1,10 @@
-"""Loading 2 GB into host memory, from the disk and from the page cache. Needs Linux and fio."""
+"""Loading 2 GB into host memory, from the disk and from the page cache. Needs Linux and fio.
+
+Each figure is the best of its rounds: other users of the disk or the host only ever slow one down.
+"""
 
 import json
+import os
 import subprocess
 from collections.abc import Iterator
 from functools import partial
@@ -9,12 +13,19 @@ from bench._loaders import PEERS, TWO_GB, checkpoint, ours, rate, warm
 from bench.harness import Row, alternate, at_least
 from support.disk import evict
 
+ROUNDS = 7
 
-def _fio(path: str) -> float:
-    """Direct and sequential, with as many bytes outstanding as hwcfg has."""
-    options = "--rw=read --direct=1 --ioengine=libaio --bs=4M --iodepth=8 --readonly"
+
+def _fio(path: str, *, huge_pages: bool) -> float:
+    """Direct and sequential. It reuses its buffers, so unlike a loader it clears no new memory.
+
+    On ordinary pages a request is split into many pieces, which some disks serve far more slowly.
+    """
+    evict(path)
+    options = "--rw=read --direct=1 --ioengine=libaio --bs=4M --iodepth=32 --readonly"
     command = ["fio", "--name=read", f"--filename={path}", "--output-format=json", *options.split()]
-    done = subprocess.run(command, capture_output=True, check=True)
+    env = {**os.environ, "GLIBC_TUNABLES": f"glibc.malloc.hugetlb={huge_pages:d}"}
+    done = subprocess.run(command, capture_output=True, check=True, env=env)
     return float(json.loads(done.stdout)["jobs"][0]["read"]["bw_bytes"] / 1e9)
 
 
@@ -25,14 +36,17 @@ def _row(measure: str, mine: float, peers: dict[str, float], target: float) -> R
 
 
 def rows() -> Iterator[Row]:
+    race = partial(alternate, rounds=ROUNDS, summary=max)
     with checkpoint(TWO_GB) as path:
+        evict(path)  # so that writing it back slows no round
         loaders = [partial(rate, load, path, "cpu") for load in (ours, *PEERS.values())]
-        mine, *others = alternate(*(partial(load, warm) for load in loaders), rounds=5)
+        mine, *others = race(*(partial(load, warm) for load in loaders))
         yield _row("Load 2 GB, page cache warm", mine, dict(zip(PEERS, others, strict=True)), 1)
 
-        cold = [partial(load, evict) for load in loaders]
-        disk, mine, *others = alternate(partial(_fio, path), *cold, rounds=3)
+        fio = [partial(_fio, path, huge_pages=huge) for huge in (False, True)]
+        plain, on_huge_pages, mine, *others = race(*fio, *(partial(f, evict) for f in loaders))
         peers = dict(zip(PEERS, others, strict=True))
         yield _row("Load 2 GB, cold", mine, {"safetensors": peers.pop("safetensors")}, 1.7)
         yield _row("The same", mine, peers, 1.3)
-        yield _row("The same", mine, {"fio": disk}, 0.9)
+        yield _row("The same", mine, {"fio": plain}, 0.9)
+        yield _row("The same", mine, {"fio on huge pages": on_huge_pages}, 0.9)

@@ -1,6 +1,5 @@
 """The environment variables that tune copies and reads, and their defaults."""
 
-import functools
 import os
 from typing import NamedTuple
 
@@ -9,8 +8,8 @@ from hwcfg._facts.share import cpu_share
 
 # One core copies about 5 to 10 GB/s, and PCIe 5 carries about 55.
 _MOST_COPY_THREADS = 12
-# A thread that waits for the disk needs no CPU, and a disk needs several requests to be busy.
-_LEAST_READ_THREADS, _MOST_READ_THREADS = 8, 32
+# A thread that waits for the disk needs no CPU, and a disk needs many requests to stay busy.
+_READ_THREADS = 32
 
 
 class CopySettings(NamedTuple):
@@ -29,9 +28,7 @@ def _variable(name: str, default: int, low: int, high: int) -> int:
     return int(text)
 
 
-@functools.cache
 def _cpus() -> int:
-    """Asked once, because streaming would otherwise ask for every tensor."""
     try:
         return cpu_share()
     except ValueError:  # a launcher's malformed variables are for launch() to report
@@ -49,8 +46,7 @@ def for_copies() -> CopySettings:
 
 
 def read_threads() -> int:
-    default = min(max(_cpus(), _LEAST_READ_THREADS), _MOST_READ_THREADS)
-    return _variable("HWCFG_READ_THREADS", default, 1, 64)
+    return _variable("HWCFG_READ_THREADS", _READ_THREADS, 1, 64)
 
 
 def direct_io(default: bool) -> bool:
