@@ -2,13 +2,24 @@
 
 import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from support import REPOSITORY
 from support.cuda import Simulator
 
 SIMULATED = "SIM_GPUS" in os.environ
 collect_ignore = [] if SIMULATED else ["hostile"]
+
+
+@pytest.fixture(scope="session")
+def on_disk():
+    """A folder for direct reads. The usual temporary one may be in memory."""
+    (REPOSITORY / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=REPOSITORY / "build") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True)

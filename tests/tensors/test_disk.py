@@ -29,13 +29,16 @@ HELPERS = """
 """
 
 
-@pytest.fixture(params=[0], ids=["aligned"])
-def path(request, tmp_path):
-    """A file that the page cache does not hold."""
-    file = saved(tmp_path / "w.safetensors", TENSORS, padding=request.param)
+@pytest.fixture
+def path(request, on_disk):
+    """A file that the page cache does not hold. Its parameter is the header's padding."""
+    padding = getattr(request, "param", 0)
+    file = on_disk / f"{padding}.safetensors"
+    if not file.exists():
+        saved(file, TENSORS, padding=padding)
     evict(file)
     if disk_bytes(file.read_bytes) < SIZE:
-        pytest.skip("the temporary folder is not on a disk whose reads are counted")
+        pytest.skip("build/ is not on a disk whose reads are counted")
     evict(file)
     return file
 

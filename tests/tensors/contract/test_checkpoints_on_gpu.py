@@ -27,8 +27,8 @@ def test_the_bits_are_those_that_safetensors_reads(tmp_path):
         assert bits(load_weights(path, "cuda")) == bits(one_by_one) == bits_by_safetensors(path)
 
 
-def test_direct_reads_to_every_gpu_and_the_host(tmp_path):
-    path = saved(tmp_path / "w.safetensors", LAYERS, padding=1)
+def test_direct_reads_to_every_gpu_and_the_host(on_disk):
+    path = saved(on_disk / "w.safetensors", LAYERS, padding=1)
     expected, places = bits_by_safetensors(path), ["cpu", *range(len(hwcfg.gpus()))]
     evict(path)
     loaded = load_weights(path, lambda name: places[int(name[-1]) // 2 % len(places)])

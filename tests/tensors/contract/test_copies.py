@@ -75,7 +75,6 @@ def test_pinned_and_partly_pinned_sources():
             assert np.array_equal(ensure_on(part, "cuda").numpy(), part)
 
 
-@pytest.mark.heavy
 def test_more_than_4_gib():
     rows = np.arange(4200, dtype=np.uint32).astype(np.uint8)[:, None] | 1
     tensor = ensure_on(np.broadcast_to(rows, (4200, MIB)), "cuda")
@@ -113,7 +112,6 @@ def test_an_absent_gpu_and_a_tensor_too_large():
     assert ensure_on(np.int8(7), "cuda").numpy() == 7
 
 
-@pytest.mark.heavy
 def test_the_report_measures_copies_and_does_not_start_cuda():
     code = """
         import ctypes

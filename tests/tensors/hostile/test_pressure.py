@@ -157,7 +157,6 @@ def test_calls_fail_while_other_threads_copy(tmp_path):
 
 
 @pytest.mark.parametrize("code", [2, 999], ids=["out of memory", "unknown"])
-@pytest.mark.heavy
 def test_each_call_fails_in_turn(code, tmp_path):
     """With one thread the calls come in one order, so none is missed."""
     assert fail_each_call(code, tmp_path, threads=1) >= {
