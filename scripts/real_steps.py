@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import _forked
+from hwcfg._training.planning.memory.step import Step
 from hwcfg._training.planning.settings import read_settings
-from hwcfg._training.planning.step import Step
 from hwcfg._training.planning.tracing.tracer import Tracer
 from trace_memory import allocator_peak, traced_model, train
 

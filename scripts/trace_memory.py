@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import hwcfg
+from hwcfg._training.planning.memory.step import Step
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.settings import Settings, read_settings
 from hwcfg._training.planning.sources import describe
-from hwcfg._training.planning.step import Step
 from hwcfg._training.planning.tracing import trace_model
 
 TABLES = Path(__file__).resolve().parents[1] / "tests" / "planning"

@@ -7,9 +7,9 @@ from typing import Any
 
 from hwcfg._cli.render.terminal import write_json
 from hwcfg._training import planning
-from hwcfg._training.planning.batch import DEFAULT_GLOBAL_BATCH, Batch, read_batch
-from hwcfg._training.planning.comparison import compare_cards
-from hwcfg._training.planning.decision import DEFAULT_SEQ_LEN, PLANNED_PRECISIONS, Pins
+from hwcfg._training.planning.choices.batch import DEFAULT_GLOBAL_BATCH, Batch, read_batch
+from hwcfg._training.planning.choices.comparison import compare_cards
+from hwcfg._training.planning.choices.decision import DEFAULT_SEQ_LEN, PLANNED_PRECISIONS, Pins
 from hwcfg._training.planning.errors import KeywordError, field
 from hwcfg._training.planning.planner import RECIPE
 from hwcfg._training.planning.settings import (

@@ -1,8 +1,13 @@
-"""Training settings that fit a model and a machine. Only a trace needs torch."""
+"""Training settings that fit a model and a machine. Only a trace needs torch.
 
-from hwcfg._training.planning.estimate import estimate_memory
+sources.py gets a Model from formulas/ or tracing/. memory/ turns that and the Settings into a peak.
+choices/ searches for settings whose peak fits what hardware/ found, and wording/ explains them.
+hugging_face.py holds all that is known of the libraries that will run the plan.
+"""
+
+from hwcfg._training.planning.memory.estimate import estimate_memory
+from hwcfg._training.planning.memory.step import MemoryEstimate
 from hwcfg._training.planning.planner import plan
 from hwcfg._training.planning.result import Plan
-from hwcfg._training.planning.step import MemoryEstimate
 
 __all__ = ["MemoryEstimate", "Plan", "estimate_memory", "plan"]

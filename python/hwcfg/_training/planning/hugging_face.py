@@ -5,9 +5,9 @@ from typing import Any
 
 from hwcfg._gpu.software import constants, find, version_numbers
 from hwcfg._training.launch import launch
+from hwcfg._training.planning.memory.step import Step
 from hwcfg._training.planning.model import FLOAT32, Model
 from hwcfg._training.planning.settings import ALL_LINEAR, Loss, Settings
-from hwcfg._training.planning.step import Step
 
 # The first releases of transformers that have each of these, from reading them.
 _DTYPE_KEYWORD = (4, 56)  # it was torch_dtype

@@ -1,7 +1,7 @@
 """One description of a model, which formulas and traces both give.
 
 It holds the parameters by role, and what the forward and backward passes keep. Optimizers,
-accumulation, sharding and the states of LoRA and NF4 are added on top of it, in step.py.
+accumulation, sharding and the states of LoRA and NF4 are added on top of it, in memory/.
 """
 
 import functools
@@ -151,7 +151,7 @@ class Model:
 
     @functools.cached_property
     def cache(self) -> dict[object, Any]:
-        """What step.py has worked out already, as a search asks for much the same many times."""
+        """What a Step has worked out already, as a search asks for much the same many times."""
         return {}
 
     def moments(self, run: Pass, micro_batch: int) -> Sequence[Moment]:

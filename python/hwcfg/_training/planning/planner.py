@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from hwcfg._training.planning.batch import read_batch
-from hwcfg._training.planning.decision import Decision, Pins, decide, make_job
-from hwcfg._training.planning.hardware import read_hardware
-from hwcfg._training.planning.machine import describe_machine
-from hwcfg._training.planning.reasons import explain
+from hwcfg._training.planning.choices.batch import read_batch
+from hwcfg._training.planning.choices.decision import Decision, Pins, decide, make_job
+from hwcfg._training.planning.hardware.machine import describe_machine
+from hwcfg._training.planning.hardware.node import read_hardware
 from hwcfg._training.planning.result import Plan, explained
 from hwcfg._training.planning.settings import (
     Attention,
@@ -19,6 +18,7 @@ from hwcfg._training.planning.settings import (
     Quantization,
 )
 from hwcfg._training.planning.sources import describe
+from hwcfg._training.planning.wording.reasons import explain
 
 # The settings that change the numerics or need another package, and so are never chosen.
 RECIPE = (

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from hwcfg._base import Record
 from hwcfg._training.planning import hugging_face
-from hwcfg._training.planning.reasons import Line
+from hwcfg._training.planning.memory.step import MemoryEstimate
 from hwcfg._training.planning.settings import (
     Attention,
     Device,
@@ -16,12 +16,12 @@ from hwcfg._training.planning.settings import (
     Precision,
     Quantization,
 )
-from hwcfg._training.planning.step import MemoryEstimate
+from hwcfg._training.planning.wording.reasons import Line
 
 if TYPE_CHECKING:
     import torch
 
-    from hwcfg._training.planning.page import Page
+    from hwcfg._training.planning.wording.page import Page
 
 _PRINTED_WIDTH = 100
 
@@ -164,7 +164,7 @@ def explained(lines: Iterable[Line], **fields: Any) -> Plan:
 
 
 def page_of(plan: Plan) -> "Page":
-    from hwcfg._training.planning.page import Page
+    from hwcfg._training.planning.wording.page import Page
 
     lines = [*map(Line._make, vars(plan).get("_lines", ()))]
     # A plan from an old pickle, or one made by hand, has only the sentences.

@@ -10,7 +10,7 @@ from hwcfg._facts.share import cpu_share
 from hwcfg._gpu.records import Gpu
 from hwcfg._training.launch import gpu_for
 from hwcfg._training.planning.errors import KeywordError
-from hwcfg._training.planning.hardware import GIB, Gpus, Hardware, Source, alike, find_gpus
+from hwcfg._training.planning.hardware.node import GIB, Gpus, Hardware, Source, alike, find_gpus
 from hwcfg._training.planning.settings import Device
 
 # For the CUDA context and libraries' workspaces, or for Python and torch themselves in RAM.

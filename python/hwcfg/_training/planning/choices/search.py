@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple
 
-from hwcfg._training.planning.batch import Batch, largest_divisor
+from hwcfg._training.planning.choices.batch import Batch, largest_divisor
+from hwcfg._training.planning.hardware.machine import FIXED_HEADROOM, Machine
 from hwcfg._training.planning.hugging_face import host_load, keeps_from_sharding
-from hwcfg._training.planning.machine import FIXED_HEADROOM, Machine
+from hwcfg._training.planning.memory.step import Step
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.settings import Settings
-from hwcfg._training.planning.step import Step
 
 # Trainer runs stage 1 as stage 2, so it is never chosen.
 _STAGES = (0, 2, 3)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from hwcfg._base.units import counted
-from hwcfg._training.planning.batch import DEFAULT_GLOBAL_BATCH
-from hwcfg._training.planning.cards import CARDS
-from hwcfg._training.planning.decision import DEFAULT_SEQ_LEN, MOST_LOADER_WORKERS, Decision
-from hwcfg._training.planning.hardware import GIB, alike
-from hwcfg._training.planning.machine import FIXED_HEADROOM, HOST_HEADROOM_PERCENT, Machine
+from hwcfg._training.planning.choices.batch import DEFAULT_GLOBAL_BATCH
+from hwcfg._training.planning.choices.decision import DEFAULT_SEQ_LEN, MOST_LOADER_WORKERS, Decision
+from hwcfg._training.planning.choices.remedies import ULIMIT_GIB, Remedy
+from hwcfg._training.planning.choices.search import Job
+from hwcfg._training.planning.hardware.cards import CARDS
+from hwcfg._training.planning.hardware.machine import FIXED_HEADROOM, HOST_HEADROOM_PERCENT, Machine
+from hwcfg._training.planning.hardware.node import GIB, alike
 from hwcfg._training.planning.model import Model
-from hwcfg._training.planning.remedies import ULIMIT_GIB, Remedy
-from hwcfg._training.planning.search import Job
 
 _GIVEN = "as given"
 _SHARDED = {2: "optimizer state and gradients", 3: "optimizer state, gradients and weights"}

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from hwcfg._training.planning.batch import Batch
-from hwcfg._training.planning.hardware import GIB
+from hwcfg._training.planning.choices.batch import Batch
+from hwcfg._training.planning.choices.search import Job, Option, fewest_gpus, leanest, search
+from hwcfg._training.planning.hardware.machine import HOST_HEADROOM_PERCENT
+from hwcfg._training.planning.hardware.node import GIB
 from hwcfg._training.planning.hugging_face import has_liger_loss
-from hwcfg._training.planning.machine import HOST_HEADROOM_PERCENT
-from hwcfg._training.planning.search import Job, Option, fewest_gpus, leanest, search
 from hwcfg._training.planning.settings import Loss, contradiction
 
 MOST_GPUS = 1024

@@ -8,9 +8,9 @@ from hwcfg._base.arguments import finite_number, whole_number
 from hwcfg._base.errors import DeviceError
 from hwcfg._gpu.records import Gpu
 from hwcfg._gpu.survey import Survey, replay
-from hwcfg._training.planning.cards import Card, card_named
 from hwcfg._training.planning.checks import one_of
 from hwcfg._training.planning.errors import KeywordError, field
+from hwcfg._training.planning.hardware.cards import Card, card_named
 from hwcfg._training.planning.settings import DEVICES, Device
 
 GIB = 1 << 30

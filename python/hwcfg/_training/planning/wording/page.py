@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from hwcfg._training.planning.hardware import GIB
-from hwcfg._training.planning.reasons import Line
-from hwcfg._training.planning.step import MemoryEstimate
+from hwcfg._training.planning.hardware.node import GIB
+from hwcfg._training.planning.memory.step import MemoryEstimate
+from hwcfg._training.planning.wording.reasons import Line
 
 _WIDEST_BAR = 48
 _NARROWEST_REASON = 28  # below this, a reason goes under its choice

@@ -1,23 +1,23 @@
-"""Makes each choice of a plan. The result holds facts only; reasons.py puts them into words."""
+"""Makes each choice of a plan. The result holds facts only; wording/ puts them into words."""
 
 from typing import Any, NamedTuple
 
 from hwcfg._gpu.records import Gpu
 from hwcfg._gpu.survey import runs
-from hwcfg._training.planning.batch import Batch
 from hwcfg._training.planning.checks import count, flag, one_of, zero_stage
+from hwcfg._training.planning.choices.batch import Batch
+from hwcfg._training.planning.choices.remedies import Remedy, remedies
+from hwcfg._training.planning.choices.search import Job, Option, largest_micro_batch, search
 from hwcfg._training.planning.errors import KeywordError, field
+from hwcfg._training.planning.hardware.machine import Machine
 from hwcfg._training.planning.hugging_face import (
     has_liger_loss,
     keeps_from_sharding,
     leaves_ends_in_root,
 )
-from hwcfg._training.planning.machine import Machine
+from hwcfg._training.planning.memory.step import MemoryEstimate, Step
 from hwcfg._training.planning.model import Model
-from hwcfg._training.planning.remedies import Remedy, remedies
-from hwcfg._training.planning.search import Job, Option, largest_micro_batch, search
 from hwcfg._training.planning.settings import ATTENTION_IMPLEMENTATIONS, PRECISIONS, read_settings
-from hwcfg._training.planning.step import MemoryEstimate, Step
 
 DEFAULT_SEQ_LEN = 2048
 MOST_LOADER_WORKERS = 4  # tokenized text needs few, and each costs RAM and shared memory

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from hwcfg._base import Record
+from hwcfg._training.planning.memory.sharding import ShardedMoment, ShardedPass, Tail, Unit
+from hwcfg._training.planning.memory.states import Group, check_lora_targets, nf4_scale_bytes
 from hwcfg._training.planning.model import FLOAT32, Model, Moment, Pass
 from hwcfg._training.planning.settings import Optimizer, Settings
-from hwcfg._training.planning.sharding import ShardedMoment, ShardedPass, Tail, Unit
-from hwcfg._training.planning.states import Group, check_lora_targets, nf4_scale_bytes
 
 _TOKEN_BYTES = 16  # an int64 token and its label
 _MOST_SAMPLES = 1 << 30

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from hwcfg._training.planning.checks import count
+from hwcfg._training.planning.memory.step import MemoryEstimate, Step
 from hwcfg._training.planning.settings import (
     Attention,
     Loss,
@@ -14,7 +15,6 @@ from hwcfg._training.planning.settings import (
     read_settings,
 )
 from hwcfg._training.planning.sources import describe
-from hwcfg._training.planning.step import MemoryEstimate, Step
 
 
 def estimate_memory(

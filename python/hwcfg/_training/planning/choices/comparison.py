@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from hwcfg._base import Record
-from hwcfg._training.planning.batch import Batch
-from hwcfg._training.planning.cards import CARDS, Card
-from hwcfg._training.planning.decision import Pins, make_job
+from hwcfg._training.planning.choices.batch import Batch
+from hwcfg._training.planning.choices.decision import Pins, make_job
+from hwcfg._training.planning.choices.remedies import MOST_GPUS
+from hwcfg._training.planning.choices.search import Job, fewest_gpus, search
 from hwcfg._training.planning.errors import KeywordError
-from hwcfg._training.planning.hardware import Hardware
-from hwcfg._training.planning.machine import describe_machine
+from hwcfg._training.planning.hardware.cards import CARDS, Card
+from hwcfg._training.planning.hardware.machine import describe_machine
+from hwcfg._training.planning.hardware.node import Hardware
 from hwcfg._training.planning.model import Model
-from hwcfg._training.planning.remedies import MOST_GPUS
-from hwcfg._training.planning.search import Job, fewest_gpus, search
 
 
 class CardCount(Record):
