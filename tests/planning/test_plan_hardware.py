@@ -171,7 +171,7 @@ def test_cpu_ranks_share_usable_ram_and_cpus(host, monkeypatch):
     alone = hwcfg.plan(0.125, **JOB)
     assert (alone.device, alone.capacity_bytes, alone.num_threads) == ("cpu", 32 * GIB, 12)
     set_variables(monkeypatch, torchrun(5, 8, 4))
-    rank = hwcfg.plan(0.125, **JOB)
+    rank = hwcfg.plan(0.01, **JOB)
     assert (rank.world_size, rank.capacity_bytes, rank.num_threads) == (8, 8 * GIB, 3)
     assert rank.zero == 0 and rank.hf_args()["use_cpu"]
 

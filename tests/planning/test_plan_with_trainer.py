@@ -1,6 +1,5 @@
 """A plan's arguments, and the examples, against the real transformers, peft and accelerate."""
 
-import os
 import re
 import runpy
 import sys
@@ -21,15 +20,7 @@ accelerate = pytest.importorskip("accelerate")
 EXAMPLES = REPOSITORY / "examples"
 ON_CPU = {"device": "cpu", "ram_gib": 64, "seq_len": 8}
 
-
-@pytest.fixture(autouse=True)
-def one_thread_and_no_lasting_state():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on a busy machine, OpenMP's threads spin for one another
-    with mock.patch.dict(os.environ):
-        yield
-    torch.set_num_threads(threads)
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+pytestmark = pytest.mark.usefixtures("one_thread_and_no_lasting_state")
 
 
 @pytest.fixture(scope="module")

@@ -11,16 +11,10 @@ from support.models import CONFIGS, TRACES, script, tiny
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*gradient_checkpointing:FutureWarning")
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On a busy machine, OpenMP's threads spin for one another."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*gradient_checkpointing:FutureWarning"),
+    pytest.mark.usefixtures("one_thread_and_no_lasting_state"),
+]
 
 
 def counted_by_transformers(config):
