@@ -89,6 +89,10 @@ def rows() -> Iterator[Row]:
         "plan(): 8B on one T4, with remedies",
         lambda: hwcfg.plan(LLAMA_8B, seq_len=8192, gpu="T4"),
     )
+    yield _timed(
+        "plan(): 8B on eight H100s",
+        lambda: hwcfg.plan(LLAMA_8B, seq_len=8192, gpu="H100", gpu_count=8),
+    )
     runs = [subprocess.check_output([sys.executable, "-c", FIRST_CALL]) for _ in range(15)]
     ms = statistics.median(map(float, runs)) * 1e3
     yield Row("import hwcfg and the first plan()", f"{ms:.2f} ms", "", "", "", None)

@@ -111,6 +111,7 @@ class _Passes:
         if run.lora_rank and not run.checkpointing and not start:
             self.kept -= layer.first_norm  # nothing before it needs a gradient
         logits = seq_len * self.held_logits
+        moments = layer.possible_peaks()
         for index in {0, length - 1}:
             # Backward reaches a layer with all the lower ones' tensors still kept.
             kept = self.kept + index * each + own_input + stream
@@ -120,7 +121,7 @@ class _Passes:
                 Moment(
                     "backward", start + index, seq_len * (kept + t), logits, buffers + w, done - n
                 )
-                for t, w, n in layer.moments
+                for t, w, n in moments
             ]
         self.kept += length * each
         self.copied_weights += length * copies

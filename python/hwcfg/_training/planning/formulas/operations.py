@@ -1,5 +1,7 @@
 """What each operation of a decoder keeps for backward, as transformers, peft and Liger write it."""
 
+import operator
+
 from hwcfg._training.planning.formulas.families import ACTIVATIONS
 from hwcfg._training.planning.formulas.shape import Layer, Shape
 from hwcfg._training.planning.model import FLOAT32, Parameter, Pass
@@ -267,6 +269,26 @@ class DecoderLayer(Stage):
         self._end_branch(x)
         if self.returned:  # beside an operation of the MLP's forward pass
             self.add(0, self.returned + 2 * self.compute * shape.mlp)
+
+    def possible_peaks(self) -> list[tuple[int, int, int]]:
+        """The moments that no other exceeds at every batch, which are all that a search needs.
+
+        The leanest two stay as well, for what the layer holds before and after its operations.
+        """
+        peaks, sizes = [], list[tuple[int, int]]()
+        for moment in sorted(self.moments, reverse=True):
+            per_token, weights, without_gradient = moment
+            # For one sample: where gradients are there all along, and where they come as it goes.
+            size = self.seq_len * per_token + weights
+            growing = size - self.run.trained * without_gradient
+            for other, other_growing in sizes:
+                if other >= size and other_growing >= growing:
+                    break
+            else:
+                peaks.append(moment)
+                sizes.append((size, growing))
+        leanest = min(self.moments), min(self.moments, key=operator.itemgetter(1))
+        return [*dict.fromkeys((*peaks, *leanest))]
 
     def _start_branch(self, stream: Value) -> Value:
         self.held = [stream, self.norm(stream)] if self.shape.pre_norms else [stream]

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from hwcfg._training.planning.model import FLOAT32, Model, Parameter, Pass
@@ -75,12 +74,13 @@ class Group:
         return 0
 
 
-def _rows(tensors: Iterable[Parameter]) -> Counter[int]:
+def _rows(tensors: Iterable[Parameter]) -> dict[int, int]:
     """For each length of a first dimension, the elements in one row of all such tensors."""
-    widths = Counter[int]()
+    widths: dict[int, int] = {}
     for tensor in tensors:
-        if tensor.shape and tensor.size:
-            widths[tensor.shape[0]] += math.prod(tensor.shape[1:])
+        if tensor.shape and not tensor.tied:
+            rows = tensor.shape[0]
+            widths[rows] = widths.get(rows, 0) + math.prod(tensor.shape[1:])
     return widths
 
 
