@@ -40,8 +40,12 @@ def distribute(model: Any, plan: hwcfg.Plan, device: Any) -> Any:
     mesh = dist.device_mesh.init_device_mesh(plan.device, (plan.world_size,))
     policy = MixedPrecisionPolicy(param_dtype=AUTOCAST_TYPES.get(plan.precision))
     layers = [m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
-    for module in (*layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=plan.zero == 3)
+    # The units that the plan counts on: each layer, and each end that has weights of its own.
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [] if embedding.weight is head.weight else [embedding, head]
+    for module in (*layers, *ends, model):
+        reshard = plan.zero == 3 and module not in (head, model)  # backward starts with those two
+        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     return model
 
 

@@ -3,8 +3,8 @@
     pip install 'hwcfg[hub]' torch transformers accelerate peft bitsandbytes
     python examples/train_qlora.py [MODEL]
 
-It teaches SmolLM2-135M one habit, to answer sums in a fixed form. That takes about a minute on a
-CPU, where bitsandbytes runs too.
+It teaches SmolLM2-135M one habit, to answer sums in a fixed form. That takes under a minute on
+a CPU, where bitsandbytes runs too.
 """
 
 import argparse
