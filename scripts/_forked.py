@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 Outcome = dict[str, Any]  # has "passed", and "error" where the check raised
-_SECONDS = 300
+_SECONDS = 600
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:

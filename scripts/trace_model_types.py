@@ -21,7 +21,9 @@ from trace_memory import traced_model
 
 LEAST_SHARE = 0.9
 SHORTCUT_TOLERANCE = 0.01
-SEQ_LEN, WITH_IMAGE_SEQ_LEN, MICRO_BATCH = 512, 4096, 2
+SEQ_LEN, MICRO_BATCH = 512, 2
+# By what the estimate assumes: an image needs room, and a loop over tokens is slow to trace whole.
+OTHER_LENGTHS = {"of its seq_len tokens": 4096, "recurrent layers": 128}
 TASKS = (
     "causal-lm",
     "image-text-to-text",
@@ -32,12 +34,38 @@ TASKS = (
     "speech-seq-2-seq",
     "ctc",
 )
+# What these types' default configs leave unset or inconsistent, so that no model runs from them.
+_ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 256,
+    "indexer_compress_ratio": 4,
+}
+COMPLETIONS: dict[str, dict[str, Any]] = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
+    "dbrx": {"attn_config": {"rope_theta": 10_000.0, "clip_qkv": 8}},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
+    "gemma3": {"vision_config": {"image_size": 896, "patch_size": 14}},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "reformer": {"is_decoder": True, "axial_pos_shape": [16, 32]},
+    "xmod": {"default_language": "en_XX"},
+}
 UNBUILDABLE = "transformers cannot build its default config"
 
 
 def moving_bytes(model: Any, **settings: Any) -> int:
     """The peak without the model's states, which would hide an error in the rest."""
-    length = WITH_IMAGE_SEQ_LEN if "of its seq_len" in str(model.assumptions) else SEQ_LEN
+    said = " ".join(model.assumptions)
+    length = next((length for words, length in OTHER_LENGTHS.items() if words in said), SEQ_LEN)
     length = min(length, model.positions or length)
     usual = "sdpa" if "sdpa" in model.attn_implementations else "eager"
     settings["attn_implementation"] = usual
@@ -51,12 +79,15 @@ def heads_for(task: str) -> dict[str, str]:
 
 
 def check(task: str, model_type: str) -> _forked.Outcome:
+    completion = COMPLETIONS.get(model_type, {})
+    if model_type == "reformer" and task == "masked-lm":
+        completion = completion | {"is_decoder": False}
     try:
-        config = transformers.AutoConfig.for_model(model_type)
+        config = transformers.AutoConfig.for_model(model_type, **completion)
         config.architectures = [heads_for(task)[model_type]]
         fields, head = config.to_dict(), getattr(transformers, config.architectures[0])
-        if head.config_class is type(config.get_text_config()):
-            config = config.get_text_config()
+        if head.config_class is not type(config):
+            config = config.get_text_config(decoder=True)
         with torch.device("meta"):
             expected = head._from_config(config).num_parameters()
     except Exception as error:
@@ -83,6 +114,7 @@ def check(task: str, model_type: str) -> _forked.Outcome:
     return {
         "passed": answered and abs(shortcut) <= SHORTCUT_TOLERANCE,
         "answered": answered,
+        "completed": bool(completion),
         "parameters": model.parameters,
         "shortcut": shortcut,
         "seconds": seconds,
@@ -117,6 +149,8 @@ def main() -> int:
         f"{min(errors, default=0):+.2%} to {max(errors, default=0):+.2%}."
     )
     unbuildable = sum(UNBUILDABLE in outcome.get("error", "") for outcome in results)
+    completed = sum(bool(o.get("answered") and o["completed"]) for o in results)
+    print(f"For {completed} of them, the default config is completed by this script.")
     print(f"For {unbuildable} of the others, {UNBUILDABLE}.")
     faulty = any("error" not in outcome and not outcome["passed"] for outcome in results)
     return int(faulty or len(errors) < LEAST_SHARE * len(results))

@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from hwcfg._training.planning import tracing
+
 
 @pytest.fixture(autouse=True)
 def one_thread():
@@ -11,3 +13,9 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    """A GPU build of torch would trace in another, where these tests could see nothing."""
+    monkeypatch.setattr(tracing, "_would_start_cuda", lambda: False)

@@ -121,7 +121,7 @@ def test_what_is_assumed_is_said():
         ({"architectures": ["GPT2LMHeadModel"]}, "none of transformers' classes for bert"),
         ({"num_hidden_layers": 10**9}, "'num_hidden_layers' must be from 0 to 4,096"),
         ({"num_labels": 10**9}, "'num_labels' must be from 0"),
-        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"hidden_size": "wide"}, "got str"),
         ({"num_attention_heads": 7}, "not a multiple"),
     ],
 )

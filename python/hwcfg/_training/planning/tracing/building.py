@@ -53,12 +53,19 @@ def from_config(fields: Mapping[str, Any], *, eager: bool = False) -> nn.Module:
         )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
     head = _head(config)
-    if head.config_class is type(text := config.get_text_config()):
-        config = text
+    config = _parts(config).get(head.config_class, config)
     if eager:
         config._attn_implementation = "eager"
     with torch.device("meta"), _Uninitialized().active():
-        return head(config)
+        model = head(config)
+        model.tie_weights()  # on meta, transformers 5.0 leaves that to from_pretrained
+        return model
+
+
+def _parts(config: Any) -> dict[type, Any]:
+    """The config and those inside it, by their classes. A head may take only its decoder's."""
+    parts = (getattr(config, name, None) for name in config.sub_configs)
+    return {type(part): part for part in (*filter(None, parts), config)}
 
 
 def _cleaned(value: Any, depth: int) -> Any:
@@ -113,8 +120,7 @@ def _head(config: Any) -> Any:
     for candidate in (name, *(other for other in known.values() if other.endswith(task))):
         head = getattr(transformers, candidate, None)
         is_model = isinstance(head, type) and issubclass(head, transformers.PreTrainedModel)
-        own = type(config), type(config.get_text_config())
-        if is_model and (candidate in known.values() or head.config_class in own):  # type: ignore[union-attr]
+        if is_model and (candidate in known.values() or head.config_class in _parts(config)):  # type: ignore[union-attr]
             return head
     raise Untraceable(
         f"'architectures' names {name[:80]!r}, which is none of transformers' classes for "

@@ -112,6 +112,8 @@ class Inputs:
             places = torch.cartesian_prod(*(torch.arange(n, device="cpu") for n in (rows, columns)))
             patches = _floats(rows * columns, channels * patch**2)
             forms = [{"pixel_values": patches, "image_position_ids": places[None]}]
+        elif "image_patches" in takes:
+            forms = [{"pixel_values": _floats(rows * columns, channels * patch**2)}]
         elif "aspect_ratio_ids" in takes:
             tiles = tower.max_num_tiles
             ratios = {
@@ -150,8 +152,8 @@ class Inputs:
         elif bins and (positions := _first(config, "max_source_positions")):
             frames = 2 * positions  # Whisper's encoder takes this length and no other
             seconds, inputs = frames / _FRAME_RATE, {"input_features": _floats(bins, frames)}
-            if "feature_attention_mask" in self._takes:
-                inputs["feature_attention_mask"] = _whole(frames, value=1)
+            masks = self._takes & {"feature_attention_mask", "input_features_mask"}
+            inputs |= {name: _whole(frames, value=1) for name in sorted(masks)}
         elif stacked := _first(config, "feature_projection_input_dim"):  # two frames in each row
             inputs = {"input_features": _floats(frames // 2, stacked)}
         else:

@@ -9,6 +9,7 @@ import torch
 from hwcfg._training.planning.tracing.weightless import Layout, Weightless, mapped, tensors_in
 
 aten = torch.ops.aten
+GROUPED_MM = aten._grouped_mm.default if hasattr(aten, "_grouped_mm") else None  # from torch 2.8
 
 
 class Result(NamedTuple):
@@ -88,6 +89,11 @@ def _reduced_loss(predicted: Any, target: Any, reduction: int = 1, *_: Any) -> t
     return losses.as_strided((), ()) if reduction else losses
 
 
+def _weight_norm_backward(_: Any, direction: Any, length: Any, *__: Any) -> tuple[Any, Any]:
+    """torch 2.6 has no meta kernel for it."""
+    return torch.empty_like(direction), torch.empty_like(length)
+
+
 def _ctc_loss(log_probs: Any, targets: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
     frames, batch, _classes = log_probs.shape
     longest = -(-targets.numel() // batch)
@@ -111,9 +117,10 @@ def _lstm_layer(*args: Any) -> tuple[Any, ...]:
 
 _KERNELS: dict[Any, Callable[..., Any]] = {
     aten.mkldnn_rnn_layer.default: _lstm_layer,
-    aten._grouped_mm.default: _grouped_mm,
+    GROUPED_MM: _grouped_mm,
     aten.mse_loss.default: _reduced_loss,
     aten.smooth_l1_loss.default: _reduced_loss,
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.histc.default: _histc,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss.Tensor: _ctc_loss,

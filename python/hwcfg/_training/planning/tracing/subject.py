@@ -48,11 +48,10 @@ class Subject:
         ]
         if self.pretrained is not None:  # as Trainer does; an inner language model keeps its own
             self.pretrained.config.use_cache = False
-            for config in (self.pretrained.config, self.pretrained.config.get_text_config()):
-                for name in _SET_BEFORE_TRAINING:
-                    if getattr(config, name, None) is None:
-                        setattr(config, name, 0)
         for config, _ in self.configs:
+            for name in _SET_BEFORE_TRAINING:
+                if getattr(config, name, None) is None:
+                    setattr(config, name, 0)
             if hasattr(config, "apply_spec_augment"):  # it draws from NumPy's generator
                 config.apply_spec_augment = False
 

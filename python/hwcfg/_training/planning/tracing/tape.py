@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from hwcfg._training.planning.settings import Device
 from hwcfg._training.planning.tracing.autocast import Autocast
-from hwcfg._training.planning.tracing.results import Result, Results, infer, operation
+from hwcfg._training.planning.tracing.results import GROUPED_MM, Result, Results, infer, operation
 from hwcfg._training.planning.tracing.timeline import Timeline
 from hwcfg._training.planning.tracing.weightless import (
     Recipe,
@@ -45,7 +45,7 @@ _FILLS = {
 }
 _SAME = {aten._to_copy.default, aten.clone.default, aten.add.Tensor}
 _HOLE = torch.empty(0, device="meta")
-_ROUTER_WORDS = ("router", "gate", "gating", "moe")
+_ROUTER_WORDS = ("route", "gate", "gating", "moe")
 _SPOKEN = {aten._local_scalar_dense.default: "Tensor.item() or a tensor used as a number or bool"}
 
 
@@ -131,7 +131,7 @@ class Tape(ThreadMode):
                 outputs.append(Weightless(result.layout, inputs[result.source].storage_))
         if outputs and (size := workspace_bytes(op, self._device, args, inputs, outputs)):
             self.timeline.allocate(Storage(size), (), inputs)
-        if op is aten._grouped_mm.default and outputs[0].dim() == 3:  # a stack's gradient
+        if op is GROUPED_MM and outputs[0].dim() == 3:  # a stack's gradient
             outputs[0].storage_.allocation.kind = "buffers"
         if traits.written:
             self._write(op, args, kwargs, inputs)

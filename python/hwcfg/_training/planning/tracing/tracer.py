@@ -100,7 +100,7 @@ class Tracer:
             batch = batch_of(media, 1, torch.float32, tape.counted)
             name = "get_image_features" if is_image else "get_audio_features"
             features = getattr(model if hasattr(model, name) else model.base_model, name)(**batch)
-            features = tensors_in(getattr(features, "pooler_output", features))
+            features = tensors_in(getattr(features, "pooler_output", None)) or tensors_in(features)
             projector = getattr(model, "multi_modal_projector", None)
             width = model.get_input_embeddings().weight.shape[-1]
             if features[0].shape[-1] != width and projector is not None:  # Llama 4 projects later
@@ -200,9 +200,15 @@ class Tracer:
             if not loss.requires_grad:
                 raise Untraceable("its loss depends on no trained parameter")
             timeline.backward_start = timeline.now
-            # Given a tensor, backward() would leave the modes that recomputed layers need.
-            torch.autograd.backward(
-                torch.autograd.graph.get_gradient_edge(loss), torch.ones_like(loss)
+            # backward() would leave the modes that recomputed layers need.
+            torch.autograd.graph._engine_run_backward(
+                (loss,),
+                (torch.ones_like(loss),),
+                False,
+                False,
+                (),
+                allow_unreachable=True,
+                accumulate_grad=True,
             )
             return timeline.moments(len(subject.layers), micro_batch)
 
