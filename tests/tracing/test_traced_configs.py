@@ -19,7 +19,6 @@ def estimate(config, **keywords):
     return hwcfg.estimate_memory(config, **{"seq_len": 128, "micro_batch": 2} | keywords)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "setting"),
     [
@@ -104,6 +103,12 @@ def test_the_head_is_the_one_that_architectures_names():
     assert language.parameters - classifier.parameters == 129 * 50_000 - 128 * 2
     assert language.breakdown["logits"] >= 2 * 128 * 50_000 * 4
     assert classifier.breakdown["logits"] == 0
+
+
+def test_grouped_keys_are_known():
+    for keys in (2, 32):
+        config = tiny("phi", num_key_value_heads=keys)
+        assert trace_memory.traced_model(config).grouped_keys == (keys < 32)
 
 
 def test_what_is_assumed_is_said():

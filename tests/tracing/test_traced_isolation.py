@@ -113,7 +113,6 @@ def test_a_failed_trace_leaves_nothing_behind():
     assert (torchs_state(), random_state(), threading.active_count()) == before
 
 
-@pytest.mark.heavy
 def test_with_a_gpu_build_it_runs_in_a_process_that_sees_no_gpu(monkeypatch, tmp_path):
     pytest.importorskip("cloudpickle")
     note = tmp_path / "note"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
@@ -50,20 +51,40 @@ def adapted(base: Forward, down: Any, up: Any, dropout: float, *, is_packed: boo
     return packed_forward if is_packed else forward
 
 
-def merged(base: Any, parameters: dict[str, Any], name: str, down: Any, up: Any) -> Any:
-    """For a router or a stack of experts, which runs with a copy that has the adapter added."""
+class _MergedOnUse(dict[str, Any]):
+    """A module's parameters during one call, of which one is merged when it is first read."""
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        weight = parameters[name]
+    def __init__(self, parameters: dict[str, Any], name: str, merge: Forward) -> None:
+        super().__init__(parameters)
+        self._outer, self._name, self._merge = parameters, name, merge
+        self._merged: Any = None
+
+    def __getitem__(self, name: str) -> Any:
+        if name != self._name:
+            return self._outer[name]
+        if self._merged is None:
+            self._merged = self._merge(self._outer[name])
+        return self._merged
+
+
+def merged(module: nn.Module, name: str, down: Any, up: Any) -> Any:
+    """For a router or a stack of experts, which runs with a copy that has the adapter added."""
+    base = module.forward
+
+    def merge(weight: Any) -> Any:
         stack = weight if weight.dim() == 3 else weight[None]
         experts, outputs, inputs = stack.shape
         left = up.reshape(outputs, -1, experts).permute(2, 0, 1).to(weight.dtype)
         right = down.reshape(experts, -1, inputs).to(weight.dtype)
         with torch.autocast("cpu", enabled=False):
-            parameters[name] = torch.baddbmm(stack, left, right).view(weight.shape)
+            return torch.baddbmm(stack, left, right).view(weight.shape)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        parameters = module._parameters
+        module._parameters = _MergedOnUse(parameters, name, merge)
         try:
             return base(*args, **kwargs)
         finally:
-            parameters[name] = weight
+            module._parameters = parameters
 
     return forward

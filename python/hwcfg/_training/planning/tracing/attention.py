@@ -29,6 +29,12 @@ def configs_of(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
     return list(found.values())
 
 
+def groups_keys(config: Any) -> bool:
+    """Whether it may have fewer heads of keys than of queries."""
+    keys, queries = (vars(config).get(f"num_{kind}_heads") for kind in ("key_value", "attention"))
+    return keys is not None and keys != queries
+
+
 def implementations(model: Any, *, is_built: bool = False) -> tuple[Attention, ...]:
     """A model that the user has built is offered none that keeps less than its own."""
     if model is None:

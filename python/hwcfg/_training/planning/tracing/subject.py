@@ -142,7 +142,7 @@ def _adapt(module: nn.Module, name: str, parameter: Parameter, run: Pass) -> Non
         shapes = parameter.adapter_shapes(run.lora_rank)
         down, up = (_weight(shape, dtype_of(run.trained), True) for shape in shapes)
         if parameter.lora_names:
-            module.forward = adapters.merged(module.forward, module._parameters, name, down, up)
+            module.forward = adapters.merged(module, name, down, up)
         else:
             module.forward = adapters.adapted(
                 module.forward, down, up, run.lora_dropout, is_packed=is_packed

@@ -146,6 +146,7 @@ class Tracer:
             "needs_seq_len": bool(self._inputs and self._inputs.needs_seq_len),
             "task": parameters.task_of(model)[0],
             "can_checkpoint": bool(model is not None and model.supports_gradient_checkpointing),
+            "grouped_keys": any(attention.groups_keys(config) for config, _ in subject.configs),
             "attn_implementations": attention.implementations(model, is_built=self._config is None),
         }
         if model is not None and facts["needs_seq_len"]:
