@@ -79,7 +79,6 @@ def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher)
         layer.register_forward_hook(release)
 
 
-@torch.no_grad()
 def generate(folder: str, tokens: list[int], *, check: bool) -> list[int]:
     weights, model = open_weights(folder), empty_model(folder)
     size, count = sum(w.nbytes for w in weights.values()), len(list(layers_of(model)))
@@ -92,9 +91,10 @@ def generate(folder: str, tokens: list[int], *, check: bool) -> list[int]:
 
     for _ in range(4):
         inputs = torch.tensor([tokens], device=device)
-        logits = model(inputs).logits
-        if plain:
-            torch.testing.assert_close(logits, plain(inputs).logits)
+        with torch.no_grad():
+            logits = model(inputs).logits
+            if plain:
+                torch.testing.assert_close(logits, plain(inputs).logits)
         tokens = [*tokens, int(logits[0, -1].argmax())]
     print(f"{size / 1e6:.0f} MB of {logits.dtype} in {count} layers, on {device}.")
     if plain:

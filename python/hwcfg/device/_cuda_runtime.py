@@ -3,10 +3,14 @@
 import os
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from hwcfg import _gpu, _tensor
 from hwcfg._base.errors import DeviceError
 from hwcfg.device import _settings
+
+if TYPE_CHECKING:
+    from hwcfg._gpu.records import Gpu
 
 _WINDOWS = sys.platform == "win32"
 _NAMES = {
@@ -79,7 +83,7 @@ def measure_copies(gpu: int, mib: int, rounds: int) -> list[tuple[float, float, 
     return _tensor.measure(gpu, mib, rounds)
 
 
-def copy_targets() -> "tuple[_gpu.Gpu, ...]":
+def copy_targets() -> "tuple[Gpu, ...]":
     """The visible GPUs that the CUDA Runtime drives."""
     survey = _gpu.detect()
     return survey.copy_targets if survey else ()
