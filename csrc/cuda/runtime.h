@@ -1,15 +1,7 @@
 /* Loading and starting the CUDA Runtime, and turning its failures into messages.
  *
- * Every function in csrc/cuda may be called from any thread.
- *
- * The order of the locks. A thread that holds one of these may take only those after it:
- *   1. hw_device.ring_lock, held for a whole copy through the ring
- *   2. device.c's start_lock, held while a GPU is set up
- *   3. hw_pool.slow_lock, held across cudaMalloc, cudaFree and device synchronisation
- *   4. any one of hw_pool.lock, hw_device.fence_lock, hw_workers.lock, hw_read_queue.lock,
- *      device.c's settings_lock and runtime.c's lock
- * hw_weight_cache.lock is never held together with any of them, nor across a CUDA call or the
- * release of a tensor. No thread waits for Python's GIL while it holds a lock. */
+ * Every function in csrc/cuda may be called from any thread. docs/architecture.md gives the order
+ * of the locks. */
 #ifndef HW_CUDA_RUNTIME_H
 #define HW_CUDA_RUNTIME_H
 
