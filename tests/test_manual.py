@@ -29,7 +29,7 @@ def test_sample(name, tmp_path):
 
 
 def test_the_weights_sample_on_a_simulated_gpu():
-    code = SAMPLES["gpu-weights-1"] + "print(dispatcher.num_gpu_layers())"
+    code = SAMPLES["gpu-weights-2"] + "print(dispatcher.num_gpu_layers())"
     done = run_python("-c", code, env=sim.environment([sim.H100], runtime=True))
     assert (done.stdout, done.stderr) == ("4\n", "")
 

@@ -174,7 +174,6 @@ def test_the_kernels_refusal_moves_nothing():
         ),
         ({"MKL_NUM_THREADS": "7"}, set()),
     ],
-    ids=str,
 )
 def test_a_users_variable_stays_and_is_not_overruled(given, stay_unset):
     variables, reason = run(

@@ -15,9 +15,9 @@ static inline const char *sim_health_text(const char *uuid, const char *name) {
     const char *fact = card ? strstr(card, key) : NULL;
     if (!fact || fact > strchr(card, ';'))
         return NULL;
-    const char *value = fact + strlen(key), *later = value + strcspn(value, "> ");
+    const char *value = fact + strlen(key), *later = strpbrk(value, "> ");
     const char *marker = getenv("SIM_USED");
-    return *later == '>' && marker && access(marker, F_OK) == 0 ? later + 1 : value;
+    return later && *later == '>' && marker && access(marker, F_OK) == 0 ? later + 1 : value;
 }
 
 /* Returns 0 with the fact's number, or the code N of a value "!N", or `absent`. The values "hang"

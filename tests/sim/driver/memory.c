@@ -24,8 +24,10 @@ CUresult cuMemAlloc_v2(CUdeviceptr *dptr, size_t bytesize) {
     if (result)
         return result;
     const sim_device *device = sim_driver_device(sim_current_device());
-    if (contents || bytesize > device->total - device->reserved - device->used ||
-        !(contents = malloc(bytesize)))
+    if (contents || bytesize > device->total - device->reserved - device->used)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    contents = malloc(bytesize);
+    if (!contents)
         return CUDA_ERROR_OUT_OF_MEMORY;
     capacity = bytesize;
     memset(contents, POISON, capacity);

@@ -21,7 +21,8 @@ static long long fact_or(nvmlDevice_t device, const char *name, long long otherw
     long long value = 0;                                                                           \
     do {                                                                                           \
         nvmlReturn_t status = (nvmlReturn_t)sim_enter(__func__);                                   \
-        if (status || (status = fact(device, name, &value)))                                       \
+        status = status ? status : fact(device, name, &value);                                     \
+        if (status)                                                                                \
             return status;                                                                         \
     } while (0)
 
