@@ -1,6 +1,5 @@
 """The probes against likwid-bench and a bare C loop, and the report against its time budget."""
 
-import collections
 import contextlib
 import json
 import os
@@ -17,6 +16,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import hwcfg
 from bench.harness import Row, alternate, at_least, at_most
@@ -95,25 +95,32 @@ def _spin_row() -> Row:
     )
 
 
-def _steadiness_row() -> Row:
-    """Each report comes from a process of its own, as a user's would."""
-    command = sys.executable, "-m", "hwcfg.report", "--json"
-    reports = [json.loads(_output(*command))["probes"] for _ in range(_REPORTS)]
-    astray, flagged, total = collections.Counter[str](), 0, 0
-    for key in (key for key, first in reports[0].items() if not first["error"]):
+def _steadiness(name: str, keys: list[str], reports: list[dict[str, Any]]) -> Row:
+    astray, flagged = 0, 0
+    for key in keys:
         usual = statistics.median(each[key]["value"] for each in reports)
         for result in (each[key] for each in reports):
             doubted = not {"noisy", "busy", "throttled"}.isdisjoint(result["flags"])
-            astray[key] += not doubted and abs(result["value"] / usual - 1) > 0.1
-            flagged, total = flagged + doubted, total + 1
+            astray += not doubted and abs(result["value"] / usual - 1) > 0.1
+            flagged += doubted
     return Row(
-        f"Figures over 10% from the median of {_REPORTS} reports, and not flagged",
-        ", ".join(f"{count} of {key}" for key, count in (+astray).items()) or "0",
+        f"{name} over 10% from the median of {_REPORTS} reports, and not flagged",
+        f"{astray} of {len(keys) * len(reports)}",
         "",
-        f"{flagged} of {total} flagged",
+        f"{flagged} flagged",
         "0",
-        not astray.total(),
+        not astray,
     )
+
+
+def _steadiness_rows() -> Iterator[Row]:
+    """Each report comes from a process of its own, as a user's would."""
+    command = sys.executable, "-m", "hwcfg.report", "--json"
+    reports = [json.loads(_output(*command))["probes"] for _ in range(_REPORTS)]
+    keys = [key for key, first in reports[0].items() if not first["error"]]
+    caches = [key for key in keys if key.endswith(("l1", "l2", "l3"))]
+    yield _steadiness("Caches' figures", caches, reports)
+    yield _steadiness("RAM's and round trips'", [k for k in keys if k not in caches], reports)
 
 
 def _seconds(*, fast: bool) -> float:
@@ -140,7 +147,7 @@ def _interrupt_seconds(delay: float) -> float:
 def rows() -> Iterator[Row]:
     yield from _bandwidth_rows()
     yield _spin_row()
-    yield _steadiness_row()
+    yield from _steadiness_rows()
     slowest = max(map(_interrupt_seconds, (0.01, 0.05, 0.1, 0.3, 0.6, 1.0)))
     measure = "Ctrl-C during a 1 GB probe, slowest of 6"
     yield Row(measure, f"{slowest:.3f} s", "", "", "at most 0.2 s", slowest <= 0.2)

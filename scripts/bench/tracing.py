@@ -31,7 +31,9 @@ def seconds():
 start = seconds()
 plan = hwcfg.plan({config!r}, method="trace", seq_len=4096, global_batch=4096, **{job!r})
 worker.stop()
-result = plan.fits, seconds() - start, 1024 * max(part.ru_maxrss for part in usage())
+# This process's ru_maxrss starts from that of the one that launched it.
+own = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+result = plan.fits, seconds() - start, 1024 * max(own, usage()[1].ru_maxrss)
 """
 
 

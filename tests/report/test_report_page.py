@@ -75,6 +75,12 @@ def test_doubts_and_failures_are_spelled_out(stored, page):
     assert "not measured: no room" in line_with(text, "  L3  ")
 
 
+@pytest.mark.parametrize(("detected", "warns"), [("Docker on KVM", True), (None, False)])
+def test_a_guest_is_told_what_one_report_cannot_see(stored, page, detected, warns):
+    stored["virtualization"]["detected"] = detected
+    assert ("vary more between runs" in page(stored)) == warns
+
+
 def test_limits(stored, page):
     stored["cpu"]["logical_processors"] = 384
     stored["limits"] |= {"affinity": [0, 1, 2, 3, 52], "usable_cpus": 2, "cpu_quota": 2.5}

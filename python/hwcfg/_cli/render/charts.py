@@ -170,3 +170,6 @@ def draw(sheet: Sheet, data: dict[str, Any]) -> None:
     if "sweep" in data:
         _sweep(charts, data["sweep"])
     charts.footnote()
+    # No sample shows what a neighbour or the hypervisor keeps the same for a whole report.
+    if data["probes"] and data["virtualization"]["detected"]:
+        sheet.hanging("  ", "On a shared host, RAM and round trips vary more between runs.", "dim")
