@@ -51,6 +51,16 @@ def test_formula_and_trace_agree(family):
     )
 
 
+@pytest.mark.parametrize("attention_mask", [False, True])
+def test_they_agree_where_attentions_backward_is_the_peak(attention_mask):
+    settings = {"precision": "bf16-true", "checkpointing": True, "attention_mask": attention_mask}
+    formula, trace = (
+        estimate(CONFIGS["qwen3-bytes"], seq_len=1024, micro_batch=16, method=method, **settings)
+        for method in ("formula", "trace")
+    )
+    assert trace.peak_bytes == pytest.approx(formula.peak_bytes, rel=0.005)
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "checkpointing"),
     [

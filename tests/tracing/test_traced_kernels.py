@@ -69,6 +69,11 @@ def test_dropout_keeps_bytes_on_a_gpu_and_noise_on_the_cpu():
     assert kept(functional.dropout, kernels="cpu") == 2 * ELEMENTS
 
 
+def test_dropout_inside_unfused_attention_keeps_bytes_too():
+    plain, dropped = (kept(lambda h, p=p: attend(h[0], dropout_p=p)).expected for p in (0, 0.1))
+    assert dropped - plain == pytest.approx((4 + 1) * SCORES, rel=0.01)
+
+
 def test_code_that_turns_cudas_autocast_off_runs_in_float32():
     def scores(heads):
         heads = heads.float()

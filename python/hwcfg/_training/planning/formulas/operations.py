@@ -154,7 +154,10 @@ class Stage:
         if sliced and stored == keys and not unpadded and projected.element == element:
             kept += element * (queries + keys)
         temporary = element * 2 * (queries + repeated)
-        if self.run.autocast and not shape.positions and not self.fused:
+        if self.run.device == "cuda":
+            # The kernels sum the queries' gradient in float32, and give each head its own keys'.
+            temporary += FLOAT32 * queries + (2 * element * queries if repeated < queries else 0)
+        elif self.run.autocast and not shape.positions and not self.fused:
             temporary += FLOAT32 * queries  # rotation by float32 tables gives float32
         self.add(kept, temporary)
         rearranged = sliced and kernel != "flash" and not self.fused

@@ -1,5 +1,6 @@
 """Makes the operations for which a GPU keeps other tensors than the CPU keep the GPU's."""
 
+import functools
 import types
 from typing import Any
 
@@ -99,17 +100,22 @@ class Kernels(TorchFunctionMode):  # type: ignore[misc]
             attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_zeros(()))
         if fused:
             return _fused_attention(query, key, value, attn_mask)
+        math = functools.partial(
+            torch._scaled_dot_product_attention_math,
+            attn_mask=attn_mask,
+            is_causal=is_causal,
+            scale=scale,
+            enable_gqa=enable_gqa,
+        )
         with torch.autocast("cpu", enabled=False):
-            return torch._scaled_dot_product_attention_math(
-                query,
-                key,
-                value,
-                attn_mask,
-                dropout_p,
-                is_causal,
-                scale=scale,
-                enable_gqa=enable_gqa,
-            )[0]
+            if not dropout_p or self._run.device != "cuda":
+                return math(query, key, value, dropout_p=dropout_p)[0]
+            # The kernel's own dropout lies below this mode, and would keep the CPU's float32 noise.
+            values = value.float()
+            weights = math(query.float(), key.float(), values)[1]
+            if enable_gqa:
+                values = values.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+            return (_dropout(weights, dropout_p) @ values).to(query.dtype)
 
     def _has_fused_kernel(self, query: Any, key: Any, value: Any, mask: Any) -> bool:
         """The conditions of torch's sdp_utils.cpp. Apple's GPUs have none for backward."""
@@ -155,7 +161,9 @@ class FusedAttention(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
-        query, key, value, mask, _, _ = context.saved_tensors
+        # Checkpointing hands these over, so only this name keeps them alive as the kernel would.
+        saved = context.saved_tensors
+        query, key, value, mask = saved[:4]
         gradients = [
             torch.empty_permuted(tensor.shape, (0, 2, 1, 3), dtype=tensor.dtype)
             for tensor in (query, key, value)
