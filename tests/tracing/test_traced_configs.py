@@ -81,6 +81,32 @@ def test_passing_over_like_layers_changes_nothing(name, changes, checkpointing):
 
 
 @pytest.mark.parametrize(
+    ("config", "case"),
+    [
+        (
+            {"model_type": "xlm", "emb_dim": 64, "n_heads": 2, "n_layers": 8},
+            {"precision": "bf16-true", "attn_implementation": "eager"},
+        ),
+        (
+            {"model_type": "recurrent_gemma", "hidden_size": 64, "intermediate_size": 128}
+            | {"num_attention_heads": 2, "num_hidden_layers": 6},
+            {"checkpointing": True, "attn_implementation": "eager"},
+        ),
+    ],
+    ids=["inputs made between the layers", "a state stored on the layer"],
+)
+def test_a_layer_that_no_other_can_stand_for_is_traced(config, case):
+    case = case | {"seq_len": 8, "micro_batch": 256}
+    short, whole = (
+        trace_memory.estimate_of(
+            trace_memory.traced_model(config | {"vocab_size": 64}, whole=w), case
+        )
+        for w in (False, True)
+    )
+    assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.001)
+
+
+@pytest.mark.parametrize(
     "name", [f"{m}ForConditionalGeneration" for m in ("Llava", "Gemma3", "Qwen2VL")]
 )
 def test_a_tower_is_counted(name):

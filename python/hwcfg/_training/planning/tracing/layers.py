@@ -70,6 +70,7 @@ class Layers:
         self._timeline = timeline
         self._traced: dict[object, tuple[Call, Any]] = {}
         self._inside = False
+        self._handed_on: object = None  # the allocation of the last layer's first result
 
     def watch(self, layers: list[nn.Module], kinds: list[object | None]) -> None:
         """A layer whose kind is None is always traced."""
@@ -88,7 +89,9 @@ class Layers:
         # Autocast caches its cast of a leaf, as the embedding's output can be.
         leaves = [tensor.is_leaf for tensor in tensors_in((args, kwargs))]
         key = (kind, torch.is_grad_enabled(), *inputs, *leaves)
-        if key in self._traced:
+        # A layer may keep its input, which is counted as the result of the layer before.
+        follows_a_layer = _first_allocation((args, kwargs)) is self._handed_on
+        if key in self._traced and follows_a_layer:
             like, form = self._traced[key]
             call = timeline.enter(index, like)
             output = self._pass_over(call, form, tensors_in((args, kwargs)))
@@ -101,6 +104,7 @@ class Layers:
                 stand_ins = mapped(lambda t: unknown(t.shape, t.dtype), output)
                 self._traced[key] = call, stand_ins
         timeline.leave(call)
+        self._handed_on = _first_allocation(output)
         return output
 
     def _pass_over(self, call: Call, form: Any, inputs: list[Weightless]) -> Any:
@@ -117,6 +121,10 @@ class Layers:
         (handed_on[0],) = _PassOver.apply(note, handed_on[0])
         outputs = [handed_on.get(place, output) for place, output in enumerate(outputs)]
         return mapped(lambda _: outputs.pop(0), form)
+
+
+def _first_allocation(values: Any) -> object:
+    return next((tensor.storage_.allocation for tensor in tensors_in(values)), None)
 
 
 def _hands_on(inputs: list[tuple[Any, Any, bool]], output: Any) -> bool:

@@ -103,6 +103,17 @@ class Timeline:
         repeats = len({call.layer for call in self.calls}) < len(self.calls)
         return repeats and any(call.like for call in self.calls)
 
+    def outlives_backward(self) -> bool:
+        """Whether a layer that stands for others still holds what it made when it was rerun."""
+        likes = {call.like for call in self.calls if call.like}
+        return any(
+            allocation.died == NEVER
+            and allocation.kind == "activations"
+            and self._spans[self._places[time]][1] in likes
+            for time, allocation in enumerate(self.allocations)
+            if time >= self.backward_start
+        )
+
     def _begin_span(self, layer: int, call: Call | None) -> None:
         self._place = len(self._spans)
         self._spans.append((layer, call))

@@ -41,8 +41,12 @@ _NO_LOSS = (
 )
 
 
-class LayerRepeated(Exception):
-    """A layer that runs twice shares its casts and gradients, so no other call stands for it."""
+class NeedsEveryLayer(Exception):
+    """No layer can stand for another.
+
+    One that runs twice shares its casts and gradients. One that stores a tensor on itself holds
+    on to its rerun under checkpointing.
+    """
 
 
 class Tracer:
@@ -58,7 +62,7 @@ class Tracer:
         self._example: Sample | None = None
         self._inputs: Inputs | None = None
         self._media, self._placeholders = Sample({}), 0
-        self._has_loss, self._loops = True, False
+        self._has_loss, self._needs_every_layer = True, False
         model = self._subject.pretrained
         if not self._subject.parameters:
             raise Untraceable("it has no parameters to train")
@@ -159,9 +163,9 @@ class Tracer:
     def moments(self, run: Pass, micro_batch: int, whole: bool = False) -> list[Moment]:
         """`whole` traces every layer."""
         try:
-            return self._moments(run, micro_batch, whole or self._loops)
-        except LayerRepeated:
-            self._loops = True
+            return self._moments(run, micro_batch, whole or self._needs_every_layer)
+        except NeedsEveryLayer:
+            self._needs_every_layer = True
             return self._moments(run, micro_batch, True)
 
     def _moments(self, run: Pass, micro_batch: int, whole: bool) -> list[Moment]:
@@ -197,7 +201,7 @@ class Tracer:
                 elif run.autocast:  # accelerate hands the outputs back in float32
                     output = [t.float() if t.is_floating_point() else t for t in tensors_in(output)]
             if not whole and timeline.repeats_a_shortened_stack():
-                raise LayerRepeated
+                raise NeedsEveryLayer
             if not loss.requires_grad:
                 raise Untraceable("its loss depends on no trained parameter")
             timeline.backward_start = timeline.now
@@ -211,6 +215,8 @@ class Tracer:
                 allow_unreachable=True,
                 accumulate_grad=True,
             )
+            if timeline.outlives_backward():
+                raise NeedsEveryLayer
             return timeline.moments(len(subject.layers), micro_batch)
 
     @contextlib.contextmanager
