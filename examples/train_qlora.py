@@ -3,7 +3,7 @@
     pip install 'hwcfg[hub]' torch transformers accelerate peft bitsandbytes
     python examples/train_qlora.py [MODEL]
 
-It teaches SmolLM2-135M one habit, to answer sums in a fixed form. That takes under a minute on
+It teaches SmolLM2-135M one habit, to answer sums in a fixed form. That takes about a minute on
 a CPU, where bitsandbytes runs too.
 """
 
