@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import hwcfg
 from support import REPOSITORY
+from support.guest import in_guest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,6 +23,8 @@ JOB_VARIABLES = (
 def pytest_runtest_setup(item):
     if item.get_closest_marker("linux") and sys.platform != "linux":
         pytest.skip("needs Linux")
+    if item.get_closest_marker("guest") and not in_guest():
+        pytest.skip("runs only under scripts/kernel_check.sh")
     if item.get_closest_marker("gpu") and not any(g.vendor == "nvidia" for g in hwcfg.gpus()):
         pytest.skip("needs a real NVIDIA GPU")
 
