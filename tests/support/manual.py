@@ -1,0 +1,78 @@
+"""The manual's pages, the recipes in them, and a way to run one word for word.
+
+`python -m support.manual PAGE NAME` runs a Python recipe and then asserts its outcome.
+"""
+
+import contextlib
+import io
+import re
+import runpy
+import sys
+import types
+from collections import Counter
+from typing import NamedTuple
+
+from support import REPOSITORY
+
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in (
+        *(REPOSITORY / name for name in ("README.md", "CHANGELOG.md")),
+        *sorted((REPOSITORY / "docs").glob("*.md")),
+    )
+}
+OUTCOMES = REPOSITORY / "tests" / "manual" / "outcomes"
+_HEADING_OR_BLOCK = re.compile(r"^#+ ([^\n]*)|^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+class Block(NamedTuple):
+    page: str
+    name: str  # its heading in snake_case, and a number from the heading's second block on
+    language: str
+    code: str
+
+    def __str__(self):
+        return f"{self.page}.{self.name}"
+
+    def outcome(self):
+        """The function in outcomes/ that is given the recipe's variables, if it has one."""
+        return outcomes_of(self.page).get(self.name)
+
+
+def _snake_case(text):
+    return "_".join(re.findall(r"[a-z0-9]+", text.lower().replace("'", "")))
+
+
+def outcomes_of(page):
+    path = OUTCOMES / f"{page}.py"
+    return runpy.run_path(str(path)) if path.exists() else {}
+
+
+def _blocks():
+    for path, text in PAGES.items():
+        heading, seen = "", Counter()
+        for title, language, code in _HEADING_OR_BLOCK.findall(text):
+            if title:
+                heading = _snake_case(title)
+                continue
+            seen[heading, language] += 1
+            number = seen[heading, language]
+            name = heading if number == 1 else f"{heading}_{number}"
+            yield Block(_snake_case(path.stem), name, language, code)
+
+
+BLOCKS = list(_blocks())
+RECIPES = {str(block): block for block in BLOCKS if block.language == "python"}
+
+
+def run(recipe):
+    """Runs it as a script would run, and hands its variables and its `output` to its outcome."""
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(compile(recipe.code, str(recipe), "exec"), vars(script))
+    if outcome := recipe.outcome():
+        outcome(types.SimpleNamespace(**{"output": output.getvalue()} | vars(script)))
+
+
+if __name__ == "__main__":
+    run(RECIPES[".".join(sys.argv[1:])])
