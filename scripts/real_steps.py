@@ -4,8 +4,11 @@ The truth is the CPU allocator's peak as torch's profiler reports it, kernels' o
 included, with transformers' model, peft's adapters and torch's AdamW. Fails beyond 5%.
 """
 
+import functools
 import sys
+import tempfile
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -185,68 +188,110 @@ def shrunken(name: str) -> dict[str, Any]:
     return {"model_type": model_type, "architectures": [name], **ARCHITECTURES[KINDS[name]][name]}
 
 
-def error_of(name: str, settings: dict[str, Any]) -> float | None:
-    """The estimate's, as a share of the real peak. None where the model lacks that setting."""
-    fields = shrunken(name)
-    described = traced_model(fields)
-    has_linears = any(p.role == "linear" for block in described.blocks for p in block.parameters)
-    if (settings.get("checkpointing") and not described.can_checkpoint) or (
-        settings.get("lora_rank") and not has_linears
-    ):
-        return None
-    targets = LORA_TARGETS.get(name, "all-linear")
-    settings = settings | ({"lora_targets": targets} if settings.get("lora_rank") else {})
-    step = Step(described, read_settings(seq_len=SEQ_LEN, device="cpu", **settings))
-    estimate = step.estimate(MICRO_BATCH)
-    sample = Tracer(fields, None).sample(SEQ_LEN, padded=True).inputs
-    dtype = torch.bfloat16 if settings["precision"] == "bf16-true" else torch.float32
+class Trial:
+    """One architecture with one setting: what is estimated, and what is really run."""
 
-    def batched(tensor: Any) -> Any:
-        one = torch.randn(tensor.shape, dtype=dtype) if tensor.is_floating_point() else tensor
-        return torch.cat([one] * MICRO_BATCH)
+    def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        self.name, self.described = name, traced_model(shrunken(name))
+        if settings.get("lora_rank"):
+            settings = settings | {"lora_targets": LORA_TARGETS.get(name, "all-linear")}
+        self.settings = read_settings(seq_len=SEQ_LEN, device="cpu", **settings)
+        self.dtype = torch.bfloat16 if settings["precision"] == "bf16-true" else torch.float32
+        self.autocast = settings["precision"] == "bf16-mixed"
+        self.sample = Tracer(shrunken(name), None).sample(SEQ_LEN, padded=True).inputs
+        if KINDS[name] == "Vision-language":
+            assert "pixel_values" in self.sample, "the tower is left out"
+        torch.manual_seed(0)
 
-    def work() -> None:
-        config = transformers.AutoConfig.for_model(**shrunken(name))
+    def is_possible(self) -> bool:
+        described, settings = self.described, self.settings
+        has_linears = any(p.role == "linear" for b in described.blocks for p in b.parameters)
+        if settings.checkpointing and not described.can_checkpoint:
+            return False
+        return has_linears or not settings.lora_rank
+
+    def model(self) -> Any:
+        config = transformers.AutoConfig.for_model(**shrunken(self.name))
         config.use_cache = False  # as Trainer sets it
-        model = getattr(transformers, name)._from_config(config, dtype=dtype)
-        assert model.num_parameters() == estimate.parameters
-        if settings.get("checkpointing"):
+        model = getattr(transformers, self.name)._from_config(config, dtype=self.dtype)
+        assert model.num_parameters() == self.described.parameters
+        if self.settings.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if rank := settings.get("lora_rank"):
+        if rank := self.settings.lora_rank:
             import peft
 
-            adapters = peft.LoraConfig(r=rank, target_modules=targets, task_type=described.task)
-            model = peft.get_peft_model(model, adapters)
-        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        assert trained == estimate.trainable_parameters, (trained, estimate.trainable_parameters)
-        batch = {k: batched(v) if torch.is_tensor(v) else v for k, v in sample.items()}
+            targets = LORA_TARGETS.get(self.name, "all-linear")
+            lora = peft.LoraConfig(r=rank, target_modules=targets, task_type=self.described.task)
+            model = peft.get_peft_model(model, lora)
+        return model
+
+    def batch(self) -> dict[str, Any]:
+        def batched(tensor: Any) -> Any:
+            if tensor.is_floating_point():
+                tensor = torch.randn(tensor.shape, dtype=self.dtype)
+            return torch.cat([tensor] * MICRO_BATCH)
+
+        batch = {k: batched(v) if torch.is_tensor(v) else v for k, v in self.sample.items()}
         if "input_ids" in batch:  # unlike tokens, so that routing is not all to one expert
             ids = batch["input_ids"]
             ids.copy_(torch.where(ids == ids[0, -1], torch.randint_like(ids, 3, 400), ids))
-        train(model.train(), batch, autocast=settings["precision"] == "bf16-mixed")
+        return batch
 
-    if KINDS[name] == "Vision-language":
-        assert "pixel_values" in sample, "the tower is left out"
-    torch.manual_seed(0)
+
+def error_of(name: str, settings: dict[str, Any]) -> float | None:
+    """The estimate's, as a share of the real peak. None where the model lacks that setting."""
+    trial = Trial(name, settings)
+    if not trial.is_possible():
+        return None
+    estimate = Step(trial.described, trial.settings).estimate(MICRO_BATCH)
+
+    def work() -> None:
+        model = trial.model()
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        assert trained == estimate.trainable_parameters, (trained, estimate.trainable_parameters)
+        train(model.train(), trial.batch(), autocast=trial.autocast)
+
     return estimate.peak_bytes / allocator_peak(work) - 1
 
 
-def check(name: str) -> _forked.Outcome:
-    errors = [error_of(name, settings) for settings in SETTINGS.values()]
+def evaluation_error_of(name: str, settings: dict[str, Any]) -> float | None:
+    """The same for what Trainer.evaluate() holds beyond the parameters."""
+    trial = Trial(name, settings)
+    if not trial.is_possible():
+        return None
+    run = Step(trial.described, trial.settings)._run
+    model = trial.model()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder, use_cpu=True, bf16=trial.autocast, remove_unused_columns=False
+        )
+        trainer = transformers.Trainer(model, arguments, data_collator=lambda _: trial.batch())
+        trainer.pop_callback(transformers.ProgressCallback)
+        trainer.pop_callback(transformers.PrinterCallback)
+        real = allocator_peak(lambda: trainer.evaluate([0]))
+    real += sum(buffer.nbytes for buffer in model.buffers())
+    return float(trial.described.evaluation_bytes(run, MICRO_BATCH) / real - 1)
+
+
+def check(measure: Callable[..., float | None], name: str) -> _forked.Outcome:
+    errors = [measure(name, settings) for settings in SETTINGS.values()]
     return {"passed": all(abs(error or 0) <= TOLERANCE for error in errors), "errors": errors}
 
 
 def main() -> int:
     import peft  # noqa: F401 (imported once for all forks)
 
-    args = _forked.parser_for(__doc__).parse_args()
+    parser = _forked.parser_for(__doc__)
+    parser.add_argument("--evaluation", action="store_true", help="run Trainer.evaluate() instead")
+    args = parser.parse_args()
+    measure = evaluation_error_of if args.evaluation else error_of
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    error_of("LlamaForCausalLM", SETTINGS["32-true"])  # makes the lazy imports once for all forks
+    measure("LlamaForCausalLM", SETTINGS["32-true"])  # makes the lazy imports once for all forks
     print(f"| Architecture | Kind | {' | '.join(SETTINGS)} |\n{'|---' * (len(SETTINGS) + 2)}|")
     passed = []
-    for name, outcome in _forked.outcomes(check, KINDS, args):
+    for name, outcome in _forked.outcomes(functools.partial(check, measure), KINDS, args):
         cells = ["" if error is None else f"{error:+.1%}" for error in outcome.get("errors", ())]
         print(
             f"| {name} | {KINDS[name]} | {outcome.get('error') or ' | '.join(cells)} |", flush=True

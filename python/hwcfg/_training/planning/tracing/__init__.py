@@ -35,6 +35,11 @@ class TracedModel(Model):
         moments: list[Moment] = self._tracer.call("moments", run, micro_batch, whole)
         return moments
 
+    def evaluation_bytes(self, run: Pass, batch: int, *, whole: bool = False) -> int:
+        """The most that one of Trainer.evaluate()'s forward passes holds beyond the parameters."""
+        peak: int = self._tracer.call("evaluation_bytes", run, batch, whole)
+        return peak
+
 
 def trace_model(model: object, example: Any = None) -> TracedModel:
     """`model` is a config or a torch.nn.Module, which is left as it is."""

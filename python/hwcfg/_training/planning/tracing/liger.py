@@ -40,7 +40,8 @@ class LossReached(Exception):
         self.loss = loss
 
 
-def apply(model: Any, modules: list[nn.Module], run: Pass) -> None:
+def apply(model: Any, modules: list[nn.Module], run: Pass, *, training: bool) -> None:
+    """In evaluation the chunked loss gives way to the plain one, as metrics need the logits."""
     head = head_of(model) if model is not None else None
     if head is None or model.config.model_type not in _WITH_LOSS:
         raise Refused(
@@ -58,8 +59,8 @@ def apply(model: Any, modules: list[nn.Module], run: Pass) -> None:
         ):
             _rotate_in_place(module)
     if run.loss == "fused":
-        model.loss_function = functools.partial(_fused_loss, run.autocast)
-    else:
+        model.loss_function = functools.partial(_fused_loss, run.autocast and training)
+    elif training:
         head.forward = functools.partial(_chunked_loss, head.weight, run)
 
 

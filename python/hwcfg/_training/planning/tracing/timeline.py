@@ -1,6 +1,7 @@
 """When each storage of a step lived, and the moments at which the most did."""
 
 import bisect
+import itertools
 import sys
 from typing import Any, Literal
 
@@ -146,13 +147,23 @@ class Timeline:
                 deliveries.append((call.undone, call.like.gradients))
         return kept, deliveries
 
-    def moments(self, layers: int, micro_batch: int) -> list[Moment]:
-        """The fullest moment of each stretch in which the layer and the gradients stay the same."""
-        kept, deliveries = self._passed_over()
+    def peak(self) -> int:
+        """The most bytes that were alive at once."""
+        changes = self._changes(self._passed_over()[0]).values()
+        return max(itertools.accumulate(map(sum, zip(*changes, strict=True))))
+
+    def _changes(self, kept: list[Allocation]) -> dict[Kind, list[int]]:
+        """By how much the bytes of each kind grow or shrink at each time."""
         changes = {kind: [0] * (self.now + 1) for kind in _KINDS}
         for allocation in (*self.allocations, *kept):
             changes[allocation.kind][allocation.born] += allocation.size
             changes[allocation.kind][min(allocation.died, self.now)] -= allocation.size
+        return changes
+
+    def moments(self, layers: int, micro_batch: int) -> list[Moment]:
+        """The fullest moment of each stretch in which the layer and the gradients stay the same."""
+        kept, deliveries = self._passed_over()
+        changes = self._changes(kept)
         delivered = [0] * (self.now + 1)
         for time, elements in (*self._deliveries, *deliveries):
             delivered[time] += elements

@@ -1,8 +1,8 @@
-"""Runs one forward and backward pass of a module on weightless tensors."""
+"""Runs a module's training or evaluation passes on weightless tensors."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import functional
@@ -18,6 +18,7 @@ from hwcfg._training.planning.tracing.subject import Subject, dtype_of
 from hwcfg._training.planning.tracing.tape import Tape
 from hwcfg._training.planning.tracing.weightless import SampleFailed, Untraceable, tensors_in
 
+_Value = TypeVar("_Value")
 _PROBE = Pass(
     seq_len=None,
     weight=FLOAT32,
@@ -162,22 +163,49 @@ class Tracer:
 
     def moments(self, run: Pass, micro_batch: int, whole: bool = False) -> list[Moment]:
         """`whole` traces every layer."""
+        return self._with_enough_layers(self._moments, run, micro_batch, whole)
+
+    def evaluation_bytes(self, run: Pass, batch: int, whole: bool = False) -> int:
+        run = run._replace(checkpointing=False, lora_dropout=0.0)
+        return self._with_enough_layers(self._evaluation_bytes, run, batch, whole)
+
+    def _with_enough_layers(
+        self, trace: Callable[[Pass, int, bool], _Value], run: Pass, batch: int, whole: bool
+    ) -> _Value:
         try:
-            return self._moments(run, micro_batch, whole or self._needs_every_layer)
+            return trace(run, batch, whole or self._needs_every_layer)
         except NeedsEveryLayer:
             self._needs_every_layer = True
-            return self._moments(run, micro_batch, True)
+            return trace(run, batch, True)
 
-    def _moments(self, run: Pass, micro_batch: int, whole: bool) -> list[Moment]:
-        subject = self._subject
-        if run.attn_implementation == "eager" and self._config is not None:
-            # Older models choose their attention's class as they are built.
-            subject = self._eager = self._eager or Subject(
-                building.from_config(self._config, eager=True)
-            )
+    def _subject_for(self, run: Pass) -> Subject:
+        if run.attn_implementation != "eager" or self._config is None:
+            return self._subject
+        # Older models choose their attention's class as they are built.
+        self._eager = self._eager or Subject(building.from_config(self._config, eager=True))
+        return self._eager
+
+    def _sample_for(self, run: Pass) -> Sample:
         if self._example and run.seq_len:
             check_length(self._example, run.seq_len)
-        sample = self.sample(run.seq_len, padded=run.attention_mask)
+        return self.sample(run.seq_len, padded=run.attention_mask)
+
+    def _evaluation_bytes(self, run: Pass, size: int, whole: bool) -> int:
+        subject, sample = self._subject_for(run), self._sample_for(run)
+        with self._running(subject, run, whole=whole, training=False) as tape, torch.no_grad():
+            batch = batch_of(sample, size, dtype_of(run.weight), tape.counted)
+            with _autocast(subject, run, tape):
+                output = subject.module(**batch)
+                if _own_loss(output) is None:
+                    _cross_entropy([t for t in _results(output) if t.is_floating_point()])
+            if run.autocast:
+                _in_float32(output)
+            if not whole and tape.timeline.repeats_a_shortened_stack():
+                raise NeedsEveryLayer
+            return tape.timeline.peak()
+
+    def _moments(self, run: Pass, micro_batch: int, whole: bool) -> list[Moment]:
+        subject, sample = self._subject_for(run), self._sample_for(run)
         with self._running(subject, run, whole=whole) as tape:
             timeline = tape.timeline
             if (head := parameters.head_of(subject.module)) is not None:
@@ -185,10 +213,7 @@ class Tracer:
                     lambda *_: setattr(timeline, "vocabulary", head.out_features)
                 )
             batch = batch_of(sample, micro_batch, dtype_of(run.weight), tape.counted)
-            # transformers' own code names its tensors' device.
-            names_cuda = run.device == "cuda" and subject.pretrained is None
-            autocast = tape.autocast.enabled(follow_cuda=names_cuda)
-            with autocast if run.autocast else contextlib.nullcontext():
+            with _autocast(subject, run, tape):
                 try:
                     output = subject.module(**batch)
                 except liger.LossReached as reached:
@@ -198,8 +223,8 @@ class Tracer:
                     loss = _stand_in_loss(output)
                 elif not run.keep_logits:
                     del output
-                elif run.autocast:  # accelerate hands the outputs back in float32
-                    output = [t.float() if t.is_floating_point() else t for t in tensors_in(output)]
+                elif run.autocast:
+                    output = _in_float32(output)
             if not whole and timeline.repeats_a_shortened_stack():
                 raise NeedsEveryLayer
             if not loss.requires_grad:
@@ -220,19 +245,23 @@ class Tracer:
             return timeline.moments(len(subject.layers), micro_batch)
 
     @contextlib.contextmanager
-    def _running(self, subject: Subject, run: Pass, *, whole: bool) -> Iterator[Tape]:
+    def _running(
+        self, subject: Subject, run: Pass, *, whole: bool, training: bool = True
+    ) -> Iterator[Tape]:
         tape = Tape(self._inferred, run.device)
         with subject.lent(), attention.chosen(subject.configs, run, is_built=self._config is None):
             subject.dress(run, tape)
             subject.set_checkpointing(run.checkpointing)
             if run.loss != "plain":
-                liger.apply(subject.pretrained, subject.modules, run)
+                liger.apply(subject.pretrained, subject.modules, run, training=training)
             kinds: list[object] = [
                 None if whole or kind is None else (kind, *map(run.adapts, own))
                 for kind, own in zip(subject.kinds, subject.of_layers, strict=True)
             ]
             Layers(tape.timeline).watch(list(subject.layers.values()), kinds)
             with tape.active(), Kernels(run, tape.autocast):
+                if not training:
+                    subject.module.eval()
                 yield tape
 
 
@@ -255,11 +284,30 @@ def _own_loss(output: Any) -> Any:
     return loss if torch.is_tensor(loss) and loss.numel() == 1 else None
 
 
+def _autocast(subject: Subject, run: Pass, tape: Tape) -> contextlib.AbstractContextManager[None]:
+    if not run.autocast:
+        return contextlib.nullcontext()
+    # transformers' own code names its tensors' device.
+    return tape.autocast.enabled(follow_cuda=run.device == "cuda" and subject.pretrained is None)
+
+
+def _in_float32(output: Any) -> list[Any]:
+    """Under autocast, accelerate hands the outputs back as float32 copies."""
+    return [t.float() if t.is_floating_point() else t for t in tensors_in(output)]
+
+
+def _results(output: Any) -> list[Any]:
+    return tensors_in(vars(output) if hasattr(output, "__dataclass_fields__") else output)
+
+
 def _stand_in_loss(output: Any) -> Any:
     """Cross-entropy keeps the most of the usual losses. The loop is taken to hold the output."""
-    results = tensors_in(vars(output) if hasattr(output, "__dataclass_fields__") else output)
-    results = [tensor for tensor in results if tensor.requires_grad]
+    results = [tensor for tensor in _results(output) if tensor.requires_grad]
     if not results:
         raise Untraceable("its forward returns no tensor that depends on a trained parameter")
+    return _cross_entropy(results)
+
+
+def _cross_entropy(results: list[Any]) -> Any:
     real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in results)
     return sum(functional.log_softmax(tensor.float(), -1).mean() for tensor in real)
