@@ -26,6 +26,13 @@ _MVAPICH = tuple(f"MV2_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # MPICH and Intel MPI
 _PALS = ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE")
 _PMI = ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE")  # only Cray's has the last two
+# torchrun's, DeepSpeed's, and Lightning's and Ray Train's. Job scripts export the last too.
+_NODE_VARIABLES = ("GROUP_RANK", "CROSS_RANK", "NODE_RANK")
+
+TORCH_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT"),
+)
 
 
 class Rank(Record):
@@ -51,7 +58,8 @@ class Rank(Record):
 _ALONE = Rank(launcher=None, world_size=1)
 
 
-def _text(name: str) -> str:
+def text_of(name: str) -> str:
+    """A variable's value, which is empty if it is unset."""
     return os.environ.get(name, "").strip()
 
 
@@ -59,8 +67,9 @@ def _is_number(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) <= 10
 
 
-def _number(name: str, minimum: int = 0) -> int | None:
-    text = _text(name)
+def number_in(name: str, minimum: int = 0) -> int | None:
+    """A variable's value, or None if it is unset. A malformed one raises ValueError."""
+    text = text_of(name)
     # Scripts and Hugging Face's libraries write a rank of -1 for "not distributed".
     if not text or (text == "-1" and minimum == 0):
         return None
@@ -74,11 +83,11 @@ def _first(*values: int | None) -> int | None:
 
 
 def world_size_variable() -> int:
-    return _number("WORLD_SIZE", 1) or 1
+    return number_in("WORLD_SIZE", 1) or 1
 
 
 def _rank_and_size(rank_name: str, size_name: str) -> tuple[int | None, int | None]:
-    rank, size = _number(rank_name), _number(size_name, 1)
+    rank, size = number_in(rank_name), number_in(size_name, 1)
     if rank is not None and size is not None and rank >= size:
         raise ValueError(f"{rank_name}={rank} must be less than {size_name}={size}")
     return rank, size
@@ -99,51 +108,60 @@ def _read(launcher: "Launcher", names: tuple[str, ...], node: int | None = None)
 
 def _mpirun() -> Rank | None:
     """The variables that only an MPI launcher sets."""
-    if _text(_OPEN_MPI[0]) or _text(_OPEN_MPI[1]):
+    if text_of(_OPEN_MPI[0]) or text_of(_OPEN_MPI[1]):
         return _read("mpi", _OPEN_MPI)
-    if _text(_MVAPICH[0]):
+    if text_of(_MVAPICH[0]):
         return _read("mpi", _MVAPICH)
-    if _text(_HYDRA[2]):
+    if text_of(_HYDRA[2]):
         here = _read("mpi", _HYDRA)
         # With -pmi-port, Hydra gives the rank as PMI_ID and no size.
-        return here._replace(rank=_first(here.rank, _number("PMI_ID")))
-    if _text(_PALS[0]) and not _in_srun():  # srun --mpi=cray_shasta sets some of these too
-        here = _read("mpi", _PALS, _number("PALS_NODEID"))
-        return here._replace(local_world_size=here.local_world_size or _number(_PMI[3], 1))
+        return here._replace(rank=_first(here.rank, number_in("PMI_ID")))
+    if text_of(_PALS[0]) and not _in_srun():  # srun --mpi=cray_shasta sets some of these too
+        here = _read("mpi", _PALS, number_in("PALS_NODEID"))
+        return here._replace(local_world_size=here.local_world_size or number_in(_PMI[3], 1))
     return None
 
 
 def _process_manager() -> Rank | None:
     """The variables of PMI and PMIx, which srun sets as well as MPI's launchers."""
-    if _text(_PMI[0]):
+    if text_of(_PMI[0]):
         return _read("mpi", _PMI)
-    rank = _number("PMIX_RANK")
+    rank = number_in("PMIX_RANK")
     # A lone program that starts Open MPI, as importing mpi4py does, passes this to its children.
-    if rank is None or _text("OMPI_MCA_ess") == "singleton":
+    if rank is None or text_of("OMPI_MCA_ess") == "singleton":
         return None
     return Rank(launcher="mpi", rank=rank)
 
 
 def _in_srun() -> bool:
     """The shells of sbatch and salloc are task 0 too, but of no step or of a special one."""
-    if step := _text("SLURM_STEP_ID") or _text("SLURM_STEPID"):
+    if step := text_of("SLURM_STEP_ID") or text_of("SLURM_STEPID"):
         return _is_number(step) and int(step) < _FIRST_SPECIAL_STEP
     return bool(
-        _text("SLURM_STEP_NUM_TASKS") or _number("SLURM_PROCID") or _number("SLURM_LOCALID")
+        text_of("SLURM_STEP_NUM_TASKS") or number_in("SLURM_PROCID") or number_in("SLURM_LOCALID")
     )
+
+
+def slurm_ranks_here() -> list[int]:
+    """The ranks that srun started on this node. The list is empty if it does not say."""
+    text = text_of("SLURM_GTIDS")
+    ranks = text.split(",") if text else []
+    if not all(map(_is_number, ranks)):
+        raise ValueError(f"SLURM_GTIDS must look like '0,1,4', not {text[:40]!r}")
+    return [*map(int, ranks)]
 
 
 def _slurm_tasks_on(node: int | None) -> int | None:
     """In "2(x3),1", three nodes have two tasks and the fourth has one."""
     name = "SLURM_STEP_TASKS_PER_NODE"
-    name = name if _text(name) else "SLURM_TASKS_PER_NODE"
-    if not _text(name):
-        return _number("SLURM_NTASKS_PER_NODE", 1)
+    name = name if text_of(name) else "SLURM_TASKS_PER_NODE"
+    if not text_of(name):
+        return number_in("SLURM_NTASKS_PER_NODE", 1)
     counts, nodes_before = set(), 0
-    for item in _text(name).split(","):
+    for item in text_of(name).split(","):
         tasks, _, nodes = item.removesuffix(")").partition("(x")
         if not _is_number(tasks) or not _is_number(nodes or "1"):
-            raise ValueError(f"{name} must look like '2(x3),1', not {_text(name)[:40]!r}")
+            raise ValueError(f"{name} must look like '2(x3),1', not {text_of(name)[:40]!r}")
         if node is None or nodes_before <= node < nodes_before + int(nodes or 1):
             counts.add(int(tasks))
         nodes_before += int(nodes or 1)
@@ -153,24 +171,29 @@ def _slurm_tasks_on(node: int | None) -> int | None:
 def _slurm() -> Rank | None:
     if not _in_srun():
         return None
-    size_name = "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    size_name = "SLURM_STEP_NUM_TASKS" if text_of("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     rank, size = _rank_and_size("SLURM_PROCID", size_name)
-    node = _number("SLURM_NODEID")
+    node = number_in("SLURM_NODEID")
     return Rank(
         launcher="slurm",
         rank=rank,
-        local_rank=_number("SLURM_LOCALID"),
+        local_rank=number_in("SLURM_LOCALID"),
         world_size=size,
-        local_world_size=_slurm_tasks_on(node),
+        # A heterogeneous step numbers its nodes in one order and counts their tasks in another.
+        local_world_size=len(slurm_ranks_here()) or _slurm_tasks_on(node),
         node=node,
     )
 
 
+def sagemaker_hosts() -> list[str]:
+    """SM_HOSTS is a JSON list of host names, and a host name holds no comma or quote."""
+    return [host.strip('" ') for host in text_of("SM_HOSTS").strip("[]").split(",")]
+
+
 def _sagemaker() -> Rank | None:
     """With no distribution chosen, SageMaker starts the script once on each host."""
-    # SM_HOSTS is a JSON list of host names, and a host name holds no comma or quote.
-    hosts = [host.strip('" ') for host in _text("SM_HOSTS").strip("[]").split(",")]
-    if len(hosts) < 2 or (host := _text("SM_CURRENT_HOST")) not in hosts:
+    hosts = sagemaker_hosts()
+    if len(hosts) < 2 or (host := text_of("SM_CURRENT_HOST")) not in hosts:
         return None
     node = hosts.index(host)
     return Rank(
@@ -191,10 +214,9 @@ def scheduler() -> Rank | None:
 
 def _torch_variables() -> Rank:
     """torchrun's variables, which DeepSpeed, accelerate, Ray Train and Lightning set in part."""
-    local_size = "LOCAL_WORLD_SIZE" if _text("LOCAL_WORLD_SIZE") else "LOCAL_SIZE"  # DeepSpeed's
-    # torchrun's, DeepSpeed's, and Lightning's and Ray Train's. Job scripts export the last too.
-    node_name = next(filter(_text, ("GROUP_RANK", "CROSS_RANK")), "NODE_RANK")
-    return _read("torchrun", ("RANK", "WORLD_SIZE", "LOCAL_RANK", local_size), _number(node_name))
+    local_size = "LOCAL_WORLD_SIZE" if text_of("LOCAL_WORLD_SIZE") else "LOCAL_SIZE"  # DeepSpeed's
+    node_name = next(filter(text_of, _NODE_VARIABLES), "NODE_RANK")
+    return _read("torchrun", ("RANK", "WORLD_SIZE", "LOCAL_RANK", local_size), number_in(node_name))
 
 
 def _copied_from(own: Rank, outer: Rank) -> bool:
@@ -207,6 +229,35 @@ def _copied_from(own: Rank, outer: Rank) -> bool:
         (own.local_rank if own.rank is None else None, outer.local_rank),
     ]
     return all(mine is None or theirs is None or mine == theirs for mine, theirs in pairs)
+
+
+def _is_gpu_of(number: int, local_rank: int, gpu_count: int | None) -> bool:
+    """Whether a local rank takes this GPU out of `gpu_count`, or else out of any count."""
+    if gpu_count:
+        return number == local_rank % gpu_count
+    return 2 * number < local_rank
+
+
+def _before_torch_environ(own: Rank, gpu_count: int | None) -> Rank | None:
+    """What the launcher itself said, if torch's variables are all set and only repeat it."""
+    if not all(map(text_of, TORCH_VARIABLES)) or any(map(text_of, _NODE_VARIABLES[:2])):
+        return None
+    outer = scheduler()
+    if outer is None:
+        return _ALONE if own.world_size == 1 and own.node is None else None
+    if own.local_rank is None or outer.local_rank is None:
+        return None
+    repeated = (
+        own.rank == outer.rank
+        and outer.world_size in (None, own.world_size)
+        and outer.local_world_size in (None, own.local_world_size)
+        and (
+            own.local_rank == outer.local_rank
+            or _is_gpu_of(own.local_rank, outer.local_rank, gpu_count)
+        )
+    )
+    sizes = {"world_size": own.world_size, "local_world_size": own.local_world_size}
+    return outer._replace(**sizes) if repeated else None
 
 
 def _lightnings_own_rank() -> int:
@@ -238,7 +289,7 @@ def _lightning(own: Rank, outer: Rank | None, gpu_count: int | None) -> Rank:
     """ddp sets NODE_RANK, LOCAL_RANK and WORLD_SIZE; ddp_spawn only LOCAL_RANK and MASTER_PORT."""
     size, node, local_rank = own.world_size, own.node, own.local_rank or 0
     local_size = _ranks_per_node(own, outer, gpu_count)
-    if node is None and (size == local_size if size else _text("MASTER_PORT")):
+    if node is None and (size == local_size if size else text_of("MASTER_PORT")):
         node = 0
     rank = None
     if node == 0 or (node and local_size):
@@ -251,9 +302,11 @@ def _lightning(own: Rank, outer: Rank | None, gpu_count: int | None) -> Rank:
 
 
 def _stated(gpu_count: int | None) -> Rank:
-    if not (_text("RANK") or _text("WORLD_SIZE") or _text("LOCAL_RANK")):
+    if not (text_of("RANK") or text_of("WORLD_SIZE") or text_of("LOCAL_RANK")):
         return scheduler() or _ALONE
     own = _torch_variables()
+    if original := _before_torch_environ(own, gpu_count):
+        return original
     if None not in (own.rank, own.local_rank, own.world_size, own.local_world_size, own.node):
         return own
     # Kubeflow sets RANK to the pod's number, which all the ranks that Lightning starts inherit.
@@ -267,7 +320,9 @@ def _stated(gpu_count: int | None) -> Rank:
         known = {name: value for name, value in own._asdict().items() if value is not None}
         return outer._replace(**known | {"node": _first(outer.node, own.node)})
     # LOCAL_RANK=0 and nothing else is left over in many a shell.
-    in_a_job = by_torch or own.local_rank or _text("MASTER_PORT")
+    if outer and outer.local_rank and not by_torch and own.local_rank == 0:
+        return outer
+    in_a_job = by_torch or own.local_rank or text_of("MASTER_PORT")
     if own.rank is None and own.local_rank is not None and in_a_job:
         return _lightning(own, outer, gpu_count)
     if own.rank and own.world_size is None:
@@ -285,7 +340,9 @@ def this_rank(gpu_count: int | None = None) -> Rank:
         here = here._replace(rank=rank, local_rank=_first(here.local_rank, rank), node=0)
     elif here.local_world_size == 1:
         here = here._replace(local_rank=here.local_rank or 0)
-    if here.rank is None or not (here.world_size and _text("MASTER_ADDR") and _text("MASTER_PORT")):
+    if here.rank is None or not (
+        here.world_size and text_of("MASTER_ADDR") and text_of("MASTER_PORT")
+    ):
         return here
-    by_launcher = _text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    by_launcher = text_of("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return here._replace(store="launcher" if by_launcher else "rank0")

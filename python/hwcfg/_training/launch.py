@@ -4,7 +4,7 @@ import os
 
 from hwcfg import _gpu
 from hwcfg._base import Record, no_fork
-from hwcfg._facts.launcher import Rank, this_rank
+from hwcfg._facts.launcher import Rank, number_in, this_rank
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,6 +43,46 @@ class Launch(Record):
     local_world_size: int | None
     device: str
 
+    def torch_environ(self) -> dict[str, str]:
+        """The variables from which torch.distributed, accelerate and Trainer learn of the job.
+
+        They read none of Slurm's, so pass the result to `os.environ.update` before
+        `init_process_group` or `TrainingArguments`. A variable that is set already keeps its
+        value. The environment is read at this call, and nothing is changed.
+
+        MASTER_ADDR is loopback on one node, and otherwise the host of rank 0. MASTER_PORT follows
+        from the job, so that its ranks agree and two jobs on a node differ. Those libraries take
+        LOCAL_RANK for the number of a GPU, so on a GPU it is the number in `device`: 0 for every
+        task that sees only its own.
+
+        Returns:
+            RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+
+        Raises:
+            RuntimeError: The launcher does not tell one of them, and the message names the
+                variable to set. Or LOCAL_RANK cannot lead to `device`, or this Launch was made
+                for another rank.
+            ValueError: A variable is malformed.
+
+        Example:
+            >>> import hwcfg
+            >>> variables = hwcfg.launch().torch_environ()
+            >>> variables["RANK"], variables["WORLD_SIZE"], variables["MASTER_ADDR"]
+            ('0', '1', '127.0.0.1')
+        """
+        with no_fork:
+            from hwcfg._facts import rendezvous
+
+        survey = _gpu.detect()
+        rank = this_rank(len(survey.gpus) if survey else 0)
+        for field in ("rank", "local_rank", "world_size", "local_world_size"):
+            if getattr(self, field) != getattr(rank, field):
+                raise RuntimeError(
+                    f"this Launch has {field}={getattr(self, field)}, but this process has "
+                    f"{getattr(rank, field)}; call hwcfg.launch() again in the process that trains"
+                )
+        return rendezvous.torch_environ(rank, _gpu_for_local_rank(rank, survey))
+
 
 def _turn(rank: Rank) -> int:
     """Without a local rank, the global one still spreads a node's ranks over its GPUs."""
@@ -75,6 +115,29 @@ def _device(rank: Rank, survey: "Survey | None") -> str:
         message = f"local rank {rank.local_rank} shares {device} with another rank. {reasons}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return device
+
+
+def _gpu_for_local_rank(rank: Rank, survey: "Survey | None") -> int | None:
+    """The number of the GPU that LOCAL_RANK has to name, or None if it need not name one."""
+    if not (survey and survey.vendor and survey.vendor.supports_ranks and survey.usable):
+        return None
+    stated = number_in("LOCAL_RANK")
+    if rank.local_rank in (None, stated) or assigned_gpu(survey.usable):
+        return None
+    # LOCAL_RANK cannot skip a GPU: under FSDP, only a rank whose LOCAL_RANK is 0 loads the weights.
+    for gpu in survey.gpus[: rank.local_world_size]:
+        if gpu not in survey.usable:
+            raise RuntimeError(
+                f"LOCAL_RANK would send a rank to cuda:{gpu.index} ({gpu.name}), which the "
+                "installed torch cannot drive; hide that GPU with CUDA_VISIBLE_DEVICES"
+            )
+    index = gpu_for(rank, survey.usable).index
+    if stated not in (None, index):
+        raise RuntimeError(
+            f"LOCAL_RANK is set to {stated}, but this is local rank {rank.local_rank}, whose GPU "
+            f"is cuda:{index}; unset LOCAL_RANK"
+        )
+    return index
 
 
 def launch() -> Launch:
