@@ -8,6 +8,7 @@ a CPU, where bitsandbytes runs too.
 """
 
 import argparse
+import os
 import tempfile
 
 import peft
@@ -19,6 +20,9 @@ import hwcfg
 
 def main() -> None:
     hwcfg.bind()
+    launch = hwcfg.launch()
+    if launch.world_size != 1:
+        os.environ.update(launch.torch_environ())  # Trainer needs these under srun and mpirun
     parser = argparse.ArgumentParser(description="Fine-tune with QLoRA from a plan alone.")
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=10)
@@ -27,7 +31,7 @@ def main() -> None:
     plan = hwcfg.plan(
         args.model, seq_len=24, global_batch=8, lora_rank=8, quantization="nf4-double"
     )
-    if hwcfg.launch().rank == 0:
+    if launch.rank == 0:
         print(plan)
     if not plan.fits:
         raise SystemExit("the model does not fit")
@@ -53,8 +57,6 @@ def main() -> None:
             report_to="none",
             disable_tqdm=True,
         )
-        if arguments.n_gpu > 1:  # Trainer would multiply the batch by the number of GPUs
-            raise SystemExit("start with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU")
         collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
         trainer = transformers.Trainer(model, arguments, collator, dataset)
         trainer.train()

@@ -2,7 +2,8 @@
 
 accelerate wraps the model with FSDP2 as it does on GPUs, and the live bytes of real CPU tensors
 are counted. Prints the errors against tests/planning/sharded.jsonl. To add a case, add a line
-without "measured" there and run with --fill; --again measures every line anew.
+without "measured" there and run with --fill; --again measures every line anew, and --measure
+does that without saving the results.
 """
 
 import argparse
@@ -159,6 +160,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fill", action="store_true", help="measure the lines with no result")
     parser.add_argument("--again", action="store_true", help="measure every line")
+    parser.add_argument("--measure", action="store_true", help="the same, and save nothing")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     table = TABLES / "sharded.jsonl"
@@ -167,8 +169,10 @@ def main() -> int:
     errors = []
     for case in cases:
         config = configs[case["model"]]
-        if args.again or (args.fill and "measured" not in case):
+        saves = args.again or (args.fill and "measured" not in case)
+        if saves or args.measure:
             case["measured"] = measure(config, case)
+        if saves:
             table.write_text("".join(f"{json.dumps(row)}\n" for row in cases), encoding="utf-8")
         if "measured" in case:
             memory = plan_for(config, case).memory

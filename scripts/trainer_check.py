@@ -2,9 +2,10 @@
 
     python scripts/trainer_check.py [RECIPE ...]
 
-Each recipe is loaded with model_args() and lora_args(), and trained with hf_args(), at stages 0, 2
-and 3. It passes if every layer is sharded and the losses are those of stage 0. To check another
-version of transformers, put it first on PYTHONPATH.
+Each recipe is loaded with model_args() and lora_args(), and with hf_args() it is trained, evaluated
+and saved at stages 0, 2 and 3. It passes if every layer is sharded, the losses are those of stage 0,
+the trained weights have the planned type, and the host holds what a plan for GPUs counts.
+scripts/oldest_check.sh runs it with the oldest releases that sharded plans support.
 """
 
 import os
@@ -12,12 +13,18 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
 
 import hwcfg
+from hwcfg._training.planning.hardware.machine import FIXED_HEADROOM
+from hwcfg._training.planning.host_ram import ONE_RANK_UPCASTS
+from hwcfg._training.planning.versions import installed
 
 RECIPES: dict[str, dict[str, Any]] = {
     "mixed": {"precision": "bf16-mixed", "checkpointing": True},
+    "tied": {"precision": "bf16-mixed"},  # its head shares the embedding's weights
     "true": {"precision": "bf16-true"},
     "foreach": {"precision": "32-true", "optimizer": "adamw-foreach"},
     "lora": {"precision": "bf16-true", "lora_rank": 4},
@@ -35,33 +42,49 @@ SEQ_LEN, GLOBAL_BATCH, STEPS = 16, 4, 4
 TOLERANCE = 0.02  # of a loss, for 16-bit arithmetic in another order
 
 
-def train(folder: str, recipe: dict[str, Any], zero: int) -> tuple[list[float], bool]:
-    """The losses, and whether each layer was sharded."""
+class Run(NamedTuple):
+    losses: list[float]  # of each step, and then of the evaluation
+    sharded: bool
+    trained_dtypes: set[str]  # of the trained weights and of the optimizer's moments
+    upcasting_ranks: int  # that made a float32 copy of the whole model
+    saved_bytes: int  # of the largest state that the first rank gathered
+
+
+def tensor_bytes(state: Any) -> int:
+    if isinstance(state, dict):
+        return sum(map(tensor_bytes, state.values()))
+    return int(getattr(state, "nbytes", 0))
+
+
+def plan_for(folder: str, recipe: dict[str, Any], zero: int, **machine: Any) -> hwcfg.Plan:
+    job = {"seq_len": SEQ_LEN, "global_batch": GLOBAL_BATCH, "micro_batch": 1, "zero": zero}
+    return hwcfg.plan(folder, **job | recipe | machine)
+
+
+def train(folder: str, recipe: dict[str, Any], zero: int) -> Run:
     import accelerate
     import peft
     import torch
     import transformers
     from torch.distributed.fsdp import FSDPModule
 
-    plan = hwcfg.plan(
-        folder, seq_len=SEQ_LEN, global_batch=GLOBAL_BATCH, micro_batch=1, zero=zero, **recipe
-    )
+    plan = plan_for(folder, recipe, zero, device="cpu", ram_gib=64)
     with warnings.catch_warnings():
         warnings.simplefilter("error", FutureWarning)
         arguments = transformers.TrainingArguments(
             **plan.hf_args(),
-            output_dir=folder,
+            output_dir=os.path.join(folder, "out"),
             max_steps=STEPS,
             learning_rate=1e-2,
             logging_steps=1,
-            save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
     if zero:  # accelerate uses FSDP only on GPUs, though torch's runs on CPUs too
         accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **plan.model_args())
-    layers = list(model.model.layers)
+    layers, loaded = list(model.model.layers), model.model.norm.weight
+    loaded_dtype = loaded.dtype
     torch.manual_seed(0)
     if plan.lora_rank:
         model = peft.get_peft_model(model, peft.LoraConfig(**plan.lora_args()))
@@ -69,36 +92,76 @@ def train(folder: str, recipe: dict[str, Any], zero: int) -> tuple[list[float], 
     dataset = [{"input_ids": tokens, "labels": tokens} for tokens in counting]
     trainer = transformers.Trainer(model=model, args=arguments, train_dataset=dataset)
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-    os.environ.pop("ACCELERATE_USE_FSDP", None)
+    with (
+        mock.patch.object(torch, "save", wraps=torch.save) as pickled,
+        mock.patch.object(trainer, "_save", wraps=trainer._save) as exported,
+    ):
+        trainer.train()
+    saved = [call.args[0] for call in pickled.call_args_list]
+    saved += [call.kwargs.get("state_dict") for call in exported.call_args_list]
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return losses, all(isinstance(layer, FSDPModule) for layer in layers)
+    losses.append(trainer.evaluate(dataset)["eval_loss"])
+    os.environ.pop("ACCELERATE_USE_FSDP", None)
+    states = trainer.optimizer.state.items()
+    upcasts = torch.tensor(int(loaded.dtype != loaded_dtype))
+    torch.distributed.all_reduce(upcasts)
+    return Run(
+        losses=losses,
+        sharded=all(isinstance(layer, FSDPModule) for layer in layers),
+        trained_dtypes={str(t.dtype) for weight, own in states for t in (weight, own["exp_avg"])},
+        upcasting_ranks=int(upcasts),
+        saved_bytes=max(map(tensor_bytes, saved), default=0),
+    )
+
+
+def faults_of(run: Run, expected: Run, plan: hwcfg.Plan) -> Iterator[str]:
+    """`expected` is the run at stage 0, and `plan` is for the same job on GPUs."""
+    if not run.sharded:
+        yield "the layers are not sharded"
+    if loss_error(run, expected) > TOLERANCE or run.losses[-1] >= run.losses[0]:
+        yield f"the losses are {run.losses}, and at stage 0 {expected.losses}"
+    dtype = "float32" if plan.lora_rank else plan.dtype_name
+    if run.trained_dtypes != {f"torch.{dtype}"}:
+        yield f"the trained weights and their moments are {run.trained_dtypes}, not {dtype}"
+    upcasting = plan.world_size if installed("accelerate") < ONE_RANK_UPCASTS else 1
+    upcasting *= plan.precision.endswith("mixed") and not plan.lora_rank
+    if run.upcasting_ranks != upcasting:
+        yield f"{run.upcasting_ranks} ranks made a float32 copy of the model, not {upcasting}"
+    counted = (plan.host_bytes or 0) - plan.world_size * FIXED_HEADROOM
+    if run.saved_bytes > counted * (1 + TOLERANCE):
+        yield f"saving gathered {run.saved_bytes:,} bytes, and {counted:,} were counted"
+
+
+def loss_error(run: Run, expected: Run) -> float:
+    return max(abs(a / b - 1) for a, b in zip(run.losses, expected.losses, strict=True))
 
 
 def run_rank(folder: str, names: list[str]) -> int:
+    import accelerate
     import torch
     import torch.distributed as dist
     import transformers
 
     dist.init_process_group("gloo")
     transformers.logging.disable_progress_bar()
-    if dist.get_rank() == 0:
-        print(f"transformers {transformers.__version__}")
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY_LLAMA))
-        model.to(torch.bfloat16).save_pretrained(folder)
-    dist.barrier()
-    failures = 0
+    is_first, failures = dist.get_rank() == 0, 0
+    if is_first:
+        print(f"transformers {transformers.__version__}, accelerate {accelerate.__version__}")
     for name in names:
-        expected, _ = train(folder, RECIPES[name], 0)
+        if is_first:
+            config = transformers.LlamaConfig(**TINY_LLAMA, tie_word_embeddings=name == "tied")
+            transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+        dist.barrier()
+        expected = train(folder, RECIPES[name], 0)
         for zero in (2, 3):
-            losses, sharded = train(folder, RECIPES[name], zero)
-            error = max(abs(a / b - 1) for a, b in zip(losses, expected, strict=True))
-            passed = sharded and error <= TOLERANCE and losses[-1] < losses[0]
-            failures += not passed
-            if dist.get_rank() == 0:
-                facts = f"layers sharded: {sharded}; losses within {error:.2%} of stage 0's"
-                print(f"{'ok' if passed else 'FAILED'}: {name}, stage {zero}; {facts}", flush=True)
-    dist.barrier()
+            run = train(folder, RECIPES[name], zero)
+            faults = [*faults_of(run, expected, plan_for(folder, RECIPES[name], zero, gpu="H100"))]
+            failures += bool(faults)
+            if is_first:
+                passed = f"ok, with losses within {loss_error(run, expected):.2%} of stage 0's"
+                outcome = f"FAILED: {'; '.join(faults)}" if faults else passed
+                print(f"{name}, stage {zero}: {outcome}", flush=True)
+        dist.barrier()
     dist.destroy_process_group()
     return int(failures > 0)
 

@@ -12,6 +12,11 @@ RELEASES = {
     path.stem: json.loads(path.read_bytes()) for path in sorted(DATA.glob("interface-*.json"))
 }
 pytestmark = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+# CHANGELOG.md has the upgrade step: these now default to a saved adapter's own.
+CHANGED = {
+    "lora_targets no longer defaults to 'all-linear'",
+    "lora_dropout no longer defaults to 0.0",
+}
 
 
 def broken_calls(before, now):
@@ -33,7 +38,9 @@ def broken_calls(before, now):
 def test_names_and_parameters(release):
     now = interface.names()
     assert release["names"].keys() - now.keys() == set()
-    faults = {name: list(broken_calls(old, now[name])) for name, old in release["names"].items()}
+    faults = {
+        name: set(broken_calls(old, now[name])) - CHANGED for name, old in release["names"].items()
+    }
     assert {name: found for name, found in faults.items() if found} == {}
 
 

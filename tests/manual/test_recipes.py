@@ -12,6 +12,8 @@ from support.process import run_python
 
 # What a recipe needs without importing it.
 IMPLIED = {"transformers": ("torch", "accelerate"), "nf4": ("bitsandbytes",)}
+# A recipe, and the one that uses the files which it leaves.
+GOES_ON_WITH = {"planning.how_do_i_train_with_the_plan": "planning.a_saved_adapter"}
 
 
 def needs(recipe):
@@ -20,15 +22,16 @@ def needs(recipe):
     return [*imported, *implied]
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=str)
+@pytest.mark.parametrize("recipe", [r for r in RECIPES if r not in GOES_ON_WITH.values()])
 def test_recipe(recipe, tmp_path):
-    if missing := [name for name in needs(recipe) if not importlib.util.find_spec(name)]:
-        pytest.skip(f"needs {missing[0]}")
+    names = [recipe, *filter(None, [GOES_ON_WITH.get(recipe)])]
+    for package in (package for name in names for package in needs(RECIPES[name])):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
     paths = [str(REPOSITORY / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     # On a busy machine, OpenMP's threads spin for one another.
     env = {"PYTHONPATH": os.pathsep.join(paths), "OMP_WAIT_POLICY": "passive"}
-    command = ("-m", "support.manual", recipe.page, recipe.name)
-    done = run_python(*command, cwd=tmp_path, env=env, timeout=900)
+    done = run_python("-m", "support.manual", *names, cwd=tmp_path, env=env, timeout=900)
     assert done.returncode == 0, done.stderr
 
 

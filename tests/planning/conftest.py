@@ -4,6 +4,28 @@ from unittest import mock
 
 import pytest
 
+from hwcfg._training.planning import host_ram
+
+
+@pytest.fixture
+def installed(monkeypatch, tmp_path):
+    """Puts a release of a library first on the path. It can be found, and not imported."""
+
+    def install(version, package="transformers"):
+        (tmp_path / package).mkdir()
+        source = f'"""A stand-in."""\n\n__version__ = "{version}"\n\nraise ImportError\n'
+        (tmp_path / package / "__init__.py").write_text(source)
+        monkeypatch.delitem(sys.modules, package, raising=False)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+@pytest.fixture
+def only_loading(monkeypatch):
+    """Leaves a checkpoint's saving out of `host_bytes`, where it would hide the loading."""
+    monkeypatch.setattr(host_ram, "_saved_bytes", lambda *_: 0)
+
 
 @pytest.fixture
 def one_thread_and_no_lasting_state():

@@ -363,7 +363,7 @@ def test_an_estimate_is_a_value():
         ("lora_targets", "q_proj", ValueError),
         ("lora_targets", [], ValueError),
         ("lora_targets", [1], TypeError),
-        ("lora_targets", None, TypeError),
+        ("lora_targets", 1, TypeError),
         ("lora_dropout", 1, ValueError),
         ("lora_dropout", -0.1, ValueError),
         ("quantization", "int8", ValueError),

@@ -48,9 +48,12 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.silent == self.command:
             self.server.released.wait()
             return
-        files, body, headers = REPOSITORIES.get(repository), b"", {"X-Repo-Commit": "1" * 40}
+        files, body = REPOSITORIES.get(repository), b""
+        headers = {"X-Repo-Commit": self.server.commit}
         if repository in REFUSALS:
             status, code = REFUSALS[repository]
+        elif self.server.refused == self.command:
+            status, code = 403, None
         elif files is None or file not in files:
             status, code = 404, "EntryNotFound" if files else "RepoNotFound"
         else:
@@ -82,6 +85,7 @@ def point_at(monkeypatch, port):
 def server(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.asked, server.silent, server.released = [], None, threading.Event()
+    server.commit, server.refused = "1" * 40, None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     point_at(monkeypatch, server.server_port)
     monkeypatch.chdir(tmp_path)
@@ -107,8 +111,8 @@ def server(monkeypatch, tmp_path):
     server.server_close()
 
 
-def estimate(model):
-    return hwcfg.estimate_memory(model, seq_len=64, micro_batch=1)
+def estimate(model, **recipe):
+    return hwcfg.estimate_memory(model, seq_len=64, micro_batch=1, **recipe)
 
 
 def fetched(server):
@@ -184,6 +188,32 @@ def test_an_unreachable_hub_leaves_the_cache(monkeypatch):
             estimate("lab/adapter")
 
 
+def publish_newer(server, monkeypatch):
+    newer = tiny("llama", num_hidden_layers=5)
+    monkeypatch.setitem(REPOSITORIES, "lab/llama", {"config.json": newer})
+    server.commit = "2" * 40
+    return newer
+
+
+@pytest.mark.parametrize("has_old_config", [False, True])
+def test_a_cache_that_cannot_be_written_is_done_without(has_old_config, server, monkeypatch):
+    """A file stands where a folder is needed, as root would write to a read-only folder."""
+    if has_old_config:
+        estimate("lab/llama")
+    save("cache/models--lab--llama/snapshots/" + "2" * 40 if has_old_config else "cache", {})
+    newer = publish_newer(server, monkeypatch)
+    assert estimate("lab/llama") == estimate(newer)
+
+
+def test_a_config_that_is_known_to_be_old_is_never_used(server, monkeypatch, tmp_path):
+    estimate("lab/llama")
+    publish_newer(server, monkeypatch)
+    server.refused = "GET"
+    with pytest.raises(ConnectionError, match="HTTP 403") as caught:
+        estimate("lab/llama")
+    assert str(tmp_path / "cache") in str(caught.value)
+
+
 @pytest.mark.parametrize("verb", ["HEAD", "GET"])
 def test_a_hub_that_never_answers_is_given_up_on(server, monkeypatch, verb):
     server.silent = verb
@@ -210,7 +240,7 @@ def test_an_adapter_leads_to_its_base():
     save("tuned/adapter_config.json", {"base_model_name_or_path": "lab/llama"})
     save("again/adapter_config.json", {"base_model_name_or_path": "tuned"})
     for adapter in ("lab/adapter", "tuned", "tuned/adapter_config.json", "again"):
-        assert estimate(adapter) == estimate(LLAMA)
+        assert estimate(adapter) == estimate(LLAMA, lora_rank=8)  # peft's default
 
 
 @pytest.mark.parametrize(

@@ -307,7 +307,7 @@ def test_a_length_past_the_position_table_does_not_fit():
     assert rotary.fits and "at most 1024 positions" in lines(rotary, "seq_len")[0]
 
 
-def test_the_hosts_ram_counts_once_a_node():
+def test_the_hosts_ram_counts_once_a_node(only_loading):
     llama = CONFIGS["llama-8b"]
     result = plan(llama)
     assert result.zero and result.host_bytes == 4 * result.memory.parameters + 8 * GIB
@@ -325,7 +325,32 @@ def test_nodes_with_different_ram_make_the_same_choices():
     assert short.zero == ample.zero == 2 and short.micro_batch == ample.micro_batch
 
 
-def test_a_checkpoint_that_every_rank_converts_counts_for_each():
+@pytest.mark.parametrize(("version", "gib"), [("1.15.0", 2094), ("1.16.0", 269)])
+def test_every_rank_makes_a_float32_copy_before_accelerate_1_16(
+    version, gib, installed, only_loading
+):
+    """scripts/trainer_check.py sees which ranks do. 70 billion float32 weights are 260.8 GiB."""
+    installed(version, "accelerate")
+    job = {"gpu": "H100", "gpu_count": 8, "world_size": 64, "ram_gib": 1024}
+    result = hwcfg.plan("70B", **job)
+    assert (round(result.host_bytes / GIB), result.fits) == (gib, gib < 1024)
+    assert ("before accelerate 1.16" in lines(result, "host RAM")[0]) == (not result.fits)
+    assert hwcfg.plan("70B", **job, precision="bf16-mixed", lora_rank=8).fits
+
+
+def test_the_host_needs_room_to_save_a_checkpoint():
+    """scripts/trainer_check.py sees what FSDP gathers: Adam's two float32 moments are the most."""
+    llama = CONFIGS["llama-8b"]
+    short = plan(llama, ram_gib=48)
+    assert short.host_bytes == 8 * short.memory.parameters + 8 * GIB
+    assert not short.fits and "too little RAM to save" in lines(short, "fits=False")[0]
+    assert lines(short, "would fit")[-1] == "76 GiB of RAM a node"
+    assert plan(llama, ram_gib=76).fits and not plan(llama, ram_gib=75).fits
+    unsharded = plan(CONFIGS["llama-3b"], gpus=1)
+    assert unsharded.host_bytes == 4 * unsharded.memory.parameters + GIB
+
+
+def test_a_checkpoint_that_every_rank_converts_counts_for_each(only_loading):
     job = {"precision": "bf16-true", "zero": 3}
     as_stored, converted = (
         plan(CONFIGS["llama-8b"] | {"torch_dtype": name}, **job) for name in ("bfloat16", "float16")

@@ -7,23 +7,11 @@ import pytest
 
 import hwcfg
 from support import sim
-from support.models import CONFIGS, SHARDED, script
-from support.plans import plan
+from support.models import CONFIGS
+from support.plans import lines, plan
 from support.process import evaluate
 
 LLAMA = CONFIGS["llama-8b"]
-
-
-@pytest.fixture
-def installed(monkeypatch, tmp_path):
-    def install(version, package="transformers"):
-        (tmp_path / package).mkdir()
-        source = f'"""A stand-in."""\n\n__version__ = "{version}"\n\nraise ImportError\n'
-        (tmp_path / package / "__init__.py").write_text(source)
-        monkeypatch.delitem(sys.modules, package, raising=False)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    return install
 
 
 def test_hf_args_carry_the_plan():
@@ -52,37 +40,43 @@ def test_a_loss_is_one_of_ligers_two(loss, whole_logits):
 
 
 @pytest.mark.parametrize(
-    ("version", "fsdp", "names"),
+    ("version", "names"),
     [
-        ("5.0.0", "full_shard auto_wrap", ["gradient"]),
-        ("5.9.0", "full_shard auto_wrap", ["gradient"]),
-        ("5.10.1", True, ["gradient"]),
-        ("5.23.0.dev0", True, ["gradient", "activation"]),
-        ("6.0.0rc1", True, ["activation"]),
+        ("5.17.0", ["gradient"]),
+        ("5.23.0.dev0", ["gradient", "activation"]),
+        ("6.0.0rc1", ["activation"]),
     ],
 )
-def test_each_version_gets_the_keywords_that_it_needs(installed, version, fsdp, names):
+def test_each_version_gets_the_keywords_that_it_needs(installed, version, names):
     installed(version)
+    installed("1.15.0", "accelerate")
     arguments = plan(LLAMA, zero=3, checkpointing=True).hf_args()
-    assert arguments["fsdp"] == fsdp
+    assert arguments["fsdp"] is True
     assert [key[: -len("_checkpointing")] for key in arguments if key.endswith("pointing")] == names
 
 
 @pytest.mark.parametrize(
-    ("line", "measured"),
-    [(0, 139_315_156), (4, 65_043_364), (5, 125_761_284), (6, 58_270_258), (7, 181_238_904)],
+    ("package", "version", "oldest"),
+    [
+        ("transformers", "4.55.4", "5.17"),  # runs FSDP1
+        ("transformers", "5.1.0", "5.17"),  # ignores sync_each_batch
+        ("transformers", "5.16.1", "5.17"),
+        ("accelerate", "1.13.0", "1.15"),  # leaves the weights and Adam's state in bfloat16
+        ("accelerate", "1.14.0", "1.15"),  # cannot shard a tied model from torch 2.13
+    ],
 )
-def test_an_older_accelerate_gathers_both_ends_of_the_model_at_once(installed, line, measured):
-    """check_sharding.py measured these with accelerate 1.12 and transformers 5.9."""
-    installed("1.12.0", "accelerate")
-    planned = script("check_sharding").plan_for(CONFIGS["small-llama"], SHARDED[line])
-    assert planned.memory.peak_bytes == pytest.approx(measured, rel=0.03)
+def test_a_sharded_plan_refuses_an_old_release_by_name(installed, package, version, oldest):
+    installed(version, package)
+    cause = f"needs {package} {oldest} or later; {package} {version} is installed"
+    sharded = plan(LLAMA)
+    assert cause in lines(sharded, "versions")[0]
+    with pytest.raises(RuntimeError, match=cause):
+        sharded.hf_args()
+    assert "fsdp" not in plan(LLAMA, lora_rank=8).hf_args()
 
 
-def test_a_version_without_fsdp2_is_refused_by_name(installed):
+def test_an_unsharded_plan_runs_under_transformers_4(installed):
     installed("4.55.4")
-    with pytest.raises(RuntimeError, match=r"transformers 5\.0 or later; 4\.55\.4 is installed"):
-        plan(LLAMA).hf_args()
     unsharded = plan(LLAMA, lora_rank=8)
     assert unsharded.hf_args()["gradient_checkpointing"] is False
     assert unsharded.model_args()["torch_dtype"] == "bfloat16"

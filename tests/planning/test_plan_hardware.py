@@ -170,7 +170,7 @@ def host(monkeypatch):
 def test_cpu_ranks_share_usable_ram_and_cpus(host, monkeypatch):
     alone = hwcfg.plan(0.125, **JOB)
     assert (alone.device, alone.capacity_bytes, alone.num_threads) == ("cpu", 32 * GIB, 12)
-    set_variables(monkeypatch, torchrun(5, 8, 4))
+    set_variables(monkeypatch, torchrun(5, 8, 4) | {"MASTER_ADDR": "head", "MASTER_PORT": 29500})
     rank = hwcfg.plan(0.01, **JOB)
     assert (rank.world_size, rank.capacity_bytes, rank.num_threads) == (8, 8 * GIB, 3)
     assert rank.zero == 0 and rank.hf_args()["use_cpu"]
@@ -182,7 +182,7 @@ def test_cpu_ranks_on_unknown_nodes_are_taken_to_share_this_one(host, monkeypatc
     assert plan.capacity_bytes == 8 * GIB and "taken to have 4" in lines(plan, "world_size=4")[0]
 
 
-def test_a_resource_limit_is_each_ranks_own(host, monkeypatch):
+def test_a_resource_limit_is_each_ranks_own(host, monkeypatch, only_loading):
     set_variables(monkeypatch, torchrun(0, 4, 4))
     host["own_bytes"] = 6 * GIB
     assert hwcfg.plan(0.125, **JOB).capacity_bytes == 6 * GIB

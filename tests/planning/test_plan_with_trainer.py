@@ -102,6 +102,16 @@ def test_the_model_that_is_loaded_is_the_one_that_was_planned(recipe, checkpoint
     assert plan.memory.breakdown["weights"] == pytest.approx(held, rel=0.05)  # and NF4's scales
 
 
+def test_a_mixed_precision_counts_what_preparing_for_kbit_training_leaves(checkpoint):
+    peft = pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    plan = hwcfg.plan(checkpoint, **ON_CPU, lora_rank=4, quantization="nf4", precision="bf16-mixed")
+    base = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, **plan.model_args())
+    loaded = sum(parameter.nbytes for parameter in base.parameters())
+    prepared = peft.prepare_model_for_kbit_training(base)
+    assert sum(parameter.nbytes for parameter in prepared.parameters()) == loaded
+
+
 @pytest.mark.parametrize("zero", [0, 3])
 def test_a_packed_checkpoint_is_sharded_only_if_it_loads_as_floats(zero, checkpoint, tmp_path):
     pytest.importorskip("bitsandbytes")
@@ -141,7 +151,9 @@ def unmapped_bytes(model, folder):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "32-true"])
-def test_ranks_share_a_checkpoint_where_the_plan_counts_it_once(precision, checkpoint):
+def test_ranks_share_a_checkpoint_where_the_plan_counts_it_once(
+    precision, checkpoint, only_loading
+):
     plan = hwcfg.plan(checkpoint, gpu="H100", gpu_count=8, zero=3, precision=precision)
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, **plan.model_args())
     mapped = not unmapped_bytes(model, checkpoint)
@@ -150,7 +162,7 @@ def test_ranks_share_a_checkpoint_where_the_plan_counts_it_once(precision, check
 
 
 @pytest.mark.linux
-def test_each_rank_is_charged_for_the_experts_that_it_stacks(tmp_path):
+def test_each_rank_is_charged_for_the_experts_that_it_stacks(tmp_path, only_loading):
     config = transformers.AutoConfig.for_model(**tiny("mixtral", num_hidden_layers=1))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)

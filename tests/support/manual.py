@@ -1,6 +1,6 @@
 """The manual's pages, the recipes in them, and a way to run one word for word.
 
-`python -m support.manual PAGE NAME` runs a Python recipe and then asserts its outcome.
+`python -m support.manual PAGE.NAME ...` runs Python recipes, and asserts each one's outcome.
 """
 
 import contextlib
@@ -75,4 +75,5 @@ def run(recipe):
 
 
 if __name__ == "__main__":
-    run(RECIPES[".".join(sys.argv[1:])])
+    for name in sys.argv[1:]:
+        run(RECIPES[name])

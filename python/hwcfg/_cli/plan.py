@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help="a config.json, its folder, a name on the Hub, or a size such as 7B or 125M",
+        help="a config.json, its folder, a name on the Hub, an adapter, or a size such as 7B",
     )
     add("--seq-len", **tokens, help=f"tokens in a sequence, such as 8K (default {DEFAULT_SEQ_LEN})")
     add(
@@ -90,7 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help=f"the modules to adapt, such as q_proj,v_proj (default {ALL_LINEAR})",
     )
-    add("--lora-dropout", type=float, default=0.0, metavar="P")
+    add("--lora-dropout", type=float, metavar="P")
     add("--quantization", choices=QUANTIZATIONS, help="pack the frozen weights, as QLoRA does")
 
     add = parser.add_argument_group("hardware to plan for, in place of this node's").add_argument
@@ -109,6 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--checkpointing", **switch, help="recompute each layer's activations")
     add("--micro-batch", **number, help="sequences in one pass on one rank")
     add("--grad-accum", **number, help="passes in a step")
+    add("--eval-batch", **number, help="sequences in one pass of an evaluation on one rank")
     add("--attn-implementation", choices=ATTENTION_IMPLEMENTATIONS)
     add("--num-threads", **number)
     add("--dataloader-workers", **number)
@@ -116,8 +117,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     keywords = {k: v for k, v in vars(args).items() if k not in ("compare_gpus", "json", "run")}
-    targets = args.lora_targets or [[ALL_LINEAR]]
-    keywords["lora_targets"] = [name for names in targets for name in names]
+    if args.lora_targets:
+        keywords["lora_targets"] = [name for names in args.lora_targets for name in names]
     try:
         return (_compare if args.compare_gpus else _plan)(keywords, as_json=args.json)
     except KeywordError as error:

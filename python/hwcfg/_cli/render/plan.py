@@ -49,9 +49,10 @@ def show_comparison(job: Job, cards: list[CardCount]) -> None:
     )
     model = job.model
     assumptions = (*model.assumptions, whole_experts(model)) if model.experts else model.assumptions
+    about = "; ".join((about_model(model), *assumptions))
     _show(
         [
-            *wrapped([("model: ", "strong")], about_model(model, assumptions), width, 2),
+            *wrapped([("model: ", "strong")], about, width, 2),
             [],
             *_table([*map(_cells, cards)], width),
             [],

@@ -2,7 +2,8 @@
 
 sources.py gets a Model from formulas/ or tracing/. memory/ turns that and the Settings into a peak.
 choices/ searches for settings whose peak fits what hardware/ found, and wording/ explains them.
-hugging_face.py holds all that is known of the libraries that will run the plan.
+hugging_face.py, trainer_ranks.py, host_ram.py and versions.py hold what is known of the libraries
+that will run the plan.
 """
 
 from hwcfg._training.planning.memory.estimate import estimate_memory

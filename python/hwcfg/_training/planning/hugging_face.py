@@ -3,20 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hwcfg._gpu.software import constants, find, version_numbers
+from hwcfg._base import no_fork
 from hwcfg._training.launch import launch
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.model import FLOAT32, Model
+from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.settings import ALL_LINEAR, Loss, Settings
+from hwcfg._training.planning.versions import planned_for, too_old
 
 # The first releases of transformers that have each of these, from reading them.
 _DTYPE_KEYWORD = (4, 56)  # it was torch_dtype
-_FSDP2 = (5, 0)  # fsdp_config's "version" is heeded
-_FSDP_WRAPS_LAYERS = (5, 10)  # without being told "auto_wrap"
 _ACTIVATION_CHECKPOINTING = (5, 23)  # the old name warns, and is to go in 6.0
 _NO_GRADIENT_CHECKPOINTING = (6,)
-_ENDS_HAVE_UNITS = (1, 14)  # of accelerate: the embedding and the head leave FSDP's root unit
-_NEWEST_READ = {"transformers": (5, 27), "accelerate": (1, 16)}
 
 _OPTIMIZERS = {
     "adamw": "adamw_torch_fused",
@@ -70,26 +66,26 @@ def keeps_from_sharding(model: Model, settings: Settings) -> tuple[str, ...]:
     return ()
 
 
-def _version(package: str) -> tuple[int, ...]:
-    """Read without importing it. If it is absent, the plan is for another machine."""
-    spec = find(package)
-    text = constants(spec.origin).get("__version__") if spec and spec.origin else None
-    return version_numbers(text) or _NEWEST_READ[package]
-
-
-def leaves_ends_in_root() -> bool:
-    """Whether accelerate has the embedding and the head gathered, and reduced, as one unit."""
-    return _version("accelerate") < _ENDS_HAVE_UNITS
+def unsupported_versions(zero: int, *, eval_loss_only: bool) -> str | None:
+    """Why the installed libraries would not run a plan as it was planned, if they would not."""
+    if zero and (needs := too_old("transformers", "accelerate")):
+        return f"a sharded plan (zero={zero}) {needs}"
+    if eval_loss_only and (needs := too_old("transformers")):
+        return f"an evaluation without whole logits {needs}"
+    return None
 
 
 def training_arguments(plan: Fields) -> Keywords:
-    version = _version("transformers")
+    if cause := unsupported_versions(plan["zero"], eval_loss_only=plan["eval_loss_only"]):
+        raise RuntimeError(cause)
     keywords: Keywords = {
         "per_device_train_batch_size": plan["micro_batch"],
         "gradient_accumulation_steps": plan["grad_accum"],
+        "per_device_eval_batch_size": plan["eval_batch"],
+        "eval_accumulation_steps": 1,  # or the predictions of every batch stay on the GPU
         "bf16": plan["precision"] == "bf16-mixed",
         "fp16": plan["precision"] == "16-mixed",
-        **_checkpointing(plan["checkpointing"], version),
+        **_checkpointing(plan["checkpointing"]),
         "optim": _OPTIMIZERS[plan["optimizer"]],
         "dataloader_num_workers": plan["dataloader_workers"],
         "dataloader_pin_memory": plan["device"] == "cuda",
@@ -99,14 +95,18 @@ def training_arguments(plan: Fields) -> Keywords:
         chunked = plan["loss"] == "chunked"
         kernels = {"cross_entropy": not chunked, "fused_linear_cross_entropy": chunked}
         keywords |= {"use_liger_kernel": True, "liger_kernel_config": kernels}
+    if plan["eval_loss_only"]:
+        keywords["prediction_loss_only"] = True
     if plan["zero"]:
-        keywords |= _fsdp(plan["zero"], version, packed=bool(plan["quantization"]))
+        keywords |= _fsdp(plan["zero"], packed=bool(plan["quantization"]))
     elif plan["world_size"] > 1:
         keywords["ddp_find_unused_parameters"] = False
     return keywords
 
 
-def _checkpointing(on: bool, version: tuple[int, ...]) -> Keywords:
+def _checkpointing(on: bool) -> Keywords:
+    version = planned_for("transformers")
+
     def named(name: str) -> Keywords:
         return {name: True, f"{name}_kwargs": {"use_reentrant": False}} if on else {name: False}
 
@@ -115,28 +115,20 @@ def _checkpointing(on: bool, version: tuple[int, ...]) -> Keywords:
     return old | (named("activation_checkpointing") if version >= _ACTIVATION_CHECKPOINTING else {})
 
 
-def _fsdp(zero: int, version: tuple[int, ...], *, packed: bool) -> Keywords:
-    if version < _FSDP2:
-        raise RuntimeError(
-            f"this plan is sharded (zero={zero}), which needs transformers 5.0 or later; "
-            f"{'.'.join(map(str, version))} is installed, and would run FSDP1, "
-            "which holds more memory than was planned"
-        )
-    strategy = "full_shard" if zero == 3 else "shard_grad_op"
+def _fsdp(zero: int, *, packed: bool) -> Keywords:
     return {
-        "fsdp": True if version >= _FSDP_WRAPS_LAYERS else f"{strategy} auto_wrap",
+        "fsdp": True,
         "fsdp_config": {
             "version": 2,
             "reshard_after_forward": zero == 3,
-            # Every rank packs its own weights, and accelerate 1.12 fails if told to send them.
-            "cpu_ram_efficient_loading": not packed,
+            "cpu_ram_efficient_loading": not packed,  # every rank packs its own weights
         },
         # Otherwise FSDP keeps whole gradients until a step's last micro batch.
         "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
     }
 
 
-def _loads_as_stored(zero: int, precision: str, quantization: str | None) -> bool:
+def loads_as_stored(zero: int, precision: str, quantization: str | None) -> bool:
     """from_pretrained maps a checkpoint that it need not convert, so a node's ranks share it.
 
     In mixed precision FSDP makes the float32 weights itself, from the first rank's.
@@ -147,9 +139,9 @@ def _loads_as_stored(zero: int, precision: str, quantization: str | None) -> boo
 def model_arguments(plan: Fields) -> Keywords:
     precision, quantization, zero = plan["precision"], plan["quantization"], plan["zero"]
     dtype = dtype_name(precision)
-    dtype_keyword = "dtype" if _version("transformers") >= _DTYPE_KEYWORD else "torch_dtype"
+    dtype_keyword = "dtype" if planned_for("transformers") >= _DTYPE_KEYWORD else "torch_dtype"
     keywords: Keywords = {
-        dtype_keyword: "auto" if _loads_as_stored(zero, precision, quantization) else dtype,
+        dtype_keyword: "auto" if loads_as_stored(zero, precision, quantization) else dtype,
         "attn_implementation": plan["attn_implementation"],
     }
     if quantization or (plan["device"] == "cuda" and not zero):
@@ -165,29 +157,17 @@ def model_arguments(plan: Fields) -> Keywords:
             # FSDP shards only floating-point tensors.
             "bnb_4bit_quant_storage": dtype if zero else "uint8",
         }
+    if plan["dequantize"]:
+        with no_fork:  # from_pretrained takes no dict in place of a checkpoint's own settings
+            from transformers import Mxfp4Config
+
+        keywords["quantization_config"] = Mxfp4Config(dequantize=True)
     return keywords
 
 
 def _own_device(kind: str) -> str:
     device = launch().device if kind == "cuda" else kind
     return device if device.startswith(kind) else kind
-
-
-def host_load(model: Model, step: Step, settings: Settings, local_ranks: int) -> tuple[int, int]:
-    """What model_arguments() has a node hold in RAM, and the most that one process holds."""
-    zero, precision, quantization = settings.zero, settings.precision, settings.quantization
-    if quantization or not zero:  # each tensor goes straight on to the GPU
-        if "largest tensor" not in model.cache:
-            layers = (parameter for block in model.blocks for parameter in block.parameters)
-            model.cache["largest tensor"] = max(p.size for p in (*model.outer, *layers))
-        largest: int = FLOAT32 * model.cache["largest tensor"]
-        return local_ranks * largest, largest
-    stored, whole = model.stored_dtype or "bfloat16", step.loaded_bytes
-    if stored != dtype_name(precision) and not _loads_as_stored(zero, precision, quantization):
-        return local_ranks * whole, whole
-    # A checkpoint has each expert apart, so every rank stacks a copy of its own.
-    stacks = sum(layers * stack.size for layers, stack in model.expert_stacks)
-    return whole + (local_ranks - 1) * stacks * (FLOAT32 if stored == "float32" else 2), whole
 
 
 def lora_arguments(plan: Fields) -> Keywords:

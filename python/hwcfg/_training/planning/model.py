@@ -4,11 +4,11 @@ It holds the parameters by role, and what the forward and backward passes keep. 
 accumulation, sharding and the states of LoRA and NF4 are added on top of it, in memory/.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from hwcfg._base.lazy import lazy_attribute
 from hwcfg._training.planning.settings import (
     ALL_LINEAR,
     ATTENTION_IMPLEMENTATIONS,
@@ -133,13 +133,27 @@ class Model:
     needs_seq_len: bool = True  # False where an example, an image or a clip fixes the inputs
     quantization: Quantization | None = None  # what its config asks for
     packed_dtype: str | None = None  # the type of the words that hold its packed weights, if any
+    dequantize: bool = False  # its checkpoint is MXFP4, which is trained only once it is unpacked
+    overflows_float16: str | None = None  # its family's name, if that cannot run in float16
+    lora_defaults: Mapping[str, Any] | None = None  # the keywords that a saved adapter gives
 
-    @functools.cached_property
+    @lazy_attribute
     def parameters(self) -> int:
         in_blocks = sum(block.layers * p.size for block in self.blocks for p in block.parameters)
         return in_blocks + sum(parameter.size for parameter in self.outer)
 
-    @functools.cached_property
+    @lazy_attribute
+    def largest_tensor(self) -> int:
+        """In elements."""
+        in_layers = (parameter for block in self.blocks for parameter in block.parameters)
+        return max(parameter.size for parameter in (*self.outer, *in_layers))
+
+    @property
+    def vocabulary(self) -> int:
+        """The logits for each token; 0 for a model that predicts no tokens."""
+        return next((p.shape[0] for p in self.outer if p.role == "head"), 0)
+
+    @lazy_attribute
     def expert_stacks(self) -> list[tuple[int, Parameter]]:
         """Each with the number of layers that have it."""
         return [(b.layers, p) for b in self.blocks for p in b.parameters if p.role == "experts"]
@@ -149,7 +163,7 @@ class Model:
         """In a layer that has them; 0 for a dense model."""
         return min((stack.shape[0] for _, stack in self.expert_stacks), default=0)
 
-    @functools.cached_property
+    @lazy_attribute
     def cache(self) -> dict[object, Any]:
         """What a Step has worked out already, as a search asks for much the same many times."""
         return {}
@@ -159,5 +173,12 @@ class Model:
 
         A formula's hold for any micro batch. A trace's are exact at `micro_batch`, and a good
         guess at others. Raises ValueError for a pass that the model cannot run.
+        """
+        raise NotImplementedError
+
+    def evaluation_bytes(self, run: Pass, batch: int) -> int:
+        """The most that Trainer's evaluation of one batch holds, beside the parameters.
+
+        Raises ValueError for a pass that the model cannot run.
         """
         raise NotImplementedError

@@ -18,6 +18,7 @@ from hwcfg._training.planning.settings import (
     Quantization,
 )
 from hwcfg._training.planning.sources import describe
+from hwcfg._training.planning.wording.assumptions import assumptions_of
 from hwcfg._training.planning.wording.reasons import explain
 
 # The settings that change the numerics or need another package, and so are never chosen.
@@ -38,8 +39,8 @@ def plan(
     keep_logits: bool = False,
     attention_mask: bool = True,
     lora_rank: int | None = None,
-    lora_targets: Literal["all-linear"] | Iterable[str] = "all-linear",
-    lora_dropout: float = 0.0,
+    lora_targets: Literal["all-linear"] | Iterable[str] | None = None,
+    lora_dropout: float | None = None,
     quantization: Quantization | None = None,
     method: Method = "auto",
     example: Mapping[str, object] | None = None,
@@ -47,6 +48,7 @@ def plan(
     precision: Literal["32-true", "bf16-true", "bf16-mixed", "16-mixed"] | None = None,
     micro_batch: int | None = None,
     grad_accum: int | None = None,
+    eval_batch: int | None = None,
     world_size: int | None = None,
     checkpointing: bool | None = None,
     zero: int | None = None,
@@ -77,14 +79,16 @@ def plan(
             The last two are Liger's, with its fused norms and rotations.
         keep_logits: Whether the loop holds the model's output during backward. Trainer does not.
         attention_mask: False promises that batches are neither padded nor packed.
-        lora_rank: Trains LoRA adapters of this rank, and freezes the model.
-        lora_targets: "all-linear", or names of modules such as ["q_proj", "v_proj"].
-        lora_dropout: The probability of dropout on the adapters' inputs.
+        lora_rank: Trains LoRA adapters of this rank, and freezes the model. Where `model` is a
+            saved adapter, its own rank, targets and dropout are the defaults.
+        lora_targets: "all-linear", the default, or names of modules such as ["q_proj", "v_proj"].
+        lora_dropout: The probability of dropout on the adapters' inputs. The default is 0.
         quantization: "nf4" or "nf4-double" packs the frozen weights, as QLoRA does.
         method: "formula", "trace", or "auto" for a formula where the model has one.
         example: One sample's inputs by name, for a module. `seq_len` is then not needed.
         device, precision, micro_batch, grad_accum, world_size: Each pins the Plan's field.
         checkpointing, zero, attn_implementation, num_threads, dataloader_workers: So do these.
+        eval_batch: Pins the sequences in one pass of an evaluation on one rank.
         gpu: A card to plan for in place of this node's, such as "H100" or "rtx 4090".
         gpu_count: A node's GPUs, each with one rank; 0 for none. Under a launcher, the plan is
             still for all the ranks that it started.
@@ -137,6 +141,7 @@ def plan(
         attn_implementation=attn_implementation,
         num_threads=num_threads,
         dataloader_workers=dataloader_workers,
+        eval_batch=eval_batch,
     )
     recipe = {
         "optimizer": optimizer,
@@ -154,10 +159,11 @@ def plan(
 
 
 def _plan_of(decision: Decision) -> Plan:
+    assumptions = assumptions_of(decision)
     option, job = decision.option, decision.job
     copied = (*RECIPE, "seq_len", "precision", "attn_implementation")
     return explained(
-        explain(decision),
+        explain(decision, assumptions),
         fits=decision.fits,
         device=job.machine.device,
         micro_batch=option.micro_batch,
@@ -170,8 +176,13 @@ def _plan_of(decision: Decision) -> Plan:
         capacity_bytes=job.machine.capacity_bytes,
         budget_bytes=job.machine.budget_bytes,
         memory=decision.memory,
+        assumptions=assumptions,
         task_type=job.model.task,
         prequantized=job.model.quantization is not None,
-        host_bytes=option.host_bytes[0] or None,
+        dequantize=job.model.dequantize,
+        host_bytes=option.host_ram.node_bytes or None,
+        eval_batch=decision.evaluation.batch,
+        eval_loss_only=decision.evaluation.outputs == "loss",
+        described=job.machine.described,
         **{name: getattr(job.settings, name) for name in copied},
     )

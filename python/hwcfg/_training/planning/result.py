@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from hwcfg._base import Record
+from hwcfg._base import Record, no_fork
 from hwcfg._training.planning import hugging_face
 from hwcfg._training.planning.memory.step import MemoryEstimate
 from hwcfg._training.planning.settings import (
@@ -16,6 +16,7 @@ from hwcfg._training.planning.settings import (
     Precision,
     Quantization,
 )
+from hwcfg._training.planning.trainer_ranks import require_planned_ranks
 from hwcfg._training.planning.wording.reasons import Line
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ class Plan(Record):
     """Training settings for a model and a machine. `print(plan)` shows them with their reasons.
 
     Attributes:
-        fits: Whether the peak is within the budget, the host has the RAM to load the model, and
-            the model can take sequences of this length.
+        fits: Whether a training step and an evaluation are within the budget, the host has the
+            RAM to load the model and to save it, and the model takes sequences of this length.
         device: "cuda" (AMD's GPUs too), "mps" or "cpu".
         precision: "32-true", "bf16-true", "bf16-mixed" or "16-mixed".
         micro_batch: Sequences in one pass on one rank.
@@ -46,15 +47,22 @@ class Plan(Record):
         capacity_bytes: A rank's memory: its GPU's total, or its share of RAM.
         budget_bytes: What tensors may take of that.
         memory: The estimate of the peak.
-        reasons: A line for each choice and warning, and if the plan does not fit, what would.
+        reasons: A line for each choice, warning and assumption, and if the plan does not fit,
+            what would.
         seq_len: Tokens in a sequence, or None for a model whose inputs have no length to set.
         optimizer, loss, keep_logits, attention_mask: As plan() was given them.
-        lora_rank, lora_targets, lora_dropout, quantization: As given too, or for the last, as
-            the model's config says.
+        lora_rank, lora_targets, lora_dropout, quantization: As given too, or as a saved adapter
+            or the model's config says.
         task_type: peft's name for the model's head, such as "CAUSAL_LM", or None.
-        host_bytes: The RAM that a node needs to load the model onto its GPUs. None where
-            training itself runs in RAM.
+        host_bytes: The RAM that a node needs to load the model onto its GPUs and to save a
+            checkpoint. None where training itself runs in RAM.
         prequantized: Whether the checkpoint is packed already, by its config's account.
+        dequantize: Whether the checkpoint is MXFP4, which is unpacked as it is loaded.
+        eval_batch: Sequences in one pass of an evaluation on one rank.
+        eval_loss_only: Whether an evaluation has room only for the loss, and not for logits.
+        described: Whether the plan is for a machine that was described or captured, and not for
+            this one.
+        assumptions: What the plan takes for granted about the model, the job and the machine.
 
     Example:
         >>> import hwcfg
@@ -93,6 +101,11 @@ class Plan(Record):
     task_type: str | None = None
     host_bytes: int | None = None
     prequantized: bool = False
+    dequantize: bool = False
+    eval_batch: int = 1
+    eval_loss_only: bool = False
+    described: bool = True
+    assumptions: tuple[str, ...] = ()
 
     @property
     def global_batch(self) -> int:
@@ -126,8 +139,14 @@ class Plan(Record):
         It warns if the plan does not fit.
 
         Raises:
-            RuntimeError: The plan is sharded, and transformers is older than 5.0.
+            RuntimeError: Trainer would not run the plan in this process. It cannot see the
+                launcher's ranks, it would have another number of them, it would take several
+                GPUs for one rank, or it cannot shard here. Or the plan is sharded, and
+                transformers is older than 5.17 or accelerate than 1.15.
         """
+        require_planned_ranks(self.world_size, self.device, described=self.described)
+        if self.zero and self.device != "cuda" and not self.described:
+            raise RuntimeError(f"this plan has zero={self.zero}, and Trainer shards only on GPUs")
         if not self.fits:
             warnings.warn("this plan does not fit; see its reasons", RuntimeWarning, stacklevel=2)
         return hugging_face.training_arguments(self._asdict())
@@ -136,7 +155,8 @@ class Plan(Record):
         """Keywords for `from_pretrained`: the type, the attention kernel and any quantization.
 
         They keep each rank from holding its own copy of the model in RAM. An unsharded model goes
-        straight to this rank's GPU, and a sharded one is mapped from its files.
+        straight to this rank's GPU, and a sharded one is mapped from its files. For an MXFP4
+        checkpoint this imports transformers, to make the object that asks for unpacking it.
         """
         return hugging_face.model_arguments(self._asdict())
 
@@ -164,7 +184,8 @@ def explained(lines: Iterable[Line], **fields: Any) -> Plan:
 
 
 def page_of(plan: Plan) -> "Page":
-    from hwcfg._training.planning.wording.page import Page
+    with no_fork:
+        from hwcfg._training.planning.wording.page import Page
 
     lines = [*map(Line._make, vars(plan).get("_lines", ()))]
     # A plan from an old pickle, or one made by hand, has only the sentences.

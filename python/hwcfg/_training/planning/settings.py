@@ -1,7 +1,7 @@
 """The training settings that memory depends on, checked once."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from typing import Any, Final, Literal, get_args
 
 from hwcfg._base import Record
 from hwcfg._base.arguments import finite_number, whole_number
@@ -24,7 +24,7 @@ ATTENTION_IMPLEMENTATIONS: tuple[Attention, ...] = get_args(Attention)
 DEVICES: tuple[Device, ...] = get_args(Device)
 METHODS: tuple[Method, ...] = get_args(Method)
 
-ALL_LINEAR = "all-linear"
+ALL_LINEAR: Final = "all-linear"
 LoraTargets = Literal["all-linear"] | tuple[str, ...]
 
 
@@ -49,7 +49,6 @@ class Settings(Record):
     attn_implementation: Attention = "sdpa"
     device: Device = "cuda"
     flash_sdpa: bool = True  # SDPA has its flash kernel, which NVIDIA's cards have from Ampere on
-    ends_in_root: bool = False  # FSDP's root unit has the embedding and the head, tied or not
     mask_may_be_dropped: bool = False  # some batches may turn out to have no padding
 
 
@@ -66,14 +65,13 @@ def read_settings(
     loss: object = "plain",
     keep_logits: object = False,
     lora_rank: object = None,
-    lora_targets: object = ALL_LINEAR,
-    lora_dropout: object = 0.0,
+    lora_targets: object = None,
+    lora_dropout: object = None,
     quantization: object = None,
     attention_mask: object = True,
     attn_implementation: object = "sdpa",
     device: object = "cuda",
     flash_sdpa: bool = True,
-    ends_in_root: bool = False,
     mask_may_be_dropped: bool = False,
 ) -> Settings:
     """Checks a user's values, each alone and against the others."""
@@ -89,8 +87,8 @@ def read_settings(
         loss=one_of("loss", loss, LOSSES),
         keep_logits=flag("keep_logits", keep_logits),
         lora_rank=None if lora_rank is None else count("lora_rank", lora_rank),
-        lora_targets=_lora_targets(lora_targets),
-        lora_dropout=_lora_dropout(lora_dropout),
+        lora_targets=ALL_LINEAR if lora_targets is None else _lora_targets(lora_targets),
+        lora_dropout=0.0 if lora_dropout is None else _lora_dropout(lora_dropout),
         quantization=(
             None if quantization is None else one_of("quantization", quantization, QUANTIZATIONS)
         ),
@@ -100,7 +98,6 @@ def read_settings(
         ),
         device=one_of("device", device, DEVICES),
         flash_sdpa=flash_sdpa,
-        ends_in_root=ends_in_root,
         mask_may_be_dropped=mask_may_be_dropped,
     )
     if cause := contradiction(settings):

@@ -5,7 +5,7 @@ from typing import Any
 
 from hwcfg._base import Record
 from hwcfg._training.planning.choices.batch import Batch
-from hwcfg._training.planning.choices.decision import Pins, make_job
+from hwcfg._training.planning.choices.decision import Pins, kernel_obstacle, make_job
 from hwcfg._training.planning.choices.remedies import MOST_GPUS
 from hwcfg._training.planning.choices.search import Job, fewest_gpus, search
 from hwcfg._training.planning.errors import KeywordError
@@ -59,7 +59,8 @@ def compare_cards(
                 global_batch=option.job.per_rank * gpus,
             )
 
-    largest = job_on(CARDS[-1])
+    kernel = str(pins.attn_implementation)
+    largest = job_on([card for card in CARDS if not kernel_obstacle(kernel, card.as_gpu())][-1])
     batch.require_kept(largest.settings.seq_len, 1)
     if largest.too_long:
         raise KeywordError(

@@ -3,26 +3,25 @@
 from typing import Any, NamedTuple
 
 from hwcfg._gpu.records import Gpu
-from hwcfg._gpu.survey import runs
+from hwcfg._gpu.survey import runs, vendor_named
 from hwcfg._training.planning.checks import count, flag, one_of, zero_stage
 from hwcfg._training.planning.choices.batch import Batch
-from hwcfg._training.planning.choices.remedies import Remedy, remedies
+from hwcfg._training.planning.choices.evaluation import Evaluation, choose_evaluation
+from hwcfg._training.planning.choices.remedies import Remedy, evaluation_remedies, remedies
 from hwcfg._training.planning.choices.search import Job, Option, largest_micro_batch, search
 from hwcfg._training.planning.errors import KeywordError, field
 from hwcfg._training.planning.hardware.machine import Machine
-from hwcfg._training.planning.hugging_face import (
-    has_liger_loss,
-    keeps_from_sharding,
-    leaves_ends_in_root,
-)
+from hwcfg._training.planning.hugging_face import has_liger_loss, keeps_from_sharding
 from hwcfg._training.planning.memory.step import MemoryEstimate, Step
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.settings import ATTENTION_IMPLEMENTATIONS, PRECISIONS, read_settings
+from hwcfg._training.planning.sources import with_model_defaults
 
 DEFAULT_SEQ_LEN = 2048
 MOST_LOADER_WORKERS = 4  # tokenized text needs few, and each costs RAM and shared memory
 # Trainer cannot scale the loss of float16 weights, without which their gradients underflow.
 PLANNED_PRECISIONS = tuple(name for name in PRECISIONS if name != "16-true")
+_FLASH_KERNELS = {"flash_attention_2": "flash_attn2", "flash_attention_3": "flash_attn3"}
 
 
 class Pins(NamedTuple):
@@ -35,6 +34,7 @@ class Pins(NamedTuple):
     attn_implementation: str | None = None
     num_threads: int | None = None
     dataloader_workers: int | None = None
+    eval_batch: int | None = None
 
 
 class Decision(NamedTuple):
@@ -43,6 +43,7 @@ class Decision(NamedTuple):
     option: Option  # at the chosen micro batch
     memory: MemoryEstimate
     most_micro_batch: int  # that fit, whether or not it divides a rank's share
+    evaluation: Evaluation
     num_threads: int
     dataloader_workers: int
     fits: bool
@@ -58,14 +59,12 @@ def make_job(
     model: Model, machine: Machine, batch: Batch, pins: Pins, recipe: dict[str, Any]
 ) -> Job:
     """`recipe` has the keywords of read_settings() that a plan never chooses."""
-    precision = _precision(pins, machine, lora=recipe["lora_rank"] is not None)
-    if recipe["quantization"] is None and model.quantization:
-        if recipe["lora_rank"] is None:
-            raise KeywordError(
-                "the config's quantization_config needs {lora_rank}: "
-                "packed weights cannot be trained"
-            )
-        recipe = recipe | {"quantization": model.quantization}
+    recipe = with_model_defaults(model, recipe)
+    if model.quantization and recipe["lora_rank"] is None:
+        raise KeywordError(
+            "the config's quantization_config needs {lora_rank}: packed weights cannot be trained"
+        )
+    precision = _precision(pins, model, machine, lora=recipe["lora_rank"] is not None)
     zero = None if pins.zero is None else zero_stage(pins.zero)
     checkpointing = pins.checkpointing
     settings = read_settings(
@@ -77,7 +76,6 @@ def make_job(
         attn_implementation=_attention(pins, model, machine, precision),
         device=machine.device,
         flash_sdpa=machine.bf16,
-        ends_in_root=leaves_ends_in_root(),
         mask_may_be_dropped=True,
     )
     if settings.loss != "plain" and not has_liger_loss(model, settings.loss):
@@ -86,12 +84,7 @@ def make_job(
             given=settings.loss,
             kind=model.model_type,
         )
-    if settings.attn_implementation.startswith("flash") and _named_card_lacks_bf16(machine):
-        raise KeywordError(
-            "{attn_implementation}={given!r} contradicts {gpu}={name!r}, which cannot run it",
-            given=settings.attn_implementation,
-            name=machine.cards[0].name,
-        )
+    _require_kernel_runs(settings.attn_implementation, machine)
     if zero and (names := keeps_from_sharding(model, settings)):
         given = " with ".join(f"{field(name)}={getattr(settings, name)!r}" for name in names)
         own = " as the checkpoint has packed it" if names == ("quantization",) else ""
@@ -106,19 +99,27 @@ def decide(job: Job, pins: Pins) -> Decision:
     job.batch.require_kept(job.settings.seq_len, job.machine.world_size)
     threads, workers = _share_cpus(job.machine, pins)
     closest = search(job)
-    fits = closest.fits and not job.too_long
     option, most = largest_micro_batch(closest)
+    eval_batch = None if pins.eval_batch is None else count("eval_batch", pins.eval_batch)
+    evaluation = choose_evaluation(option, eval_batch)
+    if not closest.fits or job.too_long:
+        fits, changes = False, remedies(closest)
+    elif evaluation.excess_bytes:
+        fits, changes = False, evaluation_remedies(option, evaluation.excess_bytes)
+    else:
+        fits, changes = True, []
     return Decision(
         job=job,
         pins=pins,
         option=option,
         memory=option.step.estimate(option.micro_batch),
         most_micro_batch=most,
+        evaluation=evaluation,
         num_threads=threads,
         dataloader_workers=workers,
         fits=fits,
         peak_with_logits=_peak_with_logits(option) if fits else None,
-        remedies=[] if fits else remedies(closest),
+        remedies=changes,
     )
 
 
@@ -128,13 +129,13 @@ def _seq_len(pins: Pins, model: Model) -> int | None:
     return min(filter(None, (DEFAULT_SEQ_LEN, model.positions, model.trained_positions)))
 
 
-def _precision(pins: Pins, machine: Machine, *, lora: bool) -> str:
+def _precision(pins: Pins, model: Model, machine: Machine, *, lora: bool) -> str:
     if pins.precision is not None:
         return one_of("precision", pins.precision, PLANNED_PRECISIONS)
     if machine.device == "cpu":
         return "32-true"
     if not machine.bf16:
-        return "16-mixed"
+        return "32-true" if model.overflows_float16 else "16-mixed"
     return "bf16-true" if lora else "bf16-mixed"
 
 
@@ -159,8 +160,24 @@ def _run_flash_attention(cards: tuple[Gpu, ...]) -> bool:
     return all(runs("flash_attn2", card) for card in designs.values())
 
 
-def _named_card_lacks_bf16(machine: Machine) -> bool:
-    return machine.source == "named" and not machine.bf16
+def kernel_obstacle(attn_implementation: str, card: Gpu) -> str | None:
+    """Why a card cannot run it, by the rule of detect_hardware(). One of unknown make can."""
+    kernel = _FLASH_KERNELS.get(attn_implementation)
+    return (
+        vendor_named(card.vendor).kernel_obstacle(kernel, card) if kernel and card.vendor else None
+    )
+
+
+def _require_kernel_runs(given: str, machine: Machine) -> None:
+    pinned = "{attn_implementation}={given!r} contradicts "
+    if given in _FLASH_KERNELS and machine.device != "cuda":
+        template = pinned + "{device}={name!r}: it needs an NVIDIA or AMD GPU"
+        raise KeywordError(template, given=given, name=machine.device)
+    for card in machine.cards:
+        if cause := kernel_obstacle(given, card):
+            which = "{gpu}={name!r}" if machine.source == "named" else "the {name}"
+            template = pinned + which + ", which cannot run it: {cause}"
+            raise KeywordError(template, given=given, name=card.name or card.arch, cause=cause)
 
 
 def _share_cpus(machine: Machine, pins: Pins) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from hwcfg._training.planning.choices.batch import Batch
+from hwcfg._training.planning.choices.evaluation import choose_evaluation
 from hwcfg._training.planning.choices.search import Job, Option, fewest_gpus, leanest, search
 from hwcfg._training.planning.hardware.machine import HOST_HEADROOM_PERCENT
 from hwcfg._training.planning.hardware.node import GIB
@@ -42,8 +43,15 @@ def remedies(closest: Option) -> list[Remedy]:
         *spare,
         *_changed_settings(job),
         *(() if spare else _more_gpus(job)),
-        _more_memory(closest),
+        _more_memory(closest, closest.peak_bytes),
     ]
+
+
+def evaluation_remedies(option: Option, peak_bytes: int) -> list[Remedy]:
+    """For a job whose training fits, and whose evaluation would peak at so much."""
+    unpinned = choose_evaluation(option, None)
+    smaller = [] if unpinned.excess_bytes else [Remedy("settings", {"eval_batch": unpinned.batch})]
+    return [*smaller, _more_memory(option, peak_bytes)]
 
 
 def _changed(job: Job, changes: Changes) -> Job:
@@ -64,7 +72,7 @@ def _lifted_pins(job: Job) -> Iterator[Remedy]:
 
 
 def _unsharded(job: Job) -> Iterator[Remedy]:
-    """Only a model that is to be sharded passes through RAM whole."""
+    """A sharded model passes through RAM whole, and so does its optimizer's state."""
     if (option := search(job._replace(zero=0))).fits:
         yield Remedy("settings", {"zero": 0, "checkpointing": option.checkpointing})
 
@@ -170,7 +178,7 @@ def _pin_for_ram(leanest: Option) -> Changes | None:
 
 def _ram_for(option: Option) -> Changes:
     """Nothing, if the option has the RAM that it needs."""
-    machine, (node, rank) = option.job.machine, option.host_bytes
+    machine, (node, rank, _) = option.job.machine, option.host_ram
     needs: Changes = {}
     if node > (machine.host_budget_bytes or node):
         needs["ram_gib"] = -(-node * 100 // ((100 - HOST_HEADROOM_PERCENT) * GIB))
@@ -206,9 +214,9 @@ def _more_gpus(job: Job) -> Iterator[Remedy]:
         yield _with_gpus("more_gpus", option, option.job.machine.world_size)
 
 
-def _more_memory(closest: Option) -> Remedy:
+def _more_memory(closest: Option, peak_bytes: int) -> Remedy:
     machine = closest.job.machine
-    capacity = machine.capacity_for(closest.peak_bytes)
+    capacity = machine.capacity_for(peak_bytes)
     if machine.device != "cuda":
         needs = {"ram_gib": -(-capacity * machine.local_ranks // GIB)}
         if machine.ram.own_bytes and capacity > machine.ram.own_bytes:

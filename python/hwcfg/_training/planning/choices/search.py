@@ -1,11 +1,12 @@
 """Finds the least costly sharding and checkpointing that fit, and then the largest micro batch."""
 
-import functools
 from typing import NamedTuple
 
+from hwcfg._base.lazy import lazy_attribute
 from hwcfg._training.planning.choices.batch import Batch, largest_divisor
 from hwcfg._training.planning.hardware.machine import FIXED_HEADROOM, Machine
-from hwcfg._training.planning.hugging_face import host_load, keeps_from_sharding
+from hwcfg._training.planning.host_ram import HostRam, host_ram
+from hwcfg._training.planning.hugging_face import keeps_from_sharding
 from hwcfg._training.planning.memory.step import Step
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.settings import Settings
@@ -79,7 +80,7 @@ class Option:
         self.settings = job.settings_at(zero, checkpointing, accumulates=accumulates)
         self.step = Step(job.model, self.settings)
 
-    @functools.cached_property
+    @lazy_attribute
     def peak_bytes(self) -> int:
         return self.step.peak_bytes(self.micro_batch)
 
@@ -99,20 +100,20 @@ class Option:
     def fits_device(self) -> bool:
         return not self.is_hopeless and self.peak_bytes <= self.job.machine.budget_bytes
 
-    @functools.cached_property
-    def host_bytes(self) -> tuple[int, int]:
-        """The RAM that loading takes: of all of a node's ranks, and of the one that takes most."""
+    @lazy_attribute
+    def host_ram(self) -> HostRam:
+        """The RAM that loading and saving take, with the processes' own."""
         machine = self.job.machine
         if machine.in_ram:
-            return 0, 0
-        node, rank = host_load(self.job.model, self.step, self.settings, machine.local_ranks)
-        return node + machine.local_ranks * FIXED_HEADROOM, rank + FIXED_HEADROOM
+            return HostRam(0, 0)
+        node, rank, moment = host_ram(self.job.model, self.step, self.settings, machine.local_ranks)
+        return HostRam(node + machine.local_ranks * FIXED_HEADROOM, rank + FIXED_HEADROOM, moment)
 
     @property
     def fits_host(self) -> bool:
-        machine = self.job.machine
-        limits = (machine.host_budget_bytes, machine.ram.own_bytes)
-        return all(not most or n <= most for n, most in zip(self.host_bytes, limits, strict=True))
+        machine, (node, rank, _) = self.job.machine, self.host_ram
+        shared, own = machine.host_budget_bytes, machine.ram.own_bytes
+        return node <= (shared or node) and rank <= (own or rank)
 
     @property
     def fits(self) -> bool:

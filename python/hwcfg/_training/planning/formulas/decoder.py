@@ -32,6 +32,23 @@ class Decoder(Model):
     def moments(self, run: Pass, micro_batch: int) -> list[Moment]:
         return _Passes(self, run).moments
 
+    def evaluation_bytes(self, run: Pass, batch: int) -> int:
+        assert run.seq_len is not None
+        shape, (outputs, inputs) = self.shape, head_matrix(self.shape).shape
+        layers = [
+            (count, DecoderLayer(shape, run, run.seq_len, layer, masked=run.attention_mask))
+            for count, layer in self.layers
+        ]
+        # Without gradients a layer keeps nothing, so this bounds what it holds at once.
+        in_layer = max(layer.kept + layer.largest_temporary for _, layer in layers)
+        # The logits and their float32 copy. The plain loss adds the log-probabilities.
+        copies = (run.compute != FLOAT32) + (run.loss == "plain")
+        at_loss = outputs * (run.compute + FLOAT32 * copies)
+        casts = sum(count * layer.cached_weights for count, layer in layers)
+        casts += run.compute * outputs * inputs * run.autocast
+        each_token = _TOKEN_BYTES + run.weight * shape.hidden + max(in_layer, at_loss)
+        return batch * run.seq_len * each_token + casts
+
 
 class _Passes:
     """Goes forward through the model, noting what backward will find at each place."""

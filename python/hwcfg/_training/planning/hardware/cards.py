@@ -18,8 +18,12 @@ class Card(NamedTuple):
     source: str  # of total_mib
 
     def as_gpu(self) -> Gpu:
+        number = self.arch.removeprefix("sm_")
+        is_nvidia = number.isdecimal()
         return Gpu(
             index=0,
+            vendor="nvidia" if is_nvidia else "amd" if self.arch else "",
+            compute_capability=divmod(int(number), 10) if is_nvidia else None,
             name=self.name,
             total_bytes=self.total_mib * _MIB,
             arch=self.arch,
@@ -28,7 +32,7 @@ class Card(NamedTuple):
             fp8="fp8" in self.formats,
             unified_memory=False,
             mig=False,
-        )  # type: ignore[call-arg]  # nothing in a plan asks for the vendor
+        )
 
 
 # Read in December 2026. A total is torch's total_memory, which is less than nvidia-smi's. It moves

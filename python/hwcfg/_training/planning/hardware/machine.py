@@ -43,6 +43,7 @@ class Machine(NamedTuple):
     cpus_assumed: bool
     capacity_bytes: int  # this rank's
     in_ram: bool
+    described: bool  # its memory is not this machine's, but was given or captured
     ram: MemoryLimits  # with nothing in it for a described node whose RAM was not given
 
     @property
@@ -59,7 +60,7 @@ class Machine(NamedTuple):
 
     @property
     def host_budget_bytes(self) -> int | None:
-        """The RAM that a node's ranks may take while they load the model."""
+        """The RAM that a node's ranks may take while they load the model or save it."""
         shared = self.ram.shared_bytes
         return shared and shared * (100 - HOST_HEADROOM_PERCENT) // 100
 
@@ -118,6 +119,7 @@ def describe_machine(hardware: Hardware, *, heed_launcher: bool = True) -> Machi
         cpus_assumed=elsewhere and not hardware.cpu_count,
         capacity_bytes=capacity,
         in_ram=in_ram,
+        described=described or hardware.root is not None or bool(in_ram and hardware.ram_bytes),
         ram=ram,
     )
 

@@ -14,7 +14,7 @@ from hwcfg._training.planning.settings import (
     Quantization,
     read_settings,
 )
-from hwcfg._training.planning.sources import describe
+from hwcfg._training.planning.sources import describe, with_model_defaults
 
 
 def estimate_memory(
@@ -32,8 +32,8 @@ def estimate_memory(
     loss: Loss = "plain",
     keep_logits: bool = False,
     lora_rank: int | None = None,
-    lora_targets: str | Iterable[str] = "all-linear",
-    lora_dropout: float = 0.0,
+    lora_targets: str | Iterable[str] | None = None,
+    lora_dropout: float | None = None,
     quantization: Quantization | None = None,
     attention_mask: bool = True,
     attn_implementation: Attention | None = None,
@@ -63,9 +63,10 @@ def estimate_memory(
         loss: "plain"; "fused" for one kernel over whole logits; "chunked" for no whole logits.
             The last two as Liger runs them, with fused norms and rotations.
         keep_logits: Whether the loop holds the model's output during backward.
-        lora_rank: The rank of LoRA's adapters, or None to train every weight.
-        lora_targets: "all-linear", or module names such as `["q_proj", "v_proj"]`.
-        lora_dropout: The adapters' dropout probability.
+        lora_rank: The rank of LoRA's adapters, or None to train every weight. Where `model` is
+            a saved adapter, its own rank, targets and dropout are the defaults.
+        lora_targets: "all-linear", the default, or module names such as `["q_proj", "v_proj"]`.
+        lora_dropout: The adapters' dropout probability. The default is 0.
         quantization: "nf4" or "nf4-double" for QLoRA. None takes the config's own, if any.
         attention_mask: False promises that batches are neither padded nor packed, so that
             transformers builds no mask.
@@ -94,6 +95,12 @@ def estimate_memory(
     """
     description = describe(model, method, example)
     usual = "sdpa" if "sdpa" in description.attn_implementations else "eager"
+    recipe = {
+        "lora_rank": lora_rank,
+        "lora_targets": lora_targets,
+        "lora_dropout": lora_dropout,
+        "quantization": quantization,
+    }
     settings = read_settings(
         seq_len=seq_len,
         precision=precision,
@@ -105,10 +112,7 @@ def estimate_memory(
         optimizer=optimizer,
         loss=loss,
         keep_logits=keep_logits,
-        lora_rank=lora_rank,
-        lora_targets=lora_targets,
-        lora_dropout=lora_dropout,
-        quantization=description.quantization if quantization is None else quantization,
+        **with_model_defaults(description, recipe),
         attention_mask=attention_mask,
         attn_implementation=usual if attn_implementation is None else attn_implementation,
     )

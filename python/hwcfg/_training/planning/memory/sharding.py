@@ -1,17 +1,13 @@
 """What FSDP gathers and reduces during the passes, with the units that accelerate makes.
 
 Each layer is a unit. So is the input embedding, unless the head shares its weights. The tail is
-the rest: the last norm, the head, and a shared embedding. Before accelerate 1.14 the tail is the
-root, and always has the embedding.
+the rest: the last norm, the head, and a shared embedding.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from hwcfg._training.planning.model import Moment, Pass
-
-# What the tail is: a unit for the head, one that has the embedding too, or the root with both.
-Tail = Literal["head", "tied", "root"]
 
 
 class Unit(NamedTuple):
@@ -34,9 +30,9 @@ class ShardedPass:
     """A pass's moments by unit: the embedding at -1, the layers, and then the tail."""
 
     def __init__(
-        self, moments: Sequence[Moment], runs: Sequence[tuple[int, Unit]], run: Pass, tail: Tail
+        self, moments: Sequence[Moment], runs: Sequence[tuple[int, Unit]], run: Pass, *, tied: bool
     ) -> None:
-        self._tied, self._in_root, self._element = tail != "head", tail == "root", run.trained
+        self._tied, self._element = tied, run.trained
         self._runs = runs
         self._tail = sum(length for length, _ in runs) - 2
         self._moments: dict[int, list[Moment]] = {}
@@ -118,7 +114,7 @@ class ShardedPass:
             else:
                 waiting = max(moment.gradients + unreduced - self._all.trained, 0) + leaving
                 # The next unit is fetched once backward has left the loss and entered the tail.
-                entered = moment.name != "loss" or self._in_root
+                entered = moment.name != "loss"
                 whole = held + own + prefetched * entered + element * waiting
                 placed.append(ShardedMoment(moment, whole, reduced))
                 backward.append(moment)

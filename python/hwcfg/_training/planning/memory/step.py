@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from hwcfg._base import Record
-from hwcfg._training.planning.memory.sharding import ShardedMoment, ShardedPass, Tail, Unit
+from hwcfg._training.planning.memory.sharding import ShardedMoment, ShardedPass, Unit
 from hwcfg._training.planning.memory.states import Group, check_lora_targets, nf4_scale_bytes
 from hwcfg._training.planning.model import FLOAT32, Model, Moment, Pass
 from hwcfg._training.planning.settings import Optimizer, Settings
@@ -58,13 +58,12 @@ class MemoryEstimate(Record):
 class _Parameters:
     """A model's parameters in FSDP's units, for one choice of adapters and packing."""
 
-    def __init__(self, model: Model, run: Pass, *, ends_in_root: bool) -> None:
+    def __init__(self, model: Model, run: Pass) -> None:
         if run.lora_rank:
             check_lora_targets(model, run)
-        tied = any(parameter.tied for parameter in model.outer)
-        self.tail: Tail = "root" if ends_in_root else "tied" if tied else "head"
+        self.tied = any(parameter.tied for parameter in model.outer)
         tail = list(model.outer)
-        embedding = [p for p in tail if p.role == "embedding" and self.tail == "head"][:1]
+        embedding = [p for p in tail if p.role == "embedding" and not self.tied][:1]
         if embedding:
             tail.remove(embedding[0])
         self.units = [
@@ -97,8 +96,8 @@ class Step:
         self._run = run = _pass_of(model, settings)
         self._parameters = parameters = _cached(
             model,
-            ("parameters", run.lora_rank, run.lora_targets, run.packed, settings.ends_in_root),
-            lambda: _Parameters(model, run, ends_in_root=settings.ends_in_root),
+            ("parameters", run.lora_rank, run.lora_targets, run.packed),
+            lambda: _Parameters(model, run),
         )
         self._fsdp = settings.zero >= 2 and settings.world_size > 1
         frozen_checkpoints = bool(run.lora_rank and run.checkpointing)
@@ -113,7 +112,7 @@ class Step:
         master = FLOAT32 * trained if updated != run.trained else 0
         whole = run.weight * parameters.frozen + run.trained * trained + packed
 
-        self.trainable_parameters = trained
+        self.trained_bytes, self.optimizer_state_bytes = updated * trained, state
         self.loaded_bytes = stored * model.parameters - (
             stored * parameters.packed - packed - scales
         )
@@ -180,7 +179,7 @@ class Step:
             moments = _cached(model, (run, micro_batch), with_unpacked)
             if not self._fsdp:
                 return [ShardedMoment(moment, 0, moment.gradients) for moment in moments]
-            sharded = ShardedPass(moments, self._units, run, parameters.tail)
+            sharded = ShardedPass(moments, self._units, run, tied=parameters.tied)
             leaked = sharded.left_by_fsdp1(reshard=reshard) if self._leaks else []
             return sharded.under_fsdp2(reshard=reshard) + leaked
 
@@ -237,6 +236,32 @@ class Step:
     def batch_bytes(self, micro_batch: int) -> int:
         """The most that activations and logits hold at once."""
         return micro_batch * max(line[0] for line in self._lines(micro_batch))
+
+    def evaluation_resident_bytes(self, micro_batch: int) -> int:
+        """What stays between two steps, and the weights that FSDP has gathered at the head."""
+        layers = sum(block.layers for block in self._model.blocks)
+        moments = self._moments(micro_batch if self._traced else 1) if self._fsdp else ()
+        at_head = (m.whole for m in moments if m.moment[:2] == ("forward", layers))
+        return self._resting + max(at_head, default=0)
+
+    def evaluation_bytes(self, batch: int) -> int:
+        """What an evaluation's forward pass holds besides, if it makes whole logits."""
+        run = self._run._replace(checkpointing=False)
+        if run.loss == "chunked":  # Liger leaves whole logits to transformers' own loss
+            run = run._replace(loss="plain")
+        return _cached(
+            self._model,
+            ("evaluation", run, batch),
+            lambda: self._model.evaluation_bytes(run, batch),
+        )
+
+    def gathered_logits_bytes(self, batch: int) -> int:
+        """For compute_metrics, each rank holds its own logits and a copy of every rank's."""
+        settings = self._settings
+        # accelerate hands back the outputs of mixed precision in float32.
+        element = FLOAT32 if settings.precision.endswith("mixed") else self._run.weight
+        logits = batch * (settings.seq_len or 0) * self._model.vocabulary * element
+        return logits * (1 + settings.world_size)
 
     def largest_micro_batch(self, budget_bytes: int, most: int = _MOST_SAMPLES) -> int:
         """The largest up to `most` that is known to fit, or 0 where not even one sample does."""
@@ -370,6 +395,11 @@ def _check(model: Model, settings: Settings) -> None:
         raise ValueError(
             f"quantization={settings.quantization!r} contradicts the config's "
             f"quantization_config, which is {model.quantization!r}"
+        )
+    if model.dequantize and settings.quantization:
+        raise ValueError(
+            f"quantization={settings.quantization!r} contradicts the config's "
+            "quantization_config: transformers cannot turn an MXFP4 checkpoint into another format"
         )
     if model.needs_seq_len and settings.seq_len is None:
         raise TypeError("seq_len is needed for a model of text, unless example gives its inputs")

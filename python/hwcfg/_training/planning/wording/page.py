@@ -19,7 +19,7 @@ _MOMENTS = {
     "optimizer": "in the optimizer's step",
     "loading": "in loading, before the weights are sharded",
 }
-_REMEDIES = "Any one of these would fit, cheapest first:"
+_LISTS = {"remedy": "Any one of these would fit, cheapest first:", "assumption": "It assumes that:"}
 
 Style = Literal["", "label", "strong", "part", "good", "bad", "warning"]
 Row = list[tuple[str, Style]]
@@ -78,6 +78,9 @@ class Page(NamedTuple):
             label = line.name and f"{line.name}: "
             yield label, "warning" if line.kind == "warning" else "label", line.text
 
+    def _lists(self) -> list[tuple[str, list[Line]]]:
+        return [(title, lines) for kind, title in _LISTS.items() if (lines := self._of(kind))]
+
     def rows(self, width: int, bar: Bar = _ascii_bar) -> Iterator[Row]:
         for line in self._of("model"):
             yield from wrapped([(f"{line.name}: ", "strong")], line.text, width, 2)
@@ -88,10 +91,10 @@ class Page(NamedTuple):
         yield []
         for label, style, text in self._conclusions():
             yield from wrapped([(label, style)], text, width, 2)
-        if remedies := self._of("remedy"):
+        for title, lines in self._lists():
             yield []
-            yield from wrapped([], _REMEDIES, width, 0, "strong")
-            for line in remedies:
+            yield from wrapped([], title, width, 0, "strong")
+            for line in lines:
                 yield from wrapped([("  - ", "label")], line.text, width, 4)
 
     def _choice_rows(self, width: int) -> Iterator[Row]:
@@ -141,13 +144,15 @@ class Page(NamedTuple):
             scale = max(self.memory.peak_bytes, self.budget_bytes)
             return f'<meter value="{size / scale:.3f}" style="width:20em"></meter>'
 
-        remedies = "".join(f"<li>{safe(line.text)}</li>" for line in self._of("remedy"))
+        def items(lines: list[Line]) -> str:
+            return "".join(f"<li>{safe(line.text)}</li>" for line in lines)
+
         parts = (
             *(f"<p><b>{line.name}:</b> {safe(line.text)}</p>" for line in self._of("model")),
             table((c.name, f"<b>{safe(c.value)}</b>", safe(c.text)) for c in self._of("choice")),
             f"<p><b>{self._memory_title()}</b></p>",
             table((name, f"{size / GIB:,.2f} GiB", meter(size)) for name, size, _ in self._sizes()),
             *(f"<p><b>{label}</b>{safe(text)}</p>" for label, _, text in self._conclusions()),
-            f"<p><b>{_REMEDIES}</b></p><ol>{remedies}</ol>" if remedies else "",
+            *(f"<p><b>{title}</b></p><ol>{items(lines)}</ol>" for title, lines in self._lists()),
         )
-        return "\n".join(filter(None, parts))
+        return "\n".join(parts)

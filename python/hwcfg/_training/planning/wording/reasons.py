@@ -5,13 +5,21 @@ from typing import Literal, NamedTuple
 
 from hwcfg._base.units import counted
 from hwcfg._training.planning.choices.batch import DEFAULT_GLOBAL_BATCH
-from hwcfg._training.planning.choices.decision import DEFAULT_SEQ_LEN, MOST_LOADER_WORKERS, Decision
+from hwcfg._training.planning.choices.decision import (
+    DEFAULT_SEQ_LEN,
+    MOST_LOADER_WORKERS,
+    Decision,
+    kernel_obstacle,
+)
 from hwcfg._training.planning.choices.remedies import ULIMIT_GIB, Remedy
 from hwcfg._training.planning.choices.search import Job
 from hwcfg._training.planning.hardware.cards import CARDS
 from hwcfg._training.planning.hardware.machine import FIXED_HEADROOM, HOST_HEADROOM_PERCENT, Machine
 from hwcfg._training.planning.hardware.node import GIB, alike
+from hwcfg._training.planning.host_ram import ONE_RANK_UPCASTS
+from hwcfg._training.planning.hugging_face import unsupported_versions
 from hwcfg._training.planning.model import Model
+from hwcfg._training.planning.versions import named
 
 _GIVEN = "as given"
 _SHARDED = {2: "optimizer state and gradients", 3: "optimizer state, gradients and weights"}
@@ -20,6 +28,12 @@ _WITHOUT_GPU = {
     "no-gpu": "no GPU is visible",
     "undrivable": "the installed torch cannot drive the GPU; see hwcfg.gpu_problems()",
     "mps-ranks": "torch.distributed has no backend for mps",
+}
+_HOST_MOMENTS = {
+    "loading": "loading with model_args()",
+    "upcasting": f"before {named('accelerate', ONE_RANK_UPCASTS)} every rank makes its own "
+    "float32 copy of the model, so loading",
+    "saving": "saving a checkpoint",
 }
 # What a remedy asks of the user, by the keyword and its value; None stands for any value.
 _COSTS: dict[tuple[str, object], str] = {
@@ -36,7 +50,7 @@ _COSTS: dict[tuple[str, object], str] = {
 
 
 class Line(NamedTuple):
-    kind: Literal["model", "choice", "fact", "warning", "verdict", "remedy"]
+    kind: Literal["model", "choice", "fact", "warning", "verdict", "assumption", "remedy"]
     name: str
     value: str  # empty but for a choice and the verdict
     text: str
@@ -46,18 +60,18 @@ class Line(NamedTuple):
         return f"{self.name}{'=' if self.value else ''}{self.value}: {self.text}"
 
 
-def about_model(model: Model, assumptions: tuple[str, ...]) -> str:
+def about_model(model: Model) -> str:
     traced = ", traced" if model.method == "trace" else ""
-    about = f"{model.parameters:,} parameters, {model.summary}{traced}"
-    return "; ".join((about, *assumptions))
+    return f"{model.parameters:,} parameters, {model.summary}{traced}"
 
 
-def explain(decision: Decision) -> list[Line]:
+def explain(decision: Decision, assumptions: tuple[str, ...]) -> list[Line]:
     return [
-        Line("model", "model", "", about_model(decision.job.model, decision.memory.assumptions)),
+        Line("model", "model", "", about_model(decision.job.model)),
         *(Line("warning", name, "", text) for name, text in _warnings(decision)),
         *(Line("choice", name, str(value), text) for name, value, text in _choices(decision)),
         *(Line("fact", "host RAM", "", text) for text in _host_ram(decision)),
+        *(Line("assumption", "assumes", "", text) for text in assumptions),
         Line("verdict", "fits", str(decision.fits), _verdict(decision)),
         *(Line("remedy", "would fit", "", _remedy(r, decision.job)) for r in decision.remedies),
     ]
@@ -76,9 +90,12 @@ def _choices(decision: Decision) -> Iterator[tuple[str, object, str]]:
         yield "seq_len", settings.seq_len, _seq_len(decision)
     yield "global_batch", job.per_rank * machine.world_size, _global_batch(job)
     yield "precision", settings.precision, _precision(decision)
-    for name, default in (("optimizer", "adamw"), ("loss", "plain"), ("lora_rank", None)):
+    for name, default in (("optimizer", "adamw"), ("loss", "plain")):
         if getattr(settings, name) != default:
             yield name, getattr(settings, name), _GIVEN
+    if settings.lora_rank:
+        saved = (job.model.lora_defaults or {}).get("lora_rank") == settings.lora_rank
+        yield "lora_rank", settings.lora_rank, "the saved adapter's" if saved else _GIVEN
     if settings.quantization:
         source = "from the config's quantization_config" if job.model.quantization else _GIVEN
         yield "quantization", settings.quantization, source
@@ -86,6 +103,7 @@ def _choices(decision: Decision) -> Iterator[tuple[str, object, str]]:
     yield "checkpointing", option.checkpointing, _checkpointing(decision)
     yield "micro_batch", option.micro_batch, _micro_batch(decision)
     yield "grad_accum", decision.grad_accum, _grad_accum(decision)
+    yield "eval_batch", decision.evaluation.batch, _eval_batch(decision)
     yield "attn_implementation", settings.attn_implementation, _attention(decision)
     yield "num_threads", decision.num_threads, _threads(decision)
     yield "dataloader_workers", decision.dataloader_workers, _workers(decision)
@@ -153,6 +171,8 @@ def _precision(decision: Decision) -> str:
         return _GIVEN + (", though a GPU lacks native bfloat16" if emulated else "")
     if machine.device == "cpu":
         return "most CPUs only emulate 16-bit arithmetic"
+    if not machine.bf16 and (family := decision.job.model.overflows_float16):
+        return f"a GPU lacks native bfloat16, and float16 overflows for this family ({family})"
     if not machine.bf16:
         return "a GPU lacks native bfloat16; float16 needs loss scaling"
     assumed = machine.source in ("sized", "given")
@@ -220,6 +240,21 @@ def _grad_accum(decision: Decision) -> str:
     return f"{product} keeps {_samples(job, job.per_rank * ranks)} a step"
 
 
+def _eval_batch(decision: Decision) -> str:
+    evaluation = decision.evaluation
+    if decision.pins.eval_batch is not None:
+        return _GIVEN
+    if evaluation.outputs == "unknown":
+        return "the least there is, since the model cannot be traced in evaluation mode"
+    if evaluation.outputs == "loss":
+        return "the micro batch, for the loss alone"
+    if evaluation.outputs == "reduced" or not decision.fits:
+        return "the least there is"
+    if evaluation.batch == decision.option.micro_batch:
+        return "the micro batch, which fits here too"
+    return "the most that fit with whole logits, as compute_metrics gets them"
+
+
 def _attention(decision: Decision) -> str:
     if decision.pins.attn_implementation is not None:
         return _GIVEN
@@ -262,6 +297,12 @@ def _warnings(decision: Decision) -> Iterator[tuple[str, str]]:
     if machine.rank.launcher and machine.rank.world_size not in (None, machine.world_size):
         started = f"{machine.rank.launcher} started {counted(machine.rank.world_size or 0, 'rank')}"
         yield "world_size", f"{started}, so this plan would not keep the global batch in this job"
+    if settings.precision == "16-mixed" and model.overflows_float16:
+        yield "precision", f"float16 overflows for {model.overflows_float16}; expect a loss of NaN"
+    yield from _evaluation_warnings(decision)
+    loss_only = decision.evaluation.outputs == "loss"
+    if cause := unsupported_versions(decision.option.zero, eval_loss_only=loss_only):
+        yield "versions", f"hf_args() will refuse, as {cause}"
     if job.zero and not job.can_shard:
         yield "zero", "Trainer shards only over several GPUs, so hf_args() will not run as planned"
     if settings.loss != "plain" and machine.device != "cuda":
@@ -274,6 +315,21 @@ def _warnings(decision: Decision) -> Iterator[tuple[str, str]]:
             "does, or plan with keep_logits=True",
         )
     yield from _card_warnings(decision)
+
+
+def _evaluation_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
+    if decision.evaluation.outputs == "loss":
+        yield (
+            "evaluation",
+            "there is no room for whole logits, so hf_args() sets prediction_loss_only: Trainer "
+            "reports the loss, and gives no predictions to compute_metrics or from predict()",
+        )
+    elif decision.evaluation.outputs == "reduced":
+        yield (
+            "evaluation",
+            "there is no room to gather every rank's whole logits, so compute_metrics and "
+            "predict() need preprocess_logits_for_metrics; the loss alone needs nothing",
+        )
 
 
 def _card_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
@@ -300,10 +356,10 @@ def _card_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
 
 
 def _host_ram(decision: Decision) -> Iterator[str]:
-    machine, (node, rank) = decision.job.machine, decision.option.host_bytes
+    machine, (node, rank, moment) = decision.job.machine, decision.option.host_ram
     if not node:
         return
-    need = f"loading with model_args() takes {_gib(node)} a node"
+    need = f"{_HOST_MOMENTS[moment]} takes {_gib(node)} a node"
     if machine.ram.own_bytes and rank > machine.ram.own_bytes:
         limit = _gib(machine.ram.own_bytes)
         yield f"{need} and {_gib(rank)} in one process, which ulimit holds to {limit}"
@@ -321,9 +377,12 @@ def _verdict(decision: Decision) -> str:
         uses = "the system", "Python and torch"
     else:
         kind, uses = "a GPU", ("fragmentation", "the CUDA context")
+    task = "save" if option.host_ram.moment == "saving" else "load"
+    excess = decision.evaluation.excess_bytes
     obstacles = {
         "seq_len is past the model's positions; ": decision.job.too_long,
-        "the host has too little RAM to load the model; ": not option.fits_host,
+        f"the host has too little RAM to {task} the model; ": not option.fits_host,
+        f"an evaluation would peak at {_gib(excess or 0)}; ": excess,
     }
     return "".join(text for text, holds in obstacles.items() if holds) + (
         f"the peak is {_gib(option.peak_bytes)} and the budget {machine.budget_bytes / GIB:,.1f}: "
@@ -335,7 +394,7 @@ def _verdict(decision: Decision) -> str:
 def _remedy(remedy: Remedy, job: Job) -> str:
     changes = dict(remedy.changes)
     world_size = changes.pop("world_size", job.machine.world_size)
-    parts = [*_hardware(remedy, job.machine, world_size)]
+    parts = [*_hardware(remedy, job, world_size)]
     changes.pop("gpu_memory_gib", None)
     if ram_gib := changes.pop("ram_gib", None):
         parts.append(f"{ram_gib:,} GiB of RAM{'' if job.machine.in_ram else ' a node'}")
@@ -357,7 +416,8 @@ def _remedy(remedy: Remedy, job: Job) -> str:
     return ", with ".join(parts) + (f" ({cost})" if cost else "")
 
 
-def _hardware(remedy: Remedy, machine: Machine, gpus: int) -> Iterator[str]:
+def _hardware(remedy: Remedy, job: Job, gpus: int) -> Iterator[str]:
+    machine, kernel = job.machine, job.settings.attn_implementation
     if remedy.kind == "spare_gpus":
         enough = f" ({remedy.fewest} would do)" if remedy.fewest < gpus else ""
         yield f"this node's {gpus} GPUs{enough}, by torchrun --nproc-per-node {gpus}"
@@ -367,5 +427,6 @@ def _hardware(remedy: Remedy, machine: Machine, gpus: int) -> Iterator[str]:
         yield f"{gpus} GPUs like these{nodes}"
     elif remedy.kind == "larger_gpus":
         gib = remedy.changes["gpu_memory_gib"]
-        card = next((c for c in CARDS if c.total_mib >= gib << 10 and "bf16" in c.formats), None)
+        large = (c.as_gpu() for c in CARDS if c.total_mib >= gib << 10 and "bf16" in c.formats)
+        card = next((c for c in large if not kernel_obstacle(kernel, c)), None)
         yield f"GPUs of {gib:,} GiB" + (f", such as the {card.name}" if card else "")

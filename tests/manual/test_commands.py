@@ -1,0 +1,89 @@
+"""Every shell recipe in the manual runs word for word, and prints what it promises."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sysconfig
+
+import pytest
+
+from hwcfg._cli import main
+from support import DATA, sim
+from support.manual import BLOCKS
+from support.models import CONFIGS
+from support.process import environment
+
+# Each command exits with 0. These are words of its output, or of the file that it writes.
+OUTCOMES = {
+    "hwcfg": "This process may use",
+    "hwcfg --json --fast": '"bandwidth_ladder"',
+    "hwcfg capture machine.json": "machine.json",
+    "hwcfg report --sysroot machine.json": "H100",
+    "hwcfg report --sysroot <(ssh node cat machine.json)": "H100",
+    "ssh node cpuid -r | hwcfg report --cpuid-dump -": "AMD",
+    "hwcfg specs > specs.yaml": "deviceinfo: NVIDIA H100",
+    "hwcfg specs --gpu 1 --pretty": "device: NVIDIA H100",
+    "hwcfg check --expect-gpus 8": "Passed",
+    "hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct": "134,515,008 parameters",
+    "hwcfg plan 8B --gpu H100 --gpu-count 8 --seq-len 8K --global-batch-tokens 4M": "4,194,304 tokens",
+    "hwcfg plan path/to/model --lora-rank 16 --quantization nf4 --compare-gpus": "H100 79.1 1 bf16-true",
+    "hwcfg plan 8B --compare-gpus": "B200 178.4 1 bf16-mixed",
+    "hwcfg plan openai/whisper-small --gpu T4": "241,734,912 parameters",
+    "hwcfg plan google/vit-base-patch16-224 --gpu L4 --global-batch 256": "86,567,656 parameters",
+}
+TRACED = ("whisper", "vit-base")
+# The project's own scripts and their set-up are checks in themselves.
+DEVELOPMENT = re.compile(r"(python )?scripts/|pip install|sudo apt-get")
+# These need a cluster. scripts/launcher_check.sh runs them under the real launchers.
+CLUSTER = re.compile(r"^(srun|torchrun|mpirun) ", re.MULTILINE)
+
+
+def commands(block):
+    return [re.sub(r"\s+#.*", "", line) for line in block.code.replace("\\\n", "").splitlines()]
+
+
+SHELL = [block for block in BLOCKS if block.language == "sh"]
+CLUSTER_LINES = {c for block in SHELL if CLUSTER.search(block.code) for c in commands(block)}
+RUN_HERE = {
+    str(block): lines for block in SHELL if (lines := [c for c in commands(block) if c in OUTCOMES])
+}
+
+
+def test_no_command_escapes():
+    written = {c for block in SHELL for c in commands(block) if not DEVELOPMENT.match(c)}
+    assert written - CLUSTER_LINES <= OUTCOMES.keys() <= written
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """A shell on a node with eight simulated H100s. Its `ssh` runs the command here."""
+    env = sim.environment([sim.H100] * 8) | sim.torch_build(tmp_path)
+    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    dump = shlex.quote(str(DATA.parent / "fuzz" / "inputs" / "cpuid" / "amd"))
+    stand_ins = f'set -o pipefail; ssh() {{ "${{@:2}}"; }}; cpuid() {{ cat {dump}; }}; '
+
+    def run(command):
+        options = {"env": environment(env), "capture_output": True, "text": True, "timeout": 120}
+        done = subprocess.run(["bash", "-c", stand_ins + command], **options)
+        written = "".join(path.read_text() for path in tmp_path.glob("*.yaml"))
+        return done.returncode, done.stdout + done.stderr + written
+
+    return run
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("block", RUN_HERE)
+def test_commands(block, shell, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "path/to/model").mkdir(parents=True)
+    (tmp_path / "path/to/model/config.json").write_text(json.dumps(CONFIGS["llama-8b"]))
+    for command in RUN_HERE[block]:
+        if any(word in command for word in TRACED):  # here, where torch is imported only once
+            pytest.importorskip("torch")
+            pytest.importorskip("transformers")
+            status, output = main(shlex.split(command)[1:]), capsys.readouterr().out
+        else:
+            status, output = shell(command)
+        assert status == 0 and OUTCOMES[command] in " ".join(output.split()), (command, output)

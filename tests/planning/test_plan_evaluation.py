@@ -1,0 +1,90 @@
+"""The batch that a plan gives Trainer's evaluation."""
+
+import gc
+
+import pytest
+
+import hwcfg
+from hwcfg._training.planning.memory.step import Step
+from hwcfg._training.planning.settings import read_settings
+from hwcfg._training.planning.sources import describe
+from support.models import CONFIGS, GIB, script, tiny
+from support.plans import lines
+
+LLAMA = CONFIGS["llama-8b"]  # its vocabulary is 128,256
+LORA = {"gpu": "H100", "lora_rank": 8}
+WIDE = tiny("llama", vocab_size=8000, num_attention_heads=2)
+SEQ_LEN = 64
+
+
+def test_a_micro_batch_of_one_is_evaluated_in_batches_of_one():
+    plan = hwcfg.plan(LLAMA, gpu="rtx 4090", lora_rank=8)
+    arguments = plan.hf_args()
+    assert plan.fits and plan.micro_batch == arguments["per_device_eval_batch_size"] == 1
+    assert arguments["eval_accumulation_steps"] == 1 and "prediction_loss_only" not in arguments
+
+
+def test_the_chunked_loss_leaves_whole_logits_to_an_evaluation():
+    plan = hwcfg.plan(LLAMA, **LORA, loss="chunked", checkpointing=True, seq_len=8192)
+    # A sequence's logits in bfloat16, in float32 and as log-probabilities take 9.8 GiB.
+    room = (plan.budget_bytes - plan.memory.breakdown["weights"]) / GIB
+    assert plan.fits and plan.micro_batch > plan.eval_batch == room // 9.8
+
+
+def test_with_no_room_for_logits_only_the_loss_is_evaluated(installed):
+    plan = hwcfg.plan(LLAMA, **LORA, loss="chunked", seq_len=65536)
+    assert plan.fits and plan.hf_args()["prediction_loss_only"] is True
+    assert "prediction_loss_only" in lines(plan, "evaluation")[0]
+    installed("5.10.1")  # its Trainer does not tell Liger to leave the logits out
+    with pytest.raises(RuntimeError, match=r"without whole logits needs transformers 5\.17"):
+        plan.hf_args()
+
+
+def test_the_logits_of_every_rank_are_gathered_on_each():
+    job = LORA | {"checkpointing": True, "micro_batch": 8, "grad_accum": 1}
+    one, sixteen, many = (hwcfg.plan(LLAMA, **job, world_size=n) for n in (1, 16, 256))
+    # A sequence's logits take 0.49 GiB, and 55 GiB are left beside the weights.
+    assert (one.eval_batch, sixteen.eval_batch, many.eval_batch) == (8, 6, 1)
+    assert many.fits and "preprocess_logits_for_metrics" in lines(many, "evaluation")[0]
+
+
+def test_a_pinned_batch_that_does_not_fit_is_no_fit():
+    job = {"gpu": "rtx 4090", "lora_rank": 8}
+    plan = hwcfg.plan(LLAMA, **job, eval_batch=8)
+    assert not plan.fits and "an evaluation would peak at" in lines(plan, "fits=False")[0]
+    assert lines(plan, "would fit")[0] == "eval_batch=1"
+    assert hwcfg.plan(LLAMA, **job, eval_batch=2).hf_args()["per_device_eval_batch_size"] == 2
+
+
+def evaluated(plan, folder):
+    """The peak of the real Trainer's evaluation beside the weights, and its predictions."""
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    counter, tokens, predicted = script("check_sharding").live_bytes_counter(), [1] * SEQ_LEN, []
+    with counter:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**WIDE), dtype=plan.dtype
+        )
+        trainer = transformers.Trainer(
+            model,
+            transformers.TrainingArguments(folder, **plan.hf_args(), disable_tqdm=True),
+            compute_metrics=lambda outputs: predicted.append(outputs.predictions) or {},
+            # The counter sees NumPy's arrays as it does a GPU's tensors, as both are on the CPU.
+            preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
+        )
+        gc.collect()
+        weights = counter.peak = counter.live
+        trainer.evaluate([{"input_ids": tokens, "labels": tokens}] * 8)
+    return counter.peak - weights, predicted[0]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])
+def test_the_real_trainer_evaluates_in_what_was_counted(
+    precision, tmp_path, one_thread_and_no_lasting_state
+):
+    job = {"seq_len": SEQ_LEN, "precision": precision, "device": "cpu"}
+    plan = hwcfg.plan(WIDE, **job, micro_batch=2)
+    peak, predictions = evaluated(plan, tmp_path)
+    assert predictions.shape == (8, SEQ_LEN)
+    counted = Step(describe(WIDE), read_settings(**job)).evaluation_bytes(plan.eval_batch)
+    assert counted == pytest.approx(peak, rel=0.02)

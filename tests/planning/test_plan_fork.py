@@ -1,0 +1,32 @@
+"""A child that is forked while another thread plans can plan too."""
+
+import pytest
+
+from support.process import evaluate
+
+
+@pytest.mark.linux
+def test_a_fork_inherits_no_lock_from_a_plan_in_progress():
+    """The thread is held inside the search's deepest lazy value while the process forks."""
+    code = """
+        import os, signal, threading
+        from hwcfg._training.planning.memory.step import Step
+
+        inside, forked, peak_bytes = threading.Event(), threading.Event(), Step.peak_bytes
+
+        def held(self, micro_batch):
+            if threading.current_thread().name == "planner":
+                inside.set()
+                forked.wait()
+            return peak_bytes(self, micro_batch)
+
+        Step.peak_bytes = held
+        threading.Thread(target=lambda: hwcfg.plan(1, gpu="H100"), name="planner").start()
+        inside.wait()
+        if not os.fork():
+            signal.alarm(20)
+            os._exit(int(not hwcfg.plan(1, gpu="H100").fits))
+        forked.set()
+        result = os.waitstatus_to_exitcode(os.wait()[1])
+    """
+    assert evaluate(code) == 0

@@ -1,0 +1,119 @@
+"""hf_args() refuses where Trainer would not run the planned ranks, and only there."""
+
+import os
+import sys
+import types
+
+import pytest
+
+import hwcfg
+from support import sim
+from support.jobs import OPEN_MPI, SLURM, TORCHRUN
+from support.process import evaluate
+
+MEETING = {"MASTER_ADDR": "head", "MASTER_PORT": 29500}
+SRUN = SLURM | {"SLURM_JOB_ID": 7, "SLURM_STEP_NODELIST": "gpu098"}
+HYDRA = {"PMI_RANK": 0, "PMI_SIZE": 8, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 8}
+SAGEMAKER = {"SM_HOSTS": '["algo-1","algo-2"]', "SM_CURRENT_HOST": "algo-1"}
+LIGHTNING = {"NODE_RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 8} | MEETING
+
+
+@pytest.fixture
+def start(monkeypatch):
+    def set_variables(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return set_variables
+
+
+def global_batch(plan):
+    arguments = plan.hf_args()
+    per_rank = arguments["per_device_train_batch_size"] * arguments["gradient_accumulation_steps"]
+    return per_rank * int(os.environ.get("WORLD_SIZE", 1))
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        SRUN,
+        SRUN | MEETING,
+        SRUN | MEETING | {"RANK": 0, "WORLD_SIZE": 8},
+        SRUN | MEETING | {"RANK": 0, "WORLD_SIZE": 8, "LOCAL_RANK": -1},
+        OPEN_MPI | MEETING,
+        HYDRA | MEETING,
+        SAGEMAKER | MEETING,
+        LIGHTNING | {"LOCAL_WORLD_SIZE": 8},
+    ],
+)
+def test_ranks_that_trainer_cannot_see_are_refused_until_they_are_exported(variables, start):
+    start(variables)
+    plan = hwcfg.plan(0.1, gpu="H100", global_batch=64)
+    with pytest.raises(RuntimeError, match=r"launch\(\)\.torch_environ\(\)"):
+        plan.hf_args()
+    start(hwcfg.launch().torch_environ())
+    assert plan.world_size > 1 and global_batch(plan) == 64
+
+
+def test_on_the_cpu_trainer_reads_mpi_by_itself_but_not_slurm(start):
+    start(SRUN | MEETING)
+    with pytest.raises(RuntimeError, match="torch_environ"):
+        hwcfg.plan(0.01, device="cpu").hf_args()
+    start(OPEN_MPI)
+    assert hwcfg.plan(0.01, device="cpu", seq_len=8).hf_args()["use_cpu"]
+
+
+def test_a_process_group_of_the_scripts_own_needs_only_the_local_rank(start, monkeypatch):
+    group = {"is_available": lambda: True, "is_initialized": lambda: True}
+    distributed = types.SimpleNamespace(**group, get_world_size=lambda: 8)
+    monkeypatch.setitem(sys.modules, "torch.distributed", distributed)
+    start(SRUN)
+    plan = hwcfg.plan(0.1, gpu="H100")
+    with pytest.raises(RuntimeError, match="without LOCAL_RANK, so"):
+        plan.hf_args()
+    start({"LOCAL_RANK": 0})
+    assert plan.hf_args()["ddp_find_unused_parameters"] is False
+
+
+def test_tasks_that_each_train_a_model_of_their_own_are_let_be(start):
+    start(SRUN)
+    assert global_batch(hwcfg.plan(0.01, device="cpu", world_size=1)) == 64
+
+
+@pytest.mark.parametrize("planned", [1, 4, 16])
+def test_another_number_of_ranks_is_refused(planned, start):
+    plan = hwcfg.plan(0.1, gpu="H100", world_size=planned)
+    start(TORCHRUN | MEETING)
+    with pytest.raises(RuntimeError, match=f"world_size={planned} and Trainer would have 8"):
+        plan.hf_args()
+
+
+def test_trainer_does_not_shard_on_the_cpu(start):
+    start(TORCHRUN | MEETING)
+    with pytest.raises(RuntimeError, match="shards only on GPUs"):
+        hwcfg.plan(0.01, device="cpu", zero=3).hf_args()
+
+
+def test_several_gpus_and_no_launcher(tmp_path):
+    code = """
+        import os
+
+        def outcome(**keywords):
+            try:
+                hwcfg.plan(0.1, **keywords).hf_args()
+            except RuntimeError as error:
+                return str(error)
+
+        refused = [outcome(), outcome(ram_gib=512), outcome(gpu_count=1)]
+        too_few = [outcome(gpu_count=4), outcome(world_size=4)]
+        taken = [outcome(gpu="H100"), outcome(gpu_count=8), outcome(device="cpu")]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "2"
+        result = refused, too_few, [*taken, outcome()]
+    """
+    env = sim.environment([sim.H100] * 4) | sim.torch_build(tmp_path)
+    refused, too_few, taken = evaluate(code, env=env)
+    for message in refused:
+        assert "torchrun --nproc-per-node 4" in message and "CUDA_VISIBLE_DEVICES" in message
+    for message in too_few:
+        assert "world_size=4 and Trainer would have 1" in message
+    assert taken == [None] * 4
