@@ -51,8 +51,9 @@ write_initramfs() {
 boot() {
     truncate -s 16G "$work/disk"
     mkfs.ext4 -q -O ^has_journal "$work/disk"
+    # With ERMS the guest would clear and copy memory by single bytes, which is slow to emulate.
     # The first serial port has the kernel's messages, the second pytest's, the third its status.
-    qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m "${GUEST_MIB:-6144}" \
+    qemu-system-x86_64 -accel tcg -cpu max,-erms,-fsrm -smp 2 -m "${GUEST_MIB:-6144}" \
         -nodefaults -nic none -display none -no-reboot \
         -kernel "$kernel/vmlinuz" -initrd "$work/initramfs.cpio" \
         -append "console=ttyS0 panic=-1 mitigations=off hwcfg_test_guest" \

@@ -156,7 +156,7 @@ static bool fill(hw_tensor *to, const hw_source *source, hw_error *error) {
     if (!source->file)
         return upload(to, 0, &source->layout, error);
     hw_file_range range = {source->file, source->file_offset, to->size, to->data};
-    hw_progress unwatched = {{0}, {0}};
+    hw_progress unwatched = {0};
     return upload_files(&to, (hw_read_request){&range, 1, &unwatched}, error);
 }
 

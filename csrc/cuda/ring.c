@@ -208,10 +208,12 @@ typedef struct {
 } file_transfer;
 
 static bool upload_chunk(const hw_ring *ring, slot *s, const hw_chunk *chunk, hw_error *error) {
-    if (!begin_upload(s, error))
+    hw_file_use use;
+    if (!begin_upload(s, error) || !hw_file_begin(chunk->ranges->file, &use, error))
         return false;
-    bool direct = hw_file_prefers_direct(chunk->ranges->file, chunk->offset, chunk->size);
-    const char *bytes = hw_chunk_read(chunk, direct, s->data, error);
+    bool direct = hw_file_prefers_direct(&use, chunk->offset, chunk->size);
+    const char *bytes = hw_chunk_read(chunk, &use, direct, s->data, error);
+    hw_file_end(&use);
     if (!bytes)
         return false;
     for (size_t i = 0; i < chunk->count; i++) {

@@ -42,6 +42,7 @@ hw_memory hw_memory_from_raw(const hw_raw_memory *raw) {
     memory.limit = memory.own = memory.huge_pages = HW_UNKNOWN;
     apply_limit(&memory, &memory.own, raw->limit[0], raw->used[0]);
     apply_limit(&memory, &memory.shared, raw->limit[1], raw->used[1]);
+    memory.resident_available = memory.usable_available;
     return memory;
 }
 
@@ -130,7 +131,8 @@ hw_memory hw_memory_from_linux(hw_root *root, hw_raw_memory raw) {
     memory.huge_pages = huge_page_bytes(meminfo);
     if (memory.huge_pages > 0 && memory.huge_pages < host_total)
         cap(&memory, &memory.shared, host_total - memory.huge_pages, HW_UNKNOWN);
-    apply_resource_limits(root, &raw, &memory);
     hw_cgroup_walk(root, "memory", apply_group, &memory);
+    memory.resident_available = memory.usable_available;
+    apply_resource_limits(root, &raw, &memory);
     return memory;
 }

@@ -10,6 +10,8 @@ typedef struct {
     int64_t total, available, limit, usable, usable_available, shm;
     /* `usable` is the lesser of what a node's processes share and what each may have to itself. */
     int64_t shared, own;
+    /* `usable_available` without the resource limits: how much more may be made resident. */
+    int64_t resident_available;
     /* The reserved pool, which ordinary allocations cannot use. */
     int64_t huge_pages;
 } hw_memory;

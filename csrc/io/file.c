@@ -23,11 +23,14 @@ hw_file *hw_file_open(const char *path, bool direct, hw_error *error) {
         return NULL;
     }
     memcpy(file->path, path, length + 1);
+    file->direct = direct;
     int code = hw_os_file_open(&file->handles, path, direct);
     if (code == 0) {
         code = hw_os_file_stat(&file->handles, &file->opened);
-        if (code == 0 && file->opened.regular)
+        if (code == 0 && file->opened.regular) {
+            hw_os_file_expose_writes(&file->handles);
             return file;
+        }
         hw_os_file_close(&file->handles);
     }
     free(file);
@@ -38,26 +41,63 @@ hw_file *hw_file_open(const char *path, bool direct, hw_error *error) {
     return NULL;
 }
 
+void hw_file_release(hw_file *file) {
+    if (!file->released)
+        hw_os_file_close(&file->handles);
+    file->released = true;
+}
+
 void hw_file_close(hw_file *file) {
-    hw_os_file_close(&file->handles);
+    hw_file_release(file);
     free(file);
 }
 
-bool hw_file_prefers_direct(const hw_file *file, int64_t offset, size_t size) {
-    return file->handles.direct != HW_NO_HANDLE && !hw_atomic_load(&file->direct_failed) &&
-           !hw_os_file_is_cached(&file->handles, offset, size);
+static bool is_unchanged(const hw_file_use *use, hw_error *error) {
+    const hw_file *file = use->file;
+    hw_os_file_status now;
+    int code = hw_os_file_stat(&use->handles, &now);
+    if (code)
+        return fail_call(error, file->path, code);
+    if (file->released && (now.device != file->opened.device || now.inode != file->opened.inode))
+        return fail_contents(error, file->path, "the file was replaced after it was opened");
+    return (now.size == file->opened.size && now.modified == file->opened.modified) ||
+           fail_contents(error, file->path, "the file changed after it was opened");
 }
 
-bool hw_file_read(hw_file *file, bool direct, int64_t offset, size_t size, char *to,
+bool hw_file_begin(hw_file *file, hw_file_use *use, hw_error *error) {
+    *use = (hw_file_use){file, file->handles};
+    if (!file->released)
+        return true;
+    int code = hw_os_file_open(&use->handles, file->path, file->direct);
+    if (code)
+        return fail_call(error, file->path, code);
+    if (is_unchanged(use, error))
+        return true;
+    hw_file_end(use);
+    return false;
+}
+
+void hw_file_end(const hw_file_use *use) {
+    if (use->file->released)
+        hw_os_file_close(&use->handles);
+}
+
+bool hw_file_prefers_direct(const hw_file_use *use, int64_t offset, size_t size) {
+    return use->handles.direct != HW_NO_HANDLE && !hw_atomic_load(&use->file->direct_failed) &&
+           !hw_os_file_is_cached(&use->handles, offset, size);
+}
+
+bool hw_file_read(const hw_file_use *use, bool direct, int64_t offset, size_t size, char *to,
                   hw_error *error) {
+    hw_file *file = use->file;
     size_t left = offset < file->opened.size ? (size_t)(file->opened.size - offset) : 0;
     size_t wanted = hw_smaller(size, left), done = 0;
     /* Some file systems refuse direct I/O only when it is tried. The loop below reads whatever this
      * leaves, and reports an error that is real. */
-    if (direct && hw_os_file_read(file->handles.direct, offset, size, to, &done) != 0)
+    if (direct && hw_os_file_read(use->handles.direct, offset, size, to, &done) != 0)
         hw_atomic_store(&file->direct_failed, 1);
     for (size_t count = 0; done < wanted; done += count) {
-        int code = hw_os_file_read(file->handles.buffered, offset + (int64_t)done, wanted - done,
+        int code = hw_os_file_read(use->handles.buffered, offset + (int64_t)done, wanted - done,
                                    to + done, &count);
         if (code)
             return fail_call(error, file->path, code);
@@ -67,11 +107,11 @@ bool hw_file_read(hw_file *file, bool direct, int64_t offset, size_t size, char 
     return true;
 }
 
-bool hw_file_check_unchanged(const hw_file *file, hw_error *error) {
-    hw_os_file_status now;
-    int code = hw_os_file_stat(&file->handles, &now);
-    if (code)
-        return fail_call(error, file->path, code);
-    return (now.size == file->opened.size && now.modified == file->opened.modified) ||
-           fail_contents(error, file->path, "the file changed after it was opened");
+bool hw_file_check_unchanged(hw_file *file, hw_error *error) {
+    hw_file_use use;
+    if (!hw_file_begin(file, &use, error))
+        return false;
+    bool unchanged = is_unchanged(&use, error);
+    hw_file_end(&use);
+    return unchanged;
 }

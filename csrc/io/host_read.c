@@ -6,11 +6,10 @@
 #include "os/process.h"
 
 #define HUGE_PAGE (2 * HW_MIB)
-#define LARGEST_CHUNK (8 * HW_MIB)
 
 /* Whole huge pages, so that no two threads fault on one and both clear it. */
 static size_t chunk_bytes_for(size_t size, size_t threads) {
-    return hw_smaller(hw_round_up(size / threads + 1, HUGE_PAGE), LARGEST_CHUNK);
+    return hw_smaller(hw_round_up(size / threads + 1, HUGE_PAGE), HW_LARGEST_HOST_CHUNK);
 }
 
 /* Within a read, Linux clears new pages under the lock of the whole address space, which the other
@@ -21,18 +20,19 @@ static void fault_in(volatile char *to, size_t size) {
 }
 
 /* `bounce` is the thread's aligned buffer, made when a direct read first needs it. */
-static bool read_chunk(const hw_chunk *chunk, char **bounce, hw_error *error) {
+static bool read_chunk(const hw_chunk *chunk, const hw_file_use *use, char **bounce,
+                       hw_error *error) {
     hw_file_range part = hw_chunk_part(chunk, 0);
-    bool direct = hw_file_prefers_direct(part.file, part.offset, part.size);
+    bool direct = hw_file_prefers_direct(use, part.offset, part.size);
     fault_in(part.to, part.size);
     bool aligned = ((size_t)part.offset | part.size | (uintptr_t)part.to) % HW_DIRECT_BLOCK == 0;
     if (aligned || !direct)
-        return hw_file_read(part.file, direct, part.offset, part.size, part.to, error);
+        return hw_file_read(use, direct, part.offset, part.size, part.to, error);
     if (!*bounce)
-        *bounce = hw_pages_allocate(LARGEST_CHUNK, true);
+        *bounce = hw_pages_allocate(HW_LARGEST_HOST_CHUNK, true);
     if (!*bounce)
         return hw_fail_host_full(error);
-    const char *bytes = hw_chunk_read(chunk, true, *bounce, error);
+    const char *bytes = hw_chunk_read(chunk, use, true, *bounce, error);
     if (bytes)
         memcpy(part.to, bytes, part.size);
     return bytes != NULL;
@@ -43,12 +43,18 @@ static void read_chunks(void *argument) {
     char *bounce = NULL;
     hw_error error;
     for (hw_chunk chunk; hw_read_queue_take(queue, &chunk);) {
-        if (read_chunk(&chunk, &bounce, &error))
+        hw_file_use use;
+        bool ok = hw_file_begin(chunk.ranges->file, &use, &error);
+        if (ok) {
+            ok = read_chunk(&chunk, &use, &bounce, &error);
+            hw_file_end(&use);
+        }
+        if (ok)
             hw_atomic_add(&queue->request.progress->bytes_done, (int64_t)chunk.size);
         else
             hw_read_queue_fail(queue, &error);
     }
-    hw_pages_free(bounce, LARGEST_CHUNK);
+    hw_pages_free(bounce, HW_LARGEST_HOST_CHUNK);
 }
 
 bool hw_read_to_host(hw_read_request request, int threads, hw_error *error) {

@@ -4,6 +4,8 @@
 
 #include "base/sizes.h"
 
+#define PACED_WAIT_NS 1000000
+
 static int64_t end_of(const hw_file_range *range) {
     return range->offset + (int64_t)range->size;
 }
@@ -34,10 +36,10 @@ static bool next_range_follows(const hw_read_queue *queue) {
     return next->file == previous->file && next->offset == end_of(previous);
 }
 
-static hw_chunk cut_chunk(hw_read_queue *queue) {
+static hw_chunk cut_chunk(hw_read_queue *queue, size_t most) {
     const hw_file_range *first = &queue->request.ranges[queue->next_range];
     hw_chunk chunk = {.ranges = first, .offset = first->offset + (int64_t)queue->taken_bytes};
-    size_t room = queue->chunk_bytes - offset_in_block(chunk.offset);
+    size_t room = most - offset_in_block(chunk.offset);
     do {
         const hw_file_range *range = &first[chunk.count++];
         size_t size = hw_smaller(range->size - queue->taken_bytes, room - chunk.size);
@@ -51,14 +53,33 @@ static hw_chunk cut_chunk(hw_read_queue *queue) {
     return chunk;
 }
 
+/* The most that the next chunk may hold, or 0 if it must wait. */
+static size_t allowed_bytes(const hw_read_queue *queue) {
+    const hw_progress *progress = queue->request.progress;
+    int64_t limit = hw_atomic_load(&progress->limit);
+    if (limit == 0)
+        return queue->chunk_bytes;
+    int64_t left = limit - hw_atomic_load(&progress->bytes_started);
+    size_t steps = left > 0 ? (size_t)left / HW_READ_STEP : 0;
+    return hw_smaller(steps * HW_READ_STEP, queue->chunk_bytes);
+}
+
 bool hw_read_queue_take(hw_read_queue *queue, hw_chunk *chunk) {
-    hw_mutex_lock(&queue->lock);
-    bool more = queue->next_range < queue->request.count && !queue->failed &&
-                !hw_atomic_load(&queue->request.progress->cancelled);
-    if (more)
-        *chunk = cut_chunk(queue);
-    hw_mutex_unlock(&queue->lock);
-    return more;
+    hw_progress *progress = queue->request.progress;
+    for (;;) {
+        hw_mutex_lock(&queue->lock);
+        bool more = queue->next_range < queue->request.count && !queue->failed &&
+                    !hw_atomic_load(&progress->cancelled);
+        size_t most = more ? allowed_bytes(queue) : 0;
+        if (most) {
+            *chunk = cut_chunk(queue, most);
+            hw_atomic_add(&progress->bytes_started, (int64_t)chunk->size);
+        }
+        hw_mutex_unlock(&queue->lock);
+        if (most || !more)
+            return more;
+        hw_sleep_ns(PACED_WAIT_NS);
+    }
 }
 
 void hw_read_queue_fail(hw_read_queue *queue, const hw_error *error) {
@@ -88,11 +109,11 @@ bool hw_read_queue_finish(hw_read_queue *queue, hw_error *error) {
     return true;
 }
 
-char *hw_chunk_read(const hw_chunk *chunk, bool direct, char *buffer, hw_error *error) {
+char *hw_chunk_read(const hw_chunk *chunk, const hw_file_use *use, bool direct, char *buffer,
+                    hw_error *error) {
     size_t lead = offset_in_block(chunk->offset);
     size_t size = hw_round_up(lead + chunk->size, HW_DIRECT_BLOCK);
-    bool ok = hw_file_read(chunk->ranges->file, direct, chunk->offset - (int64_t)lead, size, buffer,
-                           error);
+    bool ok = hw_file_read(use, direct, chunk->offset - (int64_t)lead, size, buffer, error);
     return ok ? buffer + lead : NULL;
 }
 

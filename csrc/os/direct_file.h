@@ -13,23 +13,27 @@
 
 typedef struct {
     intptr_t buffered;
-    intptr_t direct; /* HW_NO_HANDLE if it was not asked for, or the file system refuses it */
+    intptr_t direct; /* HW_NO_HANDLE where every read goes through the cache */
     bool mincore_works;
 } hw_os_file;
 
 typedef struct {
     bool regular;
     int64_t size;
-    int64_t modified; /* in the OS's own unit */
+    int64_t modified;       /* in the OS's own unit */
+    uint64_t device, inode; /* which tell this file from another at the same path */
 } hw_os_file_status;
 
-/* `path` is UTF-8 on Windows. Opening a pipe does not wait for its writer. */
+/* `path` is UTF-8 on Windows. Opening a pipe does not wait for its writer. `direct` is granted only
+ * where the OS says what its cache holds, as a direct read would fetch a cached range again. */
 int hw_os_file_open(hw_os_file *file, const char *path, bool direct);
 void hw_os_file_close(const hw_os_file *file);
 int hw_os_file_stat(const hw_os_file *file, hw_os_file_status *status);
+/* As far as the OS allows, makes every later write change `modified`, even through a mapping. */
+void hw_os_file_expose_writes(const hw_os_file *file);
 /* One read from `buffered` or `direct`. `count` may be short, and is 0 at the end of the file. */
 int hw_os_file_read(intptr_t handle, int64_t offset, size_t size, char *to, size_t *count);
-/* Whether the page cache holds most of a range, judging by a sample. False if the OS will not say.
+/* Whether the page cache holds most of a range, judging by a sample. True if the OS fails to say.
  */
 bool hw_os_file_is_cached(const hw_os_file *file, int64_t offset, size_t size);
 

@@ -178,6 +178,13 @@ static PyObject *memory_limits(PyObject *Py_UNUSED(module), PyObject *root) {
                          hw_py_number(found.huge_pages));
 }
 
+static PyObject *resident_available(PyObject *Py_UNUSED(module), PyObject *root) {
+    hw_memory found;
+    if (!hw_py_with_root(root, detect_memory, &found))
+        return NULL;
+    return hw_py_number(found.resident_available);
+}
+
 static void detect_host(hw_root *root, void *context) {
     query *asked = context;
     hw_detect_host(root, asked->dump, &asked->host);
@@ -232,6 +239,7 @@ PyMethodDef hw_py_fact_methods[] = {
     {"memory_limits", memory_limits, METH_O, NULL},
     {"placement", placement, METH_VARARGS, NULL},
     {"registers", registers, METH_NOARGS, NULL},
+    {"resident_available", resident_available, METH_O, NULL},
     {"throttled_ns", throttled_ns, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -79,7 +79,7 @@ static hw_file *save_weights(const char *path) {
     hw_file_range ranges[KEYS];
     for (int i = 0; i < KEYS; i++)
         ranges[i] = (hw_file_range){file, i * LARGEST, LARGEST, read_back[i]};
-    hw_progress progress = {{0}, {0}};
+    hw_progress progress = {0};
     CHECK(hw_read_to_host((hw_read_request){ranges, KEYS, &progress}, THREADS, &error));
     CHECK(memcmp(read_back, weights, sizeof weights) == 0);
     return file;

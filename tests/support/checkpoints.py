@@ -44,9 +44,9 @@ def sharded(folder, shards):
     return folder
 
 
-def write_index(folder, weight_map):
+def write_index(folder, weight_map, name="model.safetensors.index.json"):
     index = {"metadata": {"total_size": 0}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    (folder / name).write_text(json.dumps(index, indent=2))
 
 
 def sparse(path, *sizes):

@@ -3,10 +3,12 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define HEADER_BYTES 4096
@@ -37,8 +39,22 @@ ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset) {
 /* What Linux tells a user who may not write the file. */
 int mincore(void *start, size_t len, unsigned char *vec) {
     int (*real)(void *, size_t, unsigned char *) = dlsym(RTLD_NEXT, "mincore");
-    if (!fault_is("hides the cache"))
+    if (!fault_is("hides the cache") && !fault_is("keeps the cache secret"))
         return real(start, len, vec);
     memset(vec, 1, len / (size_t)getpagesize());
     return 0;
+}
+
+/* Overlayfs also refuses a read that may not wait. */
+long syscall(long sysno, ...) {
+    long (*real)(long, ...) = dlsym(RTLD_NEXT, "syscall");
+    if (sysno == SYS_preadv2 && fault_is("keeps the cache secret"))
+        return fail(EOPNOTSUPP);
+    long given[6];
+    va_list rest;
+    va_start(rest, sysno);
+    for (int i = 0; i < 6; i++)
+        given[i] = va_arg(rest, long);
+    va_end(rest);
+    return real(sysno, given[0], given[1], given[2], given[3], given[4], given[5]);
 }

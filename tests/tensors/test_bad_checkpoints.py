@@ -4,12 +4,14 @@ import os
 import random
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import hwcfg
 from fuzz import safetensors_header
 from hwcfg.device import ensure_on, load_weights, open_weights
 from support.checkpoints import encoded, framed, saved, sharded, sparse, write_index
+from support.disk import disk_bytes, evict
 
 GOOD = encoded({"a": ("F32", [4]), "b": ("U8", [3])})
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
@@ -99,14 +101,16 @@ def test_a_shard_name_that_leaves_the_folder(tmp_path, name):
             {"w": "1.safetensors", "v": "3.safetensors"},
             "index.json: the shard '3.safetensors' is missing",
         ),
-        ({"w": "1.safetensors", "v": "2.safetensors"}, "2.safetensors: tensor 'w' is also in"),
+        ({"u": "1.safetensors", "v": "2.safetensors"}, "2.safetensors: tensor 'w' is also in"),
         ({"v": "1.safetensors"}, "1.safetensors: lacks 'v'"),
         ({"w": 1}, "index.json: needs a weight_map"),
         ({}, "index.json: needs a weight_map"),
     ],
 )
 def test_an_index_that_disagrees_with_its_shards(tmp_path, weight_map, words):
-    sharded(tmp_path, {"1.safetensors": ONE, "2.safetensors": ONE | {"v": ("U8", [1])}})
+    sharded(
+        tmp_path, {f"{n}.safetensors": ONE | {name: ONE["w"]} for n, name in ((1, "u"), (2, "v"))}
+    )
     write_index(tmp_path, weight_map)
     assert words in refusal(tmp_path)
 
@@ -117,6 +121,8 @@ def test_an_index_that_disagrees_with_its_shards(tmp_path, weight_map, words):
         (["pytorch_model.bin"], "has no .safetensors file"),
         (["a.safetensors", "b.safetensors"], "name one: 'a.safetensors', 'b.safetensors'"),
         (["model-00001-of-00002.safetensors"], "not their model.safetensors.index.json"),
+        (["model.fp16-00001-of-00002.safetensors"], "has shards, but not their"),
+        (["unet-00001-of-00002.fp16.safetensors"], "has shards, but not their"),
     ],
 )
 def test_a_folder_without_one_whole_checkpoint(tmp_path, names, words):
@@ -163,6 +169,26 @@ def test_a_file_that_is_rewritten_while_open(tmp_path):
     saved(path, ONE, seed=1)
     with pytest.raises(ValueError, match=r"w\.safetensors: the file changed"):
         ensure_on(weights["w"], "cpu")
+
+
+@pytest.mark.linux
+def test_a_file_that_is_rewritten_through_a_mapping_that_was_written_before(on_disk):
+    """The second write meets a dirty page, for which Linux does not stamp the file again."""
+    path = saved(on_disk / "mapped.safetensors", {"w": ("U8", [9000])})
+    evict(path)
+    if not disk_bytes(path.read_bytes):
+        pytest.skip("build/ is not on a disk")
+    mapping = np.memmap(path, np.uint8, "r+")
+    mapping[-9000:] = 1
+    assert load_weights(path, "cpu")["w"].all()  # a writer that is idle does no harm
+    mapping[-9000:] = 2
+
+    def rewrite(name):
+        mapping[-4000:] = 3
+        return "cpu"
+
+    with pytest.raises(ValueError, match=r"mapped\.safetensors: the file changed"):
+        load_weights(path, rewrite)
 
 
 def test_damaged_headers_get_the_verdict_of_safetensors():

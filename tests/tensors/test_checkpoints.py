@@ -12,7 +12,7 @@ import safetensors
 
 from hwcfg.device import ensure_on, ensure_on_cached, load_weights, open_weights
 from support import REPOSITORY, checkpoints
-from support.checkpoints import BITS, bits_by_safetensors, saved, sharded
+from support.checkpoints import BITS, bits_by_safetensors, saved, sharded, write_index
 from support.process import evaluate
 
 MIB = 1 << 20
@@ -124,6 +124,42 @@ def test_the_file_that_stands_for_a_folder(tmp_path, names):
     for name in names:
         saved(tmp_path / name, {name: ("U8", [1])})
     assert list(load_weights(tmp_path, "cpu")) == names[:1]
+
+
+@pytest.mark.parametrize("overlay", ["model-overlay-00001.safetensors", "a-fix.safetensors"])
+def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path, overlay):
+    """The overlay's name sorts after the shard's, or before it."""
+    first, both = "model-00001-of-00001.safetensors", {"a": ("F32", [3]), "b": ("F32", [3])}
+    sharded(tmp_path, {first: both, overlay: {"b": both["b"]}})
+    old, new = bits_by_safetensors(tmp_path / first), bits_by_safetensors(tmp_path / overlay)
+    assert old["b"] != new["b"]
+    assert bits(load_weights(tmp_path, "cpu")) == bits(open_weights(tmp_path)) == old | new
+    write_index(tmp_path, {"b": overlay, "a": first})
+    assert bits(load_weights(tmp_path, "cpu")) == old | new
+
+
+def fp16_variant(folder):
+    files = [f"model.fp16-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    sharded(folder, dict(zip(files, SHARDS.values(), strict=True)))
+    (folder / "model.safetensors.index.json").rename(folder / "model.safetensors.index.fp16.json")
+    return bits_by_safetensors(*folder.glob("*.safetensors"))
+
+
+def test_a_folder_whose_only_index_is_a_variants(tmp_path):
+    expected = fp16_variant(tmp_path)
+    assert bits(load_weights(tmp_path, "cpu")) == bits(open_weights(tmp_path)) == expected
+    # Downloading "*.json" brings the indexes of variants whose shards were left out.
+    write_index(tmp_path, {"a": "model.bf16.safetensors"}, "model.safetensors.index.bf16.json")
+    assert bits(load_weights(tmp_path, "cpu")) == expected
+
+
+def test_a_variant_is_not_taken_for_another_checkpoint_of_its_folder(tmp_path):
+    fp16_variant(tmp_path)
+    saved(tmp_path / "model.bf16.safetensors", {"other": ("U8", [1])})
+    with pytest.raises(ValueError, match=r"name one: .*index\.fp16\.json', 'model\.bf16\."):
+        load_weights(tmp_path, "cpu")
+    sharded(tmp_path, {"model-00001-of-00002.safetensors": {"plain": ("U8", [1])}})
+    assert list(load_weights(tmp_path, "cpu")) == ["plain"]
 
 
 @pytest.mark.linux

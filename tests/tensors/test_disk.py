@@ -1,5 +1,6 @@
 """Direct I/O, the page cache, and disks that misbehave."""
 
+import multiprocessing
 import os
 import shlex
 import subprocess
@@ -85,6 +86,36 @@ def test_streaming_and_a_variable_use_the_cache(path, monkeypatch):
     evict(path)
     monkeypatch.setenv("HWCFG_DIRECT_IO", "0")
     assert [share_from_disk(lambda: load_weights(path, "cpu")) for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("job", "second_load"),
+    [
+        ({"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}, 0),
+        ({"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}, 0),
+        ({"RANK": "1", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}, 1),
+    ],
+    ids=["two on the node", "unknown", "one on each node"],
+)
+def test_the_ranks_of_a_node_read_the_disk_once(path, monkeypatch, job, second_load):
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    assert share_from_disk(lambda: load_weights(path, "cpu")) == 1
+    assert share_from_disk(lambda: load_weights(path, "cpu")) == second_load
+
+
+def test_ranks_that_were_spawned_without_variables_read_the_disk_once(path):
+    rank = multiprocessing.get_context("spawn").Process(target=load_weights, args=(path, "cpu"))
+    rank.start()
+    rank.join()
+    assert rank.exitcode == 0 and share_from_disk(path.read_bytes) == 0
+
+
+def test_a_cache_that_cannot_be_asked_is_read_through(path, on_faulty_disk):
+    code = """
+        result = [disk_bytes(lambda: load("keeps the cache secret")) for _ in range(2)]
+    """
+    assert on_faulty_disk(path, code) == pytest.approx([SIZE, 0], abs=SIZE / 10)
 
 
 def test_file_systems_that_refuse_direct_reads_cut_them_short_or_hide_the_cache(

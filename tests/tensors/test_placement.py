@@ -13,8 +13,9 @@ from hwcfg.device import (
     ensure_on,
     ensure_on_cached,
 )
-from support import sim
+from support import sim, stand_ins
 from support.process import evaluate
+from support.roots import kfd
 
 CPU = DevicePlacement()
 ARRAY = np.zeros(3)
@@ -54,6 +55,93 @@ def test_fit_fills_free_memory_in_order():
     cards = [sim.L4, sim.L4.but(used_mib=22000), sim.L4.but(used_mib=10000)]
     assert evaluate(code, env=sim.environment(cards, runtime=True)) == [0] * 4 + [2] * 2 + [-1] * 4
     assert evaluate(code, env=sim.environment([], runtime=True)) == [-1] * 10
+
+
+FIT = """
+    def fit(*gibs):
+        try:
+            fitted = hwcfg.device.DeviceDispatcher.fit([gib << 30 for gib in gibs])
+        except hwcfg.DeviceError as error:
+            return str(error)
+        return [fitted.layer_placement(i).gpu for i in range(len(gibs))]
+"""
+NO_RUNTIME = """
+    import sys
+    from hwcfg.device import _cuda_runtime
+    sys.modules["cuda.pathfinder"], _cuda_runtime._NAMES = None, {13: "absent.so"}
+"""
+
+
+def fitted(cards, layers="1, 1", before="", **settings):
+    env = sim.environment(cards, **{"runtime": True} | settings)
+    return evaluate(f"{before}{FIT}    result = fit({layers})", env=env)
+
+
+def test_a_large_layer_does_not_keep_the_others_off_a_gpu_with_room():
+    assert fitted([sim.L4, sim.L4], "30, 15, 30, 4, 15") == [-1, 0, -1, 0, 1]
+    assert fitted([sim.L4, sim.H100], "70, 15, 15", CUDA_DEVICE_ORDER="PCI_BUS_ID") == [1, 0, -1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"runtime": False, "before": NO_RUNTIME}, "no usable CUDA runtime was found"),
+        ({"cuda_version": 11080}, "update it to 525"),
+        ({"faults": {"nvmlInit_v2": 18}}, "driver/library version mismatch"),
+        ({"runtime": False, "driver": False}, "libcuda.so.1"),
+    ],
+    ids=["no runtime", "old driver", "mismatch", "no driver library"],
+)
+def test_fit_names_what_keeps_the_layers_off_two_gpus(settings, words):
+    assert words in fitted([sim.H100] * 2, **settings)
+
+
+def test_fit_refuses_to_guess_a_gpus_free_memory():
+    assert "how much of cuda:0 is free" in fitted([sim.H100], nvml=False)
+
+
+def test_fit_in_a_fork_names_the_start_method():
+    code = """
+    import multiprocessing, numpy
+    hwcfg.device.ensure_on(numpy.ones(1), "cuda")
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        result = pool.apply(fit, [1])
+    """
+    assert "'spawn'" in evaluate(FIT + code, env=sim.environment([sim.H100], runtime=True))
+
+
+def test_fit_uses_the_cpu_where_the_user_hid_the_gpus():
+    assert fitted([sim.H100], CUDA_VISIBLE_DEVICES="") == [-1, -1]
+    assert fitted([sim.H100], CUDA_VISIBLE_DEVICES="", faults={"nvmlInit_v2": 18}) == [-1, -1]
+
+
+def test_fit_beside_other_vendors_gpus(tmp_path, monkeypatch):
+    stand_ins.amd(monkeypatch, tmp_path, kfd({}))
+    with pytest.raises(hwcfg.DeviceError, match="only to NVIDIA GPUs"):
+        DeviceDispatcher.fit([1])
+    stand_ins.mac(monkeypatch, "arm64", "23.0.0")
+    assert DeviceDispatcher.fit([1]).layer_placement(0) == CPU
+
+
+def test_a_gpu_tensor_is_refused_while_torch_captures_a_graph():
+    """This torch is a stand-in, as a real one cannot use a simulated GPU."""
+    code = """
+        import contextlib, sys
+        from types import SimpleNamespace
+
+        class Tensor:
+            detach = resolve_conj = resolve_neg = lambda self: self
+            __dlpack_device__ = lambda self: (2, 0)
+            __dlpack__ = lambda self, **options: sys.exit("the capture was joined")
+
+        cuda = SimpleNamespace(device=contextlib.nullcontext, is_current_stream_capturing=lambda: 1)
+        sys.modules["torch"] = SimpleNamespace(Tensor=Tensor, cuda=cuda)
+        try:
+            hwcfg.device.ensure_on(Tensor(), "cpu")
+        except hwcfg.DeviceError as error:
+            result = str(error)
+    """
+    assert "captures a CUDA graph" in evaluate(code, env=sim.environment([sim.H100], runtime=True))
 
 
 def test_the_cpu_needs_no_cache():

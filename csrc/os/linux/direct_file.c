@@ -1,7 +1,9 @@
 #define _GNU_SOURCE
 #include "os/posix/direct_file.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -9,6 +11,7 @@
 #include "os/thread.h"
 
 #define READ_NOWAIT 8 /* RWF_NOWAIT, which older C libraries lack, as they do preadv2 */
+#define TWO_CLOCK_TICKS_NS 20000000 /* of the coarse clock that stamps files, at its slowest */
 
 bool hw_posix_bypass_cache(int direct, int buffered) {
     if (fcntl(direct, F_SETFL, O_DIRECT) != 0)
@@ -19,10 +22,33 @@ bool hw_posix_bypass_cache(int direct, int buffered) {
 }
 
 /* A read that may not wait succeeds only on a cached page. A miss may fetch that page, so the clock
- * picks a different one each time. */
-bool hw_posix_probe_cache(int buffered, int64_t offset, size_t size) {
+ * picks a different one each time. Overlayfs and FUSE, among others, refuse such a read. */
+int hw_posix_probe_cache(int buffered, int64_t offset, size_t size) {
     char byte = 0;
     struct iovec into = {&byte, 1};
     int64_t at = offset + hw_clock_ns() % (int64_t)size;
-    return syscall(SYS_preadv2, (long)buffered, &into, 1L, at, 0L, (long)READ_NOWAIT) == 1;
+    long count = syscall(SYS_preadv2, (long)buffered, &into, 1L, at, 0L, (long)READ_NOWAIT);
+    return count >= 0 ? (int)count : errno == EAGAIN ? 0 : -1;
+}
+
+/* A read lease is refused with EAGAIN while the file is open for writing. Only the file's owner and
+ * root may ask. A writer that comes during the lease raises a signal, which by default would be the
+ * fatal SIGIO; SIGURG is ignored. */
+static bool has_writer(int descriptor) {
+    if (fcntl(descriptor, F_SETSIG, SIGURG) != 0)
+        return false;
+    if (fcntl(descriptor, F_SETLEASE, F_RDLCK) != 0)
+        return errno == EAGAIN;
+    fcntl(descriptor, F_SETLEASE, F_UNLCK);
+    return false;
+}
+
+/* A write through a mapping stamps the file only if its page was clean, so the pages are cleaned.
+ * The wait makes the next stamp differ from the last. A file with no writer is spared both, since
+ * one that was just saved would take seconds to reach the disk. */
+void hw_os_file_expose_writes(const hw_os_file *file) {
+    if (!has_writer((int)file->buffered))
+        return;
+    hw_sleep_ns(TWO_CLOCK_TICKS_NS);
+    fdatasync((int)file->buffered);
 }

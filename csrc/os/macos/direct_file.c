@@ -8,9 +8,14 @@ bool hw_posix_bypass_cache(int direct, int buffered) {
 }
 
 /* macOS has no second way to ask. */
-bool hw_posix_probe_cache(int buffered, int64_t offset, size_t size) {
+int hw_posix_probe_cache(int buffered, int64_t offset, size_t size) {
     (void)buffered;
     (void)offset;
     (void)size;
-    return false;
+    return -1;
+}
+
+/* macOS cannot be asked whether a file has a writer. */
+void hw_os_file_expose_writes(const hw_os_file *file) {
+    (void)file;
 }

@@ -55,11 +55,12 @@ int hw_os_file_open(hw_os_file *file, const char *path, bool direct) {
     *file = (hw_os_file){.buffered = buffered, .direct = HW_NO_HANDLE};
     struct stat status;
     if (direct && fstat(buffered, &status) == 0 && S_ISREG(status.st_mode)) {
-        file->direct = open_direct(path, buffered, &status);
         /* To a user who may not write the file, Linux reports every page as cached, even one well
          * past the end. */
         size_t past_the_end = ((size_t)status.st_size + 1024 * HW_MIB) / hw_page_size();
         file->mincore_works = count_cached_pages(buffered, past_the_end, 1) == 0;
+        if (file->mincore_works || hw_posix_probe_cache(buffered, status.st_size, 1) >= 0)
+            file->direct = open_direct(path, buffered, &status);
     }
     return 0;
 }
@@ -80,7 +81,8 @@ int hw_os_file_stat(const hw_os_file *file, hw_os_file_status *status) {
     struct timespec modified = now.st_mtim;
 #endif
     uint64_t ns = (uint64_t)modified.tv_sec * 1000000000 + (uint64_t)modified.tv_nsec;
-    *status = (hw_os_file_status){S_ISREG(now.st_mode), now.st_size, (int64_t)ns};
+    *status = (hw_os_file_status){S_ISREG(now.st_mode), now.st_size, (int64_t)ns,
+                                  (uint64_t)now.st_dev, now.st_ino};
     return 0;
 }
 
@@ -95,9 +97,10 @@ int hw_os_file_read(intptr_t handle, int64_t offset, size_t size, char *to, size
 
 bool hw_os_file_is_cached(const hw_os_file *file, int64_t offset, size_t size) {
     if (!file->mincore_works)
-        return hw_posix_probe_cache((int)file->buffered, offset, size);
+        return hw_posix_probe_cache((int)file->buffered, offset, size) != 0;
     size_t page = hw_page_size(), all = hw_larger(size / page, 1);
     size_t sampled = hw_smaller(all, SAMPLED_PAGES);
     size_t first = (size_t)offset / page + (all - sampled) / 2;
-    return 2 * count_cached_pages((int)file->buffered, first, sampled) > (int)sampled;
+    int cached = count_cached_pages((int)file->buffered, first, sampled);
+    return cached < 0 || 2 * cached > (int)sampled;
 }

@@ -6,7 +6,7 @@
 
 /* Turns direct I/O on for `direct`. `buffered` is the same file's other descriptor. */
 bool hw_posix_bypass_cache(int direct, int buffered);
-/* hw_os_file_is_cached, for a file on which mincore does not work. */
-bool hw_posix_probe_cache(int buffered, int64_t offset, size_t size);
+/* For a file on which mincore does not work: 1 if a range is cached, 0 if not, -1 if unknown. */
+int hw_posix_probe_cache(int buffered, int64_t offset, size_t size);
 
 #endif

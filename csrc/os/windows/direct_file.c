@@ -24,8 +24,10 @@ static int to_errno(DWORD error) {
     }
 }
 
-/* The handles are overlapped, because Windows runs one read at a time on any other kind. */
+/* The handle is overlapped, because Windows runs one read at a time on any other kind. Windows does
+ * not tell a process what its file cache holds, so every read goes through that cache. */
 int hw_os_file_open(hw_os_file *file, const char *path, bool direct) {
+    (void)direct;
     wchar_t wide[HW_MAX_PATH];
     if (!hw_widen(path, wide, HW_COUNT(wide)))
         return ENAMETOOLONG;
@@ -33,17 +35,12 @@ int hw_os_file_open(hw_os_file *file, const char *path, bool direct) {
         CreateFileW(wide, GENERIC_READ, SHARE_ALL, NULL, OPEN_EXISTING, FILE_FLAG_OVERLAPPED, NULL);
     if (buffered == INVALID_HANDLE_VALUE)
         return to_errno(GetLastError());
-    HANDLE unbuffered = direct ? ReOpenFile(buffered, GENERIC_READ, SHARE_ALL,
-                                            FILE_FLAG_OVERLAPPED | FILE_FLAG_NO_BUFFERING)
-                               : INVALID_HANDLE_VALUE; /* which is HW_NO_HANDLE */
-    *file = (hw_os_file){.buffered = (intptr_t)buffered, .direct = (intptr_t)unbuffered};
+    *file = (hw_os_file){.buffered = (intptr_t)buffered, .direct = HW_NO_HANDLE};
     return 0;
 }
 
 void hw_os_file_close(const hw_os_file *file) {
     CloseHandle((HANDLE)file->buffered);
-    if (file->direct != HW_NO_HANDLE)
-        CloseHandle((HANDLE)file->direct);
 }
 
 static int64_t joined(DWORD high, DWORD low) {
@@ -60,7 +57,14 @@ int hw_os_file_stat(const hw_os_file *file, hw_os_file_status *status) {
     status->size = joined(now.nFileSizeHigh, now.nFileSizeLow);
     status->modified =
         joined(now.ftLastWriteTime.dwHighDateTime, now.ftLastWriteTime.dwLowDateTime);
+    status->device = now.dwVolumeSerialNumber;
+    status->inode = (uint64_t)joined(now.nFileIndexHigh, now.nFileIndexLow);
     return 0;
+}
+
+/* Windows does not stamp a file for a write through a mapping. */
+void hw_os_file_expose_writes(const hw_os_file *file) {
+    (void)file;
 }
 
 int hw_os_file_read(intptr_t handle, int64_t offset, size_t size, char *to, size_t *count) {
@@ -80,10 +84,9 @@ int hw_os_file_read(intptr_t handle, int64_t offset, size_t size, char *to, size
     return ok || error == ERROR_HANDLE_EOF ? 0 : to_errno(error);
 }
 
-/* Windows does not tell a process what its file cache holds. */
 bool hw_os_file_is_cached(const hw_os_file *file, int64_t offset, size_t size) {
     (void)file;
     (void)offset;
     (void)size;
-    return false;
+    return true;
 }

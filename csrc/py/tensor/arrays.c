@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "os/process.h"
 #include "py/tensor/file_type.h"
 #include "py/tensor/tensor_object.h"
 
@@ -122,6 +123,42 @@ char *hw_py_writable_bytes(PyObject *object, size_t *size) {
         return NULL;
     *size = (size_t)PyArray_NBYTES(array);
     return PyArray_DATA(array);
+}
+
+static void *new_pages(void *Py_UNUSED(context), size_t size) {
+    return hw_pages_allocate(size, true);
+}
+
+static void *new_zeroed_pages(void *context, size_t count, size_t size) {
+    return new_pages(context, count * size);
+}
+
+static void *refuse_resize(void *Py_UNUSED(context), void *Py_UNUSED(pages),
+                           size_t Py_UNUSED(size)) {
+    return NULL;
+}
+
+static void free_pages(void *Py_UNUSED(context), void *pages, size_t size) {
+    hw_pages_free(pages, size);
+}
+
+/* As NumPy's allocator, the pages are seen by tracemalloc, and belong to an ordinary array. */
+PyObject *hw_py_allocate_pages(PyObject *Py_UNUSED(module), PyObject *size) {
+    static PyDataMem_Handler pages = {
+        "hwcfg_pages", 1, {NULL, new_pages, new_zeroed_pages, refuse_resize, free_pages}};
+    npy_intp length = PyLong_AsSsize_t(size);
+    PyObject *handler = PyErr_Occurred() ? NULL : PyCapsule_New(&pages, "mem_handler", NULL);
+    PyObject *usual = handler ? PyDataMem_SetHandler(handler) : NULL;
+    Py_XDECREF(handler);
+    if (!usual)
+        return NULL;
+    PyObject *array = PyArray_SimpleNew(1, &length, NPY_UINT8);
+    PyObject *type = NULL, *value = NULL, *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(PyDataMem_SetHandler(usual));
+    Py_DECREF(usual);
+    PyErr_Restore(type, value, traceback);
+    return array;
 }
 
 /* Takes over the reference to `dtype`, which may be NULL after an error. */

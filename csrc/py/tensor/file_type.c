@@ -25,6 +25,15 @@ static void dealloc(PyObject *self) {
     Py_DECREF(type);
 }
 
+static bool read_once(hw_file *file, int64_t offset, size_t size, char *to, hw_error *error) {
+    hw_file_use use;
+    if (!hw_file_begin(file, &use, error))
+        return false;
+    bool ok = hw_file_read(&use, false, offset, size, to, error);
+    hw_file_end(&use);
+    return ok;
+}
+
 /* read(offset, size) gives bytes, fewer at the end of the file. */
 static PyObject *read_bytes(PyObject *self, PyObject *args) {
     hw_file *file = hw_py_unwrap_file(self);
@@ -41,19 +50,38 @@ static PyObject *read_bytes(PyObject *self, PyObject *args) {
     char *to = PyBytes_AsString(bytes);
     hw_error error;
     bool ok = false;
-    HW_WITHOUT_GIL(ok = hw_file_read(file, false, offset, (size_t)size, to, &error));
+    HW_WITHOUT_GIL(ok = read_once(file, offset, (size_t)size, to, &error));
     if (ok)
         return bytes;
     Py_DECREF(bytes);
     return hw_py_raise(PyType_GetModuleState(Py_TYPE(self)), &error);
 }
 
+static PyObject *release(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    hw_file_release(hw_py_unwrap_file(self));
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *get_path(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyUnicode_DecodeFSDefault(hw_py_unwrap_file(self)->path);
+}
+
+static PyObject *get_released(PyObject *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(hw_py_unwrap_file(self)->released);
+}
+
 static PyObject *get_size(PyObject *self, void *Py_UNUSED(closure)) {
     return PyLong_FromLongLong(hw_py_unwrap_file(self)->opened.size);
 }
 
-static PyMethodDef methods[] = {{"read", read_bytes, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static PyGetSetDef attributes[] = {{"size", get_size, NULL, NULL, NULL},
+static PyMethodDef methods[] = {
+    {"read", read_bytes, METH_VARARGS, NULL},
+    {"release", release, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+static PyGetSetDef attributes[] = {{"path", get_path, NULL, NULL, NULL},
+                                   {"released", get_released, NULL, NULL, NULL},
+                                   {"size", get_size, NULL, NULL, NULL},
                                    {NULL, NULL, NULL, NULL, NULL}};
 
 static PyType_Slot slots[] = {

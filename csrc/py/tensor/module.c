@@ -2,6 +2,7 @@
 #include "py/tensor/state.h"
 
 #include "cuda/bandwidth.h"
+#include "io/host_read.h"
 #include "py/tensor/arrays.h"
 #include "py/tensor/cache_type.h"
 #include "py/tensor/dlpack_export.h"
@@ -151,6 +152,7 @@ static PyMethodDef methods[] = {
     {"to_gpu", to_gpu, METH_VARARGS, NULL},
     {"allocate_like", allocate_like, METH_VARARGS, NULL},
     {"trim", trim, METH_VARARGS, NULL},
+    {"allocate_pages", hw_py_allocate_pages, METH_O, NULL},
     {"read_to_host", hw_py_read_to_host, METH_VARARGS, NULL},
     {"read_to_gpu", hw_py_read_to_gpu, METH_VARARGS, NULL},
     {"retype_dlpack", hw_py_retype_dlpack, METH_VARARGS, NULL},
@@ -175,7 +177,9 @@ static int execute(PyObject *module) {
               add_type(module, &state->cache_type, &hw_py_cache_type) &&
               add_type(module, &state->file_type, &hw_py_file_type) &&
               add_type(module, &state->progress_type, &hw_py_progress_type) &&
-              PyModule_AddIntConstant(module, "DIRECT_BLOCK", HW_DIRECT_BLOCK) == 0;
+              PyModule_AddIntConstant(module, "DIRECT_BLOCK", HW_DIRECT_BLOCK) == 0 &&
+              PyModule_AddIntConstant(module, "READ_STEP", HW_READ_STEP) == 0 &&
+              PyModule_AddIntConstant(module, "LARGEST_HOST_CHUNK", HW_LARGEST_HOST_CHUNK) == 0;
     return ok ? 0 : -1;
 }
 

@@ -24,9 +24,18 @@ static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(unused)) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *set_limit(PyObject *self, PyObject *bytes) {
+    long long limit = PyLong_AsLongLong(bytes);
+    if (PyErr_Occurred())
+        return NULL;
+    hw_atomic_store(&progress_of(self)->limit, limit);
+    return Py_NewRef(Py_None);
+}
+
 static PyMethodDef progress_methods[] = {
     {"bytes_done", bytes_done, METH_NOARGS, NULL},
     {"cancel", cancel, METH_NOARGS, NULL},
+    {"set_limit", set_limit, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

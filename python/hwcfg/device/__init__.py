@@ -52,6 +52,7 @@ def ensure_on(tensor: Any, target: Target) -> Any:
         TypeError: `tensor` is no tensor, or is an object, structured or masked array.
         DeviceError: `target` is malformed or absent, or a CUDA call failed.
         OutOfMemoryError: The GPU is full.
+        MemoryError: `tensor` is in a file, and the host has no room for it.
         OSError, ValueError: `tensor` is in a file that cannot be read, or has changed.
 
     Example:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from hwcfg import _gpu, _tensor
 from hwcfg._base.errors import DeviceError
+from hwcfg._gpu.vendors import name_of
+from hwcfg._gpu.vendors.nvidia import MASK, hides_any_machine
 from hwcfg.device import _settings
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ _NAMES = {
     major: f"cudart64_{major}.dll" if _WINDOWS else f"libcudart.so.{major}" for major in (13, 12)
 }
 _CUDA_12_WHEEL = os.path.join("nvidia", "cuda_runtime", "bin" if _WINDOWS else "lib", _NAMES[12])
+# The problems that mean that this process was given no GPU, and not that one is broken.
+_WITHHELD = ("mask-hides-all", "gpu-forbidden", "gpu-not-offered")
 _loaded = False
 
 
@@ -69,7 +73,7 @@ def _open_runtime(driver_major: int) -> None:
 def load() -> None:
     """Makes copies possible, or raises DeviceError saying what is missing. Does not start CUDA."""
     global _loaded
-    if _loaded:
+    if _loaded and not _tensor.forked():  # in a fork, the calls below give the reason
         return
     wanted = _settings.for_copies()
     _open_runtime(_tensor.open_driver())
@@ -87,6 +91,28 @@ def copy_targets() -> "tuple[Gpu, ...]":
     """The visible GPUs that the CUDA Runtime drives."""
     survey = _gpu.detect()
     return survey.copy_targets if survey else ()
+
+
+def required_targets() -> "tuple[Gpu, ...]":
+    """The same, ready for copies. Raises DeviceError where GPUs are here but take no copies."""
+    survey = _gpu.detect()
+    if not survey:
+        return ()
+    if targets := survey.copy_targets:
+        load()
+        return targets
+    problems = survey.problems()
+    if survey.vendor and not survey.vendor.supports_copies:
+        # Apple's GPU has no memory but the host's, so there the host is the right place.
+        if survey.device_type == "cuda":
+            name = name_of(survey.usable[0])
+            raise DeviceError(f"hwcfg copies only to NVIDIA GPUs, not to {name}")
+        irrelevant = {*survey.vendor.problems(), *survey.obstacles.values()}
+        problems = tuple(problem for problem in problems if problem not in irrelevant)
+    faults = [str(problem) for problem in problems if problem.id not in _WITHHELD]
+    if faults and not hides_any_machine(os.environ.get(MASK)):
+        raise DeviceError(" ".join(dict.fromkeys(faults)))
+    return ()
 
 
 def cuda_available() -> bool:

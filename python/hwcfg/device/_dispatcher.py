@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from hwcfg._base.arguments import whole_number
+from hwcfg._base.errors import DeviceError
 from hwcfg.device import _placement
-from hwcfg.device._cuda_runtime import copy_targets, cuda_available
+from hwcfg.device._cuda_runtime import required_targets
 from hwcfg.device._placement import DevicePlacement, Target
 from hwcfg.device._weight_cache import WeightCache, checked_capacity
 
@@ -14,6 +15,22 @@ def _listed(name: str, items: object) -> list[Any]:
     if isinstance(items, (str, bytes, dict, set)) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a list with one item a layer, not {type(items).__name__}")
     return list(items)
+
+
+def _fill_in_turn(sizes: list[int], rooms: dict[int, int]) -> list[int]:
+    """Each layer's GPU, or -1. A GPU is filled once, so that activations seldom change device."""
+    largest, unused = max(rooms.values(), default=-1), dict(rooms)
+    gpu, room, places = -1, -1, []
+    for size in sizes:
+        if size > largest:  # no GPU could hold it, which is no reason to keep later layers off
+            places.append(-1)
+            continue
+        if size > room:
+            gpu = next((index for index, free in unused.items() if size <= free), -1)
+            room = unused.pop(gpu, -1)
+        room -= size
+        places.append(gpu)
+    return places
 
 
 class DeviceDispatcher:
@@ -51,6 +68,8 @@ class DeviceDispatcher:
     def fit(cls, layer_bytes: Iterable[int], *, reserve_bytes: int = 2 << 30) -> "DeviceDispatcher":
         """Fills each GPU's free memory in turn with consecutive layers; the rest go to the CPU.
 
+        So does a layer that is too large for any GPU, and every layer where there is no GPU.
+
         Args:
             layer_bytes: Each layer's size, in order.
             reserve_bytes: What stays free on each GPU, for CUDA's context and the activations.
@@ -61,21 +80,26 @@ class DeviceDispatcher:
         Raises:
             TypeError: A size is no whole number.
             ValueError: A size is negative.
+            DeviceError: There are GPUs, but layers would go to the CPU for a reason other than
+                room, such as a missing CUDA Runtime. The message names it.
         """
         sizes = [
             whole_number(f"layer_bytes[{i}]", size, minimum=0)
             for i, size in enumerate(_listed("layer_bytes", layer_bytes))
         ]
         reserve = whole_number("reserve_bytes", reserve_bytes, minimum=0)
-        layers: list[DevicePlacement] = []
-        for gpu in copy_targets() if cuda_available() else ():
-            if gpu.free_bytes is None:
-                continue
-            room = gpu.free_bytes - reserve
-            while len(layers) < len(sizes) and sizes[len(layers)] <= room:
-                room -= sizes[len(layers)]
-                layers.append(_placement.of_gpu(gpu.index))
-        return cls(layers + [_placement.CPU] * (len(sizes) - len(layers)))
+        try:
+            gpus = required_targets() if sizes else ()
+        except DeviceError as error:
+            raise DeviceError(f"no layer can be placed on a GPU: {error}") from None
+        rooms = {gpu.index: gpu.free_bytes - reserve for gpu in gpus if gpu.free_bytes is not None}
+        places = _fill_in_turn(sizes, rooms)
+        if -1 in places and (unknown := [gpu.index for gpu in gpus if gpu.index not in rooms]):
+            raise DeviceError(
+                f"the driver does not say how much of cuda:{unknown[0]} is free, so the layers "
+                "cannot be fitted; give DeviceDispatcher each layer's place"
+            )
+        return cls(map(_placement.of_gpu, places))
 
     def layer_placement(self, i: int) -> DevicePlacement:
         """Where a layer runs. A layer that is not in the list runs on the CPU.

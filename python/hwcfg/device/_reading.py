@@ -1,6 +1,9 @@
 """Memory for stored tensors, and running the C reads that fill it."""
 
+import contextlib
 import threading
+import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwcfg import _tensor
-from hwcfg.device import _settings
+from hwcfg.device import _descriptors, _room, _settings
 from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._host_array import Array, with_dlpack
 
@@ -18,6 +21,7 @@ _HUGE_PAGE = 2 << 20
 # share only with each other, so that keeping a model's biases does not keep its matrices.
 _SHARED_BUFFER_BYTES = 32 << 20
 _SMALL_TENSOR_BYTES = 1 << 20
+_ARRAY_OBJECT_BYTES = 512  # an array, its shape and its place in the result
 _REPORT_SECONDS = 0.05
 _CANCEL_SECONDS = 0.05
 
@@ -28,6 +32,7 @@ class Read(NamedTuple):
     tensors: dict[str, Any]
     run: Callable[[_tensor.Progress], None]
     size: int  # what `run` counts up to, padding included
+    demand: _room.Demand | None = None  # on the host's memory
 
 
 def _lead(first: StoredTensor) -> int:
@@ -57,21 +62,34 @@ def _runs(tensors: Sequence[StoredTensor]) -> Iterator[list[StoredTensor]]:
         yield run
 
 
+def _blocks(run: list[StoredTensor]) -> tuple[int, int]:
+    """The offset and the size of the whole blocks that hold these neighbours."""
+    start, end = run[0].entry.start // _BLOCK * _BLOCK, run[-1].entry.end
+    return start, end + -end % _BLOCK - start
+
+
 def _buffer(size: int, lead: int) -> Array:
-    """Starts `lead` bytes past a page boundary. NumPy asks for huge pages from 4 MiB upward."""
-    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else _BLOCK
-    memory = np.empty(size + boundary + lead, np.uint8)
-    start = -memory.__array_interface__["data"][0] % boundary + lead
+    """Starts `lead` bytes past a page boundary, and takes at most two blocks more than `size`."""
+    if size >= _HUGE_PAGE:
+        return _tensor.allocate_pages(lead + size)[lead:]
+    memory = np.empty(size + _BLOCK + lead, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _BLOCK + lead
     return memory[start : start + size]
 
 
-def for_host(stored: Sequence[StoredTensor]) -> Read:
-    """Each buffer mirrors whole blocks of its file, so that direct reads land in place."""
+def for_host(stored: Sequence[StoredTensor], path: str) -> Read:
+    """Each buffer mirrors whole blocks of its file, so that direct reads land in place.
+
+    Raises MemoryError, naming `path`, if the buffers cannot all be filled.
+    """
+    runs = [(run, *_blocks(run)) for run in _runs(stored)]
+    held = sum(size + 2 * _BLOCK + len(run) * _ARRAY_OBJECT_BYTES for run, _, size in runs)
+    threads = min(_settings.read_threads(), _room.Demand(path, held).check())
+    if any(run[0].file.released for run, _, _ in runs):
+        threads = min(threads, _descriptors.files_to_open_briefly())
     arrays, ranges = {}, []
-    for run in _runs(stored):
-        start = run[0].entry.start // _BLOCK * _BLOCK
-        end = run[-1].entry.end + -run[-1].entry.end % _BLOCK
-        buffer = _buffer(end - start, _lead(run[0]))
+    for run, start, size in runs:
+        buffer = _buffer(size, _lead(run[0]))
         if any(tensor.nbytes for tensor in run):
             ranges.append((run[0].file, start, buffer))
         for tensor in run:
@@ -79,8 +97,9 @@ def for_host(stored: Sequence[StoredTensor]) -> Read:
                 tensor.shape, tensor.dtype, buffer, tensor.entry.start - start
             )
             arrays[tensor.entry.name] = with_dlpack(array)
-    read = partial(_tensor.read_to_host, tuple(ranges), _settings.read_threads())
-    return Read(arrays, read, sum(buffer.size for _, _, buffer in ranges))
+    size = sum(buffer.size for _, _, buffer in ranges)
+    read = partial(_tensor.read_to_host, tuple(ranges), threads)
+    return Read(arrays, read, size, _room.Demand(path, size))
 
 
 def source_of(tensor: StoredTensor) -> "_tensor.StoredSource":
@@ -94,41 +113,74 @@ def for_gpu(stored: Sequence[StoredTensor], gpu: int) -> Read:
     return Read(tensors, partial(_tensor.read_to_gpu, ranges), sum(t.nbytes for t in stored))
 
 
-def fill(reads: Sequence[Read], report: Callable[[float], object] | None = None) -> None:
-    """Runs the reads on another thread, so that this one can take Ctrl-C and call `report`.
+def _fill_one(read: Read, report: Callable[[int], None]) -> None:
+    """Reads on another thread, so that this one can take Ctrl-C, watch the memory and report.
 
-    `report` gets the share that is done. That thread keeps the memory alive, so an interrupt need
-    not wait for a slow disk.
+    That thread keeps the memory alive, so an interrupt need not wait for a slow disk.
     """
     progress, finished, failures = _tensor.Progress(), threading.Event(), []
-    size = sum(read.size for read in reads) or 1
+    demand = read.demand
 
     def work(calls: list[Callable[[_tensor.Progress], None]]) -> None:
         try:
-            while calls:
-                calls.pop(0)(progress)
+            calls.pop()(progress)
         except Exception as error:
             failures.append(error.with_traceback(None))
         finally:
-            calls.clear()
             finished.set()
 
+    def pace() -> float:
+        return min(demand.pace(progress), _REPORT_SECONDS) if demand else _REPORT_SECONDS
+
+    pause = pace()
+    reader = threading.Thread(target=work, args=([read.run],), name="hwcfg reader", daemon=False)
     try:
-        calls = [read.run for read in reads]
-        threading.Thread(target=work, args=(calls,), name="hwcfg reader", daemon=False).start()
-        while not finished.wait(_REPORT_SECONDS):
-            if report:
-                report(progress.bytes_done() / size)
-    except BaseException:
+        reader.start()
+        while not finished.wait(pause):
+            report(progress.bytes_done())
+            pause = pace()
+    except BaseException as error:
         progress.cancel()
-        finished.wait(_CANCEL_SECONDS)
+        if reader.is_alive():  # whoever catches a MemoryError needs the memory back first
+            finished.wait(None if isinstance(error, MemoryError) else _CANCEL_SECONDS)
         raise
     if failures:
         raise failures.pop()
 
 
-def to_host(tensor: StoredTensor) -> Array:
-    read = for_host([tensor])
-    fill([read])
+def fill(reads: Sequence[Read], report: Callable[[float], object]) -> None:
+    """Runs the reads in turn. `report` gets the share that is done, about 20 times a second."""
+    size, before = sum(read.size for read in reads) or 1, 0
+    reported = time.monotonic()
+
+    def report_if_due(done: int) -> None:
+        nonlocal reported
+        if time.monotonic() - reported >= _REPORT_SECONDS:
+            report((before + done) / size)
+            reported = time.monotonic()
+
+    for read in reads:
+        _fill_one(read, report_if_due)
+        before += read.size
+
+
+@contextlib.contextmanager
+def releasing_on_error() -> Iterator[None]:
+    """A caller who keeps an exception, as a notebook does, must not keep the tensors with it."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def _read_alone(tensor: StoredTensor) -> Array:
+    read = for_host([tensor], tensor.file.path)
+    _fill_one(read, lambda done: None)
     array: Array = read.tensors[tensor.entry.name]
     return array
+
+
+def to_host(tensor: StoredTensor) -> Array:
+    with releasing_on_error():
+        return _read_alone(tensor)

@@ -1,9 +1,11 @@
 """The environment variables that tune copies and reads, and their defaults."""
 
 import os
+import sys
 from typing import NamedTuple
 
 from hwcfg import _facts
+from hwcfg._facts import launcher
 from hwcfg._facts.share import cpu_share
 
 # One core copies about 5 to 10 GB/s, and PCIe 5 carries about 55.
@@ -17,6 +19,11 @@ class CopySettings(NamedTuple):
     chunk_bytes: int
     depth: int
     pool_keep_bytes: int  # -1 for a share of the GPU's memory
+
+    @property
+    def ring_bytes(self) -> int:
+        """The pinned host memory of one GPU's ring."""
+        return self.threads * self.depth * self.chunk_bytes
 
 
 def _variable(name: str, default: int, low: int, high: int) -> int:
@@ -49,5 +56,19 @@ def read_threads() -> int:
     return _variable("HWCFG_READ_THREADS", _READ_THREADS, 1, 64)
 
 
-def direct_io(default: bool) -> bool:
-    return bool(_variable("HWCFG_DIRECT_IO", default, 0, 1))
+def _may_share_node() -> bool:
+    """Whether other ranks may run on this node, and so read the same files."""
+    try:
+        rank = launcher.this_rank()
+    except ValueError:
+        return True
+    if rank.launcher is not None:
+        return rank.local_world_size != 1
+    # torch.multiprocessing.spawn starts ranks without setting any variable.
+    processes = sys.modules.get("multiprocessing")
+    return bool(processes and processes.parent_process())
+
+
+def direct_io(suits_one_rank: bool) -> bool:
+    """Several ranks read through the page cache, so that their node reads the disk once."""
+    return bool(_variable("HWCFG_DIRECT_IO", suits_one_rank and not _may_share_node(), 0, 1))

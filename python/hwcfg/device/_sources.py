@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -55,6 +56,17 @@ def _native(array: Array) -> Array:
     return swapped
 
 
+@contextlib.contextmanager
+def _on_torchs_gpu(torch: Any, gpu: int) -> Iterator[None]:
+    with torch.cuda.device(gpu):
+        if torch.cuda.is_current_stream_capturing():
+            raise DeviceError(
+                "a torch tensor on a GPU cannot be copied while this thread captures a CUDA graph, "
+                "as torch would pull hwcfg's stream into the graph; copy it before the capture"
+            )
+        yield
+
+
 def _capsule(producer: Any, gpu: int) -> object:
     stream = {"stream": _tensor.stream_of(gpu)} if gpu >= 0 else {}
     on_its_gpu: Any = contextlib.nullcontext()
@@ -64,7 +76,7 @@ def _capsule(producer: Any, gpu: int) -> object:
         # or is not on the current GPU.
         producer = producer.detach().resolve_conj().resolve_neg()
         if gpu >= 0:
-            on_its_gpu = torch.cuda.device(gpu)
+            on_its_gpu = _on_torchs_gpu(torch, gpu)
     with on_its_gpu:
         try:
             return producer.__dlpack__(**stream, max_version=(1, 1))

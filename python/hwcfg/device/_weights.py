@@ -2,44 +2,31 @@
 
 import contextlib
 import os
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from hwcfg import _facts, _tensor
+from hwcfg import _tensor
 from hwcfg._base.errors import DeviceError
-from hwcfg._base.units import decimal_size
 from hwcfg._base.user_files import StrPath
-from hwcfg.device import _checkpoint, _cuda_runtime, _placement, _reading, _settings
+from hwcfg.device import _checkpoint, _cuda_runtime, _placement, _reading, _room, _settings
 from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._placement import Target
 
 
-def _host_room() -> int | None:
-    """Linux kills a process that outgrows what is available. The others page, up to a point."""
-    memory = _facts.memory()
-    if sys.platform == "linux" and memory.usable_available_bytes is not None:
-        return memory.usable_available_bytes
-    return memory.usable_bytes
+def _load(
+    path: str, by_gpu: dict[int, list[StoredTensor]], report: Callable[[float], None]
+) -> dict[str, Any]:
+    """Allocates everything first, so that a device that is too small shows before any read.
 
-
-def _check_host_room(path: StrPath, size: int) -> None:
-    if size and (room := _host_room()) is not None and size > room:
-        raise MemoryError(
-            f"{os.fspath(path)}: the weights need {decimal_size(size)} of host memory, and this "
-            f"process has room for {decimal_size(room)}. Skip some with a function as target, or "
-            "stream them with open_weights"
-        )
-
-
-def _load(by_gpu: dict[int, list[StoredTensor]], report: Callable[[float], None]) -> dict[str, Any]:
-    """Allocates everything first, so that a GPU that is too small shows before any read."""
-    reads = [
-        _reading.for_gpu(stored, gpu) if gpu >= 0 else _reading.for_host(stored)
-        for gpu, stored in by_gpu.items()
-    ]
+    The host is filled last, when CUDA and the pinned rings have taken their part of its memory.
+    """
+    gpus = [gpu for gpu in by_gpu if gpu >= 0]
+    on_host = [_reading.for_host(by_gpu[-1], path)] if -1 in by_gpu else []
+    if gpus:
+        _cuda_runtime.load()
+        _room.Demand(path, len(gpus) * _settings.for_copies().ring_bytes).check()
+    reads = [_reading.for_gpu(by_gpu[gpu], gpu) for gpu in gpus] + on_host
     _reading.fill(reads, report)
     return {name: tensor for read in reads for name, tensor in read.tensors.items()}
 
@@ -52,8 +39,9 @@ def load_weights(
 ) -> dict[str, Any]:
     """Reads a safetensors checkpoint into host or GPU memory, on several threads.
 
-    What the page cache holds is copied from there, and the rest is read with direct I/O. On the way
-    to a GPU, the only host memory used is the ring of pinned buffers. Ctrl-C stops the load.
+    What the page cache holds is copied from there. A lone process reads the rest with direct I/O,
+    and a node's ranks read it through the cache, so that the disk is read once. On the way to a
+    GPU, the only host memory used is the ring of pinned buffers. Ctrl-C stops the load.
 
     Args:
         path: A .safetensors file, a sharded model's index, or a folder that has either.
@@ -70,8 +58,9 @@ def load_weights(
         ValueError: The checkpoint is malformed or incomplete, or a file changed during the load.
         OSError: `path` does not exist, or a file cannot be read.
         TypeError: An argument has the wrong type.
-        MemoryError: The host has no room for the tensors placed on it. Nothing has been read.
-        OutOfMemoryError: The same for a GPU.
+        MemoryError: The host has no room for the tensors placed on it, at the start or because
+            other processes took memory during the load.
+        OutOfMemoryError: A GPU has no room for its tensors. Nothing has been read.
         DeviceError: A placement is malformed or absent, or a CUDA call failed.
 
     Example:
@@ -96,9 +85,6 @@ def load_weights(
         if (place := target(name) if callable(target) else target) is not None:
             gpu = _placement.gpu_of(place, f"the target of {name!r}")
             by_gpu.setdefault(gpu, []).append(tensor)
-    _check_host_room(path, sum(tensor.nbytes for tensor in by_gpu.get(-1, ())))
-    if by_gpu.keys() - {-1}:
-        _cuda_runtime.load()
     total = sum(tensor.nbytes for tensors in by_gpu.values() for tensor in tensors)
 
     def report(share: float) -> None:
@@ -106,11 +92,10 @@ def load_weights(
             progress(min(int(share * total), total), total)
 
     try:
-        loaded = _load(by_gpu, report)
-    except BaseException as error:
-        # A caller who keeps the exception, as a notebook does, must not keep the tensors with it.
-        traceback.clear_frames(error.__traceback__)
-        for gpu in by_gpu if isinstance(error, Exception) else ():
+        with _reading.releasing_on_error():
+            loaded = _load(os.fsdecode(path), by_gpu, report)
+    except Exception:
+        for gpu in by_gpu:
             with contextlib.suppress(DeviceError):
                 _tensor.trim(gpu)
         raise
@@ -122,7 +107,8 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
     """Opens a safetensors checkpoint and reads only its headers, so that it can be streamed.
 
     A tensor is read each time that `ensure_on`, `ensure_on_cached` or a WeightCache needs it. Reads
-    use the page cache if the checkpoint takes up to half of the free memory, else direct I/O.
+    use the page cache, unless the checkpoint takes over half of the free memory and the process is
+    its node's only rank.
 
     Args:
         path: A .safetensors file, a sharded model's index, or a folder that has either.
@@ -146,5 +132,5 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
     """
     shards = _checkpoint.find_shards(path)
     # Streaming reads the same bytes on every pass, and direct I/O would never cache them.
-    too_large = 2 * sum(os.path.getsize(shard.path) for shard in shards) > (_host_room() or 0)
+    too_large = 2 * sum(os.path.getsize(shard.path) for shard in shards) > (_room.available() or 0)
     return MappingProxyType(_checkpoint.open_shards(shards, direct=_settings.direct_io(too_large)))
