@@ -20,13 +20,19 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import hwcfg
-from hwcfg.device import DeviceDispatcher, cuda_available, ensure_on_cached, open_weights
+from hwcfg.device import DeviceDispatcher, ensure_on, ensure_on_cached, open_weights
 
 
 def empty_model(folder: str) -> Any:
     """The model's modules, with parameters that take no memory."""
+    config = AutoConfig.from_pretrained(folder)
+    if config.dtype is None:  # from_pretrained then goes by the first floating-point weight
+        stored = (torch.from_dlpack(ensure_on(w, "cpu")) for w in open_weights(folder).values())
+        config.dtype = next(tensor.dtype for tensor in stored if tensor.is_floating_point())
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{folder} is quantized, and only plain weights can be streamed")
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        model = AutoModelForCausalLM.from_config(config)
     model.tie_weights()
     return model.eval()
 
@@ -42,17 +48,41 @@ def layers_of(module: Any) -> Iterator[Any]:
             yield from layers_of(child)
 
 
-def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher) -> None:
-    """Makes each layer fetch its weights before it runs, and let go of them afterwards."""
-    # A tied parameter is stored under one of its names, and some files omit the model's prefix.
-    stored_as = {
-        parameter: key
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        for key in (name, name.removeprefix(f"{model.base_model_prefix}."))
+def stored_names(model: Any, weights: Mapping[str, Any]) -> dict[str, str]:
+    """The checkpoint's name for each parameter and saved buffer of the model."""
+    state = model.state_dict(keep_vars=True)
+    # Some files omit the model's prefix.
+    own = {
+        name: key
+        for name in state
+        for key in (name.removeprefix(f"{model.base_model_prefix}."), name)
         if key in weights
     }
+    # A tied parameter is stored under one of its names, unless it was trained apart.
+    tied = {state[name]: key for name, key in own.items()}
+    if absent := [name for name, tensor in state.items() if tensor not in tied]:
+        raise ValueError(
+            f"the checkpoint has no {absent[0]}. It is incomplete, or transformers renames or "
+            "merges this model's weights as it loads them, which this example does not"
+        )
+    return {name: own.get(name, tied[tensor]) for name, tensor in state.items()}
+
+
+def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher) -> None:
+    """Makes each layer fetch its weights before it runs, and let go of them afterwards."""
+    stored_as = stored_names(model, weights)
+    for name, buffer in model.named_buffers():  # they are small, and stay in memory
+        if name in stored_as:
+            buffer.copy_(torch.from_dlpack(ensure_on(weights[stored_as[name]], "cpu")))
     layers = list(layers_of(model))
-    keys = [{name: stored_as[p] for name, p in layer.named_parameters()} for layer in layers]
+    paths = {module: path for path, module in model.named_modules()}
+    keys = [
+        {
+            name: stored_as[f"{paths[layer]}.{name}"]
+            for name, _ in layer.named_parameters(remove_duplicate=False)
+        }
+        for layer in layers
+    ]
 
     def assign(layer: Any, name: str, tensor: Any) -> None:
         owner, _, attribute = name.rpartition(".")
@@ -62,9 +92,8 @@ def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher)
         place = dispatcher.layer_placement(i)
         cache = dispatcher.get_weight_cache(place.gpu) if place.type == "cuda" else None
         for name, key in keys[i].items():
-            assign(
-                layer, name, torch.from_dlpack(ensure_on_cached(weights[key], place, cache, key))
-            )
+            tensor = torch.from_dlpack(ensure_on_cached(weights[key], place, cache, key))
+            assign(layer, name, tensor.to(layer.get_parameter(name).dtype))
         if dispatcher.is_layer_on_gpu(i + 1):  # its upload overlaps this layer's work
             ahead = dispatcher.get_weight_cache(dispatcher.layer_placement(i + 1).gpu)
             for key in keys[i + 1].values():
@@ -82,7 +111,7 @@ def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher)
 def generate(folder: str, tokens: list[int], *, check: bool) -> list[int]:
     weights, model = open_weights(folder), empty_model(folder)
     size, count = sum(w.nbytes for w in weights.values()), len(list(layers_of(model)))
-    device = "cuda:0" if cuda_available() and torch.cuda.is_available() else "cpu"
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
     dispatcher = DeviceDispatcher([device] * count, capacity_bytes=size // 2)
     stream(model, weights, dispatcher)
     for buffer in model.buffers():

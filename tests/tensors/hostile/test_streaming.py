@@ -1,5 +1,6 @@
 """examples/stream_weights.py and the GPU race. Here, so that transformers is imported once."""
 
+import json
 import runpy
 
 import pytest
@@ -67,3 +68,45 @@ def test_shards_with_tied_weights_stream_through_two_gpus(example, tmp_path, mon
     stats = dispatcher.get_weight_cache(1).stats()
     assert stats["hits"] and stats["evictions"] and stats["bytes"] <= budget
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def streamed(example, folder):
+    model = example["empty_model"](folder)
+    example["stream"](model, open_weights(folder), DeviceDispatcher([]))
+    return model
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"dtype": "float32"}, {"dtype": None}, {"tie_word_embeddings": True}],
+    ids=["saved buffers", "another type", "no type", "a head of its own"],
+)
+def test_the_streamed_model_is_the_one_that_from_pretrained_gives(example, tmp_path, changes):
+    """Apertus saves two buffers of its activation function."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 9}
+    config = transformers.ApertusConfig(num_attention_heads=2, initializer_range=1.0, **sizes)
+    saved = transformers.ApertusForCausalLM(config).bfloat16()
+    saved.model.layers[0].mlp.act_fn.beta.fill_(3)
+    saved.save_pretrained(tmp_path)
+    change_config(tmp_path, **changes)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    tokens = torch.tensor([[3, 1, 4]])
+    torch.testing.assert_close(streamed(example, tmp_path)(tokens).logits, plain(tokens).logits)
+
+
+def test_a_checkpoint_that_cannot_be_streamed_is_refused(example, tmp_path):
+    example["save_random_model"](tmp_path)
+    change_config(tmp_path, num_hidden_layers=7)
+    with pytest.raises(ValueError, match=r"has no model\.layers\.6\."):
+        streamed(example, tmp_path)
+    change_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(ValueError, match="is quantized"):
+        streamed(example, tmp_path)

@@ -1,0 +1,29 @@
+"""What the recipes of docs/gpu-weights.md must leave behind."""
+
+
+def load_a_checkpoint(recipe):
+    import torch
+
+    plain = recipe.model_class.from_pretrained(recipe.folder, device_map=recipe.device)
+    tokens = torch.tensor([[504, 3575, 282, 4649, 314]], device=recipe.device)
+    with torch.no_grad():
+        assert torch.equal(recipe.model(tokens).logits, plain(tokens).logits)
+    assert recipe.model.generation_config == plain.generation_config
+    loaded = {tensor.data_ptr() for tensor in recipe.state_dict.values()}
+    assert {parameter.data_ptr() for parameter in recipe.model.parameters()} == loaded
+
+
+def load_a_checkpoint_2(recipe):
+    import torch
+
+    inputs = torch.rand(3, 8)
+    assert torch.equal(recipe.model(inputs), recipe.trained(inputs))
+    assert set(recipe.only_head) == {"2.weight", "2.bias"}
+
+
+def stream_a_model_that_does_not_fit_2(recipe):
+    import torch
+
+    plain = type(recipe.model).from_pretrained(recipe.folder, device_map=recipe.device)
+    assert torch.equal(recipe.logits, plain(recipe.tokens).logits)
+    assert list(recipe.model.parameters()) == []
