@@ -3,7 +3,7 @@
     python scripts/trainer_check.py [RECIPE ...]
 
 Each recipe is loaded with model_args() and lora_args(), and with hf_args() it is trained, evaluated
-and saved at stages 0, 2 and 3. It passes if every layer is sharded, the losses are those of stage 0,
+and saved at stages 0, 2 and 3. It passes if every layer is sharded, the losses are stage 0's,
 the trained weights have the planned type, and the host holds what a plan for GPUs counts.
 scripts/oldest_check.sh runs it with the oldest releases that sharded plans support.
 """

@@ -1,4 +1,4 @@
-"""One rank of a job that takes everything from plan(): two steps of the real Trainer.
+"""One rank of a job that takes everything from plan(): Trainer's two steps and an evaluation.
 
     torchrun -m gpu_checks._planned_run FOLDER KEYWORDS_AS_JSON
 
@@ -35,6 +35,7 @@ def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> None:
     if trainer.accelerator.scaler:  # the default overflows at first, and the step is then skipped
         trainer.accelerator.scaler._init_scale = 1.0
     trainer.train()
+    trainer.evaluate(samples * plan.eval_batch * plan.world_size)
 
 
 def main(folder: str, keywords: dict[str, Any]) -> None:

@@ -94,10 +94,10 @@ def test_a_pinned_kernel_must_run_on_the_card(kernel, card, runs):
 
 def test_a_pinned_kernel_must_run_on_a_detected_card_too(tmp_path):
     code = """
-        result = []
+        result, pins = [], {"precision": "bf16-true", "attn_implementation": "flash_attention_2"}
         for device in ("cuda", "cpu"):
             try:
-                hwcfg.plan(1, device=device, precision="bf16-true", attn_implementation="flash_attention_2")
+                hwcfg.plan(1, device=device, **pins)
             except ValueError as error:
                 result.append(str(error))
     """
@@ -131,7 +131,7 @@ def test_gpt_oss_is_planned_unpacked():
     assert round(plan.memory.parameters / 1e9, 1) == 20.9
     assert plan.memory.breakdown["weights"] > 2 * plan.memory.parameters > 24 * GIB
     assert not hwcfg.plan(GPT_OSS_20B, gpu="rtx 3090", **job).fits
-    with pytest.raises(ValueError, match="quantization='nf4' contradicts .* MXFP4"):
+    with pytest.raises(ValueError, match=r"quantization='nf4' contradicts .* MXFP4"):
         hwcfg.plan(GPT_OSS_20B, gpu="rtx 3090", **job, quantization="nf4")
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hwcfg._base import no_fork
 from hwcfg._gpu.records import Gpu
 from hwcfg._training.planning.errors import KeywordError
 
@@ -112,7 +113,8 @@ def card_named(name: object) -> Card:
         if card := _BY_SPELLING.get(text.replace(socket, "")):
             return card
 
-    import difflib
+    with no_fork:
+        import difflib
 
     close = difflib.get_close_matches(text, _BY_SPELLING, n=len(_BY_SPELLING), cutoff=0.5)
     close.sort(key=lambda spelling: spelling[:4] != text[:4])  # the same product's sizes first
