@@ -97,11 +97,10 @@ def _this_process() -> int:
 
 def job_number(rank: Rank, scheduler: str | None) -> int | None:
     """None if nothing identifies the job. `scheduler` is the launcher that started each rank."""
-    if scheduler == "slurm" and (number := _slurm()):
-        return number
-    if rank.world_size == 1:
-        return _this_process()
+    step = _slurm() if scheduler == "slurm" else None
+    if rank.world_size == 1:  # several may run in one step, as under `srun --pty bash`
+        return _this_process() + (step or 0)
     if scheduler != "mpi":
-        return None
+        return step
     one_node = rank.world_size == rank.local_world_size
     return _mpi(one_node) or (_starter() if one_node and not under_mpich() else None)
