@@ -1,16 +1,24 @@
 #!/usr/bin/env bash
-# Starts real launchers on this machine's loopback, and compares launch() with each one's own answer.
-# Usage: scripts/launcher_check.sh [--record] [mpich] [openmpi] [slurm] [torchrun] [lightning] [accelerate]
+# Starts real launchers on this machine's loopback. It compares launch() with each one's own answer,
+# and trains with the recipe of docs/api.md under srun and mpirun.
+# Usage: scripts/launcher_check.sh [--record] [--only TEXT] [PART...]; --help lists the parts.
 # --record rewrites tests/gpus/launchers.json. It needs Debian or Ubuntu, and root for Slurm.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/apt_install.sh mpich openmpi-bin munge slurmctld slurmd slurm-client libpmix-dev
+scripts/apt_install.sh mpich openmpi-bin munge slurmctld slurmd slurm-client libpmix-dev iproute2
 found='import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))'
-if ! python3 -c "$found" hwcfg torch lightning accelerate; then
+if ! python3 -c "$found" hwcfg torch lightning accelerate transformers; then
     # shellcheck source=scripts/_venv.sh
     source scripts/_venv.sh
     enter_venv ""
-    python3 -m pip install --quiet torch lightning accelerate
+    python3 -m pip install --quiet torch lightning accelerate transformers
 fi
-PYTHONPATH=$PWD/scripts${PYTHONPATH:+:$PYTHONPATH} exec python3 -m launcher_checks "$@"
+export PYTHONPATH=$PWD/scripts${PYTHONPATH:+:$PYTHONPATH}
+# torch's store listens on every interface, and Open MPI 5 takes loopback only if there is no other.
+if unshare --net true 2>/dev/null; then
+    # Slurm resolves no name on a host whose only address is 127.0.0.1.
+    exec unshare --net sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo &&
+        exec python3 -m launcher_checks "$@"' sh "$@"
+fi
+exec python3 -m launcher_checks "$@"

@@ -1,1 +1,1 @@
-"""launch() against real launchers; scripts/launcher_check.sh runs it."""
+"""launch() and torch_environ() against real launchers; scripts/launcher_check.sh runs it."""

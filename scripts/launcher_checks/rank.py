@@ -1,6 +1,7 @@
 """What each launcher starts: `rank.py FOLDER JUDGE [ARGUMENT...]`.
 
-It saves launch(), the launcher's variables, and what the launcher's own library says of this rank.
+It saves launch() and torch_environ(), the launcher's variables, and what the launcher's own library
+says of this rank.
 """
 
 import ctypes
@@ -10,27 +11,36 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import hwcfg
 
 Answer = dict[str, int]
 _JOB_VARIABLE = re.compile(
-    r"(\w+_)?RANK|WORLD_SIZE|MASTER_PORT|TORCHELASTIC_USE\w+|LOCAL_\w+|MPI_LOCAL\w+"
-    r"|PMIX?_(SIZE|ID)|OMPI_COMM\w+|OMPI_MCA_ess|SLURM_\w*(TASKS|NODES|NODE|PROCID|LOCALID|NODEID|STEP_?ID)"
+    r"(\w+_)?RANK|WORLD_SIZE|MASTER_\w+|TORCHELASTIC_USE\w+|LOCAL_\w+|MPI_LOCAL\w+"
+    r"|PMIX?_(SIZE|ID|FD|PORT|NAMESPACE|SERVER_URI2)|OMPI_COMM_\w+|OMPI_MCA_ess|I_MPI_HYDRA_UUID"
+    r"|SLURM_\w*(TASKS|NODES|NODE|PROCID|LOCALID|NODEID|STEP_?ID)|SLURMD_NODENAME"
+    r"|SLURM_(JOB_ID|(JOB|STEP)_NODELIST|GTIDS|DISTRIBUTION|HET_SIZE)"
 )
 
 
-def save(answer: Answer, variables: dict[str, str], found: hwcfg.Launch) -> None:
-    saved = {"variables": variables, "answer": answer, "launch": found.to_dict()}
-    Path(sys.argv[1], f"{os.getpid()}.json").write_text(json.dumps(saved))
+def save(answer: Answer, seen: dict[str, Any]) -> None:
+    Path(sys.argv[1], f"{os.getpid()}.json").write_text(json.dumps(seen | {"answer": answer}))
 
 
-def look() -> tuple[dict[str, str], hwcfg.Launch]:
-    return {
-        k: v for k, v in sorted(os.environ.items()) if _JOB_VARIABLE.fullmatch(k)
-    }, hwcfg.launch()
+def look() -> dict[str, Any]:
+    variables = {k: v for k, v in sorted(os.environ.items()) if _JOB_VARIABLE.fullmatch(k)}
+    here = hwcfg.launch()
+    seen = {"variables": variables, "launch": here.to_dict()}
+    try:
+        environ = here.torch_environ()
+    except RuntimeError as error:
+        return seen | {"refusal": str(error)}
+    with mock.patch.dict(os.environ, environ):
+        return seen | {"environ": environ, "launch afterwards": hwcfg.launch().to_dict()}
 
 
 def alone() -> Answer:
@@ -53,13 +63,13 @@ def _mpi(library: ctypes.CDLL, world: object, no_info: object, shared: int) -> A
     return answer
 
 
-def mpich() -> Answer:
+def mpich(path: str = "libmpich.so.12") -> Answer:
     """The numbers are MPI_COMM_WORLD, MPI_INFO_NULL and MPI_COMM_TYPE_SHARED in its mpi.h."""
-    return _mpi(ctypes.CDLL("libmpich.so.12"), 0x44000000, 0x1C000000, 1)
+    return _mpi(ctypes.CDLL(path), 0x44000000, 0x1C000000, 1)
 
 
-def openmpi() -> Answer:
-    library = ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
+def openmpi(path: str = "libmpi.so.40") -> Answer:
+    library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     world, no_info = (
         ctypes.byref(ctypes.c_char.in_dll(library, f"ompi_mpi_{name}"))
         for name in ("comm_world", "info_null")
@@ -67,13 +77,13 @@ def openmpi() -> Answer:
     return _mpi(library, world, no_info, 0)
 
 
-def slurm() -> Answer:
-    """The step's daemon knows each process's numbers."""
+def slurm(ranks_before: str = "0") -> Answer:
+    """The step's daemon knows each process's numbers, within its part of a heterogeneous step."""
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
     command = ["scontrol", "listpids", step, os.environ["SLURMD_NODENAME"]]
     rows = map(str.split, subprocess.check_output(command, text=True).splitlines())
     *_, local_rank, rank = next(row for row in rows if row[0] == str(os.getpid()))
-    return {"rank": int(rank), "local_rank": int(local_rank)}
+    return {"rank": int(ranks_before) + int(rank), "local_rank": int(local_rank)}
 
 
 def torch() -> Answer:
@@ -95,7 +105,7 @@ def accelerate() -> Answer:
 def _in_lightning(fabric: Any) -> None:
     answer = {"rank": fabric.global_rank, "world_size": fabric.world_size}
     answer |= {"local_rank": fabric.local_rank, "local_world_size": fabric.strategy.num_processes}
-    save(answer, *look())
+    save(answer, look())
     fabric.barrier()
 
 
@@ -108,8 +118,9 @@ def main() -> None:
         )
         return
     seen = look()  # first, as some of the libraries set variables of their own
+    judges: dict[str, Callable[..., Answer]]
     judges = {judge.__name__: judge for judge in (alone, mpich, openmpi, slurm, torch, accelerate)}
-    save(judges[sys.argv[2]](), *seen)
+    save(judges[sys.argv[2]](*sys.argv[3:]), seen)
 
 
 if __name__ == "__main__":

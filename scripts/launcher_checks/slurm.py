@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-_NODES = ("a", "b")
+# Ranks connect to a node by its name, so each name is an address on loopback.
+NODES = ("127.0.0.2", "127.0.0.3")
 
 
 def free_port() -> int:
@@ -20,7 +21,7 @@ def free_port() -> int:
 def _configuration(folder: Path) -> str:
     nodes = (
         f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={free_port()} CPUs=4"
-        for name in _NODES
+        for name in NODES
     )
     settings = {
         "ClusterName": "check",
@@ -36,7 +37,8 @@ def _configuration(folder: Path) -> str:
         "SlurmdParameters": "config_overrides",
         "ProctrackType": "proctrack/linuxproc",
         "TaskPlugin": "task/none",
-        "PartitionName": f"all Nodes={','.join(_NODES)} Default=YES State=UP",
+        "JobAcctGatherType": "jobacct_gather/none",
+        "PartitionName": f"all Nodes={','.join(NODES)} Default=YES State=UP OverSubscribe=FORCE:2",
     }
     return "\n".join([*nodes, *(f"{key}={value}" for key, value in settings.items()), ""])
 
@@ -56,6 +58,9 @@ def cluster(folder: Path) -> Iterator[dict[str, str]]:
     key.touch(0o600)
     key.write_bytes(os.urandom(128))
     configuration.write_text(_configuration(folder))
+    # slurmd always loads one of its two cgroup libraries. That for version 2 makes a cgroup as it
+    # starts, while this one waits to be asked by a plugin, and none is configured.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nCgroupAutomount=no\n")
     env = {**os.environ, "SLURM_CONF": str(configuration)}
     with contextlib.ExitStack() as running:
         output = running.enter_context(log.open("w"))
@@ -73,7 +78,7 @@ def cluster(folder: Path) -> Iterator[dict[str, str]]:
         start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
         _wait_for((folder / "munge.socket").exists, log)
         start("slurmctld", "-D")
-        for name in _NODES:
+        for name in NODES:
             start("slurmd", "-D", "-N", name)
         _wait_for(idle, log)
         yield {"SLURM_CONF": str(configuration)}

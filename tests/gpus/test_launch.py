@@ -1,15 +1,14 @@
 """launch() under each launcher's variables."""
 
-import json
 import sys
 import types
-from pathlib import Path
 
 import pytest
 
 import hwcfg
 from hwcfg._facts.launcher import this_rank
 from support import sim
+from support.jobs import RECORDED, under, variables
 
 SRUN = "SLURM_STEP_ID=0 SLURM_PROCID=7 SLURM_LOCALID=3 SLURM_NTASKS=8 SLURM_NODEID=1"
 MPI = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1"
@@ -17,19 +16,6 @@ HYDRA = "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4"
 PALS = "PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_NODEID=1"
 SAGEMAKER = 'SM_HOSTS=["algo-1","algo-2"] SM_CURRENT_HOST=algo-2'
 ALONE = (None, 0, 0, 1, 1)
-# scripts/launcher_check.sh --record wrote this from the real launchers.
-RECORDED = json.loads(Path(__file__).with_name("launchers.json").read_text())
-
-
-def variables(text):
-    return dict(pair.split("=") for pair in text.split())
-
-
-def under(text, ask, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in variables(text).items():
-            patch.setenv(name, value)
-        return ask(*arguments)
 
 
 def launch(text):
@@ -78,6 +64,8 @@ def test_what_a_real_launcher_set_gives_its_own_answer(case):
         ("LOCAL_RANK=-1 RANK=-1 WORLD_SIZE=1", ("torchrun", 0, 0, 1, 1)),
         (f"LOCAL_RANK=-1 {HYDRA}", ("mpi", 5, 1, 8, 4)),
         ("LOCAL_RANK=0", ALONE),
+        (f"LOCAL_RANK=0 {HYDRA}", ("mpi", 5, 1, 8, 4)),
+        (f"LOCAL_RANK=0 {SRUN} MASTER_PORT=29500", ("slurm", 7, 3, 8, None)),
         ("PMIX_RANK=0 OMPI_MCA_ess=singleton", ALONE),
         # MPICH and Intel MPI (pmodels/mpich#4827), MVAPICH, Cray's PALS and PMI, and bare PMIx
         (f"{HYDRA} {SRUN}", ("mpi", 5, 1, 8, 4)),

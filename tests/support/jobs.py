@@ -1,11 +1,32 @@
-"""The variables that launchers give the first of 8 local ranks, and the files of its limits."""
+"""The variables that launchers give their ranks, and the files of a rank's limits."""
 
+import json
+
+import pytest
+
+from support import REPOSITORY
+
+# scripts/launcher_check.sh --record wrote this from the real launchers.
+RECORDED = json.loads((REPOSITORY / "tests" / "gpus" / "launchers.json").read_text())
+
+# Those of the first of 8 local ranks.
 TORCHRUN = {"RANK": 0, "WORLD_SIZE": 8, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 8}
 TORCHRUN |= {"TORCHELASTIC_RUN_ID": "none"}
 OPEN_MPI = {f"OMPI_COMM_WORLD_{name}": 0 for name in ("RANK", "LOCAL_RANK")}
 OPEN_MPI |= {f"OMPI_COMM_WORLD_{name}": 8 for name in ("SIZE", "LOCAL_SIZE")}
 SLURM = {f"SLURM_{name}": 0 for name in ("STEP_ID", "PROCID", "LOCALID")}
 SLURM |= {"SLURM_NTASKS": 8, "SLURM_TASKS_PER_NODE": 8}
+
+
+def variables(text):
+    return dict(pair.split("=") for pair in text.split())
+
+
+def under(text, ask, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables(text).items():
+            patch.setenv(name, value)
+        return ask(*arguments)
 
 
 def confined(*, affinity=None, cpuset=None, quota=None):
