@@ -2,14 +2,17 @@
 
     python examples/train_loop.py [CONFIG]
     torchrun --nproc-per-node 2 examples/train_loop.py [CONFIG]
+    srun -n 2 python examples/train_loop.py [CONFIG]
+    mpirun -n 2 python examples/train_loop.py [CONFIG]
 
-It teaches a new model to count. The global batch is the same however many ranks share it, so both
-commands print the same losses.
+It teaches a new model to count. The global batch is the same however many ranks share it, so all
+these commands print the same losses.
 """
 
 import argparse
 import contextlib
 import gc
+import os
 from typing import Any
 
 import torch
@@ -31,6 +34,7 @@ AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 def distribute(model: Any, plan: hwcfg.Plan, device: Any) -> Any:
     if plan.world_size == 1:
         return model.to(device)
+    os.environ.update(hwcfg.launch().torch_environ())  # torch needs these under srun and mpirun
     dist.init_process_group("nccl" if plan.device == "cuda" else "gloo")
     if not plan.zero:
         return torch.nn.parallel.DistributedDataParallel(model.to(device))

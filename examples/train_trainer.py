@@ -2,11 +2,14 @@
 
     python examples/train_trainer.py [CONFIG]
     torchrun --nproc-per-node 2 examples/train_trainer.py [CONFIG]
+    srun -n 2 python examples/train_trainer.py [CONFIG]
+    mpirun -n 2 python examples/train_trainer.py [CONFIG]
 
 It teaches a new model to count.
 """
 
 import argparse
+import os
 import tempfile
 
 import torch
@@ -27,6 +30,9 @@ TINY_QWEN3 = {
 
 def main() -> None:
     hwcfg.bind()
+    launch = hwcfg.launch()
+    if launch.world_size != 1:
+        os.environ.update(launch.torch_environ())  # Trainer needs these under srun and mpirun
     parser = argparse.ArgumentParser(description="Run Trainer with the settings of hwcfg.plan().")
     parser.add_argument("config", nargs="?", help="a config.json or its folder (a tiny Qwen3)")
     parser.add_argument("--seq-len", type=int, default=32)
@@ -39,7 +45,7 @@ def main() -> None:
     else:
         config = transformers.Qwen3Config(**TINY_QWEN3)
     plan = hwcfg.plan(config, seq_len=args.seq_len, global_batch_tokens=args.global_batch_tokens)
-    if hwcfg.launch().rank == 0:
+    if launch.rank == 0:
         print(plan)
     if not plan.fits:
         raise SystemExit("the model does not fit")
@@ -67,8 +73,6 @@ def main() -> None:
             report_to="none",
             disable_tqdm=True,
         )
-        if arguments.n_gpu > 1:  # Trainer would multiply the batch by the number of GPUs
-            raise SystemExit("start with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU")
         trainer = transformers.Trainer(model=model, args=arguments, train_dataset=dataset)
         trainer.train()
 
