@@ -212,8 +212,8 @@ class Trial:
 
     def model(self) -> Any:
         config = transformers.AutoConfig.for_model(**shrunken(self.name))
-        config.use_cache = False  # as Trainer sets it
         model = getattr(transformers, self.name)._from_config(config, dtype=self.dtype)
+        model.config.use_cache = False  # as Trainer sets it, once the model is built
         assert model.num_parameters() == self.described.parameters
         if self.settings.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -228,7 +228,7 @@ class Trial:
     def batch(self) -> dict[str, Any]:
         def batched(tensor: Any) -> Any:
             if tensor.is_floating_point():
-                tensor = torch.randn(tensor.shape, dtype=self.dtype)
+                return torch.randn(MICRO_BATCH * len(tensor), *tensor.shape[1:], dtype=self.dtype)
             return torch.cat([tensor] * MICRO_BATCH)
 
         batch = {k: batched(v) if torch.is_tensor(v) else v for k, v in self.sample.items()}

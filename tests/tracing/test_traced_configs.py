@@ -1,18 +1,25 @@
 """Traces of transformers' models, against real steps, whole traces and the formulas."""
 
+import copy
+import json
+import os
 import sys
+from unittest import mock
 
 import pytest
 
 import hwcfg
 from hwcfg._training.planning.formulas.families import FAMILIES
-from support.models import CONFIGS, TRACES, script, tiny
+from hwcfg._training.planning.memory.step import Step
+from hwcfg._training.planning.settings import read_settings
+from hwcfg._training.planning.sources import describe
+from support.models import CONFIGS, PUBLISHED, TRACES, script, tiny
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 real_steps, trace_memory = script("real_steps"), script("trace_memory")
-shrunken = real_steps.shrunken
+shrunken, Tracer = real_steps.shrunken, real_steps.Tracer
 
 
 def estimate(config, **keywords):
@@ -34,6 +41,70 @@ def test_a_real_step_peaks_where_the_trace_does(name, setting):
     if "LoRA" in setting:
         pytest.importorskip("peft")
     assert abs(real_steps.error_of(name, real_steps.SETTINGS[setting])) <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("BloomForCausalLM", "bf16-mixed"),
+        ("T5ForConditionalGeneration", "Checkpointed"),
+        ("LlavaForConditionalGeneration", "LoRA, bf16-true"),
+    ],
+)
+def test_trainers_evaluation_peaks_where_the_trace_does(name, setting):
+    pytest.importorskip("peft")
+    with mock.patch.dict(os.environ):  # where TrainingArguments leaves its precision
+        assert abs(real_steps.evaluation_error_of(name, real_steps.SETTINGS[setting])) <= 0.01
+
+
+def test_evaluation_makes_whole_logits_even_with_ligers_loss():
+    """Liger's forward skips the logits only in training, or where no metric is computed."""
+    model = trace_memory.traced_model(tiny("llama", vocab_size=50_000))
+    logits = 4 * 128 * 50_000 * 4
+    for loss, copies in (("plain", 2), ("chunked", 2), ("fused", 1)):
+        run = Step(model, read_settings(seq_len=128, precision="32-true", loss=loss))._run
+        assert model.evaluation_bytes(run, 4) == pytest.approx(copies * logits, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "has_own_head"),
+    [("t5", True), ("t5", False), ("mt5", True), ("umt5", True), ("longt5", True)],
+)
+def test_a_head_is_untied_where_from_pretrained_unties_it(model_type, has_own_head, tmp_path):
+    fields = shrunken("T5ForConditionalGeneration") | {"model_type": model_type, "num_layers": 1}
+    del fields["architectures"]
+    fields["tie_word_embeddings"] = not has_own_head
+    auto = transformers.AutoModelForSeq2SeqLM
+    model = auto.from_config(transformers.AutoConfig.for_model(**fields))
+    if has_own_head:
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(fields))  # as it was published
+    expected = auto.from_pretrained(tmp_path).num_parameters()
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    assert [describe(form).parameters for form in (tmp_path, config)] == [expected] * 2
+
+
+def test_flan_t5_small_has_its_own_head():
+    sizes = {"d_model": 512, "d_ff": 1024, "d_kv": 64, "num_heads": 6, "num_layers": 8}
+    config = {"model_type": "t5", "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    assert describe(config | sizes).parameters == 76_961_152
+
+
+def built_on_meta(fields):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+    with torch.device("meta"):
+        return getattr(transformers, fields["architectures"][0])._from_config(config)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_models_train_with_lora_on_an_h100(name):
+    settings = {"lora_rank": 8, "precision": "bf16-true", "checkpointing": True, "micro_batch": 1}
+    attention = "eager" if "gpt-oss" in name else "sdpa"
+    found = estimate(PUBLISHED[name], seq_len=1024, attn_implementation=attention, **settings)
+    assert found.parameters == built_on_meta(PUBLISHED[name]).num_parameters()
+    assert name != "Qwen3-VL-8B" or found.parameters == 8_767_123_696
+    assert 2 * found.parameters < found.peak_bytes < 75 << 30
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -119,6 +190,24 @@ def test_a_tower_is_counted(name):
     assert second.breakdown["activations"] > first.breakdown["activations"]
 
 
+def pixels(config, seq_len):
+    return Tracer(config, None).sample(seq_len, padded=True).inputs["pixel_values"]
+
+
+def test_an_image_of_any_size_is_as_large_as_the_text_allows():
+    patches = len(pixels(shrunken("Qwen2VLForConditionalGeneration"), 1024))
+    assert 0.95 * 1024 < patches / 4 < 1024  # four patches make a token
+
+
+@pytest.mark.parametrize(("seq_len", "tiles"), [(128, 7), (1024, 13)])
+def test_an_image_has_as_many_tiles_as_its_processor_cuts(seq_len, tiles):
+    """InternVL's cuts twelve at most, and adds the whole. Here a tile takes 16 tokens."""
+    text = shrunken("LlavaForConditionalGeneration")["text_config"]
+    config = {"model_type": "internvl", "image_token_id": 500, "text_config": text}
+    config["vision_config"] = real_steps._VISION
+    assert pixels(config, seq_len).numel() == tiles * 3 * 64 * 64
+
+
 def test_an_image_that_does_not_run_is_not_left_out():
     config = shrunken("Gemma3ForConditionalGeneration") | {"mm_tokens_per_image": 256}  # of 64
     with pytest.raises(ValueError, match=r"where a sample has one image .* Give example"):
@@ -149,8 +238,11 @@ def test_grouped_keys_are_known():
 
 def test_what_is_assumed_is_said():
     assert estimate(shrunken("DeepseekV3ForCausalLM")).assumptions == (
+        "use_cache is off, as Trainer sets it",
         "tokens are routed evenly among the experts",
     )
+    dropping = shrunken("BartForConditionalGeneration") | {"encoder_layerdrop": 0.1}
+    assert "no layer is dropped at random" in estimate(dropping).assumptions
     assert "one image of 64 by 64" in estimate(shrunken("ViTForImageClassification")).assumptions[0]
     assert "the config names none" in estimate(tiny("bert")).assumptions[0]
 

@@ -1,9 +1,14 @@
 """A trace leaves its process as it found it, and other threads never notice one."""
 
+import contextlib
+import importlib
 import os
 import random
+import signal
 import sys
 import threading
+import time
+from random import uniform
 
 import numpy
 import pytest
@@ -17,6 +22,7 @@ from support.process import evaluate
 
 torch = pytest.importorskip("torch")
 
+posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork and signals")
 ROW = {"x": torch.ones(8)}
 
 
@@ -113,24 +119,116 @@ def test_a_failed_trace_leaves_nothing_behind():
     assert (torchs_state(), random_state(), threading.active_count()) == before
 
 
-def test_with_a_gpu_build_it_runs_in_a_process_that_sees_no_gpu(monkeypatch, tmp_path):
-    pytest.importorskip("cloudpickle")
-    note = tmp_path / "note"
-    model = own_module(
-        lambda: note.write_text(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')!r}")
-    )
-    expected = estimate(model, example=ROW)
-    monkeypatch.setattr(tracing, "_would_start_cuda", lambda: True)
+@pytest.mark.parametrize("traces", [1, 2])
+def test_a_forward_that_draws_leaves_other_threads_their_numbers(traces):
+    """Each trace waits, inside its forward, until this thread has drawn."""
+    turns = threading.Semaphore(0), threading.Semaphore(0)
+
+    def draw():
+        return random.random(), uniform(0, 1), numpy.random.rand()
+
+    def take_turns():
+        draw()
+        turns[0].release()
+        assert turns[1].acquire(timeout=30)
+
+    expected = estimate(own_module(draw), example=ROW)
+    model, answers, draws = own_module(take_turns), [], []
+    tracers = [
+        threading.Thread(target=lambda: answers.append(estimate(model, example=ROW)))
+        for _ in range(traces)
+    ]
+    functions = random.random, numpy.random.rand, uniform
+    random.seed(5), numpy.random.seed(5)
+    for thread in tracers:
+        thread.start()
+    while any(thread.is_alive() for thread in tracers):
+        if turns[0].acquire(timeout=0.01):
+            draws.append(draw())
+            turns[1].release()
+    draws.append(draw())
+    random.seed(5), numpy.random.seed(5)
+    assert len(draws) > 2 * traces and draws == [draw() for _ in draws]
+    assert answers == [expected] * traces
+    assert (random.random, numpy.random.rand, uniform) == functions
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ranks_agree_on_a_module_that_holds_its_own_generator(threads, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+
+    class Held(torch.nn.Linear):
+        def forward(self, x, draw=random.random if threads == 1 else float):
+            width = self.generator.integers(1, 999) + int(999 * (draw() + self.draw()))
+            return (super().forward(x) * torch.ones(width, 1, 1)).exp().sum()
+
+    answers = set()
+    for rank in range(3):
+        random.seed(rank)
+        model, before = Held(8, 8), random.getstate()
+        model.generator, model.draw = numpy.random.default_rng(rank), random.random
+        answers.add(estimate(model, example=ROW).peak_bytes)
+        assert random.getstate() == before
+    assert len(answers) == 1
+
+
+def spin():
+    while True:
+        time.sleep(0.01)
+
+
+def operate():
+    while True:
+        with contextlib.suppress(Exception):
+            torch.ones(1).exp()
+
+
+@posix_only
+@pytest.mark.parametrize("in_child", [False, True])
+@pytest.mark.parametrize("endless", [spin, operate])
+def test_ctrl_c_stops_a_trace(endless, in_child, monkeypatch):
+    monkeypatch.setattr(tracing, "_would_start_cuda", lambda: in_child)
+    parent = os.getpid()
+
+    def interrupted():
+        os.kill(parent, signal.SIGINT)
+        endless()
+
+    model = own_module(interrupted)
+    before = threading.enumerate(), random_state()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        assert estimate(model, example=ROW) == expected
-        assert note.read_text() == f"{worker._child.pid} ''"
-        with pytest.raises(ValueError, match="ZeroDivisionError"):
-            estimate(own_module(lambda: 1 / 0), example=ROW)
-        model.lock = threading.Lock()
-        with pytest.raises(ValueError, match=r"cannot be sent .* torch\.cuda\.init"):
+        with pytest.raises(KeyboardInterrupt):
             estimate(model, example=ROW)
     finally:
-        worker.stop()
+        signal.signal(signal.SIGINT, previous)
+    assert (threading.enumerate(), random_state()) == before
+    assert not any(child.is_usable for child in worker._children)
+
+
+@posix_only
+def test_a_fork_can_trace_though_another_thread_was_tracing(tmp_path, monkeypatch):
+    """That thread is in the middle of an import, which the fork needs too."""
+    (tmp_path / "slow_to_import.py").write_text(
+        "import sys, time\nsys.modules['hwcfg_test_gate'].set()\ntime.sleep(0.3)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "hwcfg_test_gate", is_importing := threading.Event())
+    expected = estimate(own_module(), example=ROW)
+    model, original = own_module(lambda: importlib.import_module("slow_to_import")), random.random
+    thread = threading.Thread(target=estimate, args=(model,), kwargs={"example": ROW})
+    thread.start()
+    assert is_importing.wait(30)
+    if not (pid := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            os._exit(random.random is not original or estimate(model, example=ROW) != expected)
+        finally:
+            os._exit(2)
+    thread.join()
+    del sys.modules["slow_to_import"]
+    assert os.waitpid(pid, 0)[1] == 0
 
 
 def test_a_gpu_build_is_known_without_importing_it(tmp_path):

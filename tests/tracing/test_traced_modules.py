@@ -1,6 +1,7 @@
 """Traces of users' own modules."""
 
 import copy
+import random
 import threading
 
 import pytest
@@ -35,13 +36,28 @@ def after_linear(then, width=512, **parts):
     return Net(lambda net, x: then(net.linear(x)), linear=nn.Linear(8, width), **parts)
 
 
-def llama(dtype=torch.float32, attention="sdpa"):
+def llama(dtype=torch.float32, attention="sdpa", use_cache=False, layers=2):
     transformers = pytest.importorskip("transformers")
-    fields = tiny("llama", num_attention_heads=8, num_key_value_heads=2, use_cache=False)
+    fields = tiny("llama", num_attention_heads=8, num_key_value_heads=2, num_hidden_layers=layers)
+    fields["use_cache"] = use_cache
     config = transformers.AutoConfig.for_model(**fields)
     return transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation=attention
     )
+
+
+def wrapped(module):
+    """It keeps a tensor 16 times as large as its linear layer's result."""
+    linear = getattr(module, "linear", module)
+    old = linear.forward
+    linear.forward = lambda x: old(x)[None].expand(16, -1, -1, -1).exp().mean(0)
+    return module
+
+
+def llama_with_a_patched_layer():
+    model = llama(layers=5)
+    wrapped(model.model.layers[2].mlp.up_proj)
+    return model
 
 
 def adapted_llama():
@@ -96,6 +112,9 @@ MODULES = {
         ),
         {"x": torch.ones(64, 256)},
     ),
+    "a forward that wraps the old one": (lambda: wrapped(after_linear(torch.relu)), ROWS),
+    "one layer patched among many": (llama_with_a_patched_layer, TEXT),
+    "a cache in the user's own loop": (lambda: llama(use_cache=True, layers=6), TEXT),
     "eager attention": (lambda: llama(attention="eager"), TEXT),
     "eager attention inside": (
         lambda: Net(lambda net, **text: net.inner(**text).loss, inner=llama(attention="eager")),
@@ -108,6 +127,86 @@ MODULES = {
 def test_a_real_step_peaks_where_the_trace_does(name):
     make, example = MODULES[name]
     assert traced_peak(make(), example) == pytest.approx(real_peak(make, example), rel=0.02)
+
+
+def test_a_patch_that_calls_the_old_forward_leaves_the_real_weights_alone():
+    model = wrapped(after_linear(torch.relu))
+    estimate(model, ROWS)
+    assert model.linear.weight.grad is None
+
+
+def test_weights_outside_the_module():
+    teacher = nn.Linear(512, 4096, bias=False)
+    model = after_linear(lambda y: teacher(y[:, :1]))
+    with pytest.raises(ValueError, match=r"trains a tensor of shape \[4096, 512\] .* through self"):
+        estimate(model, ROWS)
+    assert teacher.weight.grad is None
+    teacher.requires_grad_(False)
+    assert estimate(model, ROWS).breakdown["buffers"] >= teacher.weight.nbytes
+
+
+def with_table(dtype, weights, check=True):
+    """As nanochat's rotary tables are, it is of one type whatever the weights are."""
+
+    def run(net, x):
+        assert not check or net.table.dtype == dtype
+        return net.linear(x.to(net.linear.weight.dtype)) * net.table[:512]
+
+    model = Net(run, linear=nn.Linear(8, 512, dtype=weights))
+    model.register_buffer("table", torch.ones(1 << 22, dtype=dtype))
+    return model
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_buffer_keeps_the_type_that_forward_demands(dtype, weights, precision):
+    model = with_table(dtype, weights)
+    found = estimate(model, ROWS, precision=precision).breakdown["buffers"]
+    assert found == pytest.approx(model.table.nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights", "precision", "planned"),
+    [
+        (torch.bfloat16, torch.float32, "32-true", None),
+        (torch.float32, torch.bfloat16, "bf16-true", None),
+        (torch.float32, torch.float32, "bf16-true", torch.bfloat16),
+        (torch.bfloat16, torch.bfloat16, "32-true", torch.float32),
+    ],
+)
+def test_buffers_are_converted_only_with_the_weights(dtype, weights, precision, planned):
+    model = with_table(dtype, weights, check=False)
+    found = estimate(model, ROWS, precision=precision).breakdown["buffers"]
+    assert found == pytest.approx((model.to(planned) if planned else model).table.nbytes, rel=0.01)
+
+
+def test_layers_that_are_skipped_at_random_are_all_counted():
+    def stochastic_depth(rate):
+        def run(y):
+            for _ in range(24):
+                y = y if random.random() < rate else y.exp()
+            return y
+
+        return after_linear(run)
+
+    real = real_peak(lambda: stochastic_depth(0), ROWS)
+    assert traced_peak(stochastic_depth(0.5), ROWS) == pytest.approx(real, rel=0.02)
+    assert "random numbers" in " ".join(estimate(stochastic_depth(0.5), ROWS).assumptions)
+
+
+@pytest.mark.parametrize(
+    ("words", "make"),
+    [
+        ("does not reach", lambda: after_linear(torch.relu, unused=nn.Linear(8, 8))),
+        ("convolution", lambda: Net(lambda net, x: net.part(x), part=nn.Conv1d(256, 4, 1))),
+        ("recurrent", lambda: Net(lambda net, x: net.part(x[:, :2])[0], part=nn.GRU(8, 4))),
+        ("compiled", lambda: torch.compile(after_linear(torch.relu))),
+    ],
+)
+def test_an_assumption_is_said_where_it_applies(words, make):
+    _example, assumption = estimate(make(), ROWS).assumptions
+    assert words in assumption
 
 
 def test_float32_adapters_stay_float32():

@@ -3,13 +3,16 @@
 Importing this module imports no torch.
 """
 
+import contextlib
 import importlib.util
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hwcfg._gpu.software import installed_torch
 from hwcfg._training.planning.model import Model, Moment, Pass
+from hwcfg._training.planning.tracing import threads, worker
 
 
 def available() -> bool:
@@ -48,22 +51,28 @@ def trace_model(model: object, example: Any = None) -> TracedModel:
             f"model_type {model.get('model_type')!r} has to be traced, which needs "
             f"{' and '.join(missing)}: install hwcfg's 'trace' extra"
         )
-    is_module = not isinstance(model, Mapping)
-    if is_module or example is not None:
-        from hwcfg._training.planning.tracing.isolation import prepared
+    if not isinstance(model, Mapping) or example is not None:
+        with threads.importing():
+            from hwcfg._training.planning.tracing.isolation import prepared
 
         model, example = prepared(model, example)
     if _would_start_cuda():
-        from hwcfg._training.planning.tracing.worker import RemoteTracer
-
-        return TracedModel(RemoteTracer(model, example, is_module=is_module))
-    from hwcfg._training.planning.tracing.isolation import LocalTracer
+        has_code = sys.modules.get("torch") or sys.modules.get("transformers")
+        if not has_code and sys.executable and not getattr(sys, "frozen", False):
+            return TracedModel(worker.SpawnedTracer(model))
+        if hasattr(os, "fork"):
+            with contextlib.suppress(worker.DriverStarted):
+                return TracedModel(worker.ForkedTracer(model, example))
+    with threads.importing():
+        from hwcfg._training.planning.tracing.isolation import LocalTracer
 
     return TracedModel(LocalTracer(model, example))
 
 
 def _would_start_cuda() -> bool:
-    build, torch = installed_torch(), sys.modules.get("torch")
+    build = installed_torch()
     if build and not (build.cuda or build.hip):
         return False
-    return not (torch and torch.cuda.is_initialized())
+    # Another thread may be halfway through importing torch.
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+    return not (is_initialized and is_initialized())

@@ -10,6 +10,7 @@ from torch import nn
 
 from hwcfg._training.planning.model import Pass
 from hwcfg._training.planning.settings import Attention
+from hwcfg._training.planning.tracing import patches
 from hwcfg._training.planning.tracing.kernels import FusedAttention
 from hwcfg._training.planning.tracing.parameters import pretrained
 
@@ -55,7 +56,7 @@ def chosen(configs: list[tuple[Any, Any]], run: Pass, *, is_built: bool) -> Iter
     before = [config._attn_implementation for config, _ in configs]
     offered = [implementations(owner, is_built=is_built) for _, owner in configs]
     for (config, _), name, own in zip(configs, before, offered, strict=True):
-        if is_built and not _REPLACEABLE.search(str(name)):
+        if is_built and not _is_replaceable(str(name)):
             continue  # it is eager code, or a function of the user's
         usual = "sdpa" if "sdpa" in own else "eager"
         is_offered = run.attn_implementation in own
@@ -65,6 +66,14 @@ def chosen(configs: list[tuple[Any, Any]], run: Pass, *, is_built: bool) -> Iter
     finally:
         for (config, _), previous in zip(configs, before, strict=True):
             config._attn_implementation_internal = previous
+
+
+def _is_replaceable(name: str) -> bool:
+    """Whether it is a fused kernel, and no function that the user has registered."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    return bool(_REPLACEABLE.search(name)) and (not function or patches.is_from_library(function))
 
 
 def _registered(run: Pass) -> str:

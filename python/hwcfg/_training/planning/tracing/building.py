@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hwcfg._training.planning.tracing import chance, parameters, patches
 from hwcfg._training.planning.tracing.results import operation
 from hwcfg._training.planning.tracing.tape import ThreadMode
+from hwcfg._training.planning.tracing.threads import stop_if_asked
 from hwcfg._training.planning.tracing.weightless import Untraceable, mapped
 
 # These would run a repository's code, fetch weights, or change every thread's default dtype.
@@ -35,6 +37,11 @@ _USUAL_HEADS = (
     "VIDEO_CLASSIFICATION",
     "AUDIO_CLASSIFICATION",
 )
+# The types whose configs overwrite tie_word_embeddings, read in transformers 5.27. The second kind
+# keeps no trace of the old value, even in a config that it saves, so its head is always counted.
+_PUBLISHED_UNTIED = ("mt5", "udop", "vilt")
+_ALWAYS_BUILT_TIED = ("t5", "umt5", "longt5", "pop2piano", *_PUBLISHED_UNTIED)
+_WAS_COMPILED = "_hwcfg_was_compiled"
 _OLD_NAMES = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
 
 
@@ -59,7 +66,23 @@ def from_config(fields: Mapping[str, Any], *, eager: bool = False) -> nn.Module:
     with torch.device("meta"), _Uninitialized().active():
         model = head(config)
         model.tie_weights()  # on meta, transformers 5.0 leaves that to from_pretrained
+        if has_untied_head(fields, model):
+            output = model.get_output_embeddings()
+            output.weight = nn.Parameter(on_meta(output.weight))
         return model
+
+
+def has_untied_head(fields: Mapping[str, Any], model: Any) -> bool:
+    """Whether from_pretrained would untie a head that transformers builds tied.
+
+    T5's family and ViLT are tied whatever their config says, until the checkpoint turns out to have
+    a head of its own. A config object then keeps the published value in `scale_decoder_outputs`.
+    """
+    model_type = model.config.model_type
+    if model_type not in _ALWAYS_BUILT_TIED or parameters.head_of(model) is None:
+        return False
+    said = (fields.get("tie_word_embeddings"), fields.get("scale_decoder_outputs"))
+    return False in said or model_type in _PUBLISHED_UNTIED
 
 
 def _parts(config: Any) -> dict[type, Any]:
@@ -101,24 +124,29 @@ def _head(config: Any) -> Any:
     from transformers.models.auto import modeling_auto
 
     tables = {
-        name.removeprefix("MODEL_FOR_").removesuffix("_MAPPING_NAMES"): table[config.model_type]
+        _task(name): table[config.model_type]
         for name, table in vars(modeling_auto).items()
         if name.startswith("MODEL_") and name.endswith("_NAMES") and config.model_type in table
     }
     known = {task: name if isinstance(name, str) else name[0] for task, name in tables.items()}
+    registered = _registered_heads(config)
+    known |= {task: head.__name__ for task, head in registered.items()}
+    own = {head.__name__: head for head in registered.values()}
     if not config.architectures:
         usual = [known[task] for task in (*_USUAL_HEADS, "MODEL") if task in known]
         if not usual:
             raise Untraceable("the key 'architectures' is missing, and its type has no usual head")
-        return getattr(transformers, usual[0])
+        return own.get(usual[0]) or getattr(transformers, usual[0])
 
     given = config.architectures
     name = str(given if isinstance(given, str) else given[0])
     name = _OLD_NAMES.get(name, name)
     # The repository's own class, or a related type's, leads to this type's class for that task.
     task = "For" + name.rpartition("For")[2]
-    for candidate in (name, *(other for other in known.values() if other.endswith(task))):
-        head = getattr(transformers, candidate, None)
+    # A registered class takes the place of transformers' own for its task.
+    first = [registered[t].__name__ for t in registered if tables.get(t) == name]
+    for candidate in (*first, name, *(other for other in known.values() if other.endswith(task))):
+        head = own.get(candidate) or getattr(transformers, candidate, None)
         is_model = isinstance(head, type) and issubclass(head, transformers.PreTrainedModel)
         if is_model and (candidate in known.values() or head.config_class in _parts(config)):  # type: ignore[union-attr]
             return head
@@ -128,12 +156,28 @@ def _head(config: Any) -> Any:
     )
 
 
+def _task(table: str) -> str:
+    return table.removeprefix("MODEL_FOR_").partition("_MAPPING")[0]
+
+
+def _registered_heads(config: Any) -> dict[str, Any]:
+    """By task, the classes that the program has given to AutoModel.register() and its kin."""
+    from transformers.models.auto import modeling_auto
+
+    return {
+        _task(name): table._extra_content[type(config)]
+        for name, table in vars(modeling_auto).items()
+        if name.endswith("_MAPPING") and type(config) in getattr(table, "_extra_content", ())
+    }
+
+
 class _Uninitialized(ThreadMode):
     """Draws no random number, even for a tensor that a constructor puts on the CPU."""
 
     operations = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stop_if_asked()
         self.operations += 1
         if self.operations > _MOST_TENSORS:
             raise Untraceable(f"building it takes more than {_MOST_TENSORS:,} operations")
@@ -149,6 +193,7 @@ class _Uninitialized(ThreadMode):
 
 def copy_of(module: nn.Module) -> nn.Module:
     """Shares no module with the original, and has none of its weights."""
+    was_compiled = any(map(is_compiled, module.modules()))
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or (
         "_orig_mod" in module._modules  # torch.compile's wrapper
     ):
@@ -158,7 +203,7 @@ def copy_of(module: nn.Module) -> nn.Module:
             raise Untraceable(
                 f"{name or 'it'} is TorchScript. Give the model before it is scripted"
             )
-    copies: dict[int, Any] = {}
+    copies: dict[int, Any] = dict(chance.STAND_INS)
     for name, parameter in module.named_parameters():
         if type(parameter) is not nn.Parameter:
             raise Untraceable(
@@ -170,13 +215,24 @@ def copy_of(module: nn.Module) -> nn.Module:
         copies[id(parameter)] = nn.Parameter(on_meta(parameter), parameter.requires_grad)
     for part in module.modules():
         copies |= {id(value): value for value in vars(part).values() if _has_no_copy(value)}
+        copies |= {id(v): own for v in vars(part).values() if (own := chance.reseeded(v))}
     with _WithoutValues():
-        return copy.deepcopy(module, copies)
+        copied = copy.deepcopy(module, copies)
+    patches.point_at_copies(copied, copies)
+    vars(copied)[_WAS_COMPILED] = was_compiled
+    return copied
+
+
+def is_compiled(module: nn.Module) -> bool:
+    fields = vars(module)
+    marks = (fields.get(_WAS_COMPILED), fields.get("_compiled_call_impl"))
+    is_decorated = hasattr(module.forward, "_torchdynamo_orig_callable")
+    return any(marks) or is_decorated or "_orig_mod" in module._modules
 
 
 def _has_no_copy(value: Any) -> bool:
     """As a lock, a file or a process group has not. The copy shares such a thing."""
-    if isinstance(value, type | torch.Tensor | dict):
+    if isinstance(value, type | torch.Tensor | dict) or id(value) in chance.STAND_INS:
         return False
     try:
         value.__reduce_ex__(4)

@@ -16,7 +16,19 @@ from hwcfg._training.planning.tracing.weightless import (
     unknown,
 )
 
-_IMAGE_SIDE, _FREE_IMAGE_SIDE, _DETECTION_SIDE = 224, 448, 800
+TEXT_BESIDE_MEDIA = 2  # the fewest tokens of text in a sample with an image or a sound
+_IMAGE_SIDE, _FREE_IMAGE_SIDE = 224, 448
+# The defaults of the image processors in transformers 5.27, which a config does not hold. DETR's
+# scales an image's longer side to 1333 at most, and pads a batch of upright and wide ones square.
+_DETECTION_SIDE, _REAL_TIME_DETECTION_SIDE, _SEGMENTATION_SIDE = 1333, 640, 512
+_MOST_POOLED_TOKENS = 280  # Gemma 4's
+_MOST_GRID_TOKENS = 16_384  # in Qwen-VL's published processors, the most of any
+# Where an image is cut into tiles, the most of those, with the small copy of the whole.
+_MOST_TILES = {
+    "llama4": 17,
+    **dict.fromkeys(("aya_vision", "cohere2_vision", "internvl", "qianfan_ocr"), 13),
+}
+_LARGEST_IMAGE = "a sample has one image of the largest size that seq_len and its processor allow"
 _AUDIO_SECONDS, _SAMPLE_RATE, _FRAME_RATE, _LETTER_RATE = 10, 16_000, 100, 15
 _CHOICES = 4
 
@@ -77,30 +89,56 @@ class Inputs:
         self.image_token = _first(self._config, "image_token_id", "image_token_index")
         self.audio_token = _first(self._config, "audio_token_id", "audio_token_index")
 
-    def media(self) -> list[Sample]:
-        """The image or the sound of a sample, in each of the forms that this model may take."""
+    def media(self, growth: float = 1) -> list[Sample]:
+        """The image or the sound of a sample, in each of the forms that this model may take.
+
+        An image of any size, or of several tiles, has up to `growth` times the smallest's area.
+        """
         config = self._config
         absent = {name for name in config.sub_configs if getattr(config, name, None) is None}
         if "pixel_values" in self._takes and "vision_config" not in absent:
-            return self._images()
+            return self._images(growth)
         if self._takes & {"input_features", "input_values"} and "audio_config" not in absent:
             return [self._sound()]
         if not self.reads_text:
             raise Untraceable(f"its input is {self._main!r}, so it needs example")
         return []
 
-    def _images(self) -> list[Sample]:
+    def _usual_side(self, tower: Any) -> Any:
+        if not self.reads_text and "pixel_mask" in self._takes:
+            is_real_time = hasattr(tower, "anchor_image_size")
+            side = _REAL_TIME_DETECTION_SIDE if is_real_time else _DETECTION_SIDE
+            return _first(tower, "image_size", default=side)
+        # Segformer's published configs still give the size that its encoder was pretrained on.
+        if self._name.endswith("SemanticSegmentation") and not hasattr(tower, "patch_size"):
+            return max(*_pair(_first(tower, "image_size", default=0)), _SEGMENTATION_SIDE)
+        return _first(tower, "image_size", default=_IMAGE_SIDE)
+
+    def _free_size(self, tower: Any, patch: int, growth: float) -> tuple[int, int] | None:
+        """The height and the width, for a tower that takes an image of any size."""
+        if not self.reads_text:
+            return None
+        merged = patch * _first(tower, "spatial_merge_size", "pooling_kernel_size", default=2)
+        if "image_grid_thw" in self._takes:
+            most = _MOST_GRID_TOKENS
+        elif "image_position_ids" in self._takes:
+            most = _MOST_POOLED_TOKENS
+        elif "image_sizes" in self._takes and tower.model_type == "pixtral":
+            most = (tower.image_size // merged) ** 2
+        else:
+            return None
+        cells = max(min(int(math.ceil(_FREE_IMAGE_SIDE / merged) ** 2 * growth), most), 1)
+        rows = math.isqrt(cells)
+        return rows * merged, cells // rows * merged
+
+    def _images(self, growth: float) -> list[Sample]:
         config, takes = self._config, self._takes
         tower = _first(config, "vision_config", "encoder", default=config)
-        free = self.reads_text and ("image_grid_thw" in takes or "image_position_ids" in takes)
-        side = _DETECTION_SIDE if "pixel_mask" in takes and not self.reads_text else _IMAGE_SIDE
-        height, width = _pair(_first(tower, "image_size", default=side))
         channels = _first(tower, "num_channels", "in_channels", "in_chans", default=3)
         patch = _pair(_first(tower, "patch_size", default=16))[0]
-        if free or (self.reads_text and "image_sizes" in takes and tower.model_type == "pixtral"):
-            merged = patch * _first(tower, "spatial_merge_size", "pooling_kernel_size", default=2)
-            height = width = -(-_FREE_IMAGE_SIDE // merged) * merged
-        said = f"a sample has one image of {height} by {width} pixels"
+        free = self._free_size(tower, patch, growth)
+        height, width = free or _pair(self._usual_side(tower))
+        said = _LARGEST_IMAGE if free else f"a sample has one image of {height} by {width} pixels"
         rows, columns, image = height // patch, width // patch, (channels, height, width)
 
         forms: list[dict[str, Any]]
@@ -126,11 +164,14 @@ class Inputs:
             forms = [{"pixel_values": _floats(frames, *image)}]
         elif pinpoints := _first(config, "image_grid_pinpoints"):
             # The image is cut into tiles, which follow a small copy of the whole.
-            size = min(pinpoints, key=math.prod)
-            said = f"a sample has one image of {size[0]} by {size[1]} pixels"
-            tiles = 1 + math.prod(size) // (height * width)
-            sizes = torch.tensor([size], device="cpu")
-            forms = [{"pixel_values": _floats(tiles, *image), "image_sizes": sizes}]
+            sizes = sorted(pinpoints, key=math.prod)
+            size = [s for s in sizes if math.prod(s) <= growth * math.prod(sizes[0])][-1]
+            said, tiles = _LARGEST_IMAGE, 1 + math.prod(size) // (height * width)
+            sized = {"image_sizes": torch.tensor([size], device="cpu")}
+            forms = [{"pixel_values": _floats(tiles, *image)} | sized]
+        elif most := _MOST_TILES.get(config.model_type):
+            said = _LARGEST_IMAGE
+            forms = [{"pixel_values": _floats(min(int(growth), most), *image)[0]}]
         else:
             forms = [{"pixel_values": _floats(*image)}, {"pixel_values": _floats(1, *image)}]
             if "image_sizes" in takes:
@@ -166,7 +207,7 @@ class Inputs:
         inputs, said = dict(media.inputs), list(media.assumptions)
         if self.reads_text:
             inputs |= self._text(media, placeholders, seq_len, padded)
-            if placeholders:
+            if placeholders and said[-1] != _LARGEST_IMAGE:
                 said[-1] += f", which takes {placeholders} of its seq_len tokens"
         if self._config.is_encoder_decoder and self.needs_seq_len:
             sides = "the encoder and the decoder each get" if self.reads_text else "its text has"
@@ -185,10 +226,11 @@ class Inputs:
         return _whole(length, value=next(n for n in range(3, 99) if n not in special))
 
     def _text(self, media: Sample, placeholders: int, length: int, padded: bool) -> dict[str, Any]:
-        if placeholders and placeholders + 2 > length:
+        if placeholders and placeholders + TEXT_BESIDE_MEDIA > length:
             raise Refused(
-                f"seq_len={length} is too short: {media.assumptions[0]}, "
-                f"which alone takes {placeholders} tokens"
+                f"seq_len={length} is too short: a sample's "
+                f"{'image' if 'pixel_values' in media.inputs else 'sound'} "
+                f"alone takes {placeholders} tokens"
             )
         ids = self._tokens(length)
         inputs = {"input_ids": ids}

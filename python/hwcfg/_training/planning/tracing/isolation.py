@@ -1,27 +1,23 @@
-"""Runs the tracer in this process, out of the way of the caller's state, and words its failures.
-
-torch's modes, autocast and gradient switch belong to a thread, so a new thread starts without the
-caller's and leaves none behind.
-"""
+"""Runs the tracer in this process, out of the way of the caller's state, and words its failures."""
 
 import contextlib
 import logging
-import random
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from hwcfg._training.planning.tracing import building, parameters
+from hwcfg._training.planning.tracing import building, chance, parameters
 from hwcfg._training.planning.tracing.example import read_example
+from hwcfg._training.planning.tracing.threads import run_in_fresh_thread
 from hwcfg._training.planning.tracing.tracer import Tracer
 from hwcfg._training.planning.tracing.weightless import (
+    NO_TRITON,
     Refused,
     SampleFailed,
     Untraceable,
     is_plumbing,
+    package_of,
 )
 
 _Value = TypeVar("_Value")
@@ -41,17 +37,21 @@ def prepared(model: Any, example: Any) -> tuple[Any, dict[str, Any] | None]:
 class LocalTracer:
     def __init__(self, source: Any, example: dict[str, Any] | None) -> None:
         self._name = _name_of(source)
-        self._draws = not isinstance(source, Mapping) and _names_random(source)
+        modules = () if isinstance(source, Mapping) else source.modules()
+        forwards = {type(module).forward for module in modules}
+        self._namespaces = [getattr(forward, "__globals__", {}) for forward in forwards]
         self._tracer = self._run(lambda: Tracer(source, example))
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self._run(lambda: getattr(self._tracer, method)(*arguments))
 
     def _run(self, work: Callable[[], _Value]) -> _Value:
-        # These generators are shared, so they are set only where that is needed or harms nobody.
-        seeded = self._draws or threading.active_count() == 1
-        with _seeded() if seeded else contextlib.nullcontext():
-            return _apart(self._name, work)
+        def with_own_generators() -> _Value:
+            with chance.Generators().in_this_thread():
+                return work()
+
+        with chance.seeded_if_alone(), chance.diverted(self._namespaces):
+            return _apart(self._name, with_own_generators)
 
 
 def _name_of(source: Any) -> str:
@@ -79,8 +79,7 @@ def _apart(name: str, work: Callable[[], _Value]) -> _Value:
         except Exception as error:
             raise ValueError(f"{name} cannot be traced: {_described(error)}") from error
 
-    with ThreadPoolExecutor(1, thread_name_prefix="hwcfg-trace") as thread:
-        return thread.submit(worded).result()
+    return run_in_fresh_thread(worded)
 
 
 def _described(error: Exception) -> str:
@@ -89,6 +88,8 @@ def _described(error: Exception) -> str:
     operation = place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
+        if package_of(frame) == "triton":
+            return f"it runs a Triton kernel{place}, {NO_TRITON}"
         if code.co_name == "__torch_dispatch__":
             operation = f" from {frame.f_locals.get('op')}"
         elif not is_plumbing(frame):
@@ -112,24 +113,3 @@ def _quiet() -> Iterator[None]:
     finally:
         for handler in handlers:
             handler.removeFilter(from_another_thread)
-
-
-def _names_random(module: Any) -> bool:
-    """Whether its classes use Python's or NumPy's generator, which no mode of torch's sees."""
-    classes = {base for part in module.modules() for base in type(part).__mro__}
-    own = (cls for cls in classes if not cls.__module__.startswith(("torch.", "transformers.")))
-    codes = (getattr(value, "__code__", None) for cls in own for value in vars(cls).values())
-    return any(code and "random" in code.co_names for code in codes)
-
-
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    """So that every rank draws the same, and finds its own state again afterwards."""
-    generators = [(random.getstate, random.seed, random.setstate)]
-    if numpy := sys.modules.get("numpy"):
-        generators.append((numpy.random.get_state, numpy.random.seed, numpy.random.set_state))
-    with contextlib.ExitStack() as stack:
-        for get_state, seed, set_state in generators:
-            stack.callback(set_state, get_state())
-            seed(0)
-        yield

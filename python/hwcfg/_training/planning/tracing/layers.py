@@ -15,6 +15,7 @@ from hwcfg._training.planning.tracing.timeline import Call, Timeline
 from hwcfg._training.planning.tracing.weightless import Weightless, mapped, tensors_in, unknown
 
 _OWN_NUMBER = re.compile(r"(layer|block)_?(idx|id|index|number|num)|^(idx|index|depth)$")
+_SLOW_ALLOCATIONS = 1000
 
 
 def find_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
@@ -66,8 +67,10 @@ class _PassOver(torch.autograd.Function):  # type: ignore[misc]
 class Layers:
     """Stands between a model and its layers' forward methods during one trace."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, *, only_slow: bool) -> None:
+        """With `only_slow`, a layer is passed over only if it loops over tokens or experts."""
         self._timeline = timeline
+        self._least_allocations = _SLOW_ALLOCATIONS if only_slow else 0
         self._traced: dict[object, tuple[Call, Any]] = {}
         self._inside = False
         self._handed_on: object = None  # the allocation of the last layer's first result
@@ -100,7 +103,8 @@ class Layers:
             self._inside = True
             output = forward(*args, **kwargs)
             self._inside = False
-            if kind is not None and _hands_on(inputs, output):
+            is_worth_it = timeline.now - call.start >= self._least_allocations
+            if kind is not None and is_worth_it and _hands_on(inputs, output):
                 stand_ins = mapped(lambda t: unknown(t.shape, t.dtype), output)
                 self._traced[key] = call, stand_ins
         timeline.leave(call)

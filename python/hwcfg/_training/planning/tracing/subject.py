@@ -1,6 +1,7 @@
 """The module that is traced, and its weightless parameters, buffers and adapters."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import nn
 
 from hwcfg._training.planning.model import FLOAT32, Parameter, Pass
-from hwcfg._training.planning.tracing import adapters, attention, parameters
+from hwcfg._training.planning.tracing import adapters, attention, parameters, patches
+from hwcfg._training.planning.tracing.building import is_compiled
 from hwcfg._training.planning.tracing.layers import find_layers, kind_of
 from hwcfg._training.planning.tracing.tape import Tape
 from hwcfg._training.planning.tracing.weightless import constant, mapped, tensors_in, unknown
@@ -28,8 +30,11 @@ def dtype_of(element: int) -> torch.dtype:
 class Subject:
     """A module on the meta device, with what every trace needs to know of it."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module.train()
+    def __init__(self, module: nn.Module, *, is_built: bool) -> None:
+        """`is_built` says that the user has built it, and so chosen its types and its cache."""
+        self.module, self.is_built = module.train(), is_built
+        self.keeps_buffer_types = False
+        self.is_compiled = any(map(is_compiled, module.modules()))
         self.pretrained = parameters.pretrained(module)
         self.modules = list(module.modules())
         self.parameters = parameters.by_role(module)
@@ -43,11 +48,12 @@ class Subject:
             hash(kind_of(layer))
             if type(layer).__module__.startswith("transformers.")
             and not (gathers or any(p.tied for p in own))
+            and not any(map(patches.is_patched, layer.modules()))
             else None
             for layer, own in zip(self.layers.values(), self.of_layers, strict=True)
         ]
-        if self.pretrained is not None:  # as Trainer does; an inner language model keeps its own
-            self.pretrained.config.use_cache = False
+        config = getattr(self.pretrained, "config", None)
+        self.has_cache = bool(getattr(config, "use_cache", False))
         for config, _ in self.configs:
             for name in _SET_BEFORE_TRAINING:
                 if getattr(config, name, None) is None:
@@ -72,8 +78,10 @@ class Subject:
         """Gives the modules weightless parameters, buffers and adapters."""
         strict = tuple(getattr(self.pretrained, "_keep_in_fp32_modules_strict", None) or ())
         # Where only some weights have 16 bits, as under peft's adapters, the rest stay as they are.
-        is_mixed = any(p.dtype in (torch.float16, torch.bfloat16) for p in self.module.parameters())
-        dtype, made, wider_bytes = dtype_of(run.weight), {}, 0
+        types = {parameter.dtype for parameter in self.module.parameters()}
+        is_mixed = bool(types & {torch.float16, torch.bfloat16})
+        dtype, wider_bytes = dtype_of(run.weight), 0
+        made: dict[int, Any] = {}
         for module, name, parameter in self.parameters:
             original: Any = module._parameters[name]
             if id(original) not in made:
@@ -93,8 +101,26 @@ class Subject:
         # A Step takes every parameter to be of the planned type.
         tape.timeline.hold(wider_bytes)
 
-        def buffer(original: torch.Tensor) -> Any:
+        self._dress_buffers(types, dtype, made, tape)
+
+    def _dress_buffers(
+        self, types: set[torch.dtype], planned: torch.dtype, made: dict[int, Any], tape: Tape
+    ) -> None:
+        """They keep their types, unless the run has to convert the weights, which are of `types`.
+
+        `module.to(dtype)` then converts the registered buffers too, and no other tensor.
+        """
+        converts = not (planned in types or self.keeps_buffer_types)
+        # A trace's bfloat16 stands for the weights' own float16, which needs no converting.
+        is_half = torch.float16 in types and planned == torch.bfloat16
+
+        def buffer(original: torch.Tensor, *, is_registered: bool) -> Any:
             if id(original) not in made:
+                dtype = original.dtype
+                if is_half:
+                    dtype = planned if dtype == torch.float16 else dtype
+                elif converts and (is_registered or not self.is_built):
+                    dtype = planned
                 made[id(original)] = _buffer(original, dtype, tape)
             return made[id(original)]
 
@@ -102,7 +128,13 @@ class Subject:
             fields = vars(module)
             for name, value in fields.items():
                 if name != "_parameters" and tensors_in(value):
-                    fields[name] = mapped(buffer, dict(value) if name == "_buffers" else value)
+                    change = functools.partial(buffer, is_registered=name == "_buffers")
+                    fields[name] = mapped(change, dict(value) if name == "_buffers" else value)
+
+    def set_cache(self, *, training: bool) -> None:
+        """Trainer turns it off in the outermost config, but a user's own loop may not."""
+        if self.pretrained is not None:
+            self.pretrained.config.use_cache = self.has_cache and self.is_built and training
 
     def set_checkpointing(self, enabled: bool) -> None:
         model = self.pretrained

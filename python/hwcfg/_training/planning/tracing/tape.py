@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from hwcfg._training.planning.settings import Device
 from hwcfg._training.planning.tracing.autocast import Autocast
 from hwcfg._training.planning.tracing.results import GROUPED_MM, Result, Results, infer, operation
+from hwcfg._training.planning.tracing.threads import stop_if_asked
 from hwcfg._training.planning.tracing.timeline import Timeline
 from hwcfg._training.planning.tracing.weightless import (
     Recipe,
@@ -25,6 +26,7 @@ from hwcfg._training.planning.tracing.weightless import (
     in_transformers,
     mapped,
     new_contents,
+    place,
     real_value,
     require_values,
     tensors_in,
@@ -72,6 +74,7 @@ class Tape(ThreadMode):
         self.timeline, self.autocast = Timeline(), Autocast()
         self._inferred, self._device = inferred, device
         self._operations = 0
+        self._outside: set[int] = set()  # the ids of weights that the module does not hold
         # Inside a compiled function, the tape itself would be compiled. Importing dynamo for
         # this would wrap some of torch's functions.
         if "torch._dynamo" in sys.modules:
@@ -79,6 +82,7 @@ class Tape(ThreadMode):
             self.__dict__["__torch_dispatch__"] = types.MethodType(plain, self)
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stop_if_asked()
         self._operations += 1
         if self._operations > _MOST_OPERATIONS:
             raise Untraceable(f"a step takes more than {_MOST_OPERATIONS:,} operations")
@@ -89,7 +93,7 @@ class Tape(ThreadMode):
             return self._run(op, args, kwargs)
 
     def _cast_once(self, weight: Any, kwargs: Any) -> Weightless:
-        casts, weight = self.autocast.casts, _weightless(weight)
+        casts, weight = self.autocast.casts, self._weightless(weight)
         assert casts is not None
         if weight.storage_ not in casts:
             cast = self._run(aten._to_copy.default, (weight,), kwargs)
@@ -102,7 +106,7 @@ class Tape(ThreadMode):
         if any(type(tensor) is not Weightless for tensor in inputs):
             if op is aten.lift_fresh.default:
                 return self.counted(constant(args[0]))
-            args, kwargs = mapped(_weightless, (args, kwargs))
+            args, kwargs = mapped(self._weightless, (args, kwargs))
             return self._run(op, args, kwargs)
 
         traits = operation(op)
@@ -140,6 +144,19 @@ class Tape(ThreadMode):
         if isinstance(results.form, torch.Tensor):
             return outputs[0]
         return mapped(lambda _: outputs.pop(0), results.form)
+
+    def _weightless(self, tensor: torch.Tensor) -> Weightless:
+        if type(tensor) is Weightless:
+            return tensor
+        if tensor.requires_grad and torch.is_grad_enabled():  # backward would write its .grad
+            raise Untraceable(
+                f"it trains a tensor of shape {list(tensor.shape)} that it does not reach through "
+                f"self, {place()}. Make that tensor's module a part of this one"
+            )
+        if isinstance(tensor, torch.nn.Parameter) and id(tensor) not in self._outside:
+            self._outside.add(id(tensor))
+            self.timeline.hold(tensor.nbytes)
+        return constant(tensor)
 
     def counted(self, tensor: Weightless) -> Weightless:
         self.timeline.allocate(tensor.storage_, tensor.layout_.shape, [])
@@ -206,10 +223,6 @@ def _key(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def _weightless(tensor: torch.Tensor) -> Weightless:
-    return tensor if type(tensor) is Weightless else constant(tensor)
-
-
 def _resized(tensor: Weightless, result: Result) -> Weightless:
     if tensor.layout_ != result.layout:
         storage = tensor.storage_
@@ -267,8 +280,8 @@ def _assume(op: Any, output: Weightless, args: Any) -> None:
         fill = functools.partial(torch.ones, ())
     else:
         frame = caller()
-        place = f"{type(frame.f_locals.get('self')).__name__} {frame.f_code.co_name}".lower()
-        if not any(word in place for word in _ROUTER_WORDS):
+        where = f"{type(frame.f_locals.get('self')).__name__} {frame.f_code.co_name}".lower()
+        if not any(word in where for word in _ROUTER_WORDS):
             return
         experts = args[0].shape[-1]
 

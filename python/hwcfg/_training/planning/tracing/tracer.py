@@ -1,6 +1,7 @@
 """Runs a module's training or evaluation passes on weightless tensors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -8,9 +9,16 @@ import torch
 from torch.nn import functional
 
 from hwcfg._training.planning.model import FLOAT32, Moment, Pass
-from hwcfg._training.planning.tracing import attention, building, liger, parameters
+from hwcfg._training.planning.tracing import (
+    assumptions,
+    attention,
+    building,
+    chance,
+    liger,
+    parameters,
+)
 from hwcfg._training.planning.tracing.example import check_length, readings_of, with_padding
-from hwcfg._training.planning.tracing.inputs import Inputs, Sample, batch_of
+from hwcfg._training.planning.tracing.inputs import TEXT_BESIDE_MEDIA, Inputs, Sample, batch_of
 from hwcfg._training.planning.tracing.kernels import Kernels
 from hwcfg._training.planning.tracing.layers import Layers
 from hwcfg._training.planning.tracing.results import Results
@@ -37,9 +45,7 @@ _PROBE = Pass(
     flash_sdpa=True,
 )
 _PROBE_TOKENS = 64
-_NO_LOSS = (
-    "it computes no loss of its own here, so a float32 cross-entropy over its output is counted"
-)
+_SMALLER_IMAGE = 0.95
 
 
 class NeedsEveryLayer(Exception):
@@ -55,15 +61,17 @@ class Tracer:
 
     def __init__(self, source: Any, example: dict[str, Any] | None) -> None:
         self._config = source if isinstance(source, Mapping) else None
-        self._subject = Subject(
-            building.from_config(source) if self._config is not None else source
-        )
+        is_built = self._config is None
+        module = source if is_built else building.from_config(source)
+        self._subject = Subject(module, is_built=is_built)
         self._eager: Subject | None = None
         self._inferred: dict[object, Results] = {}
         self._example: Sample | None = None
         self._inputs: Inputs | None = None
-        self._media, self._placeholders = Sample({}), 0
-        self._has_loss, self._needs_every_layer = True, False
+        self._form, self._media, self._placeholders = 0, Sample({}), 0
+        self._largest_media: dict[int, tuple[Sample, int]] = {}  # by seq_len
+        self._needs_every_layer = False
+        self._probed: list[str] = []  # the assumptions that a trial pass has shown to apply
         model = self._subject.pretrained
         if not self._subject.parameters:
             raise Untraceable("it has no parameters to train")
@@ -73,7 +81,7 @@ class Tracer:
             self._inputs = Inputs(model)
             media = self._inputs.media()
             try:
-                _first_that_runs(media or [Sample({})], self._try_media)
+                _first_that_runs(list(enumerate(media or [Sample({})])), self._try_media)
             except Exception as error:
                 if not media:
                     raise
@@ -84,7 +92,8 @@ class Tracer:
         self._example = sample
         self._probe(_PROBE)
 
-    def _try_media(self, media: Sample) -> None:
+    def _try_media(self, numbered: tuple[int, Sample]) -> None:
+        self._form, media = numbered
         self._media, self._placeholders = media, self._count_placeholders(media)
         # A plain language model needs no trial, and some take only certain lengths.
         if media.inputs or not parameters.predicts_tokens(self._subject.pretrained):
@@ -113,18 +122,72 @@ class Tracer:
             return int(sum(tensor.numel() for tensor in features) // width)
 
     def _probe(self, run: Pass) -> None:
-        sample = self.sample(run.seq_len, padded=run.attention_mask)
-        with self._running(self._subject, run, whole=False) as tape:
-            batch = batch_of(sample, 2, torch.float32, tape.counted)
-            self._has_loss = _own_loss(self._subject.module(**batch)) is not None
+        """Whatever fails in float32 may yet run under autocast, or in the module's own 16 bits."""
+        sample = self._sample(run.seq_len, self._media, self._placeholders, padded=True)
+
+        def trial(run: Pass) -> None:
+            subject, generators = self._subject, chance.Generators()
+            with (
+                generators.in_this_thread(),
+                self._running(subject, run, whole=False) as tape,
+                _autocast(subject, run, tape),
+            ):
+                output = subject.module(**batch_of(sample, 2, dtype_of(run.weight), tape.counted))
+                loss = _own_loss(output)
+                results = _results(output) if loss is None else [loss]
+                found = {
+                    assumptions.NO_LOSS: loss is None,
+                    assumptions.UNREACHED: assumptions.leaves_weights_unreached(
+                        subject, results, tape.timeline
+                    ),
+                    assumptions.DRAWS: generators.draws > 0,
+                }
+            self._probed = [words for words, applies in found.items() if applies]
+
+        others = [run._replace(autocast=True), run._replace(weight=2, trained=2)]
+        runs = [run, *others] if self._subject.is_built else [run]
+        _first_that_runs(runs, lambda run: self._with_either_buffers(lambda: trial(run)))
+
+    def _with_either_buffers(self, trace: Callable[[], _Value]) -> _Value:
+        """A module that fails once its buffers are converted with its weights has to keep them."""
+        subject = self._subject
+
+        def attempt(keeps: bool) -> _Value:
+            subject.keeps_buffer_types = keeps
+            return trace()
+
+        has_floats = any(buffer.is_floating_point() for buffer in subject.module.buffers())
+        choices = [False, True] if subject.is_built and has_floats else [False]
+        return _first_that_runs(choices, attempt)
 
     def sample(self, seq_len: int | None, *, padded: bool) -> Sample:
+        """With the largest image that the model's processor could put among so many tokens."""
+        media = self._media, self._placeholders
+        if seq_len and self._placeholders:
+            if seq_len not in self._largest_media:
+                self._largest_media[seq_len] = self._enlarged(seq_len - TEXT_BESIDE_MEDIA)
+            media = self._largest_media[seq_len]
+        return self._sample(seq_len, *media, padded=padded)
+
+    def _enlarged(self, tokens: int) -> tuple[Sample, int]:
+        assert self._inputs
+        growth = tokens / self._placeholders
+        while growth > 1:
+            media = self._inputs.media(growth)[self._form]
+            placeholders = self._count_placeholders(media)
+            if placeholders <= tokens:
+                return media, placeholders
+            growth *= min(tokens / placeholders, _SMALLER_IMAGE)
+        return self._media, self._placeholders
+
+    def _sample(
+        self, seq_len: int | None, media: Sample, placeholders: int, *, padded: bool
+    ) -> Sample:
         if self._example:
             model = self._subject.pretrained
             return with_padding(self._example, model) if padded else self._example
         assert self._inputs
-        length = seq_len or 1
-        return self._inputs.sample(self._media, self._placeholders, length, padded=padded)
+        return self._inputs.sample(media, placeholders, seq_len or 1, padded=padded)
 
     def describe(self) -> dict[str, Any]:
         """The attributes of a Model."""
@@ -133,17 +196,10 @@ class Tracer:
         summary = type(subject.module).__name__
         summary += f" with {layers} layer{'s' * (layers != 1)}" if layers else ""
         length = self._probe_length() if self._inputs else None
-        assumptions = list(self.sample(length, padded=True).assumptions)
-        if self._config is not None and not self._config.get("architectures"):
-            assumptions.append(f"the head is {type(model).__name__}'s, as the config names none")
-        if not self._has_loss:
-            assumptions.append(_NO_LOSS)
-        classes = {type(module) for module in subject.modules}
-        library = [c.__name__.lower() for c in classes if c.__module__.startswith("transformers.")]
-        if any("expert" in name or "moe" in name for name in library):
-            assumptions.append("tokens are routed evenly among the experts")
-        if any(word in name for name in library for word in ("mamba", "deltanet", "mixer", "rwkv")):
-            assumptions.append("recurrent layers run in torch, without optional kernel packages")
+        said = list(self._sample(length, self._media, self._placeholders, padded=True).assumptions)
+        if self._config is not None:
+            said += assumptions.of_config(self._config, subject)
+        said += [*self._probed, *assumptions.of_modules(subject)]
         facts: dict[str, Any] = {
             "summary": summary,
             "blocks": parameters.blocks_of(list(subject.layers), subject.of_layers),
@@ -158,31 +214,57 @@ class Tracer:
             facts["positions"], facts["trained_positions"] = parameters.positions_of(model)
         if "sdpa" not in facts["attn_implementations"]:
             why = "it was built with that" if model._supports_sdpa else "it has no SDPA"
-            assumptions.append(f"attention is the model's own eager code, as {why}")
-        return facts | {"assumptions": tuple(assumptions)}
+            said.append(f"attention is the model's own eager code, as {why}")
+        return facts | {"assumptions": tuple(said)}
 
     def moments(self, run: Pass, micro_batch: int, whole: bool = False) -> list[Moment]:
         """`whole` traces every layer."""
-        return self._with_enough_layers(self._moments, run, micro_batch, whole)
+
+        def peak(moments: list[Moment]) -> int:
+            return max(micro_batch * (m.activations + m.logits) + m.buffers for m in moments)
+
+        return max(self._traces(self._moments, run, micro_batch, whole), key=peak)
 
     def evaluation_bytes(self, run: Pass, batch: int, whole: bool = False) -> int:
         run = run._replace(checkpointing=False, lora_dropout=0.0)
-        return self._with_enough_layers(self._evaluation_bytes, run, batch, whole)
+        return max(self._traces(self._evaluation_bytes, run, batch, whole))
 
-    def _with_enough_layers(
+    def _traces(
         self, trace: Callable[[Pass, int, bool], _Value], run: Pass, batch: int, whole: bool
-    ) -> _Value:
-        try:
-            return trace(run, batch, whole or self._needs_every_layer)
-        except NeedsEveryLayer:
-            self._needs_every_layer = True
-            return trace(run, batch, True)
+    ) -> list[_Value]:
+        """One, or one for each lean where the model draws from Python's or NumPy's generator."""
+        results, errors, draws = [], [], 0
+
+        def once(lean: chance.Lean) -> _Value:
+            nonlocal draws
+            generators = chance.Generators(lean)
+            try:
+                with generators.in_this_thread():
+                    return trace(run, batch, whole or self._needs_every_layer or draws > 0)
+            except NeedsEveryLayer:
+                self._needs_every_layer = True
+            finally:
+                draws += generators.draws
+            return once(lean)
+
+        for lean in chance.LEANS:
+            try:
+                results.append(self._with_either_buffers(functools.partial(once, lean)))
+            except Exception as error:  # as where every layer is skipped
+                errors.append(error)
+            if not draws:
+                break
+        if not results:
+            raise errors[0]
+        return results
 
     def _subject_for(self, run: Pass) -> Subject:
         if run.attn_implementation != "eager" or self._config is None:
             return self._subject
         # Older models choose their attention's class as they are built.
-        self._eager = self._eager or Subject(building.from_config(self._config, eager=True))
+        self._eager = self._eager or Subject(
+            building.from_config(self._config, eager=True), is_built=False
+        )
         return self._eager
 
     def _sample_for(self, run: Pass) -> Sample:
@@ -251,6 +333,7 @@ class Tracer:
         tape = Tape(self._inferred, run.device)
         with subject.lent(), attention.chosen(subject.configs, run, is_built=self._config is None):
             subject.dress(run, tape)
+            subject.set_cache(training=training)
             subject.set_checkpointing(run.checkpointing)
             if run.loss != "plain":
                 liger.apply(subject.pretrained, subject.modules, run, training=training)
@@ -258,18 +341,20 @@ class Tracer:
                 None if whole or kind is None else (kind, *map(run.adapts, own))
                 for kind, own in zip(subject.kinds, subject.of_layers, strict=True)
             ]
-            Layers(tape.timeline).watch(list(subject.layers.values()), kinds)
+            # Evaluation keeps so little that what one layer leaves to the next is a large share.
+            layers = Layers(tape.timeline, only_slow=not training)
+            layers.watch(list(subject.layers.values()), kinds)
             with tape.active(), Kernels(run, tape.autocast):
                 if not training:
                     subject.module.eval()
                 yield tape
 
 
-def _first_that_runs(samples: list[Sample], attempt: Callable[[Sample], None]) -> None:
+def _first_that_runs(choices: list[Any], attempt: Callable[[Any], _Value]) -> _Value:
     errors = []
-    for sample in samples:
+    for choice in choices:
         try:
-            return attempt(sample)
+            return attempt(choice)
         except Exception as error:
             errors.append(error)
     raise next((error for error in errors if isinstance(error, Untraceable)), errors[0])

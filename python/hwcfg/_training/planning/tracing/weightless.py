@@ -13,6 +13,10 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 
 _LARGEST_VALUE_BYTES = 1 << 28
+NO_TRITON = (
+    "which needs real memory. Plan before the model is patched with such kernels; "
+    "loss='chunked' or loss='fused' then counts Liger's"
+)
 
 
 class Untraceable(Exception):
@@ -149,6 +153,12 @@ class Weightless(torch.Tensor):  # type: ignore[misc]
     def data(self, tensor: "Weightless") -> None:
         self.lay_out(tensor.layout_, tensor.storage_)
 
+    def data_ptr(self) -> int:
+        """Triton would launch its kernel on this null address, and so break a running CUDA."""
+        if package_of(sys._getframe(1)) == "triton":
+            raise Untraceable(f"it runs a Triton kernel, {NO_TRITON}")
+        return int(super().data_ptr())
+
     def tolist(self) -> Any:
         return _read(self, "Tensor.tolist()").tolist()
 
@@ -219,19 +229,27 @@ def require_values(tensors: list[Weightless], operation: str) -> None:
     """Refuses to let a model's shapes or course follow from data.
 
     transformers may read the example's masks and token ids, as the plan says what it assumes of
-    them. What other code makes of one example says nothing about the next.
+    them. What other code makes of one example says nothing about the next. The backward pass
+    reads only masks that the forward pass has used.
     """
     recipes = [tensor.storage_.recipe for tensor in tensors]
-    if None in recipes or (any(r and r.from_example for r in recipes) and not in_transformers()):
-        code = caller().f_code
-        raise Untraceable(
-            f"what it does depends on its data, through {operation} "
-            f"in {code.co_name}() at {code.co_filename}:{caller().f_lineno}"
-        )
+    from_example = any(recipe and recipe.from_example for recipe in recipes)
+    in_backward = torch._C._current_autograd_node() is not None
+    if None in recipes or (from_example and not (in_backward or in_transformers())):
+        raise Untraceable(f"what it does depends on its data, through {operation} {place()}")
+
+
+def place() -> str:
+    frame = caller()
+    return f"in {frame.f_code.co_name}() at {frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def package_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def is_plumbing(frame: Any) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "hwcfg")
+    return package_of(frame) in ("torch", "hwcfg")
 
 
 def caller() -> Any:
@@ -243,4 +261,4 @@ def caller() -> Any:
 
 
 def in_transformers() -> bool:
-    return bool(caller().f_globals.get("__name__", "").startswith("transformers."))
+    return package_of(caller()) == "transformers"

@@ -46,6 +46,8 @@ def workspace_bytes(
         return 5 * _bytes(args[7])
     if op is aten.scatter_add_.default and outputs[0].dtype == torch.bfloat16:  # sums in float32
         return 2 * _bytes(outputs[0])
+    if op is aten.gather.default and outputs[0].dtype == torch.bfloat16:  # a float32 copy
+        return 2 * _bytes(outputs[0])
     if op is aten._safe_softmax.default:  # which scores are masked
         return int(outputs[0].numel())
     if len(inputs) > 1 and _is_pointwise(op) and outputs[0].is_floating_point():

@@ -1,0 +1,114 @@
+"""Runs a trace in a thread of its own, which Ctrl-C stops and which a fork can be taken beside.
+
+torch's modes, autocast and gradient switch belong to a thread, so a new thread starts without the
+caller's and leaves none behind.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+_Value = TypeVar("_Value")
+_POLL_SECONDS, _STOP_ATTEMPTS = 0.1, 50
+_POLITE_ATTEMPTS = 3
+_IMPORT_POLL_SECONDS, _LONGEST_IMPORT_SECONDS = 0.005, 60.0
+
+_importers: set[int] = set()  # the threads whose imports a fork waits for
+
+
+class Stopped(BaseException):
+    """Ends a trace that nobody waits for. A model's `except Exception` does not catch it."""
+
+
+class _Thread(threading.Thread):
+    def __init__(self, work: Callable[[], Any]) -> None:
+        super().__init__(name="hwcfg-trace", daemon=True)
+        self._work, self._is_done = work, threading.Event()
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self.must_stop = False
+
+    def run(self) -> None:
+        with contextlib.suppress(Stopped):
+            try:
+                with importing():
+                    self._value = self._work()
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                self._error = error
+            finally:
+                self._is_done.set()
+
+    def result(self) -> Any:
+        try:
+            self.start()
+            # An interrupted join() can mark a running thread as ended, and Windows interrupts no
+            # wait that has no time-out.
+            while not self._is_done.wait(_POLL_SECONDS):
+                pass
+        except BaseException:
+            self._halt()
+            raise
+        self.join()
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def _halt(self) -> None:
+        """The thread stops at torch's next operation. If none comes, it is stopped where it is."""
+        self.must_stop = True
+        for attempt in range(_STOP_ATTEMPTS):
+            if not self.is_alive():
+                return
+            if attempt >= _POLITE_ATTEMPTS and not self._is_done.is_set():
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(self.ident or 0), ctypes.py_object(Stopped)
+                )
+            self.join(_POLL_SECONDS)
+
+
+def run_in_fresh_thread(work: Callable[[], _Value]) -> _Value:
+    value: _Value = _Thread(work).result()
+    return value
+
+
+def stop_if_asked() -> None:
+    if getattr(threading.current_thread(), "must_stop", False):
+        raise Stopped
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Makes other threads' forks wait until this thread is between two imports.
+
+    A child would otherwise inherit the lock of a half-imported module, and hang on it. torch and
+    transformers import throughout a first trace, and for longer than `no_fork` waits.
+    """
+    _importers.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _importers.discard(threading.get_ident())
+
+
+def _is_importing(thread: int) -> bool:
+    frame = sys._current_frames().get(thread)
+    stack = traceback.walk_stack(frame) if frame else ()
+    return any(frame.f_code.co_name == "_find_and_load" for frame, _ in stack)
+
+
+def _wait_for_imports() -> None:
+    deadline = time.monotonic() + _LONGEST_IMPORT_SECONDS
+    while time.monotonic() < deadline:
+        if not any(map(_is_importing, _importers - {threading.get_ident()})):
+            return
+        time.sleep(_IMPORT_POLL_SECONDS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_imports, after_in_child=_importers.clear)
