@@ -198,6 +198,7 @@ def test_a_lone_process_on_windows_does_not_make_accelerate_start_nccl(monkeypat
             "LOCAL_RANK and WORLD_SIZE and LOCAL_WORLD_SIZE.*MASTER_ADDR",
         ),
         ("WORLD_SIZE=2", RuntimeError, "set RANK"),
+        (f"{SRUN} SLURM_DISTRIBUTION=arbitrary", RuntimeError, "arbitrary.*set MASTER_ADDR"),
         ("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2", RuntimeError, "set MASTER_PORT"),
         (f"{SRUN} SLURM_STEP_NODELIST=gpu[098", ValueError, "SLURM_STEP_NODELIST"),
         (f"{SRUN} SLURM_GTIDS=4-7", ValueError, "SLURM_GTIDS"),
