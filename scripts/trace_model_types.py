@@ -23,7 +23,7 @@ LEAST_SHARE = 0.9
 SHORTCUT_TOLERANCE = 0.01
 SEQ_LEN, MICRO_BATCH = 512, 2
 # By what the estimate assumes: an image needs room, and a loop over tokens is slow to trace whole.
-OTHER_LENGTHS = {"of its seq_len tokens": 4096, "recurrent layers": 128}
+OTHER_LENGTHS = {"of its seq_len tokens": 4096, "largest size": 4096, "recurrent layers": 128}
 TASKS = (
     "causal-lm",
     "image-text-to-text",
