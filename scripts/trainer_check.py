@@ -57,8 +57,15 @@ def tensor_bytes(state: Any) -> int:
 
 
 def plan_for(folder: str, recipe: dict[str, Any], zero: int, **machine: Any) -> hwcfg.Plan:
-    job = {"seq_len": SEQ_LEN, "global_batch": GLOBAL_BATCH, "micro_batch": 1, "zero": zero}
-    return hwcfg.plan(folder, **job | recipe | machine)
+    return hwcfg.plan(
+        folder,
+        seq_len=SEQ_LEN,
+        global_batch=GLOBAL_BATCH,
+        micro_batch=1,
+        zero=zero,
+        **recipe,
+        **machine,
+    )
 
 
 def train(folder: str, recipe: dict[str, Any], zero: int) -> Run:

@@ -26,6 +26,9 @@ OUTCOMES = {
     "hwcfg specs > specs.yaml": "deviceinfo: NVIDIA H100",
     "hwcfg specs --gpu 1 --pretty": "device: NVIDIA H100",
     "hwcfg check --expect-gpus 8": "Passed",
+    "mkdir nodes": "",
+    """srun --ntasks-per-node 1 sh -c 'hwcfg report --json > "nodes/$(hostname).json"'""": "",
+    "hwcfg compare nodes": "Compared 2 reports: no differences",
     "hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct": "134,515,008 parameters",
     "hwcfg plan 8B --gpu H100 --gpu-count 8 --seq-len 8K --global-batch-tokens 4M": "4,194,304",
     "hwcfg plan path/to/model --lora-rank 16 --quantization nf4 --compare-gpus": "H100 79.1 1",
@@ -36,8 +39,9 @@ OUTCOMES = {
 TRACED = ("whisper", "vit-base")
 # The project's own scripts and their set-up are checks in themselves.
 DEVELOPMENT = re.compile(r"(python )?scripts/|pip install|sudo apt-get")
-# These need a cluster. scripts/launcher_check.sh runs them under the real launchers.
-CLUSTER = re.compile(r"^(srun|torchrun|mpirun) ", re.MULTILINE)
+# These need nodes of eight real GPUs. tests/preflight and scripts/network_check.py run the same
+# command on ranks that have none.
+NEEDS_A_CLUSTER = re.compile(r"--expect-gpus 8 --bench|scontrol show hostnames")
 
 
 def commands(block):
@@ -45,7 +49,6 @@ def commands(block):
 
 
 SHELL = [block for block in BLOCKS if block.language == "sh"]
-CLUSTER_LINES = {c for block in SHELL if CLUSTER.search(block.code) for c in commands(block)}
 RUN_HERE = {
     str(block): lines for block in SHELL if (lines := [c for c in commands(block) if c in OUTCOMES])
 }
@@ -53,16 +56,17 @@ RUN_HERE = {
 
 def test_no_command_escapes():
     written = {c for block in SHELL for c in commands(block) if not DEVELOPMENT.match(c)}
-    assert written - CLUSTER_LINES <= OUTCOMES.keys() <= written
+    assert {c for c in written if not NEEDS_A_CLUSTER.search(c)} == OUTCOMES.keys()
 
 
 @pytest.fixture
 def shell(tmp_path):
-    """A shell on a node with eight simulated H100s. Its `ssh` runs the command here."""
+    """A shell on a node with eight simulated H100s. `ssh` and `srun` run their command here."""
     env = sim.environment([sim.H100] * 8) | sim.torch_build(tmp_path)
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     dump = shlex.quote(str(DATA.parent / "fuzz" / "inputs" / "cpuid" / "amd"))
     stand_ins = f'set -o pipefail; ssh() {{ "${{@:2}}"; }}; cpuid() {{ cat {dump}; }}; '
+    stand_ins += 'srun() { "${@:3}" && cp nodes/*.json nodes/its-twin.json; }; '
 
     def run(command):
         options = {"env": environment(env), "capture_output": True, "text": True, "timeout": 120}

@@ -60,7 +60,15 @@ def test_on_the_cpu_trainer_reads_mpi_by_itself_but_not_slurm(start):
     with pytest.raises(RuntimeError, match="torch_environ"):
         hwcfg.plan(0.01, device="cpu").hf_args()
     start(OPEN_MPI)
-    assert hwcfg.plan(0.01, device="cpu", seq_len=8).hf_args()["use_cpu"]
+    assert hwcfg.plan(0.01, device="cpu", seq_len=8).hf_args()["ddp_backend"] == "gloo"
+
+
+def test_a_lone_rank_on_the_cpu_keeps_a_second_copy_of_its_gradients(start):
+    """With LOCAL_RANK set, accelerate wraps it in DistributedDataParallel."""
+    alone = hwcfg.plan(0.01, device="cpu", micro_batch=1).memory
+    start(hwcfg.launch().torch_environ() | {"LOCAL_RANK": 0})
+    wrapped = hwcfg.plan(0.01, device="cpu", micro_batch=1).memory
+    assert wrapped.peak_bytes - alone.peak_bytes == 4 * alone.parameters
 
 
 def test_a_process_group_of_the_scripts_own_needs_only_the_local_rank(start, monkeypatch):

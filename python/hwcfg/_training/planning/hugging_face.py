@@ -101,6 +101,9 @@ def training_arguments(plan: Fields) -> Keywords:
         keywords |= _fsdp(plan["zero"], packed=bool(plan["quantization"]))
     elif plan["world_size"] > 1:
         keywords["ddp_find_unused_parameters"] = False
+    if plan["device"] == "cpu" and plan["world_size"] > 1:
+        # accelerate prefers MPI where torch has it, whose ranks do not meet under most launchers.
+        keywords["ddp_backend"] = "gloo"
     return keywords
 
 

@@ -50,6 +50,7 @@ class Settings(Record):
     device: Device = "cuda"
     flash_sdpa: bool = True  # SDPA has its flash kernel, which NVIDIA's cards have from Ampere on
     mask_may_be_dropped: bool = False  # some batches may turn out to have no padding
+    always_ddp: bool = False  # DistributedDataParallel wraps the model even for one rank
 
 
 def read_settings(
@@ -73,6 +74,7 @@ def read_settings(
     device: object = "cuda",
     flash_sdpa: bool = True,
     mask_may_be_dropped: bool = False,
+    always_ddp: bool = False,
 ) -> Settings:
     """Checks a user's values, each alone and against the others."""
     settings = Settings(
@@ -99,6 +101,7 @@ def read_settings(
         device=one_of("device", device, DEVICES),
         flash_sdpa=flash_sdpa,
         mask_may_be_dropped=mask_may_be_dropped,
+        always_ddp=always_ddp,
     )
     if cause := contradiction(settings):
         raise KeywordError(cause)

@@ -4,10 +4,9 @@ Trainer reads only torchrun's variables, and on the CPU those of MPI too. Under 
 each rank trains alone, and with no launcher Trainer takes every visible GPU for DataParallel.
 """
 
-import os
 import sys
 
-from hwcfg._facts.launcher import this_rank
+from hwcfg._facts.launcher import text_of, this_rank
 from hwcfg._gpu.survey import Survey
 from hwcfg._training.planning.settings import Device
 
@@ -17,7 +16,12 @@ _CPU_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_
 
 
 def _is_set(name: str) -> bool:
-    return os.environ.get(name, "").strip() not in ("", "-1")
+    return text_of(name) not in ("", "-1")
+
+
+def wraps_a_lone_rank(device: Device) -> bool:
+    """Whether accelerate uses DistributedDataParallel even for one rank."""
+    return device == "cpu" and _is_set("LOCAL_RANK")
 
 
 def _process_group_size() -> int | None:

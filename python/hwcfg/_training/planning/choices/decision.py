@@ -16,6 +16,7 @@ from hwcfg._training.planning.memory.step import MemoryEstimate, Step
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.settings import ATTENTION_IMPLEMENTATIONS, PRECISIONS, read_settings
 from hwcfg._training.planning.sources import with_model_defaults
+from hwcfg._training.planning.trainer_ranks import wraps_a_lone_rank
 
 DEFAULT_SEQ_LEN = 2048
 MOST_LOADER_WORKERS = 4  # tokenized text needs few, and each costs RAM and shared memory
@@ -77,6 +78,7 @@ def make_job(
         device=machine.device,
         flash_sdpa=machine.bf16,
         mask_may_be_dropped=True,
+        always_ddp=wraps_a_lone_rank(machine.device),
     )
     if settings.loss != "plain" and not has_liger_loss(model, settings.loss):
         raise KeywordError(
