@@ -42,7 +42,7 @@ write_initramfs() {
         printf 'cd %q\n' "$PWD"
         printf 'export %q\n' "HOME=$HOME" "PATH=$PWD/.venv/bin:$PATH" "PYTHONPATH=${PYTHONPATH:-}" \
             "HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}" HF_HUB_OFFLINE=1 \
-            LANG=C.UTF-8 TMPDIR=/scratch/tmp
+            LANG=C.UTF-8 TMPDIR=/scratch/tmp PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
         printf '%q ' exec "$python" -m pytest -m guest -o testpaths=tests/guest --color=no "$@"
     } >"$work/initramfs/command"
     (cd "$work/initramfs" && find . | cpio --quiet -o -H newc) >"$work/initramfs.cpio"

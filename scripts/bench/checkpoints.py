@@ -7,7 +7,10 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
+from unittest import mock
 
 from bench._loaders import PEERS, TWO_GB, checkpoint, ours, rate, warm
 from bench.harness import Row, alternate, at_least
@@ -29,6 +32,13 @@ def _fio(path: str, *, huge_pages: bool) -> float:
     return float(json.loads(done.stdout)["jobs"][0]["read"]["bw_bytes"] / 1e9)
 
 
+def _as_one_of_two_ranks(path: str, device: str) -> dict[str, Any]:
+    """The first of a node's ranks to load, which fills the page cache for the others."""
+    job = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    with mock.patch.dict(os.environ, job):
+        return ours(path, device)
+
+
 def _row(measure: str, mine: float, peers: dict[str, float], target: float) -> Row:
     name = max(peers, key=peers.__getitem__)
     peer = f"{name} {peers[name]:.2f} GB/s"
@@ -44,9 +54,14 @@ def rows() -> Iterator[Row]:
         yield _row("Load 2 GB, page cache warm", mine, dict(zip(PEERS, others, strict=True)), 1)
 
         fio = [partial(_fio, path, huge_pages=huge) for huge in (False, True)]
-        plain, on_huge_pages, mine, *others = race(*fio, *(partial(f, evict) for f in loaders))
+        loaders.insert(0, partial(rate, _as_one_of_two_ranks, path, "cpu"))
+        cold = (partial(load, evict) for load in loaders)
+        plain, on_huge_pages, of_two_ranks, mine, *others = race(*fio, *cold)
         peers = dict(zip(PEERS, others, strict=True))
-        yield _row("Load 2 GB, cold", mine, {"safetensors": peers.pop("safetensors")}, 1.7)
+        safetensors = {"safetensors": peers.pop("safetensors")}
+        yield _row("Load 2 GB, cold", mine, safetensors, 1.7)
         yield _row("The same", mine, peers, 1.3)
         yield _row("The same", mine, {"fio": plain}, 0.9)
         yield _row("The same", mine, {"fio on huge pages": on_huge_pages}, 0.9)
+        shared = _row("The same, as one of a node's ranks", of_two_ranks, safetensors, 0)
+        yield replace(shared, target="", met=None)

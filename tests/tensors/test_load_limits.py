@@ -1,6 +1,7 @@
 """Loads under limits on memory and on open files. tests/guest has those that need a cgroup."""
 
 import os
+import time
 import tracemalloc
 
 import pytest
@@ -27,7 +28,7 @@ def test_weights_between_biases_take_their_own_size_and_give_it_back(tmp_path):
         weights = load_weights(path, "cpu")
         held = resident_bytes()
         del weights
-        assert held - before < 140 * MIB and held - resident_bytes() > 115 * MIB
+        assert held - before < 130 * MIB and held - resident_bytes() > 115 * MIB
 
 
 def test_the_padding_of_scattered_tensors_counts(tmp_path, monkeypatch):
@@ -51,6 +52,7 @@ def test_memory_that_another_rank_takes_during_the_load_stops_it(tmp_path, monke
     taken = []
 
     def room_beside_a_rank_as_fast(root):
+        time.sleep(0.2 * (len(taken) == 1))  # the readers must not run ahead of a late look
         taken.append(2 * (resident_bytes() - start))
         return 300 * MIB - taken[-1]
 
@@ -62,7 +64,7 @@ def test_memory_that_another_rank_takes_during_the_load_stops_it(tmp_path, monke
         assert caught.traceback and tracemalloc.get_traced_memory()[0] < MIB
     finally:
         tracemalloc.stop()
-    assert max(taken) < 300 * MIB
+    assert taken[1] < 40 * MIB and max(taken) < 300 * MIB
 
 
 def test_a_limit_on_address_space_counts_the_weights_once(tmp_path):
@@ -117,6 +119,17 @@ def test_more_shards_than_may_be_open_at_once(tmp_path, shards, limit):
         result.append(bits(opened[-1]))
     """
     assert with_few_files(tmp_path, limit, code) == [expected] * 2
+
+
+def test_no_more_threads_read_than_can_open_a_shard(tmp_path):
+    many_shards(tmp_path, 40)
+    code = """
+        read, result = hwcfg._tensor.read_to_host, []
+        hwcfg._tensor.read_to_host = lambda *given: result.append(given[1]) or read(*given)
+        load_weights(".", "cpu")
+    """
+    (threads,) = with_few_files(tmp_path, 32, code)
+    assert 1 < threads <= 8  # each takes two of the 16 descriptors that are left
 
 
 def test_more_shards_than_may_be_open_go_to_a_gpu(tmp_path):

@@ -68,16 +68,21 @@ def _blocks(run: list[StoredTensor]) -> tuple[int, int]:
     return start, end + -end % _BLOCK - start
 
 
-def _buffer(size: int, lead: int) -> Array:
-    """Starts `lead` bytes past a page boundary, and takes at most two blocks more than `size`."""
-    if size >= _HUGE_PAGE:
+def _buffer(size: int, lead: int, *, streamed: bool) -> Array:
+    """Starts `lead` bytes past a page boundary.
+
+    On the heap, huge pages can pad a large buffer by half, and its memory may never go back to the
+    OS. Only a streamed tensor goes there, since reusing the last one's memory is twice as fast.
+    """
+    if size >= _HUGE_PAGE and not streamed:
         return _tensor.allocate_pages(lead + size)[lead:]
-    memory = np.empty(size + _BLOCK + lead, np.uint8)
-    start = -memory.__array_interface__["data"][0] % _BLOCK + lead
+    boundary = _HUGE_PAGE if size >= _HUGE_PAGE else _BLOCK
+    memory = np.empty(size + boundary + lead, np.uint8)
+    start = -memory.__array_interface__["data"][0] % boundary + lead
     return memory[start : start + size]
 
 
-def for_host(stored: Sequence[StoredTensor], path: str) -> Read:
+def for_host(stored: Sequence[StoredTensor], path: str, *, streamed: bool = False) -> Read:
     """Each buffer mirrors whole blocks of its file, so that direct reads land in place.
 
     Raises MemoryError, naming `path`, if the buffers cannot all be filled.
@@ -89,7 +94,7 @@ def for_host(stored: Sequence[StoredTensor], path: str) -> Read:
         threads = min(threads, _descriptors.files_to_open_briefly())
     arrays, ranges = {}, []
     for run, start, size in runs:
-        buffer = _buffer(size, _lead(run[0]))
+        buffer = _buffer(size, _lead(run[0]), streamed=streamed)
         if any(tensor.nbytes for tensor in run):
             ranges.append((run[0].file, start, buffer))
         for tensor in run:
@@ -175,7 +180,7 @@ def releasing_on_error() -> Iterator[None]:
 
 
 def _read_alone(tensor: StoredTensor) -> Array:
-    read = for_host([tensor], tensor.file.path)
+    read = for_host([tensor], tensor.file.path, streamed=True)
     _fill_one(read, lambda done: None)
     array: Array = read.tensors[tensor.entry.name]
     return array

@@ -37,8 +37,8 @@ class Demand(NamedTuple):
     def _refusal(self, room: int, when: str) -> MemoryError:
         return MemoryError(
             f"{self.path}: the weights need {decimal_size(self._needed(0))} of host memory, and "
-            f"{when} room for {decimal_size(room)}. Skip some with a function as target, or "
-            "stream them with open_weights"
+            f"{when} room for {decimal_size(room)}. Raise the memory limit, or hold fewer "
+            "weights at once: skip some with a function as target, or stream them with open_weights"
         )
 
     def check(self) -> int:
