@@ -48,7 +48,7 @@ def rank(path, ranks=1, *, before="pass", load="load_weights(path, 'cpu')"):
 
 
 def answers(*outcomes):
-    assert [(outcome.status, outcome.oom_kills) for outcome in outcomes] == [(0, 0)] * len(outcomes)
+    assert {(outcome.status, outcome.oom_kills) for outcome in outcomes} == {(0, 0)}, outcomes
     return sorted(outcome.output.strip() for outcome in outcomes)
 
 

@@ -3,6 +3,9 @@
 import os
 import sys
 
+if sys.platform != "win32":
+    import resource
+
 _PER_FILE = 2  # one for direct reads and one for the page cache
 _FOR_OTHER_WORK = 4  # such as reading the memory limit during a load
 
@@ -10,8 +13,6 @@ _FOR_OTHER_WORK = 4  # such as reading the memory limit during a load
 def _limit_and_unused() -> tuple[int, int]:
     if sys.platform == "win32":
         return sys.maxsize, sys.maxsize
-    import resource
-
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
         return sys.maxsize, sys.maxsize
