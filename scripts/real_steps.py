@@ -74,7 +74,16 @@ _LATENT = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
-_QWEN_VL = {
+_DEEPSTACK_TOWER = {
+    "depth": 6,
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "out_hidden_size": 64,
+    "num_heads": 2,
+    "patch_size": 28,
+    "deepstack_visual_indexes": [1, 3],
+}
+_QWEN_VL: dict[str, Any] = {
     "image_token_id": 500,
     "text_config": _DECODER
     | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
@@ -172,6 +181,11 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
             "vision_config": _VISION,
         },
         "Qwen2VLForConditionalGeneration": _QWEN_VL,
+        "Qwen3VLForConditionalGeneration": _QWEN_VL
+        | {
+            "text_config": _QWEN_VL["text_config"] | {"num_hidden_layers": 6},
+            "vision_config": _DEEPSTACK_TOWER,
+        },
     },
 }
 # peft refuses "all-linear" for these.

@@ -208,6 +208,20 @@ def test_an_image_has_as_many_tiles_as_its_processor_cuts(seq_len, tiles):
     assert pixels(config, seq_len).numel() == tiles * 3 * 64 * 64
 
 
+@pytest.mark.parametrize(
+    ("name", "side"), [("DetrForObjectDetection", 1333), ("SegformerForSemanticSegmentation", 512)]
+)
+def test_an_image_has_the_size_that_its_processor_gives_by_default(name, side):
+    config = {"model_type": getattr(transformers, name).config_class.model_type}
+    if name.startswith("Detr"):
+        backbone = {"model_type": "resnet", "depths": [1, 1, 1, 1], "out_features": ["stage4"]}
+        config |= {"backbone_config": backbone, "encoder_layers": 1, "decoder_layers": 1}
+    from hwcfg._training.planning.tracing import building, inputs
+
+    sample, *_ = inputs.Inputs(building.from_config(config | {"architectures": [name]})).media()
+    assert sample.inputs["pixel_values"].shape[-2:] == (side, side)
+
+
 def test_an_image_that_does_not_run_is_not_left_out():
     config = shrunken("Gemma3ForConditionalGeneration") | {"mm_tokens_per_image": 256}  # of 64
     with pytest.raises(ValueError, match=r"where a sample has one image .* Give example"):

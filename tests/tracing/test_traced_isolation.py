@@ -23,6 +23,12 @@ from support.process import evaluate
 torch = pytest.importorskip("torch")
 
 posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork and signals")
+SLOW_TO_IMPORT = """
+import logging, sys, time
+sys.modules["gate"].set()
+time.sleep(0.3)
+logger = logging.getLogger("slow")
+"""
 ROW = {"x": torch.ones(8)}
 
 
@@ -209,13 +215,12 @@ def test_ctrl_c_stops_a_trace(endless, in_child, monkeypatch):
 @posix_only
 def test_a_fork_can_trace_though_another_thread_was_tracing(tmp_path, monkeypatch):
     """That thread is in the middle of an import, which the fork needs too."""
-    (tmp_path / "slow_to_import.py").write_text(
-        "import sys, time\nsys.modules['hwcfg_test_gate'].set()\ntime.sleep(0.3)\n"
-    )
+    (tmp_path / "slow_to_import.py").write_text(SLOW_TO_IMPORT)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "hwcfg_test_gate", is_importing := threading.Event())
+    monkeypatch.setitem(sys.modules, "gate", is_importing := threading.Event())
     expected = estimate(own_module(), example=ROW)
-    model, original = own_module(lambda: importlib.import_module("slow_to_import")), random.random
+    model = own_module(lambda: importlib.import_module("slow_to_import").logger)
+    original = random.random
     thread = threading.Thread(target=estimate, args=(model,), kwargs={"example": ROW})
     thread.start()
     assert is_importing.wait(30)
@@ -229,6 +234,25 @@ def test_a_fork_can_trace_though_another_thread_was_tracing(tmp_path, monkeypatc
     thread.join()
     del sys.modules["slow_to_import"]
     assert os.waitpid(pid, 0)[1] == 0
+
+
+@posix_only
+def test_a_waiting_fork_does_not_hold_up_the_import_that_it_waits_for(tmp_path):
+    """As in a first trace, logging is imported only after hwcfg is."""
+    (tmp_path / "slow_to_import.py").write_text(SLOW_TO_IMPORT)
+    code = """
+        import os, sys, threading
+        from hwcfg._training.planning.tracing.threads import run_in_fresh_thread
+        sys.modules["gate"] = is_importing = threading.Event()
+        threading.Thread(
+            target=run_in_fresh_thread, args=(lambda: __import__("slow_to_import"),)
+        ).start()
+        is_importing.wait()
+        if not os.fork():
+            os._exit(not hasattr(sys.modules["slow_to_import"], "logger"))
+        result = os.wait()[1]
+    """
+    assert evaluate(code, cwd=tmp_path, timeout=30) == 0
 
 
 def test_a_gpu_build_is_known_without_importing_it(tmp_path):

@@ -114,7 +114,6 @@ MODULES = {
     ),
     "a forward that wraps the old one": (lambda: wrapped(after_linear(torch.relu)), ROWS),
     "one layer patched among many": (llama_with_a_patched_layer, TEXT),
-    "a cache in the user's own loop": (lambda: llama(use_cache=True, layers=6), TEXT),
     "eager attention": (lambda: llama(attention="eager"), TEXT),
     "eager attention inside": (
         lambda: Net(lambda net, **text: net.inner(**text).loss, inner=llama(attention="eager")),
@@ -127,6 +126,25 @@ MODULES = {
 def test_a_real_step_peaks_where_the_trace_does(name):
     make, example = MODULES[name]
     assert traced_peak(make(), example) == pytest.approx(real_peak(make, example), rel=0.02)
+
+
+@pytest.mark.parametrize(("precision", "element"), [("32-true", 4), ("bf16-mixed", 2)])
+def test_a_built_model_keeps_its_cache_as_in_the_users_own_loop(precision, element):
+    """A loop that holds the outputs holds the keys and values that are among them."""
+    cached = llama(use_cache=True)
+    on, off = (
+        estimate(model, TEXT, precision=precision, keep_logits=True, attention_mask=True).peak_bytes
+        for model in (cached, llama())
+    )
+    layer = cached(TOKENS[None]).past_key_values.layers[0]
+    assert on - off >= BATCH * 2 * (layer.keys.numel() + layer.values.numel()) * element
+
+
+def test_a_triton_kernel_is_not_launched():
+    """Triton's launcher asks each tensor for its address, as this stand-in does."""
+    launch = eval("lambda rows: rows + rows.data_ptr()", {"__name__": "triton.runtime.jit"})
+    with pytest.raises(ValueError, match=r"runs a Triton kernel.* Plan before"):
+        estimate(after_linear(launch), ROWS)
 
 
 def test_a_patch_that_calls_the_old_forward_leaves_the_real_weights_alone():

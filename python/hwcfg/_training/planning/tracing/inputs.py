@@ -128,7 +128,8 @@ class Inputs:
         else:
             return None
         cells = max(min(int(math.ceil(_FREE_IMAGE_SIDE / merged) ** 2 * growth), most), 1)
-        rows = math.isqrt(cells)
+        square = math.isqrt(cells)
+        rows = max(range(square, square // 2, -1), key=lambda rows: cells // rows * rows)
         return rows * merged, cells // rows * merged
 
     def _images(self, growth: float) -> list[Sample]:
@@ -164,9 +165,9 @@ class Inputs:
             forms = [{"pixel_values": _floats(frames, *image)}]
         elif pinpoints := _first(config, "image_grid_pinpoints"):
             # The image is cut into tiles, which follow a small copy of the whole.
-            sizes = sorted(pinpoints, key=math.prod)
-            size = [s for s in sizes if math.prod(s) <= growth * math.prod(sizes[0])][-1]
-            said, tiles = _LARGEST_IMAGE, 1 + math.prod(size) // (height * width)
+            sizes = {1 + math.prod(size) // (height * width): size for size in pinpoints}
+            tiles = max(count for count in sizes if count <= growth * min(sizes))
+            said, size = _LARGEST_IMAGE, sizes[tiles]
             sized = {"image_sizes": torch.tensor([size], device="cpu")}
             forms = [{"pixel_values": _floats(tiles, *image)} | sized]
         elif most := _MOST_TILES.get(config.model_type):

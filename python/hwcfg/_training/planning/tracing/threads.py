@@ -6,6 +6,7 @@ caller's and leaves none behind.
 
 import contextlib
 import ctypes
+import logging  # noqa: F401 (see the last lines)
 import os
 import sys
 import threading
@@ -110,5 +111,7 @@ def _wait_for_imports() -> None:
         time.sleep(_IMPORT_POLL_SECONDS)
 
 
+# Hooks run in the reverse of the order in which they were registered. logging's takes a lock that
+# most imports need, so it has to be registered before this one.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_wait_for_imports, after_in_child=_importers.clear)

@@ -377,8 +377,10 @@ def _autocast(subject: Subject, run: Pass, tape: Tape) -> contextlib.AbstractCon
 
 
 def _in_float32(output: Any) -> list[Any]:
-    """Under autocast, accelerate hands the outputs back as float32 copies."""
-    return [t.float() if t.is_floating_point() else t for t in tensors_in(output)]
+    """Under autocast, accelerate hands the outputs back as float32 copies, and a cache as it is."""
+    values = output.values() if isinstance(output, Mapping) else ()
+    caches = [value for value in values if not tensors_in(value)]
+    return [*caches, *(t.float() if t.is_floating_point() else t for t in tensors_in(output))]
 
 
 def _results(output: Any) -> list[Any]:
