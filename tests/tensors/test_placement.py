@@ -77,11 +77,6 @@ def fitted(cards, layers="1, 1", before="", **settings):
     return evaluate(f"{before}{FIT}    result = fit({layers})", env=env)
 
 
-def test_a_large_layer_does_not_keep_the_others_off_a_gpu_with_room():
-    assert fitted([sim.L4, sim.L4], "30, 15, 30, 4, 15") == [-1, 0, -1, 0, 1]
-    assert fitted([sim.L4, sim.H100], "70, 15, 15", CUDA_DEVICE_ORDER="PCI_BUS_ID") == [1, 0, -1]
-
-
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

@@ -17,22 +17,6 @@ def _listed(name: str, items: object) -> list[Any]:
     return list(items)
 
 
-def _fill_in_turn(sizes: list[int], rooms: dict[int, int]) -> list[int]:
-    """Each layer's GPU, or -1. A GPU is filled once, so that activations seldom change device."""
-    largest, unused = max(rooms.values(), default=-1), dict(rooms)
-    gpu, room, places = -1, -1, []
-    for size in sizes:
-        if size > largest:  # no GPU could hold it, which is no reason to keep later layers off
-            places.append(-1)
-            continue
-        if size > room:
-            gpu = next((index for index, free in unused.items() if size <= free), -1)
-            room = unused.pop(gpu, -1)
-        room -= size
-        places.append(gpu)
-    return places
-
-
 class DeviceDispatcher:
     """A placement for each layer of a model, and a WeightCache for each GPU.
 
@@ -68,8 +52,6 @@ class DeviceDispatcher:
     def fit(cls, layer_bytes: Iterable[int], *, reserve_bytes: int = 2 << 30) -> "DeviceDispatcher":
         """Fills each GPU's free memory in turn with consecutive layers; the rest go to the CPU.
 
-        So does a layer that is too large for any GPU, and every layer where there is no GPU.
-
         Args:
             layer_bytes: Each layer's size, in order.
             reserve_bytes: What stays free on each GPU, for CUDA's context and the activations.
@@ -92,14 +74,21 @@ class DeviceDispatcher:
             gpus = required_targets() if sizes else ()
         except DeviceError as error:
             raise DeviceError(f"no layer can be placed on a GPU: {error}") from None
-        rooms = {gpu.index: gpu.free_bytes - reserve for gpu in gpus if gpu.free_bytes is not None}
-        places = _fill_in_turn(sizes, rooms)
-        if -1 in places and (unknown := [gpu.index for gpu in gpus if gpu.index not in rooms]):
+        layers: list[DevicePlacement] = []
+        for gpu in gpus:
+            if gpu.free_bytes is None:
+                continue
+            room = gpu.free_bytes - reserve
+            while len(layers) < len(sizes) and sizes[len(layers)] <= room:
+                room -= sizes[len(layers)]
+                layers.append(_placement.of_gpu(gpu.index))
+        left = len(sizes) - len(layers)
+        if left and (unknown := [gpu.index for gpu in gpus if gpu.free_bytes is None]):
             raise DeviceError(
                 f"the driver does not say how much of cuda:{unknown[0]} is free, so the layers "
                 "cannot be fitted; give DeviceDispatcher each layer's place"
             )
-        return cls(map(_placement.of_gpu, places))
+        return cls(layers + [_placement.CPU] * left)
 
     def layer_placement(self, i: int) -> DevicePlacement:
         """Where a layer runs. A layer that is not in the list runs on the CPU.
