@@ -2,8 +2,10 @@
 
 accelerate wraps the model with FSDP2 as it does on GPUs, and the live bytes of real CPU tensors
 are counted. Prints the errors against tests/planning/sharded.jsonl. To add a case, add a line
-without "measured" there and run with --fill; --again measures every line anew, and --measure
-does that without saving the results.
+without "measured" there and run with --fill; --again measures every line anew.
+
+The estimates follow the newest releases of the libraries, and may be high for older ones. With
+--older every line is measured, nothing is saved, and only an estimate that is too low fails.
 """
 
 import argparse
@@ -160,7 +162,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fill", action="store_true", help="measure the lines with no result")
     parser.add_argument("--again", action="store_true", help="measure every line")
-    parser.add_argument("--measure", action="store_true", help="the same, and save nothing")
+    parser.add_argument("--older", action="store_true", help="measure older releases")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     table = TABLES / "sharded.jsonl"
@@ -170,7 +172,7 @@ def main() -> int:
     for case in cases:
         config = configs[case["model"]]
         saves = args.again or (args.fill and "measured" not in case)
-        if saves or args.measure:
+        if saves or args.older:
             case["measured"] = measure(config, case)
         if saves:
             table.write_text("".join(f"{json.dumps(row)}\n" for row in cases), encoding="utf-8")
@@ -179,7 +181,7 @@ def main() -> int:
             errors.append(memory.peak_bytes / case["measured"] - 1)
             print(f"{errors[-1]:+6.1%} at {memory.peak_moment:9} {json.dumps(case)}", flush=True)
     print(f"{len(errors)} cases, from {min(errors):+.1%} to {max(errors):+.1%}")
-    return int(max(map(abs, errors)) > TOLERANCE)
+    return int(min(errors) < -TOLERANCE or (max(errors) > TOLERANCE and not args.older))
 
 
 if __name__ == "__main__":

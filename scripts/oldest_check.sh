@@ -15,4 +15,4 @@ python -m pip install --quiet --target "$folder" "${oldest[0]}"
 python -m pip install --quiet --target "$folder" --no-deps "${oldest[1]}" # which would bring a torch
 export PYTHONPATH=$folder
 python scripts/trainer_check.py
-python scripts/check_sharding.py --measure
+python scripts/check_sharding.py --older
