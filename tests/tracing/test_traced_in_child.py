@@ -210,6 +210,7 @@ def test_once_the_driver_has_started_the_trace_stays_in_this_process(monkeypatch
     processes = set()
     estimate(running(lambda: processes.add(os.getpid())), example=ROW)
     assert processes == {os.getpid()}
+    assert not any(child.is_usable for child in worker._children)
 
 
 def test_a_caller_without_torch_shares_one_child_until_a_file_of_its_code_changes(tmp_path):

@@ -47,13 +47,9 @@ class _Child:
         _children.add(self)
 
     def ask(self, request: object) -> Any:
-        try:
-            pickle.dump(request, self._requests)
-            self._requests.flush()
-            return pickle.load(self._answers)
-        except BaseException:  # after Ctrl-C too, its answer would be taken for the next request's
-            self.stop()
-            raise
+        pickle.dump(request, self._requests)
+        self._requests.flush()
+        return pickle.load(self._answers)
 
     @property
     def is_usable(self) -> bool:
@@ -86,13 +82,20 @@ def _answer(child: Callable[[], _Child], request: object) -> Any:
                 f"the model cannot be traced: the process for that did not start ({error}). "
                 f"{_IN_PROCESS}"
             ) from error
-        with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-            value, failure = asked.ask(request)
-            break
+        try:
+            with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+                value, failure = asked.ask(request)
+                break
+            asked.stop()
+        except BaseException:  # after Ctrl-C, its answer would be taken for the next request's
+            asked.stop()
+            raise
     else:
         raise ValueError(
             f"the model cannot be traced: the process for that hung or ended early. {_IN_PROCESS}"
         )
+    if isinstance(failure, DriverStarted):
+        asked.stop()
     if failure is not None:
         raise failure
     return value
