@@ -17,7 +17,7 @@ JOBS: dict[str, tuple[dict[str, Any], dict[str, Any], bool]] = {
     "671B on 8 H100s, with remedies": (DEEPSEEK_671B, {"gpu": "H100", "gpu_count": 8}, False),
 }
 # The time includes the imports that transformers puts off until a model is built. With a GPU build
-# of torch, it is the child's whole time, as that imports both libraries itself.
+# of torch, it is that of the fork which traces.
 PROGRAM = """
 import resource, torch, transformers, hwcfg
 from hwcfg._training.planning.tracing import worker

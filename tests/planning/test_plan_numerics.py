@@ -70,6 +70,7 @@ def test_float16_is_planned_only_where_real_weights_have_a_loss_in_it(
     assert (right == "32-true") == ("flan" in name)
     for given in (name, model):
         assert hwcfg.plan(given, gpu="T4", seq_len=16, global_batch=1).precision == right
+    assert model(**batch).loss.isfinite()  # the model is left as it was
 
 
 @pytest.mark.parametrize(

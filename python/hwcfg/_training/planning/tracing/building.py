@@ -220,7 +220,16 @@ def copy_of(module: nn.Module) -> nn.Module:
         copied = copy.deepcopy(module, copies)
     patches.point_at_copies(copied, copies)
     vars(copied)[_WAS_COMPILED] = was_compiled
+    _use_torch_kernels(copied)
     return copied
+
+
+def _use_torch_kernels(module: nn.Module) -> None:
+    """from_pretrained swaps in kernels from the Hub, and train() would look for others."""
+    for part in module.modules():
+        if vars(part).get("_use_kernels"):
+            part._kernels_device = torch.device("cpu")  # it has none for the meta device
+            part.use_kernels = False
 
 
 def is_compiled(module: nn.Module) -> bool:
