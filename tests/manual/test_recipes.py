@@ -1,13 +1,16 @@
 """Every Python recipe in the manual runs word for word, and has the outcome that it promises."""
 
 import importlib.util
+import multiprocessing
 import os
 import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from support import REPOSITORY, sim
-from support.manual import BLOCKS, OUTCOMES, RECIPES, outcomes_of
+from support.manual import BLOCKS, OUTCOMES, RECIPES, outcomes_of, run_in
 from support.process import run_python
 
 # What a recipe needs without importing it.
@@ -23,14 +26,24 @@ def needs(recipe):
 
 
 @pytest.mark.parametrize("recipe", [r for r in RECIPES if r not in GOES_ON_WITH.values()])
-def test_recipe(recipe, tmp_path):
+def test_recipe(recipe, tmp_path, monkeypatch):
     names = [recipe, *filter(None, [GOES_ON_WITH.get(recipe)])]
-    for package in (package for name in names for package in needs(RECIPES[name])):
+    packages = [package for name in names for package in needs(RECIPES[name])]
+    for package in packages:
         if not importlib.util.find_spec(package):
             pytest.skip(f"needs {package}")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # on a busy machine, its threads would spin
+    # Importing torch takes longer than most recipes do, so a server imports it once for their
+    # processes. The recipes for bind() depend on what is imported first, and start afresh.
+    shares = "torch" in packages and sys.platform == "linux" and not recipe.startswith("binding")
+    if shares:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "transformers.trainer", "peft"])
+        with ProcessPoolExecutor(1, context) as process:
+            process.submit(run_in, tmp_path, names).result(timeout=900)
+        return
     paths = [str(REPOSITORY / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    # On a busy machine, OpenMP's threads spin for one another.
-    env = {"PYTHONPATH": os.pathsep.join(paths), "OMP_WAIT_POLICY": "passive"}
+    env = {"PYTHONPATH": os.pathsep.join(paths)}
     done = run_python("-m", "support.manual", *names, cwd=tmp_path, env=env, timeout=900)
     assert done.returncode == 0, done.stderr
 

@@ -5,6 +5,7 @@
 
 import contextlib
 import io
+import os
 import re
 import runpy
 import sys
@@ -74,6 +75,11 @@ def run(recipe):
         outcome(types.SimpleNamespace(**{"output": output.getvalue()} | vars(script)))
 
 
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
+def run_in(folder, names):
+    os.chdir(folder)
+    for name in names:
         run(RECIPES[name])
+
+
+if __name__ == "__main__":
+    run_in(os.curdir, sys.argv[1:])

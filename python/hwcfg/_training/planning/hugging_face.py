@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hwcfg._base import no_fork
+from hwcfg._facts.launcher import this_rank
 from hwcfg._training.launch import launch
 from hwcfg._training.planning.model import Model
 from hwcfg._training.planning.settings import ALL_LINEAR, Loss, Settings
@@ -101,7 +102,7 @@ def training_arguments(plan: Fields) -> Keywords:
         keywords |= _fsdp(plan["zero"], packed=bool(plan["quantization"]))
     elif plan["world_size"] > 1:
         keywords["ddp_find_unused_parameters"] = False
-    if plan["device"] == "cpu" and plan["world_size"] > 1:
+    if plan["device"] == "cpu" and plan["world_size"] > 1 and this_rank().world_size != 1:
         # accelerate prefers MPI where torch has it, whose ranks do not meet under most launchers.
         keywords["ddp_backend"] = "gloo"
     return keywords
