@@ -20,7 +20,7 @@ from unittest import mock
 import hwcfg
 from hwcfg._training.planning.hardware.machine import FIXED_HEADROOM
 from hwcfg._training.planning.host_ram import ONE_RANK_UPCASTS
-from hwcfg._training.planning.versions import installed
+from hwcfg._training.planning.versions import planned_for
 
 RECIPES: dict[str, dict[str, Any]] = {
     "mixed": {"precision": "bf16-mixed", "checkpointing": True},
@@ -130,7 +130,7 @@ def faults_of(run: Run, expected: Run, plan: hwcfg.Plan) -> Iterator[str]:
     dtype = "float32" if plan.lora_rank else plan.dtype_name
     if run.trained_dtypes != {f"torch.{dtype}"}:
         yield f"the trained weights and their moments are {run.trained_dtypes}, not {dtype}"
-    upcasting = plan.world_size if installed("accelerate") < ONE_RANK_UPCASTS else 1
+    upcasting = plan.world_size if planned_for("accelerate") < ONE_RANK_UPCASTS else 1
     upcasting *= plan.precision.endswith("mixed") and not plan.lora_rank
     if run.upcasting_ranks != upcasting:
         yield f"{run.upcasting_ranks} ranks made a float32 copy of the model, not {upcasting}"

@@ -26,6 +26,16 @@ def traces():
         yield calls
 
 
+@pytest.mark.parametrize("card", ["T4", "H100"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_loaded_module_is_planned_in_the_type_that_trainer_leaves_it_in(card, dtype):
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8, dtype=dtype))
+    job = {"example": {"input": torch.empty(8)}, "gpu": card, "global_batch": 1}
+    assert hwcfg.plan(module, **job).dtype == hwcfg.plan(module, **job, lora_rank=2).dtype == dtype
+    pinned = hwcfg.plan(module, **job, precision="32-true")
+    assert any("to(plan.dtype)" in text for text in pinned.assumptions) == (dtype != torch.float32)
+
+
 def test_a_traced_plan_is_the_formulas_and_asks_for_few_traces(traces):
     job = {"gpu_memory_gib": 4, "gpu_count": 2, "seq_len": 512, "global_batch": 1024}
     traced, formula = (hwcfg.plan(LLAMA, **job, method=m) for m in ("trace", "formula"))

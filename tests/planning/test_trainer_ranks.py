@@ -71,6 +71,17 @@ def test_a_lone_rank_on_the_cpu_keeps_a_second_copy_of_its_gradients(start):
     assert wrapped.peak_bytes - alone.peak_bytes == 4 * alone.parameters
 
 
+def test_a_plan_from_before_local_rank_was_set_is_refused_only_without_room(start):
+    job = {"device": "cpu", "seq_len": 8, "micro_batch": 1}
+    roomy = hwcfg.plan(1, **job, ram_gib=64)
+    tight = hwcfg.plan(1, **job, ram_gib=(roomy.memory.peak_bytes / 2**30 + 2) / 0.75)
+    assert tight.fits and tight.hf_args()
+    start({"LOCAL_RANK": 0})
+    assert roomy.hf_args()
+    with pytest.raises(RuntimeError, match="second copy of the gradients"):
+        tight.hf_args()
+
+
 def test_a_process_group_of_the_scripts_own_needs_only_the_local_rank(start, monkeypatch):
     group = {"is_available": lambda: True, "is_initialized": lambda: True}
     distributed = types.SimpleNamespace(**group, get_world_size=lambda: 8)

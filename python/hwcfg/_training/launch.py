@@ -46,7 +46,7 @@ class Launch(Record):
     def torch_environ(self) -> dict[str, str]:
         """The variables from which torch.distributed, accelerate and Trainer learn of the job.
 
-        They read none of Slurm's, so pass the result to `os.environ.update` before
+        They read none of Slurm's, so pass the result to `os.environ.update` before `plan()`,
         `init_process_group` or `TrainingArguments`. A variable that is set already keeps its
         value. The environment is read at this call, and nothing is changed.
 

@@ -9,6 +9,7 @@ def load_a_checkpoint(recipe):
     with torch.no_grad():
         assert torch.equal(recipe.model(tokens).logits, plain(tokens).logits)
     assert recipe.model.generation_config == plain.generation_config
+    assert recipe.model.name_or_path == recipe.name
     loaded = {tensor.data_ptr() for tensor in recipe.state_dict.values()}
     assert {parameter.data_ptr() for parameter in recipe.model.parameters()} == loaded
 

@@ -19,6 +19,6 @@ def how_do_i_train_with_the_plan(recipe):
 
 
 def a_saved_adapter(recipe):
-    assert recipe.plan.lora_rank == 16
+    assert recipe.plan.lora_rank == 16 and recipe.model.base_model.model.is_loaded_in_4bit
     # A new adapter's second matrices are all zeros.
     assert all(p.any() for name, p in recipe.model.named_parameters() if "lora_B" in name)

@@ -11,7 +11,7 @@ AdapterConfig = Mapping[str, Any]
 
 _DEFAULT_RANK = 8  # peft's
 # Each of these trains or keeps more than plain LoRA does.
-_UNCOUNTED = ("use_dora", "layer_replication", "trainable_token_indices")
+_UNCOUNTED = ("use_dora", "layer_replication", "trainable_token_indices", "lora_bias")
 # A classifier's new head is trained whole beside the adapters, and plans count that.
 _HEADS = {
     "SEQ_CLS": "SequenceClassification",
@@ -44,6 +44,8 @@ def lora_defaults(adapter: AdapterConfig, model: Model) -> dict[str, Any]:
         raise BadAdapter("its 'lora_dropout' must be a probability below 1")
     if key := next((key for key in _UNCOUNTED if adapter.get(key)), None):
         raise BadAdapter(f"it has {key!r}, whose memory a plan does not count")
+    if (adapter.get("bias") or "none") != "none":
+        raise BadAdapter("its 'bias' trains the model's own biases, unlike a plan")
     if whole := [name for name in _names(adapter, "modules_to_save") if name not in _HEAD_MODULES]:
         raise BadAdapter(f"its 'modules_to_save' trains all of {whole[0][:60]!r}, unlike a plan")
     ranks = adapter.get("rank_pattern") or {}
@@ -69,12 +71,12 @@ def _targets(adapter: AdapterConfig, model: Model) -> str | list[str]:
         return ALL_LINEAR
     # peft may list each layer's modules apart. A plan adapts all layers alike.
     names = {re.sub(r"^.*\b\d+\.", "", name) for name in _names(adapter, "target_modules")}
+    parameters = [*model.outer, *(p for block in model.blocks for p in block.parameters)]
+    for name in sorted(names):
+        if not any(parameter.answers_to(name) for parameter in parameters):
+            raise BadAdapter(f"its 'target_modules' has {name[:60]!r}, which is no linear layer")
     # peft saves the targets among experts and routers as the names of bare tensors.
-    bare = {
-        (p.role == "experts", len(p.lora_names)): p.lora_names
-        for block in model.blocks
-        for p in block.parameters
-    }
+    bare = {(p.role == "experts", len(p.lora_names)): p.lora_names for p in parameters}
     kinds = {"gate.weight": (False, 1), _FUSED_EXPERTS: (True, 2), "down_proj": (True, 1)}
     for tensor in _names(adapter, "target_parameters"):
         kind = next((kind for end, kind in kinds.items() if tensor.endswith(end)), None)

@@ -126,6 +126,7 @@ class Model:
     trained_positions: int | None = None  # the config's max_position_embeddings: no hard limit
     model_type: str | None = None  # transformers' name for its family
     stored_dtype: str | None = None  # of its checkpoint, such as "bfloat16", if the config says
+    loaded_dtype: str | None = None  # of most of its weights, if it is a module that holds them
     task: str | None = None  # peft's task_type, such as "CAUSAL_LM" or "SEQ_CLS"
     attn_implementations: tuple[Attention, ...] = ATTENTION_IMPLEMENTATIONS  # those it has
     can_checkpoint: bool = True

@@ -183,6 +183,7 @@ def _plan_of(decision: Decision) -> Plan:
         host_bytes=option.host_ram.node_bytes or None,
         eval_batch=decision.evaluation.batch,
         eval_loss_only=decision.evaluation.outputs == "loss",
+        ddp=option.settings.ddp,
         described=job.machine.described,
         **{name: getattr(job.settings, name) for name in copied},
     )

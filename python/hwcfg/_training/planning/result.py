@@ -16,7 +16,7 @@ from hwcfg._training.planning.settings import (
     Precision,
     Quantization,
 )
-from hwcfg._training.planning.trainer_ranks import require_planned_ranks
+from hwcfg._training.planning.trainer_ranks import require_planned_ranks, wraps_a_lone_rank
 from hwcfg._training.planning.wording.reasons import Line
 
 if TYPE_CHECKING:
@@ -62,6 +62,8 @@ class Plan(Record):
         eval_loss_only: Whether an evaluation has room only for the loss, and not for logits.
         described: Whether the plan is for a machine that was described or captured, and not for
             this one.
+        ddp: Whether DistributedDataParallel wraps the model, and so keeps a second copy of the
+            gradients.
         assumptions: What the plan takes for granted about the model, the job and the machine.
 
     Example:
@@ -105,6 +107,7 @@ class Plan(Record):
     eval_batch: int = 1
     eval_loss_only: bool = False
     described: bool = True
+    ddp: bool = False
     assumptions: tuple[str, ...] = ()
 
     @property
@@ -147,6 +150,15 @@ class Plan(Record):
         require_planned_ranks(self.world_size, self.device, described=self.described)
         if self.zero and self.device != "cuda" and not self.described:
             raise RuntimeError(f"this plan has zero={self.zero}, and Trainer shards only on GPUs")
+        if self.fits and not self.ddp and self.world_size == 1 and wraps_a_lone_rank(self.device):
+            element = 2 if self.precision == "bf16-true" and not self.lora_rank else 4
+            peak = self.memory.peak_bytes + element * self.memory.trainable_parameters
+            if peak > self.budget_bytes:
+                raise RuntimeError(
+                    "LOCAL_RANK was set after this plan was made, so Trainer would keep a second "
+                    "copy of the gradients, for which there is no room. Call plan() after "
+                    "os.environ.update(hwcfg.launch().torch_environ())"
+                )
         if not self.fits:
             warnings.warn("this plan does not fit; see its reasons", RuntimeWarning, stacklevel=2)
         return hugging_face.training_arguments(self._asdict())

@@ -52,6 +52,10 @@ class Settings(Record):
     mask_may_be_dropped: bool = False  # some batches may turn out to have no padding
     always_ddp: bool = False  # DistributedDataParallel wraps the model even for one rank
 
+    @property
+    def ddp(self) -> bool:
+        return (self.world_size > 1 or self.always_ddp) and not self.zero
+
 
 def read_settings(
     *,

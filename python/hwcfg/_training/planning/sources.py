@@ -4,6 +4,7 @@ import numbers
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,6 +67,8 @@ def describe(model: object, method: object = "auto", example: object = None) -> 
         description = _from_config(_unquantized(config), chosen, example)
         if adapter is not None:
             description.lora_defaults = lora_defaults(adapter, description)
+            if description.task in ("SEQ_CLS", "TOKEN_CLS"):
+                description.assumptions += ("the head has as many labels as the base config says",)
     except (BadConfig, NoFormula) as cause:
         raise ValueError(f"{source}: {cause}. {_SIZE_ADVICE}") from None
     except BadAdapter as cause:
@@ -89,6 +92,11 @@ def with_model_defaults(model: Model, keywords: dict[str, Any]) -> dict[str, Any
 
 def _from_module(module: Any, example: Mapping[str, object] | None) -> Model:
     description = _trace(module, example)
+    elements: Counter[str] = Counter()
+    for weight in module.parameters():
+        if weight.is_floating_point() and not weight.is_meta:
+            elements[str(weight.dtype).removeprefix("torch.")] += weight.numel()
+    description.loaded_dtype = max(elements, key=elements.__getitem__, default=None)
     found = (vars(part).get("config") for part in module.modules())
     distinct = {id(config): config for config in found if hasattr(config, "model_type")}
     configs = [vars(config) | {"model_type": config.model_type} for config in distinct.values()]

@@ -54,7 +54,7 @@ def require_planned_ranks(world_size: int, device: Device, *, described: bool) -
             raise RuntimeError(
                 f"this plan is for {world_size} ranks, and Trainer cannot join them without "
                 f"{', '.join(missing)}, so they would not train one model. Call "
-                "os.environ.update(hwcfg.launch().torch_environ()) before hf_args()"
+                "os.environ.update(hwcfg.launch().torch_environ()) before plan()"
             )
     ranks = (started or world_size) if joins else 1
     if ranks != world_size:

@@ -10,20 +10,18 @@ Version = tuple[int, ...]
 
 # scripts/trainer_check.py and check_sharding.py run sharded plans with both of these pairs.
 OLDEST: dict[Library, Version] = {"transformers": (5, 17), "accelerate": (1, 15)}
-NEWEST: dict[Library, Version] = {"transformers": (5, 27), "accelerate": (1, 16)}
-
-
-def installed(library: Library) -> Version:
-    """Read without importing it. It is empty if the library is absent."""
-    with no_fork:
-        spec = find(library)
-    text = constants(spec.origin).get("__version__") if spec and spec.origin else None
-    return version_numbers(text)
+_NEWEST: dict[Library, Version] = {"transformers": (5, 27), "accelerate": (1, 16)}
 
 
 def planned_for(library: Library) -> Version:
-    """The installed release. If there is none, the plan is for a machine that has the newest."""
-    return installed(library) or NEWEST[library]
+    """The installed release, read without importing it.
+
+    If there is none, the plan is for a machine that has the newest.
+    """
+    with no_fork:
+        spec = find(library)
+    text = constants(spec.origin).get("__version__") if spec and spec.origin else None
+    return version_numbers(text) or _NEWEST[library]
 
 
 def named(library: Library, version: Version) -> str:

@@ -134,11 +134,14 @@ def _seq_len(pins: Pins, model: Model) -> int | None:
 def _precision(pins: Pins, model: Model, machine: Machine, *, lora: bool) -> str:
     if pins.precision is not None:
         return one_of("precision", pins.precision, PLANNED_PRECISIONS)
+    # Trainer leaves a module's weights in the type that they were loaded with.
+    if model.loaded_dtype == "bfloat16":
+        return "bf16-true"
     if machine.device == "cpu":
         return "32-true"
     if not machine.bf16:
         return "32-true" if model.overflows_float16 else "16-mixed"
-    return "bf16-true" if lora else "bf16-mixed"
+    return "bf16-true" if lora and model.loaded_dtype != "float32" else "bf16-mixed"
 
 
 def _attention(pins: Pins, model: Model, machine: Machine, precision: str) -> str:

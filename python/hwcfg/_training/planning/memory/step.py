@@ -130,8 +130,7 @@ class Step:
                 update = updated * padded
         else:
             # DistributedDataParallel keeps a second copy of the gradients, to reduce.
-            ddp = (settings.world_size > 1 or settings.always_ddp) and not settings.zero
-            buckets = run.trained * trained if ddp else 0
+            buckets = run.trained * trained if settings.ddp else 0
             self._resting = self._weights + self._optimizer + buckets
             self._gradient = run.trained
         self._update = self._share(update, 1)

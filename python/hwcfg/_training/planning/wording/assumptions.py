@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from hwcfg._training.planning.choices.decision import Decision
-from hwcfg._training.planning.versions import NEWEST, installed, named
+from hwcfg._training.planning.host_ram import ONE_RANK_UPCASTS
+from hwcfg._training.planning.hugging_face import dtype_name
+from hwcfg._training.planning.versions import named, planned_for
 
 
 def assumptions_of(decision: Decision) -> tuple[str, ...]:
@@ -16,15 +18,19 @@ def _of_the_job(decision: Decision) -> Iterator[str]:
         "the trainer is transformers' Trainer or a plain loop; TRL's trainers, generation and "
         "resuming from a checkpoint are not counted"
     )
-    yield "the model is loaded with model_args(), and torch.compile is not used"
+    yield "torch.compile is not used"
+    if not model.loaded_dtype:
+        yield "the model is loaded with model_args()"
+    elif model.loaded_dtype != dtype_name(settings.precision):
+        yield f"the module's {model.loaded_dtype} weights are converted by its to(plan.dtype)"
     if settings.seq_len:
         yield f"no sample is longer than {settings.seq_len:,} tokens"
     if settings.quantization and settings.precision == "bf16-true":
         yield "prepare_model_for_kbit_training is not called, as it converts weights to float32"
     if decision.evaluation.outputs != "loss" and model.vocabulary:
         yield "the predictions that Trainer collects for compute_metrics fit in RAM"
-    if decision.option.zero and not installed("accelerate"):
-        yield f"the job has {named('accelerate', NEWEST['accelerate'])} or later"
+    if decision.option.zero and planned_for("accelerate") >= ONE_RANK_UPCASTS:
+        yield f"the job has {named('accelerate', ONE_RANK_UPCASTS)} or later"
 
 
 def _of_the_machine(decision: Decision) -> Iterator[str]:

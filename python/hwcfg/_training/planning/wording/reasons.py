@@ -169,6 +169,8 @@ def _precision(decision: Decision) -> str:
     if decision.pins.precision is not None:
         emulated = settings.precision.startswith("bf16") and machine.cards and not machine.bf16
         return _GIVEN + (", though a GPU lacks native bfloat16" if emulated else "")
+    if decision.job.model.loaded_dtype == "bfloat16":
+        return "the module's weights are bfloat16; for float32 ones, call its float() first"
     if machine.device == "cpu":
         return "most CPUs only emulate 16-bit arithmetic"
     if not machine.bf16 and (family := decision.job.model.overflows_float16):
@@ -177,7 +179,7 @@ def _precision(decision: Decision) -> str:
         return "a GPU lacks native bfloat16; float16 needs loss scaling"
     assumed = machine.source in ("sized", "given")
     native = "native bfloat16" + (" is assumed of the hardware given" if assumed else "")
-    if settings.lora_rank:
+    if settings.precision == "bf16-true":
         return f"{native}; frozen weights need no float32 copy, and adapters keep one"
     return native
 
@@ -188,6 +190,8 @@ def _zero(decision: Decision) -> str:
         return f"{_GIVEN}; Trainer runs it as stage 2, so the peak is stage 2's"
     if job.zero is not None:
         return _GIVEN
+    if job.settings.always_ddp and job.machine.world_size == 1:
+        return "one rank; with LOCAL_RANK set on the CPU, Trainer still keeps DDP's gradients"
     if not job.can_shard:
         return "sharding needs several GPUs"
     if job.unshardable == ("quantization",):
@@ -328,7 +332,9 @@ def _evaluation_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
         yield (
             "evaluation",
             "there is no room to gather every rank's whole logits, so compute_metrics and "
-            "predict() need preprocess_logits_for_metrics; the loss alone needs nothing",
+            "predict() need preprocess_logits_for_metrics"
+            + " or a smaller eval_batch" * (decision.evaluation.batch > 1)
+            + "; the loss alone needs nothing",
         )
 
 
