@@ -5,6 +5,7 @@
 
 import base64
 import contextlib
+import functools
 import inspect
 import io
 import json
@@ -67,6 +68,7 @@ def _output(arguments):
     return output.getvalue()
 
 
+@functools.cache
 def flags():
     pattern = re.compile(r"(?<![\w-])--[a-z-]*[a-z]\b(?!-)")
     return {name: sorted(set(pattern.findall(_output([name, "--help"])))) for name in _COMMANDS}
@@ -82,6 +84,7 @@ def _paths(value, path=""):
     }
 
 
+@functools.cache
 def json_keys():
     documents = {name: json.loads(_output([*c, "--json"])) for name, c in _JSON_COMMANDS.items()}
     with tempfile.TemporaryDirectory() as folder:
