@@ -1,5 +1,7 @@
 """The installed releases of transformers and accelerate, and the oldest that plans support."""
 
+import functools
+import os
 from typing import Literal
 
 from hwcfg._base import no_fork
@@ -20,8 +22,15 @@ def planned_for(library: Library) -> Version:
     """
     with no_fork:
         spec = find(library)
-    text = constants(spec.origin).get("__version__") if spec and spec.origin else None
-    return version_numbers(text) or _NEWEST[library]
+    path = spec.origin if spec and spec.origin else ""
+    found = _version_in(path, os.stat(path).st_mtime_ns) if os.path.exists(path) else ()
+    return found or _NEWEST[library]
+
+
+@functools.lru_cache(maxsize=8)
+def _version_in(path: str, _modified_ns: int) -> Version:
+    """Reading transformers' long __init__.py each time would take as long as the plan does."""
+    return version_numbers(constants(path).get("__version__"))
 
 
 def named(library: Library, version: Version) -> str:
