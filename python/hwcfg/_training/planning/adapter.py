@@ -71,7 +71,7 @@ def _targets(adapter: AdapterConfig, model: Model) -> str | list[str]:
         return ALL_LINEAR
     # peft may list each layer's modules apart. A plan adapts all layers alike.
     names = {re.sub(r"^.*\b\d+\.", "", name) for name in _names(adapter, "target_modules")}
-    parameters = [*model.outer, *(p for block in model.blocks for p in block.parameters)]
+    parameters = model.distinct_parameters
     for name in sorted(names):
         if not any(parameter.answers_to(name) for parameter in parameters):
             raise BadAdapter(f"its 'target_modules' has {name[:60]!r}, which is no linear layer")

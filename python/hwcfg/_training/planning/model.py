@@ -143,11 +143,15 @@ class Model:
         in_blocks = sum(block.layers * p.size for block in self.blocks for p in block.parameters)
         return in_blocks + sum(parameter.size for parameter in self.outer)
 
+    @property
+    def distinct_parameters(self) -> tuple[Parameter, ...]:
+        """Those of one layer of each block, and then those outside the layers."""
+        return (*(p for block in self.blocks for p in block.parameters), *self.outer)
+
     @lazy_attribute
     def largest_tensor(self) -> int:
         """In elements."""
-        in_layers = (parameter for block in self.blocks for parameter in block.parameters)
-        return max(parameter.size for parameter in (*self.outer, *in_layers))
+        return max(parameter.size for parameter in self.distinct_parameters)
 
     @property
     def vocabulary(self) -> int:

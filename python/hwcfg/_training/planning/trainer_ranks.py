@@ -6,11 +6,11 @@ each rank trains alone, and with no launcher Trainer takes every visible GPU for
 
 import sys
 
-from hwcfg._facts.launcher import text_of, this_rank
+from hwcfg._facts.launcher import TORCH_VARIABLES, text_of, this_rank
 from hwcfg._gpu.survey import Survey
 from hwcfg._training.planning.settings import Device
 
-_TORCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_NEEDED_TO_JOIN = tuple(name for name in TORCH_VARIABLES if name != "LOCAL_WORLD_SIZE")
 # accelerate reads these when it trains on the CPU, and then fills in all but MASTER_ADDR.
 _CPU_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -47,7 +47,7 @@ def require_planned_ranks(world_size: int, device: Device, *, described: bool) -
         if group_size:
             missing = [] if joins else ["LOCAL_RANK"]
         else:
-            missing = [name for name in _TORCH_VARIABLES if not _is_set(name)]
+            missing = [name for name in _NEEDED_TO_JOIN if not _is_set(name)]
             if reads_mpi and rank.launcher == "mpi" and "MASTER_ADDR" not in missing:
                 missing = []
         if missing:

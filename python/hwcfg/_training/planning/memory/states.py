@@ -104,7 +104,7 @@ def nf4_scale_bytes(packed: int, *, double: bool) -> int:
 
 def check_lora_targets(model: Model, run: Pass) -> None:
     """peft passes over a misspelt target in silence, provided that another matches."""
-    parameters = (*(p for block in model.blocks for p in block.parameters), *model.outer)
+    parameters = model.distinct_parameters
     for target in () if run.lora_targets == ALL_LINEAR else run.lora_targets:
         if not any(parameter.answers_to(target) for parameter in parameters):
             linears = [p.module for p in parameters if p.role in ("linear", "head")]
