@@ -7,9 +7,9 @@ from typing import Any
 
 import hwcfg
 from check_sharding import live_bytes_counter
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.settings import read_settings
-from hwcfg._training.planning.sources import describe
+from hwcfg._cost.step import Step
+from hwcfg._model.settings import read_settings
+from hwcfg._model.sources import describe
 from trace_memory import train, training_batch
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]

@@ -11,7 +11,7 @@ export UV_LINK_MODE=copy
 unset PYTHONPATH
 
 [ $# -gt 0 ] || set -- tests/test_{docstrings,records,released_interface}.py \
-    tests/facts/test_manners.py tests/gpus/test_dataclasses.py tests/cli
+    tests/machine/test_manners.py tests/gpus/test_dataclasses.py tests/cli
 
 python -m build --installer uv --outdir "$work" . >"$work/build.log" 2>&1 ||
     { cat "$work/build.log" && exit 1; }

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 read -ra oldest < <(python - <<'PYTHON'
-from hwcfg._training.planning.versions import OLDEST, named
+from hwcfg._plan.versions import OLDEST, named
 print(*(named(*release).replace(" ", "==") for release in OLDEST.items()))
 PYTHON
 )

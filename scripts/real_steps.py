@@ -15,9 +15,9 @@ import torch
 import transformers
 
 import _forked
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.settings import read_settings
-from hwcfg._training.planning.tracing.tracer import Tracer
+from hwcfg._cost.step import Step
+from hwcfg._model.settings import read_settings
+from hwcfg._model.tracing.tracer import Tracer
 from trace_memory import allocator_peak, traced_model, train
 
 TOLERANCE = 0.05

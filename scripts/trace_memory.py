@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import hwcfg
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.model import Model
-from hwcfg._training.planning.settings import Settings, read_settings
-from hwcfg._training.planning.sources import describe
-from hwcfg._training.planning.tracing import trace_model
+from hwcfg._cost.step import Step
+from hwcfg._model.description import Model
+from hwcfg._model.settings import Settings, read_settings
+from hwcfg._model.sources import describe
+from hwcfg._model.tracing import trace_model
 
 TABLES = Path(__file__).resolve().parents[1] / "tests" / "planning"
 Case = dict[str, Any]

@@ -15,8 +15,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import _forked
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.settings import read_settings
+from hwcfg._cost.step import Step
+from hwcfg._model.settings import read_settings
 from trace_memory import traced_model
 
 LEAST_SHARE = 0.9

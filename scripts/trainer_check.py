@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import hwcfg
-from hwcfg._training.headroom import FIXED_HEADROOM
-from hwcfg._training.planning.host_ram import ONE_RANK_UPCASTS
-from hwcfg._training.planning.versions import planned_for
+from hwcfg._cost.headroom import FIXED_HEADROOM
+from hwcfg._plan.host_ram import ONE_RANK_UPCASTS
+from hwcfg._plan.versions import planned_for
 
 RECIPES: dict[str, dict[str, Any]] = {
     "mixed": {"precision": "bf16-mixed", "checkpointing": True},

@@ -11,7 +11,19 @@ from support import REPOSITORY
 
 # Lowest first. What is in none of them is an entry point, which nothing may import.
 PYTHON_LAYERS = (
-    *("_core", "_base", "_facts", "_gpu", "_training", "_tensor", "device", "specs"),
+    *(
+        "_core",
+        "_base",
+        "_machine",
+        "_gpu",
+        "_runtime",
+        "_model",
+        "_cost",
+        "_plan",
+        "_tensor",
+        "device",
+        "specs",
+    ),
     *("_measure", "_report", "_preflight", "_cli"),
 )
 C_LAYERS = {

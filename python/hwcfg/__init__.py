@@ -39,30 +39,30 @@ if TYPE_CHECKING:
     from hwcfg import specs as specs
     from hwcfg._base.errors import DeviceError, OutOfMemoryError
     from hwcfg._base.user_files import StrPath
-    from hwcfg._gpu import gpu_problems, require_gpus
+    from hwcfg._gpu.detection import gpu_problems, require_gpus
     from hwcfg._gpu.records import Gpu
-    from hwcfg._training.binding import Binding, bind
-    from hwcfg._training.capabilities import HardwareCapabilities, detect_hardware, select_kernels
-    from hwcfg._training.config import HardwareConfig, get_training_strategy
-    from hwcfg._training.launch import Launch, launch
-    from hwcfg._training.planning import MemoryEstimate, Plan, estimate_memory, plan
+    from hwcfg._plan import MemoryEstimate, Plan, estimate_memory, plan
+    from hwcfg._runtime.binding import Binding, bind
+    from hwcfg._runtime.capabilities import HardwareCapabilities, detect_hardware, select_kernels
+    from hwcfg._runtime.config import HardwareConfig, get_training_strategy
+    from hwcfg._runtime.launch import Launch, launch
 
     __version__: str
 else:
     _HOMES = {
         "hwcfg._base.errors": ("DeviceError", "OutOfMemoryError"),
         "hwcfg._base.version": ("__version__",),
-        "hwcfg._gpu": ("gpu_problems", "require_gpus"),
+        "hwcfg._gpu.detection": ("gpu_problems", "require_gpus"),
         "hwcfg._gpu.records": ("Gpu",),
-        "hwcfg._training.binding": ("Binding", "bind"),
-        "hwcfg._training.capabilities": (
+        "hwcfg._runtime.binding": ("Binding", "bind"),
+        "hwcfg._runtime.capabilities": (
             "HardwareCapabilities",
             "detect_hardware",
             "select_kernels",
         ),
-        "hwcfg._training.config": ("HardwareConfig", "get_training_strategy"),
-        "hwcfg._training.launch": ("Launch", "launch"),
-        "hwcfg._training.planning": ("MemoryEstimate", "Plan", "estimate_memory", "plan"),
+        "hwcfg._runtime.config": ("HardwareConfig", "get_training_strategy"),
+        "hwcfg._runtime.launch": ("Launch", "launch"),
+        "hwcfg._plan": ("MemoryEstimate", "Plan", "estimate_memory", "plan"),
     }
 
     def __getattr__(name: str) -> object:
@@ -107,8 +107,8 @@ def cpu(*, sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None
     if sysroot is None and cpuid_dump is None:
         return _core.cpu(None, None)
     with _core.no_fork:
-        from hwcfg import _facts
-    return _facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
+        from hwcfg._machine import facts
+    return facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
 
 
 def memory(*, sysroot: "StrPath | None" = None) -> Memory:
@@ -132,8 +132,8 @@ def memory(*, sysroot: "StrPath | None" = None) -> Memory:
     if sysroot is None:
         return _core.memory(None)
     with _core.no_fork:
-        from hwcfg import _facts
-    return _facts.memory(sysroot=sysroot)
+        from hwcfg._machine import facts
+    return facts.memory(sysroot=sysroot)
 
 
 def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
@@ -161,5 +161,5 @@ def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
     with _core.no_fork:
         if sysroot is None and not _core.gpu_vendors():
             return ()
-        from hwcfg import _gpu
-    return _gpu.gpus(sysroot=sysroot)
+        from hwcfg._gpu import detection
+    return detection.gpus(sysroot=sysroot)

@@ -16,7 +16,7 @@ class _ForkGuard:
 
 no_fork: _ForkGuard
 
-# None is this machine; otherwise what hwcfg._facts.sysroot.resolve returns.
+# None is this machine; otherwise what hwcfg._machine.sysroot.resolve returns.
 _Root = object
 
 # Facts

@@ -17,8 +17,8 @@ from unittest import mock
 import hwcfg
 from bench.harness import Row, alternate, at_most, timed
 from hwcfg._cli.render.preflight import show_check
-from hwcfg._facts.rdma import RdmaPort
 from hwcfg._gpu.card_health import CardHealth
+from hwcfg._machine.rdma import RdmaPort
 from hwcfg._measure.series import measurement
 from hwcfg._preflight.bench import links, matmul
 from hwcfg._preflight.job import entry, summary

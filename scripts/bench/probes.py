@@ -21,7 +21,7 @@ from typing import Any
 import hwcfg
 from bench.harness import Row, alternate, at_least, at_most
 from hwcfg import _core, report
-from hwcfg._facts import host
+from hwcfg._machine import host
 from hwcfg._measure import probes
 from hwcfg._measure.cpus import Cpus
 

@@ -20,7 +20,7 @@ JOBS: dict[str, tuple[dict[str, Any], dict[str, Any], bool]] = {
 # of torch, it is that of the fork which traces.
 PROGRAM = """
 import resource, torch, transformers, hwcfg
-from hwcfg._training.planning.tracing import worker
+from hwcfg._model.tracing import worker
 
 def usage():
     return [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]

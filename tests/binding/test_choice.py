@@ -13,8 +13,8 @@ from hwcfg import _core
 from hwcfg._base.units import cpu_list
 from hwcfg._gpu.records import shareable
 from hwcfg._report.capture import record
-from hwcfg._training.binding.choice import Core, divide
-from hwcfg._training.binding.thread_pools import VARIABLES
+from hwcfg._runtime.cpu_choice import Core, divide
+from hwcfg._runtime.thread_pools import VARIABLES
 from support import DATA, pci
 from support.jobs import OPEN_MPI, SLURM, TORCHRUN, confined
 from support.roots import kfd, machine, unpack, write_files

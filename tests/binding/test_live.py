@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hwcfg._training.binding.thread_pools import VARIABLES
+from hwcfg._runtime.thread_pools import VARIABLES
 from support import sim
 from support.process import evaluate, run_python
 
@@ -272,7 +272,7 @@ def test_cuda_does_not_start_and_an_unknown_node_is_said(tmp_path):
 # Rank 1 has torch loaded when it binds, and rank 0 has not. Each is told of twice its CPUs, so that
 # its thread count differs from torchrun's 1 on a machine of any size.
 UNDER_TORCHRUN = """
-from hwcfg._facts import share
+from hwcfg._machine import share
 
 share.Allowance.threads_on = lambda self, cpus, ranks: 2 * cpus
 found, rank = {"preset": os.environ["OMP_NUM_THREADS"]}, int(os.environ["RANK"])

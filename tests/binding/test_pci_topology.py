@@ -9,9 +9,9 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 
 import hwcfg
-from hwcfg._facts.pci import adapters
 from hwcfg._gpu.records import shareable
 from hwcfg._gpu.topology import section
+from hwcfg._machine.pci import adapters
 from hwcfg._report.capture import record
 from hwcfg._report.collect import replay
 from support import DATA, pci

@@ -320,7 +320,7 @@ def test_a_capture_keeps_the_accelerators_and_nothing_else_of_dev(tmp_path):
     root = write_files(tmp_path / "root", bus(ARC_A770, TPU_V5E) | WSL2 | {"dev/sda1": ""})
     saved = tmp_path / "machine.json"
     saved.write_text(json.dumps(capture.record(root, {})))
-    stored = hwcfg._facts.sources(saved, None)[0]
+    stored = hwcfg._machine.facts.sources(saved, None)[0]
     assert _core.pci_devices(stored, 0x8086) == [(0x09A2, 0x0880), (0x56A0, 0x0300)]
     assert _core.pci_devices(stored, 0x1AE0) == [(0x0063, 0xFF00)]
     assert _core.has_dxg(stored) and "sda1" not in saved.read_text()

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import hwcfg
-from hwcfg._facts.launcher import this_rank
+from hwcfg._machine.launcher import this_rank
 from support import sim
 from support.jobs import under, variables
 from support.process import environment
@@ -108,7 +108,7 @@ def test_garbage_is_named(text, name):
 )
 def test_the_inner_launcher_decides(outer, inner, expected):
     """Two shells stand for the launchers, and a third for a wrapper script."""
-    code = "from hwcfg._facts.launcher import this_rank as r; import json\n"
+    code = "from hwcfg._machine.launcher import this_rank as r; import json\n"
     code += "print(json.dumps([*r()._asdict().values()][:6]))"
     script = f"""env {inner} sh -c '"$PYTHON" -c "$CODE"; :'; :"""
     env = environment({"PYTHON": sys.executable, "CODE": code, **variables(outer)})
@@ -156,7 +156,7 @@ def test_a_jobs_ranks_have_one_port_and_another_job_has_another(ranks, other_job
 @pytest.fixture(params=["LSB_DJOB_RANKFILE", "LSB_MCPU_HOSTS"])
 def lsf(request, monkeypatch, tmp_path):
     def allocate(own_host, **hosts):
-        monkeypatch.setattr("hwcfg._facts.slots._host_name", lambda: own_host)
+        monkeypatch.setattr("hwcfg._machine.slots._host_name", lambda: own_host)
         (tmp_path / "ranks").write_text("".join(f"{host}\n" * n for host, n in hosts.items()))
         listed = " ".join(f"{host} {n}" for host, n in hosts.items())
         in_file = request.param.endswith("FILE")

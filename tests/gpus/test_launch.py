@@ -7,7 +7,7 @@ import types
 import pytest
 
 import hwcfg
-from hwcfg._facts.launcher import this_rank
+from hwcfg._machine.launcher import this_rank
 from support import sim
 from support.jobs import RECORDED, under, variables
 from support.process import environment, evaluate
@@ -179,7 +179,7 @@ def test_a_cold_start_loads_only_its_own_launchers_rules(text, needed):
         from hwcfg import _core
         if not (_core.gpu_vendors() or _core.has_backend(sys.path, True)):
             assert "hwcfg._gpu" not in sys.modules
-        result = sorted(name[13:] for name in sys.modules if name.startswith("hwcfg._facts."))
+        result = sorted(name[15:] for name in sys.modules if name.startswith("hwcfg._machine."))
     """
     assert evaluate(code, env=variables(text)) == needed
 

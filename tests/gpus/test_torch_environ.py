@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import hwcfg
-from hwcfg._facts.hostlist import each_host, first_host
+from hwcfg._machine.hostlist import each_host, first_host
 from support import sim
 from support.jobs import RECORDED, under, variables
 from support.process import environment, evaluate
@@ -188,7 +188,7 @@ def test_a_lone_process_has_its_own_port_and_loads_the_rule_on_first_use(text):
     code = """
         import sys
         here = hwcfg.launch()
-        loaded = "hwcfg._facts.rendezvous" in sys.modules
+        loaded = "hwcfg._machine.rendezvous" in sys.modules
         result = [loaded, here.torch_environ()["MASTER_PORT"]]
     """
     loaded, other = evaluate(code, env=variables(text))
@@ -197,7 +197,7 @@ def test_a_lone_process_has_its_own_port_and_loads_the_rule_on_first_use(text):
 
 def test_a_lone_process_on_windows_does_not_make_accelerate_start_nccl(monkeypatch):
     here = hwcfg.launch()
-    monkeypatch.setattr("hwcfg._facts.rendezvous.sys", type("sys", (), {"platform": "win32"}))
+    monkeypatch.setattr("hwcfg._machine.rendezvous.sys", type("sys", (), {"platform": "win32"}))
     found = here.torch_environ()
     assert found["LOCAL_RANK"] == "-1" and under(pairs(found), hwcfg.launch) == here
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import hwcfg
-from hwcfg._facts.host import memory_limits
+from hwcfg._machine.host import memory_limits
 from support.guest import TOP, answers_in, has_version_2, new_group, node_bytes, run_in
 
 pytestmark = pytest.mark.guest
@@ -92,7 +92,7 @@ def test_a_container_sees_its_own_limits():
 def test_a_quota_throttles_and_the_time_is_counted():
     program = """
         import time
-        from hwcfg._facts.host import throttled_ns
+        from hwcfg._machine.host import throttled_ns
         before, end = throttled_ns(), time.thread_time() + 0.2
         while time.thread_time() < end:
             pass
@@ -173,7 +173,7 @@ def test_a_capture_gives_the_live_answers_outside_the_group(tmp_path, levels, co
     capture = tmp_path / "machine.json"
     program = f"""
         import json, hwcfg
-        from hwcfg._facts.host import memory_limits
+        from hwcfg._machine.host import memory_limits
         from hwcfg._report.capture import this_machine
         open({str(capture)!r}, "w").write(json.dumps(this_machine()))
         part = hwcfg.bind(apply=False, local_rank=1, local_world_size=2)

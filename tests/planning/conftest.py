@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from hwcfg._training.planning import host_ram
+from hwcfg._plan import host_ram
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hwcfg
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.settings import read_settings
-from hwcfg._training.planning.sources import describe
+from hwcfg._cost.step import Step
+from hwcfg._model.settings import read_settings
+from hwcfg._model.sources import describe
 from support.models import CONFIGS, GIB, SHARDED, TRACES, script
 
 FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "gemma2", "gemma3_text"}

@@ -12,7 +12,7 @@ import pytest
 
 import hwcfg
 from hwcfg._cli import main
-from hwcfg._training.planning import hub
+from hwcfg._model import hub
 from support.models import tiny
 from support.process import evaluate
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import hwcfg
-from hwcfg._training.planning.hardware.cards import CARDS, card_named
+from hwcfg._gpu.cards import CARDS, card_named
 from support import sim, stand_ins
 from support.process import evaluate
 from support.roots import kfd

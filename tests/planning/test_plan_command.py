@@ -5,7 +5,7 @@ import pytest
 
 import hwcfg
 from hwcfg._cli import main
-from hwcfg._training.planning.hardware.cards import CARDS
+from hwcfg._gpu.cards import CARDS
 from support import DATA
 from support.models import CONFIGS
 from support.process import run_hwcfg

@@ -5,9 +5,9 @@ import gc
 import pytest
 
 import hwcfg
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.settings import read_settings
-from hwcfg._training.planning.sources import describe
+from hwcfg._cost.step import Step
+from hwcfg._model.settings import read_settings
+from hwcfg._model.sources import describe
 from support.models import CONFIGS, GIB, script, tiny
 from support.plans import lines
 

@@ -10,7 +10,7 @@ def test_a_fork_inherits_no_lock_from_a_plan_in_progress():
     """The thread is held inside the search's deepest lazy value while the process forks."""
     code = """
         import os, signal, threading
-        from hwcfg._training.planning.memory.step import Step
+        from hwcfg._cost.step import Step
 
         inside, forked, peak_bytes = threading.Event(), threading.Event(), Step.peak_bytes
 

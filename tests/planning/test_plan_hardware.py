@@ -5,7 +5,8 @@ import types
 import pytest
 
 import hwcfg
-from hwcfg import _core, _facts
+from hwcfg import _core
+from hwcfg._machine import facts
 from support import sim, stand_ins
 from support.models import CONFIGS, GIB
 from support.plans import lines
@@ -162,7 +163,7 @@ def host(monkeypatch):
     limits = {"shared_bytes": 32 * GIB, "own_bytes": None}
     cpu = hwcfg.Cpu(logical=12, affinity=tuple(range(12)), usable=12)
     stand_ins.no_nvidia(monkeypatch)
-    monkeypatch.setattr(_facts, "cpu", lambda: cpu)
+    monkeypatch.setattr(facts, "cpu", lambda: cpu)
     monkeypatch.setattr(_core, "memory_limits", lambda root: limits)
     return limits
 
@@ -195,7 +196,7 @@ def test_a_slurm_tasks_own_cpus_are_not_divided_again(host, monkeypatch):
     step = {"STEP_ID": 0, "PROCID": 0, "NTASKS": 4, "TASKS_PER_NODE": 4, "CPUS_PER_TASK": 12}
     set_variables(monkeypatch, {f"SLURM_{name}": value for name, value in step.items()})
     bound = hwcfg.Cpu(logical=128, affinity=tuple(range(12)), usable=12)
-    monkeypatch.setattr(_facts, "cpu", lambda: bound)
+    monkeypatch.setattr(facts, "cpu", lambda: bound)
     assert hwcfg.plan(0.125, **JOB).num_threads == 12
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import hwcfg
 from hwcfg._cli import main
-from hwcfg._training.planning import tracing
-from hwcfg._training.planning.float16 import overflowing_family
+from hwcfg._model import tracing
+from hwcfg._model.float16 import overflowing_family
 from support import sim
 from support.models import CONFIGS, GIB, PUBLISHED, tiny
 from support.plans import lines

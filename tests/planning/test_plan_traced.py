@@ -7,7 +7,7 @@ import pytest
 
 import hwcfg
 from hwcfg._cli import main
-from hwcfg._training.planning import tracing
+from hwcfg._model import tracing
 from support.models import tiny
 from support.plans import lines
 

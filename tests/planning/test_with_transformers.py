@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 import hwcfg
-from hwcfg._training.planning.formulas.families import FAMILIES
+from hwcfg._model.formulas.families import FAMILIES
 from support.models import CONFIGS, TRACES, script, tiny
 
 torch = pytest.importorskip("torch")

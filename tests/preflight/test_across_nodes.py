@@ -13,7 +13,7 @@ import pytest
 from hwcfg import _cli
 from hwcfg._base.child import ChildError
 from hwcfg._cli.render.preflight import show_check
-from hwcfg._facts.rdma import RdmaPort
+from hwcfg._machine.rdma import RdmaPort
 from hwcfg._preflight.bench import collectives, probes
 from hwcfg._preflight.job import entry, exchange, summary
 from hwcfg._preflight.job.exchange import Exchange

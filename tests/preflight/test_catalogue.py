@@ -2,8 +2,8 @@
 
 import re
 
-from hwcfg._facts.rdma import RdmaPort
 from hwcfg._gpu.card_health import CardHealth
+from hwcfg._machine.rdma import RdmaPort
 from hwcfg._preflight.catalogue import KINDS
 from support import REPOSITORY
 

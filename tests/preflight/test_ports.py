@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from hwcfg._facts.rdma import rdma_ports
+from hwcfg._machine.rdma import rdma_ports
 from hwcfg._preflight import checks
 from hwcfg._preflight.wording import severity_of
 from hwcfg._report import capture

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from hwcfg._facts.rdma import rdma_ports
+from hwcfg._machine.rdma import rdma_ports
 from support import REPOSITORY, health, recordings, sim
 from support.preflight import by_id, rank_of, run_job, snapshot
 

@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 from hwcfg._cli.render.preflight import show_check
-from hwcfg._facts.host import CpuLocation
-from hwcfg._facts.rdma import RdmaPort
+from hwcfg._machine.host import CpuLocation
+from hwcfg._machine.rdma import RdmaPort
 from hwcfg._preflight.checks.network import nccl_files, nccl_selects
 from hwcfg._preflight.job import protocol, summary
 from hwcfg._preflight.node import surroundings

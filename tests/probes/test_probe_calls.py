@@ -8,7 +8,7 @@ import pytest
 
 import hwcfg
 from hwcfg import _core
-from hwcfg._facts import host
+from hwcfg._machine import host
 from hwcfg._measure import probes
 from hwcfg.report import probe_bandwidth, probe_thread_sync
 from support.process import evaluate

@@ -1,7 +1,7 @@
 import pytest
 
 from hwcfg import Cache, Memory
-from hwcfg._facts.host import CpuLocation
+from hwcfg._machine.host import CpuLocation
 from hwcfg._measure.buffers import Buffers
 from hwcfg._measure.cpus import UNPINNED, Cpus
 

@@ -10,7 +10,7 @@ import pytest
 
 import hwcfg
 from hwcfg import _core, report
-from hwcfg._facts.host import Host
+from hwcfg._machine.host import Host
 from hwcfg._report import sections
 from support import DATA, sim
 from support.process import evaluate, run_python
@@ -108,7 +108,7 @@ def test_windows_adds_its_keys(monkeypatch):
         hwcfg.Cache(kind="l3", size_bytes=2**25, line_bytes=64, instances=4),
     )
     monkeypatch.setattr(
-        hwcfg._facts, "cpu", lambda: hwcfg.Cpu(caches=caches, packages=2, quota=1 / 3)
+        hwcfg._machine.facts, "cpu", lambda: hwcfg.Cpu(caches=caches, packages=2, quota=1 / 3)
     )
     monkeypatch.setattr(sections, "host", lambda: Host(os="Windows", system_identity="Maker Model"))
     cache = report.collect_cpu_topology()["cache"]

@@ -3,7 +3,7 @@
 from unittest import mock
 
 import hwcfg
-from hwcfg._training.planning import planner
+from hwcfg._plan import planner
 
 
 def plan(model, gpus=8, gib=80, seq_len=2048, sequences=1024, **keywords):

@@ -4,8 +4,8 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from hwcfg._facts.host import CpuLocation
-from hwcfg._facts.launcher import Rank
+from hwcfg._machine.host import CpuLocation
+from hwcfg._machine.launcher import Rank
 from hwcfg._preflight.job import protocol, summary
 from hwcfg._preflight.job.exchange import Exchange
 from hwcfg._preflight.node.snapshot import Gpus, Sample, Snapshot

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from hwcfg._training.planning import tracing
+from hwcfg._model import tracing
 
 
 @pytest.fixture(autouse=True)

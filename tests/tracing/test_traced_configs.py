@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 
 import hwcfg
-from hwcfg._training.planning.formulas.families import FAMILIES
-from hwcfg._training.planning.memory.step import Step
-from hwcfg._training.planning.settings import read_settings
-from hwcfg._training.planning.sources import describe
+from hwcfg._cost.step import Step
+from hwcfg._model.formulas.families import FAMILIES
+from hwcfg._model.settings import read_settings
+from hwcfg._model.sources import describe
 from support.models import CONFIGS, PUBLISHED, TRACES, script, tiny
 
 torch = pytest.importorskip("torch")
@@ -216,7 +216,7 @@ def test_an_image_has_the_size_that_its_processor_gives_by_default(name, side):
     if name.startswith("Detr"):
         backbone = {"model_type": "resnet", "depths": [1, 1, 1, 1], "out_features": ["stage4"]}
         config |= {"backbone_config": backbone, "encoder_layers": 1, "decoder_layers": 1}
-    from hwcfg._training.planning.tracing import building, inputs
+    from hwcfg._model.tracing import building, inputs
 
     sample, *_ = inputs.Inputs(building.from_config(config | {"architectures": [name]})).media()
     assert sample.inputs["pixel_values"].shape[-2:] == (side, side)

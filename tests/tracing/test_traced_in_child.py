@@ -9,8 +9,8 @@ import threading
 import pytest
 
 import hwcfg
-from hwcfg._training.planning import tracing
-from hwcfg._training.planning.tracing import worker
+from hwcfg._model import tracing
+from hwcfg._model.tracing import worker
 from support.models import tiny
 from support.process import evaluate
 
@@ -220,11 +220,11 @@ def test_a_caller_without_torch_shares_one_child_until_a_file_of_its_code_change
         "import os, sys, types, users_code\n"
         "tracer = types.SimpleNamespace(call=lambda _: {'summary': os.getpid()})\n"
         "isolation = types.SimpleNamespace(LocalTracer=lambda *_: tracer)\n"
-        "sys.modules['hwcfg._training.planning.tracing.isolation'] = isolation\n"
+        "sys.modules['hwcfg._model.tracing.isolation'] = isolation\n"
     )
     program = f"""
         import os, time
-        from hwcfg._training.planning import tracing
+        from hwcfg._model import tracing
         tracing._would_start_cuda, tracing._missing = lambda: True, lambda *_: []
         def child():
             return tracing.trace_model({{"model_type": "bert"}}).summary

@@ -14,8 +14,8 @@ import numpy
 import pytest
 
 import hwcfg
-from hwcfg._training.planning import tracing
-from hwcfg._training.planning.tracing import worker
+from hwcfg._model import tracing
+from hwcfg._model.tracing import worker
 from support import sim
 from support.models import script
 from support.process import evaluate
@@ -242,7 +242,7 @@ def test_a_waiting_fork_does_not_hold_up_the_import_that_it_waits_for(tmp_path):
     (tmp_path / "slow_to_import.py").write_text(SLOW_TO_IMPORT)
     code = """
         import os, sys, threading
-        from hwcfg._training.planning.tracing.threads import run_in_fresh_thread
+        from hwcfg._model.tracing.threads import run_in_fresh_thread
         sys.modules["gate"] = is_importing = threading.Event()
         threading.Thread(
             target=run_in_fresh_thread, args=(lambda: __import__("slow_to_import"),)
@@ -258,7 +258,7 @@ def test_a_waiting_fork_does_not_hold_up_the_import_that_it_waits_for(tmp_path):
 def test_a_gpu_build_is_known_without_importing_it(tmp_path):
     code = """
         import sys
-        from hwcfg._training.planning import tracing
+        from hwcfg._model import tracing
         result = tracing._would_start_cuda(), "torch" in sys.modules
     """
     for cuda in ("13.0", None):

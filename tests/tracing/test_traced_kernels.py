@@ -2,7 +2,7 @@
 
 import pytest
 
-from hwcfg._training.planning.sources import describe
+from hwcfg._model.sources import describe
 from support.models import script
 
 torch = pytest.importorskip("torch")

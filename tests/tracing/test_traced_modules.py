@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import hwcfg
-from hwcfg._training.planning.sources import describe
+from hwcfg._model.sources import describe
 from support.models import script, tiny
 
 torch = pytest.importorskip("torch")

@@ -7,9 +7,9 @@ import sys
 from functools import partial
 
 from hwcfg._cli.render.terminal import plain, write_json
-from hwcfg._facts.launcher import Rank, this_rank
-from hwcfg._facts.rendezvous import UnstatedError, meeting_point
 from hwcfg._gpu.software import find
+from hwcfg._machine.launcher import Rank, this_rank
+from hwcfg._machine.rendezvous import UnstatedError, meeting_point
 from hwcfg._preflight.finding import found
 from hwcfg._preflight.job import exchange, protocol, summary
 from hwcfg._preflight.node import snapshot

@@ -5,14 +5,10 @@ import re
 from fractions import Fraction
 from typing import Any
 
+from hwcfg import _plan as planning
+from hwcfg._base.keyword_error import KeywordError, field
 from hwcfg._cli.render.terminal import write_json
-from hwcfg._training import planning
-from hwcfg._training.planning.choices.batch import DEFAULT_GLOBAL_BATCH, Batch, read_batch
-from hwcfg._training.planning.choices.comparison import compare_cards
-from hwcfg._training.planning.choices.decision import DEFAULT_SEQ_LEN, PLANNED_PRECISIONS, Pins
-from hwcfg._training.planning.errors import KeywordError, field
-from hwcfg._training.planning.planner import RECIPE
-from hwcfg._training.planning.settings import (
+from hwcfg._model.settings import (
     ALL_LINEAR,
     ATTENTION_IMPLEMENTATIONS,
     DEVICES,
@@ -21,7 +17,11 @@ from hwcfg._training.planning.settings import (
     OPTIMIZERS,
     QUANTIZATIONS,
 )
-from hwcfg._training.planning.sources import describe
+from hwcfg._model.sources import describe
+from hwcfg._plan.choices.batch import DEFAULT_GLOBAL_BATCH, Batch, read_batch
+from hwcfg._plan.choices.comparison import compare_cards
+from hwcfg._plan.choices.decision import DEFAULT_SEQ_LEN, PLANNED_PRECISIONS, Pins
+from hwcfg._plan.planner import RECIPE
 
 _SCHEMA_VERSION = 1
 _WITH_SUFFIX = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?|\.[0-9]{1,15}) *([km])", re.IGNORECASE)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Literal
 
     from hwcfg._gpu.survey import Survey
-    from hwcfg._gpu.vendors import Vendor
+    from hwcfg._gpu.vendors.interface import Vendor
 
     Kind = Literal["fault", "unsupported", "maybe-intended"]
 

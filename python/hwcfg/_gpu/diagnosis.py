@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from hwcfg._gpu.vendors import Vendor
+    from hwcfg._gpu.vendors.interface import Vendor
 
 
 def unsupported_accelerators(survey: Survey) -> list[Problem]:

@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from hwcfg._gpu.vendors import Vendor
+    from hwcfg._gpu.vendors.interface import Vendor
 
 # In order of preference. An AMD GPU beside an NVIDIA one is nearly always the processor's own.
 VENDORS = ("nvidia", "amd", "apple")

@@ -2,9 +2,9 @@
 
 from hwcfg import _core
 from hwcfg._base.units import cpu_list
-from hwcfg._facts import pci
 from hwcfg._gpu.records import Gpu
 from hwcfg._gpu.survey import vendor_named
+from hwcfg._machine import pci
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hwcfg._facts import Cache, Memory
+from hwcfg._core import Cache, Memory
 
 LEVELS = {"l1d": "l1", "l2": "l2", "l3": "l3", "l4": "l4"}
 _KIB, _MIB = 2**10, 2**20

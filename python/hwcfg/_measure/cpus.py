@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from typing import TypeVar
 
-from hwcfg._facts.host import CpuLocation
+from hwcfg._machine.host import CpuLocation
 
 UNPINNED = -1
 _T = TypeVar("_T")

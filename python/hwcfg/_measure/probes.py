@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
-from hwcfg import _core, _facts
+from hwcfg import _core
 from hwcfg._base.arguments import finite_number, whole_number
-from hwcfg._facts import host
+from hwcfg._machine import facts, host
 from hwcfg._measure.cpus import Cpus
 from hwcfg._measure.series import Burst, Series
 
@@ -119,7 +119,7 @@ def probe_bandwidth(size_mb: float, reps: int = 5, *, threads: int = 1) -> float
     size = finite_number("size_mb", size_mb) * 1e6
     reps = _repeats("reps", reps)
     threads = whole_number("threads", threads, minimum=1)
-    cpu, memory = _facts.cpu(), _facts.memory()
+    cpu, memory = facts.cpu(), facts.memory()
     most_threads = _MOST_THREADS_PER_CPU * (len(cpu.affinity or ()) or cpu.usable or 1)
     if threads > most_threads:
         raise ValueError(
@@ -162,7 +162,7 @@ def probe_thread_sync(rounds: int = 20000, *, mode: Literal["block", "spin"] = "
         raise TypeError(f"mode must be text, not {type(mode).__name__}")
     if mode not in ("block", "spin"):
         raise ValueError(f"mode must be 'block' or 'spin', not {mode!r}")
-    if mode == "spin" and (_facts.cpu().usable or 1) < 2:
+    if mode == "spin" and (facts.cpu().usable or 1) < 2:
         raise ValueError("mode 'spin' needs two usable CPUs, and this process has one")
     pair = Cpus(host.placement()).neighbours()
     return float(round_trip(pair, 1, 0, spin=mode == "spin", rounds=rounds).measure()["value"])

@@ -3,9 +3,8 @@
 import time
 from typing import Any
 
-from hwcfg import _facts
-from hwcfg._facts import host
 from hwcfg._gpu.survey import vendor_named
+from hwcfg._machine import facts, host
 from hwcfg._measure import gpu_copies, probes
 from hwcfg._measure.buffers import Buffer, Buffers
 from hwcfg._measure.cpus import Cpus
@@ -21,10 +20,10 @@ class Bench:
     """This machine's probes, sized for it."""
 
     def __init__(self, *, fast: bool) -> None:
-        cpu = _facts.cpu()
+        cpu = facts.cpu()
         self.usable = cpu.usable or 1
         self.cpus = Cpus(host.placement())
-        self.buffers = Buffers(cpu.caches, _facts.memory(), fast=fast)
+        self.buffers = Buffers(cpu.caches, facts.memory(), fast=fast)
         self._burst_ns = 2_500_000 if fast else 5_000_000
 
     def bandwidth(self, buffer: Buffer, threads: int = 1) -> Series:

@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hwcfg import _core, _facts
+from hwcfg import _core
 from hwcfg._base.version import VERSION
-from hwcfg._facts.pci import public_name
-from hwcfg._facts.sysroot import CAPTURE_FORMAT, CAPTURE_VERSION
 from hwcfg._gpu import diagnosis, other_accelerators, survey, topology
 from hwcfg._gpu.records import Gpu
+from hwcfg._machine import facts
+from hwcfg._machine.pci import public_name
+from hwcfg._machine.sysroot import CAPTURE_FORMAT, CAPTURE_VERSION
 from hwcfg._report import health
 
 _MOUNT_TABLES = ("proc/self/mountinfo", "proc/self/mounts", "proc/mounts")
@@ -157,12 +158,12 @@ def _system_calls() -> dict[str, str]:
     """What live detection asks of the CPU, the kernel and the environment, as files to replay."""
     leaves, words = _core.registers()
     leaf_line = "0x{:08x} 0x{:02x}: eax=0x{:08x} ebx=0x{:08x} ecx=0x{:08x} edx=0x{:08x}\n"
-    affinity = ",".join(map(str, _facts.cpu().affinity or ()))
+    affinity = ",".join(map(str, facts.cpu().affinity or ()))
     status = [line for line in _own_status() if not line.startswith("Cpus")]
     return {
         "hwcfg/cpuid": "".join(leaf_line.format(*leaf) for leaf in leaves),
         **{f"hwcfg/{name}": f"{word:x}\n" for name, word in words.items()},
-        "hwcfg/shm_bytes": f"{_facts.memory().shm_bytes or ''}\n",
+        "hwcfg/shm_bytes": f"{facts.memory().shm_bytes or ''}\n",
         "hwcfg/slurm_grant_bytes": f"{_core.slurm_grant() or ''}\n",
         "proc/self/status": "".join((f"Cpus_allowed_list:\t{affinity}\n", *status)),
         "proc/sys/kernel/arch": f"{os.uname().machine}\n",

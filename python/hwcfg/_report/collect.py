@@ -3,9 +3,9 @@
 from typing import Any
 
 from hwcfg._base.user_files import STANDARD_INPUT
-from hwcfg._facts.sysroot import ReadOnce, read_cpuid_dump, resolve
 from hwcfg._gpu import summary
 from hwcfg._gpu.survey import Survey
+from hwcfg._machine.sysroot import ReadOnce, read_cpuid_dump, resolve
 from hwcfg._measure import suite
 from hwcfg._measure.probes import Progress, silent
 from hwcfg._report import health, sections

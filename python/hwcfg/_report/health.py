@@ -5,11 +5,11 @@ from typing import Any
 
 from hwcfg._base.lookup import value_at
 from hwcfg._base.stored import records_from
-from hwcfg._facts.pci import public_name
-from hwcfg._facts.rdma import RdmaPort, rdma_ports
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.software import find, installed_torch
 from hwcfg._gpu.survey import VENDORS, Survey, vendor_named
+from hwcfg._machine.pci import public_name
+from hwcfg._machine.rdma import RdmaPort, rdma_ports
 
 Section = dict[str, Any]
 

@@ -3,13 +3,13 @@
 import sys
 from typing import Any
 
-from hwcfg import _facts, _gpu
 from hwcfg._base.units import binary_size
 from hwcfg._base.user_files import StrPath
-from hwcfg._facts import Cpu, Memory
-from hwcfg._facts.host import Host, MemoryLimits, host, memory_limits
-from hwcfg._gpu import topology
+from hwcfg._core import Cpu, Memory
+from hwcfg._gpu import detection, topology
 from hwcfg._gpu.summary import described
+from hwcfg._machine import facts
+from hwcfg._machine.host import Host, MemoryLimits, host, memory_limits
 from hwcfg._measure.buffers import by_level
 
 Section = dict[str, Any]
@@ -133,15 +133,15 @@ def _all_sections(
 
 def live_host() -> Section:
     """All that needs no GPU driver, and so cannot hang."""
-    return _all_sections(host(), _facts.cpu(), _facts.memory(), memory_limits(), _python())
+    return _all_sections(host(), facts.cpu(), facts.memory(), memory_limits(), _python())
 
 
 def replay(sysroot: StrPath | None, cpuid_dump: StrPath | None) -> Section:
-    cpu = _facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
-    memory = Memory() if sysroot is None else _facts.memory(sysroot=sysroot)
+    cpu = facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
+    memory = Memory() if sysroot is None else facts.memory(sysroot=sysroot)
     limits = MemoryLimits() if sysroot is None else memory_limits(sysroot)
-    gpus = () if sysroot is None else _gpu.gpus(sysroot=sysroot)
-    root = _facts.sources(sysroot, cpuid_dump)[0]
+    gpus = () if sysroot is None else detection.gpus(sysroot=sysroot)
+    root = facts.sources(sysroot, cpuid_dump)[0]
     return _all_sections(host(sysroot, cpuid_dump), cpu, memory, limits, None) | {
         "gpus": [described(gpu, None) for gpu in gpus],
         "gpu_problems": getattr(root, "gpu_problems", []),
@@ -160,7 +160,7 @@ def collect_platform() -> Section:
         >>> report.collect_platform()["python"]
         '3...'
     """
-    return _platform(host(), _facts.cpu(), _python())
+    return _platform(host(), facts.cpu(), _python())
 
 
 def collect_cpu_topology() -> Section:
@@ -175,7 +175,7 @@ def collect_cpu_topology() -> Section:
         >>> report.collect_cpu_topology()["logical_processors"] >= 1
         True
     """
-    return _cpu(host(), _facts.cpu())
+    return _cpu(host(), facts.cpu())
 
 
 def collect_isa() -> Section:
@@ -191,7 +191,7 @@ def collect_isa() -> Section:
         >>> isa["avx2"] == ("avx2" in isa["features"])
         True
     """
-    return _isa(_facts.cpu())
+    return _isa(facts.cpu())
 
 
 def collect_memory() -> Section:
@@ -205,7 +205,7 @@ def collect_memory() -> Section:
         >>> sorted(report.collect_memory())
         ['available_gb', 'total_gb']
     """
-    return _memory(_facts.memory())
+    return _memory(facts.memory())
 
 
 def collect_virtualization() -> Section:
@@ -220,4 +220,4 @@ def collect_virtualization() -> Section:
         >>> "vcpu_quota" in report.collect_virtualization()
         True
     """
-    return _virtualization(host(), _facts.cpu())
+    return _virtualization(host(), facts.cpu())

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hwcfg import _gpu, _tensor
+from hwcfg import _tensor
 from hwcfg._base.errors import DeviceError
-from hwcfg._gpu import diagnosis
+from hwcfg._gpu import detection, diagnosis
 from hwcfg._gpu.records import WITHHELD, in_words
-from hwcfg._gpu.vendors import name_of
+from hwcfg._gpu.vendors.interface import name_of
 from hwcfg._gpu.vendors.nvidia import Nvidia
 from hwcfg.device import _settings
 
@@ -89,13 +89,13 @@ def measure_copies(gpu: int, mib: int, rounds: int) -> list[tuple[float, float, 
 
 def copy_targets() -> "tuple[Gpu, ...]":
     """The visible GPUs that the CUDA Runtime drives."""
-    survey = _gpu.detect()
+    survey = detection.detect()
     return survey.copy_targets if survey else ()
 
 
 def required_targets() -> "tuple[Gpu, ...]":
     """The same, ready for copies. Raises DeviceError where GPUs are here but take no copies."""
-    survey = _gpu.detect_for_device(look_for_cards=False)
+    survey = detection.detect_for_device(look_for_cards=False)
     if not survey:
         return ()
     if targets := survey.copy_targets:

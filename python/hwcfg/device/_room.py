@@ -3,8 +3,9 @@
 import sys
 from typing import NamedTuple
 
-from hwcfg import _core, _facts, _tensor
+from hwcfg import _core, _tensor
 from hwcfg._base.units import decimal_size
+from hwcfg._machine import facts
 
 # Kept free for the readers' stacks, the lag of the kernel's counters and other ranks' last chunks.
 _RESERVE_BYTES = 32 << 20
@@ -18,7 +19,7 @@ _SHORTEST_PAUSE_SECONDS = 0.001
 
 def available() -> int | None:
     """Linux kills a process that outgrows what is available. The others page, up to a point."""
-    memory = _facts.memory()
+    memory = facts.memory()
     if sys.platform == "linux" and memory.usable_available_bytes is not None:
         return memory.usable_available_bytes
     return memory.usable_bytes

@@ -4,9 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
-from hwcfg import _facts
-from hwcfg._facts import launcher
-from hwcfg._facts.share import cpu_share
+from hwcfg._machine import facts, launcher
+from hwcfg._machine.share import cpu_share
 
 # One core copies about 5 to 10 GB/s, and PCIe 5 carries about 55.
 _MOST_COPY_THREADS = 12
@@ -39,7 +38,7 @@ def _cpus() -> int:
     try:
         return cpu_share()
     except ValueError:  # a launcher's malformed variables are for launch() to report
-        return _facts.cpu().usable or 1
+        return facts.cpu().usable or 1
 
 
 def for_copies() -> CopySettings:

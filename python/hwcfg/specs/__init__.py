@@ -10,11 +10,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from hwcfg import _facts
 from hwcfg._base import child
 from hwcfg._base.arguments import whole_number
 from hwcfg._base.user_files import StrPath
-from hwcfg._facts import host
+from hwcfg._machine import facts, host
 from hwcfg.specs import _amd_smi, _native
 from hwcfg.specs._record import MachineSpecs, load_machine_specs
 
@@ -118,9 +117,9 @@ def get_machine_specs(devicenum: int, amd_smi_path: StrPath = "amd-smi") -> Mach
         gpu = _native.describe(number)
     return MachineSpecs(
         hostname=os.environ.get("NODE_NAME") or socket.gethostname(),
-        cpu=_facts.cpu().name or "",
+        cpu=facts.cpu().name or "",
         kernel=host.host().os_release or "",
-        ram=_gib(_facts.memory().total_bytes),
+        ram=_gib(facts.memory().total_bytes),
         distro=_distro(),
         rocmversion=_rocm_version(),
         vbios=gpu.get("vbios_version") or _NO_AMD_SMI,

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from hwcfg._cli.render.terminal import bar, console, write
-from hwcfg._training.planning.choices.comparison import CardCount
-from hwcfg._training.planning.choices.remedies import MOST_GPUS
-from hwcfg._training.planning.choices.search import Job
-from hwcfg._training.planning.hardware.node import GIB
-from hwcfg._training.planning.memory.step import whole_experts
-from hwcfg._training.planning.result import Plan, page_of
-from hwcfg._training.planning.wording.page import Row, wrapped
-from hwcfg._training.planning.wording.reasons import about_model
+from hwcfg._cost.step import whole_experts
+from hwcfg._plan.choices.comparison import CardCount
+from hwcfg._plan.choices.remedies import MOST_GPUS
+from hwcfg._plan.choices.search import Job
+from hwcfg._plan.hardware.node import GIB
+from hwcfg._plan.result import Plan, page_of
+from hwcfg._plan.wording.page import Row, wrapped
+from hwcfg._plan.wording.reasons import about_model
 
 _STYLES = {
     "label": "dim",

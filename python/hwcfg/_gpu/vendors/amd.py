@@ -13,7 +13,7 @@ from hwcfg._gpu.software import (
     installed_torch,
     version_numbers,
 )
-from hwcfg._gpu.vendors import (
+from hwcfg._gpu.vendors.interface import (
     Vendor,
     all_hidden,
     count_on_bus,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Collection
 
     from hwcfg._gpu.card_health import CardHealth
-    from hwcfg._gpu.vendors import Entry, Listing
+    from hwcfg._gpu.vendors.interface import Entry, Listing
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 

@@ -7,7 +7,7 @@ from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.vendors.health import cards_under, refreshed, with_facts
 
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors import Entry
+    from hwcfg._gpu.vendors.interface import Entry
 
 
 def read(entries: "list[Entry]", visible: "list[Entry]", root: object) -> list[CardHealth]:

@@ -4,11 +4,11 @@ import os
 
 from hwcfg import _core
 from hwcfg._gpu.records import numbered
-from hwcfg._gpu.vendors import Vendor
+from hwcfg._gpu.vendors.interface import Vendor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors import Entry
+    from hwcfg._gpu.vendors.interface import Entry
 
 # Darwin 23 is macOS 14. The kernel's number is used because macOS tells old programs it is 10.16.
 _FIRST_DARWIN_WITH_BF16 = 23

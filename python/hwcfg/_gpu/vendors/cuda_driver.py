@@ -8,7 +8,7 @@ from hwcfg._base import child
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors import Entry, Listing
+    from hwcfg._gpu.vendors.interface import Entry, Listing
 
 # Each answer, and the time until which it holds.
 _answers: "dict[object, tuple[Listing, float]]" = {}

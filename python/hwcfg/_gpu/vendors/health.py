@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hwcfg._gpu.card_health import CardHealth
 
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors import Entry
+    from hwcfg._gpu.vendors.interface import Entry
 
 
 def cards_under(

@@ -5,7 +5,7 @@ import os
 from hwcfg import _core
 from hwcfg._gpu.records import Gpu, Problem, from_shareable, numbered, shareable
 from hwcfg._gpu.software import FLASH2_EXTENSION, KERNEL_PACKAGES, version_numbers
-from hwcfg._gpu.vendors import Vendor, masked, name_of, names_uuids
+from hwcfg._gpu.vendors.interface import Vendor, masked, name_of, names_uuids
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.software import TorchBuild
-    from hwcfg._gpu.vendors import Entry, Listing
+    from hwcfg._gpu.vendors.interface import Entry, Listing
 
 MASK = "CUDA_VISIBLE_DEVICES"
 NVML_LIBRARIES = _core.nvml_libraries()

@@ -12,7 +12,7 @@ from hwcfg._gpu.records import Problem
 from hwcfg._gpu.vendors.health import cards_under, refreshed, with_facts
 
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors import Vendor
+    from hwcfg._gpu.vendors.interface import Vendor
 
 # NVML's answers come from no file, so a capture keeps them in one of its own.
 _CAPTURED = "hwcfg/nvidia_health"

@@ -4,11 +4,11 @@ import os
 
 from hwcfg import _core
 from hwcfg._gpu.records import Problem
-from hwcfg._gpu.vendors import all_hidden, count_on_bus, unresponsive
+from hwcfg._gpu.vendors.interface import all_hidden, count_on_bus, unresponsive
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors import Entry, Listing
+    from hwcfg._gpu.vendors.interface import Entry, Listing
 
 _PCI_VENDOR = 0x10DE
 _GPU_CLASSES = (0x0300, 0x0302)  # VGA and 3D controllers

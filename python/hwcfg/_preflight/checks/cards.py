@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hwcfg._cost.headroom import GPU_HEADROOM_PERCENT, budget_of
 from hwcfg._gpu.card_health import CardHealth, is_retail
 from hwcfg._preflight.checks.gpus import spare_gpus
 from hwcfg._preflight.finding import Finding, found
 from hwcfg._preflight.node.snapshot import Snapshot
-from hwcfg._training.headroom import GPU_HEADROOM_PERCENT, budget_of
 
 # The limits of NVIDIA's DCGM (DcgmHealthWatch.cpp and Software.cpp) and, for corrected errors, of
 # Azure's azurehpc-health-checks, as of December 2026.

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from hwcfg._base.lookup import value_at
-from hwcfg._facts.launcher import Rank
-from hwcfg._facts.rdma import RdmaPort, physical
 from hwcfg._gpu.software import version_numbers
+from hwcfg._machine.launcher import Rank
+from hwcfg._machine.rdma import RdmaPort, physical
 from hwcfg._preflight.checks.cards import growth
 from hwcfg._preflight.finding import Finding, found
 from hwcfg._preflight.node.snapshot import Snapshot

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hwcfg._facts.rdma import RdmaPort, physical
+from hwcfg._machine.rdma import RdmaPort, physical
 from hwcfg._preflight.checks.network import compute_ports
 from hwcfg._preflight.finding import Finding, found
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from hwcfg._base.lookup import number_at, value_at
 from hwcfg._base.stored import whole
 from hwcfg._base.units import binary_size, decimal_size
-from hwcfg._facts.rdma import physical
 from hwcfg._gpu.card_health import is_retail
+from hwcfg._machine.rdma import physical
 from hwcfg._report.health import ports_of
 from hwcfg._report.sections import ISA_KEYS
 

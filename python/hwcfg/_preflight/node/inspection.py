@@ -3,14 +3,14 @@
 import zlib
 from typing import Any
 
-from hwcfg._facts.launcher import Rank, this_rank
-from hwcfg._facts.rdma import rdma_ports
 from hwcfg._gpu import diagnosis, summary
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.records import Gpu
 from hwcfg._gpu.survey import Survey, vendor_named
+from hwcfg._machine.launcher import Rank, this_rank
+from hwcfg._machine.rdma import rdma_ports
 from hwcfg._report import health
-from hwcfg._training.launch import gpu_for
+from hwcfg._runtime.launch import gpu_for
 
 
 def own_gpus(rank: Rank, survey: Survey, expect_gpus: int) -> tuple[Gpu, ...]:

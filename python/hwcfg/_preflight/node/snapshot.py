@@ -5,16 +5,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from hwcfg import _facts
 from hwcfg._base import Record, child
-from hwcfg._facts import host
-from hwcfg._facts.host import CpuLocation
-from hwcfg._facts.launcher import Rank, this_rank
-from hwcfg._facts.rdma import RdmaPort
-from hwcfg._facts.share import cpu_share
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.records import Problem
 from hwcfg._gpu.survey import vendor_named
+from hwcfg._machine import facts, host
+from hwcfg._machine.host import CpuLocation
+from hwcfg._machine.launcher import Rank, this_rank
+from hwcfg._machine.rdma import RdmaPort
+from hwcfg._machine.share import cpu_share
 from hwcfg._preflight.node import surroundings
 from hwcfg._preflight.node.surroundings import Surroundings
 from hwcfg._report import health, sections
@@ -144,7 +143,7 @@ def take(expect_gpus: int) -> Snapshot:
         surroundings=surroundings.read(),
         placement=host.placement(),
         cpu_share=cpu_share(rank.local_world_size),
-        memory_bytes=_facts.memory().total_bytes,
+        memory_bytes=facts.memory().total_bytes,
     )
 
 

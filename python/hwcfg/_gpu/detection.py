@@ -1,0 +1,117 @@
+"""The GPUs of this process, numbered as torch numbers them.
+
+Most jobs run this module, so it holds only what a machine with no GPU needs. The rest is imported
+when a vendor's driver turns up. Each of these uses only those before it: records, software/,
+vendors/, other_accelerators, survey, diagnosis, cpu_fallback, topology, summary.
+"""
+
+import sys
+
+from hwcfg import _core
+from hwcfg._core import no_fork
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hwcfg._base.user_files import StrPath
+    from hwcfg._gpu.records import Gpu
+    from hwcfg._gpu.survey import Survey
+
+
+def detect() -> "Survey | None":
+    """The survey, or None where no GPU driver is installed, which one C call settles."""
+    with no_fork:
+        if not _core.gpu_vendors():
+            return None
+        from hwcfg._gpu.survey import Survey
+
+        return Survey()
+
+
+def detect_for_device(*, look_for_cards: bool) -> "Survey | None":
+    """The survey for a call that names a device, or None where the CPU needs no explanation.
+
+    With no GPU driver, the installed packages may still drive some other accelerator.
+    `look_for_cards` also has a CUDA build of torch start a search of the PCI bus, which takes
+    milliseconds on a large server, for cards whose driver is not installed or not passed in.
+    """
+    with no_fork:
+        # software.gpu_backends() has the exact answer, but would add a third to a cold start.
+        if not (_core.gpu_vendors() or _core.has_backend(sys.path, look_for_cards)):
+            return None
+        from hwcfg._gpu.survey import Survey
+
+        return Survey()
+
+
+def warn_of_cpu(survey: "Survey | None", index: int) -> None:
+    """Warns, unless that is as it should be, that the CPU is standing in for GPU `index`."""
+    if survey:
+        with no_fork:
+            from hwcfg._gpu import cpu_fallback
+
+        cpu_fallback.warn_of_gpu(survey, index)
+
+
+def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
+    """What hwcfg.gpus() returns."""
+    if sysroot is None:
+        survey = detect()
+        return survey.gpus if survey else ()
+    with no_fork:
+        from hwcfg._gpu.survey import replay
+        from hwcfg._machine.sysroot import resolve
+
+    return replay(resolve(sysroot))
+
+
+def gpu_problems() -> tuple[str, ...]:
+    """Why a GPU of this machine is hidden or unusable.
+
+    That includes an accelerator which the installed packages drive and hwcfg does not support,
+    such as an Intel GPU, a TPU or an Ascend NPU.
+
+    Returns:
+        A sentence, ending with the remedy, for each reason. Empty on a healthy machine and on one
+        with no GPU.
+
+    Raises:
+        ValueError: HWCFG_GPU_TIMEOUT is not a number of seconds.
+
+    Example:
+        >>> import hwcfg
+        >>> hwcfg.gpu_problems()
+        ()
+    """
+    with no_fork:
+        from hwcfg._gpu.diagnosis import sentences
+        from hwcfg._gpu.survey import Survey
+
+    return sentences(Survey())
+
+
+def require_gpus(n: int = 1) -> "tuple[Gpu, ...]":
+    """Stops a job that would otherwise fall back to the CPU, or to too few GPUs.
+
+    Args:
+        n: The least number of GPUs that the installed torch must be able to drive.
+
+    Returns:
+        All such GPUs. Each keeps its `index`, so the first need not be `cuda:0`.
+
+    Raises:
+        DeviceError: There are fewer than `n`. The text gives the reasons and their remedies.
+        TypeError: `n` is not a whole number.
+        ValueError: `n` is negative.
+
+    Example:
+        >>> import hwcfg
+        >>> len(hwcfg.require_gpus(2))
+        2
+    """
+    with no_fork:
+        from hwcfg._base.arguments import whole_number
+        from hwcfg._gpu.diagnosis import require
+        from hwcfg._gpu.survey import Survey
+
+    n = whole_number("n", n, minimum=0)
+    return require(Survey(), n)

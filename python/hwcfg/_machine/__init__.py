@@ -1,0 +1,1 @@
+"""The CPUs, the memory, the launchers, and a rank's share of the machine."""

@@ -1,0 +1,94 @@
+"""Splits the global batch exactly: micro_batch * grad_accum * world_size sequences."""
+
+import math
+
+from hwcfg._base import Record
+from hwcfg._base.keyword_error import KeywordError, field
+from hwcfg._model.checks import count
+
+DEFAULT_GLOBAL_BATCH = 64
+
+
+class Batch(Record):
+    """What the caller said of the batch. The rest is None."""
+
+    global_batch: int | None = None
+    global_batch_tokens: int | None = None
+    micro_batch: int | None = None
+    grad_accum: int | None = None
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.global_batch or self.global_batch_tokens)
+
+    def per_rank(self, seq_len: int | None, world_size: int) -> int:
+        """A rank's sequences in a step, rounded up to what the pins allow."""
+        pinned = (self.micro_batch or 1) * (self.grad_accum or 1)
+        if self.micro_batch and self.grad_accum:
+            return pinned
+        sequences = self.global_batch or DEFAULT_GLOBAL_BATCH
+        if self.global_batch_tokens and seq_len:
+            sequences = -(-self.global_batch_tokens // seq_len)
+        return -(-sequences // (world_size * pinned)) * pinned
+
+    def keeps(self, seq_len: int | None, world_size: int) -> bool:
+        """Whether the global batch comes out as it was given."""
+        sequences = self.per_rank(seq_len, world_size) * world_size
+        tokens = seq_len and sequences * seq_len
+        return self.global_batch in (None, sequences) and self.global_batch_tokens in (None, tokens)
+
+    def require_kept(self, seq_len: int | None, world_size: int) -> None:
+        """Raises an error that names the nearest global batches that can be kept."""
+        if self.keeps(seq_len, world_size):
+            return
+        tokens = self.global_batch_tokens
+        if tokens and not seq_len:
+            raise KeywordError(
+                "{global_batch_tokens} needs {seq_len}; this model's inputs have no length to set, "
+                "so count samples with {global_batch}"
+            )
+        if tokens and seq_len and self.global_batch not in (None, tokens / seq_len):
+            raise KeywordError(
+                "{global_batch}={sequences} contradicts {global_batch_tokens}={tokens} "
+                "at {seq_len} {length}; give one of them",
+                sequences=self.global_batch,
+                tokens=tokens,
+                length=seq_len,
+            )
+        factors = {
+            "seq_len": seq_len if tokens else None,
+            "world_size": world_size,
+            "micro_batch": self.micro_batch,
+            "grad_accum": self.grad_accum,
+        }
+        name = "global_batch_tokens" if tokens else "global_batch"
+        raise _not_a_multiple(name, getattr(self, name), factors)
+
+
+def _not_a_multiple(name: str, total: int, factors: dict[str, int | None]) -> KeywordError:
+    unit = math.prod(filter(None, factors.values()))
+    both_pinned = factors["micro_batch"] and factors["grad_accum"]
+    product = " x ".join(f"{field(factor)} {value}" for factor, value in factors.items() if value)
+    below = total - total % unit
+    options = [unit] if both_pinned or not below else [below, below + unit]
+    nearest, *other = sorted(options, key=lambda option: abs(option - total))
+    return KeywordError(
+        f"{field(name)}={total} is not {'equal to' if both_pinned else 'a multiple of'} "
+        f"{product}; the nearest that can be kept is {nearest}"
+        + "".join(f", and the next {option}" for option in other)
+    )
+
+
+def read_batch(**given: object) -> Batch:
+    return Batch(**{name: count(name, value) for name, value in given.items() if value is not None})
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    """The largest divisor of `number` that is at most `limit`, which is at least 1."""
+    best = 1
+    for small in range(1, min(limit, math.isqrt(number)) + 1):
+        if number % small == 0:
+            if number // small <= limit:
+                return number // small
+            best = small
+    return best

@@ -1,0 +1,71 @@
+"""Holds the ranks that Trainer would run in this process to those that were planned.
+
+Trainer reads only torchrun's variables, and on the CPU those of MPI too. Under any other launcher
+each rank trains alone, and with no launcher Trainer takes every visible GPU for DataParallel.
+"""
+
+import sys
+
+from hwcfg._gpu.survey import Survey
+from hwcfg._machine.launcher import TORCH_VARIABLES, text_of, this_rank
+from hwcfg._model.settings import Device
+
+_NEEDED_TO_JOIN = tuple(name for name in TORCH_VARIABLES if name != "LOCAL_WORLD_SIZE")
+# accelerate reads these when it trains on the CPU, and then fills in all but MASTER_ADDR.
+_CPU_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+def _is_set(name: str) -> bool:
+    return text_of(name) not in ("", "-1")
+
+
+def wraps_a_lone_rank(device: Device) -> bool:
+    """Whether accelerate uses DistributedDataParallel even for one rank."""
+    return device == "cpu" and _is_set("LOCAL_RANK")
+
+
+def _process_group_size() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return None
+
+
+def require_planned_ranks(world_size: int, device: Device, *, described: bool) -> None:
+    """Raises RuntimeError where Trainer would not keep the plan's global batch.
+
+    A plan for a `described` machine may be meant for another process, unless this is one of
+    several ranks.
+    """
+    rank, group_size = this_rank(), _process_group_size()
+    started = group_size or rank.world_size  # None where the launcher does not say
+    if described and started == 1:
+        return
+    reads_mpi = device == "cpu" and any(map(_is_set, _CPU_SIZES))
+    joins = reads_mpi or _is_set("LOCAL_RANK")
+    if started != 1 and world_size > 1:
+        if group_size:
+            missing = [] if joins else ["LOCAL_RANK"]
+        else:
+            missing = [name for name in _NEEDED_TO_JOIN if not _is_set(name)]
+            if reads_mpi and rank.launcher in ("mpi", "jsrun") and "MASTER_ADDR" not in missing:
+                missing = []
+        if missing:
+            raise RuntimeError(
+                f"this plan is for {world_size} ranks, and Trainer cannot join them without "
+                f"{', '.join(missing)}, so they would not train one model. Call "
+                "os.environ.update(hwcfg.launch().torch_environ()) before plan()"
+            )
+    ranks = (started or world_size) if joins else 1
+    if ranks != world_size:
+        remedy = "start that many with torchrun" if ranks == 1 else "plan in each of the ranks"
+        raise RuntimeError(
+            f"this plan has world_size={world_size} and Trainer would have {ranks}, which changes "
+            f"the global batch; {remedy}, and leave world_size and gpu_count to the launcher"
+        )
+    if device == "cuda" and not joins and (gpus := len(Survey().gpus)) > 1:
+        raise RuntimeError(
+            f"this plan is for one GPU, and Trainer would use all {gpus} visible ones through "
+            f"DataParallel, with {gpus} times the batch. To use them all, start the script with "
+            f"torchrun --nproc-per-node {gpus}. To use one, set CUDA_VISIBLE_DEVICES to it"
+        )
