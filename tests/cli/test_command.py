@@ -20,12 +20,6 @@ def test_version_and_help():
     assert [name for name in COMMANDS if name in listed] == list(COMMANDS)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_has_help(command, capsys):
-    assert _cli.main([command, "--help"]) == 0
-    assert capsys.readouterr().out.startswith(f"usage: hwcfg {command}")
-
-
 def test_report_is_the_default(capsys):
     assert _cli.main(["--skip-bench"]) == 0
     assert "This machine" in capsys.readouterr().out

@@ -13,30 +13,44 @@ from hwcfg._measure import sweep
 from hwcfg._measure.probes import Progress, silent
 from hwcfg._report import collect
 
+EXAMPLES = (
+    ("hwcfg report", "Describe this machine and measure it for about a second."),
+    ("hwcfg report --json --fast > node.json", "Save a quick report for 'hwcfg compare'."),
+    ("hwcfg report --plot sweep.png", "Plot memory bandwidth and latency against buffer size."),
+    ("hwcfg report --sysroot machine.json", "Describe a machine saved with 'hwcfg capture'."),
+)
 _PROGRESS_WIDTH = 56
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print one JSON object")
+    output.add_argument(
+        "--plot", metavar="FILE", help="run --sweep and plot it in FILE (.png, .svg or .pdf)"
+    )
+
     measuring = parser.add_argument_group("measuring (about 1 s by default)")
-    measuring.add_argument("--fast", action="store_true", help="smaller buffers, fewer repeats")
+    measuring.add_argument(
+        "--fast", action="store_true", help="use smaller buffers and fewer repeats"
+    )
     measuring.add_argument("--skip-bench", action="store_true", help="measure nothing")
     measuring.add_argument(
         "--sweep",
         action="store_true",
         help="also measure across buffer sizes, thread counts and pairs of cores",
     )
-    measuring.add_argument(
-        "--plot", metavar="FILE", help="sweep, and draw it in FILE (.png, .svg, .pdf)"
-    )
+
     replaying = parser.add_argument_group("describing another machine (measures nothing)")
     replaying.add_argument(
         "--sysroot",
         metavar="PATH",
-        help="a folder with its proc/ and sys/, or a capture (- for standard input)",
+        help="a file from 'hwcfg capture' (- for standard input), or a folder with a copy of that "
+        "machine's proc/ and sys/",
     )
     replaying.add_argument(
-        "--cpuid-dump", metavar="FILE", help="the output of 'cpuid -r' on it (or -)"
+        "--cpuid-dump",
+        metavar="FILE",
+        help="the output of 'cpuid -r' on that machine (- for standard input)",
     )
 
 
