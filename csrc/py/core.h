@@ -5,6 +5,7 @@
 #include <Python.h>
 
 extern PyMethodDef hw_py_fact_methods[];
+extern PyMethodDef hw_py_file_methods[];
 extern PyMethodDef hw_py_gpu_methods[];
 extern PyMethodDef hw_py_health_methods[];
 extern PyMethodDef hw_py_probe_methods[];

@@ -19,6 +19,12 @@ no_fork: _ForkGuard
 # None is this machine; otherwise what hwcfg._machine.sysroot.resolve returns.
 _Root = object
 
+# Files of /proc and /sys. A path is relative to the root, as in "proc/self/status". The result is
+# None if the file cannot be read, which is always so on a running macOS or Windows machine.
+
+def read_file(root: _Root, path: str, /) -> bytes | None: ...
+def read_link(root: _Root, path: str, /) -> bytes | None: ...
+
 # Facts
 
 class Cache(Record):

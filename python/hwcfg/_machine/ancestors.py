@@ -2,6 +2,8 @@
 
 import os
 
+from hwcfg import _core
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -10,11 +12,7 @@ _SHELLS = (b"sh", b"bash", b"dash", b"zsh", b"ksh", b"csh", b"tcsh", b"fish")
 
 
 def file_of(pid: int, file: str) -> bytes | None:
-    try:
-        with open(f"/proc/{pid}/{file}", "rb") as opened:
-            return opened.read()
-    except OSError:
-        return None
+    return _core.read_file(None, f"proc/{pid}/{file}")
 
 
 def in_interactive_shell() -> bool:

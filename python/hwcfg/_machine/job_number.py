@@ -8,6 +8,7 @@ import os
 import re
 import zlib
 
+from hwcfg import _core
 from hwcfg._machine import ancestors
 from hwcfg._machine.launcher import Rank, number_in, text_of
 
@@ -83,11 +84,8 @@ def _mpi(one_node: bool) -> int | None:
 
 def _this_process() -> int:
     """Containers that share the host's network repeat each other's process numbers."""
-    try:
-        namespace = os.readlink("/proc/self/ns/pid")
-    except OSError:
-        namespace = ""
-    return zlib.crc32(namespace.encode()) + os.getpid()
+    namespace = _core.read_link(None, "proc/self/ns/pid") or b""
+    return zlib.crc32(namespace) + os.getpid()
 
 
 def job_number(rank: Rank, scheduler: str | None) -> int | None:

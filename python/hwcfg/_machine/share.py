@@ -208,8 +208,8 @@ def _launcher_cpus(leads_group: bool) -> int:
     try:
         parent = os.getppid()
         if leads_group and os.getpgrp() != os.getpid():
-            with open(f"/proc/{os.getpgrp()}/stat", "rb") as leader:
-                parent = int(leader.read().rpartition(b")")[2].split()[1])
+            leader = _core.read_file(None, f"proc/{os.getpgrp()}/stat") or b""
+            parent = int(leader.rpartition(b")")[2].split()[1])
         # A parent outside this container has the number 0, which would mean this process.
         return len(os.sched_getaffinity(parent)) if parent else 0
     except (OSError, IndexError):

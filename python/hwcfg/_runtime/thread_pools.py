@@ -3,6 +3,7 @@
 import os
 import sys
 
+from hwcfg import _core
 from hwcfg._machine import share
 
 OPENMP, MKL, OPENBLAS, BLIS = (f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "BLIS"))
@@ -27,11 +28,7 @@ def _torchrun_set_one() -> bool:
     """torchrun gives several ranks one thread each, unless it was started with the variable."""
     if not share.under_torchrun() or os.environ.get("LOCAL_WORLD_SIZE") == "1":
         return False
-    try:
-        with open(f"/proc/{os.getppid()}/environ", "rb", buffering=0) as file:
-            parents = b"\0" + file.read()
-    except OSError:
-        return True
+    parents = b"\0" + (_core.read_file(None, f"proc/{os.getppid()}/environ") or b"")
     # A parent with torchrun's variables is a script between the two, and tells nothing.
     return b"\0TORCHELASTIC_RUN_ID=" in parents or b"\0OMP_NUM_THREADS=1\0" not in parents
 

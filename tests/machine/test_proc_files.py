@@ -1,0 +1,39 @@
+"""Python reads /proc and /sys through the C root, like the rest of detection."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hwcfg import _core
+
+
+@pytest.mark.linux
+def test_a_large_environment_is_read_whole_with_its_nul_bytes():
+    variables = {f"LARGE_{n}": str(n) * 100_000 for n in range(5)}
+    command = [sys.executable, "-c", "print(flush=True); input()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | variables, **pipes) as child:
+        child.stdout.readline()
+        contents = _core.read_file(None, f"proc/{child.pid}/environ")
+        child.communicate(b"\n")
+    entries = {f"{name}={value}".encode() for name, value in variables.items()}
+    assert entries <= set(contents.split(b"\0"))
+
+
+@pytest.mark.linux
+def test_a_link_is_read_and_not_followed():
+    assert _core.read_link(None, "proc/self/ns/pid") == os.readlink(b"/proc/self/ns/pid")
+    assert _core.read_link(None, "proc/self/status") is None
+
+
+def test_an_empty_file_differs_from_one_that_cannot_be_read(tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/empty").touch()
+    (tmp_path / "proc/%s").write_bytes(b"not a format")
+    root = os.fsencode(tmp_path)
+    assert _core.read_file(root, "proc/empty") == b""
+    assert _core.read_file(root, "proc/%s") == b"not a format"
+    for path in ("proc/absent", "proc", "proc/../proc/empty", "/proc/empty"):
+        assert _core.read_file(root, path) is None
