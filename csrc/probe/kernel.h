@@ -15,21 +15,23 @@
  * further on: a stride of one block is one sequential stream, and one of size / N interleaves N.
  * `data`, `size` and `stride` are multiples of HW_READ_BLOCK.
  *
- * Each kernel reloads `data` through a volatile copy, or the compiler could make one pass do. */
+ * Each pass reloads `data` from a volatile copy. Otherwise the compiler could read the buffer only
+ * once and multiply the sum. */
 typedef uint64_t hw_read_function(const char *data, size_t size, size_t stride, size_t passes);
 
 typedef struct {
     const char *name;
-    const char *feature; /* NULL runs anywhere */
+    const char *feature; /* the CPU feature that it needs, or NULL for none */
     hw_read_function *read;
 } hw_kernel;
 
-/* Those that a CPU with `features` can run, widest first; NULL past the last. Index 0 exists. */
+/* Lists the kernels that a CPU with `features` can run, widest vectors first. Returns NULL past the
+ * last one. There is always a kernel at index 0. */
 const hw_kernel *hw_kernel_at(const hw_features *features, size_t index);
 
 hw_read_function hw_read_avx512, hw_read_avx2, hw_read_sse2, hw_read_neon, hw_read_portable;
 
-/* MSVC emits any intrinsic without being told; clang-cl defines only __clang__. */
+/* MSVC needs no target attribute to compile intrinsics. clang-cl does, and it lacks __GNUC__. */
 #if defined(__GNUC__) || defined(__clang__)
 #define HW_TARGET(isa) __attribute__((target(isa)))
 #else

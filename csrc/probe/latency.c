@@ -2,13 +2,13 @@
 #include "os/thread.h"
 #include "probe/probe.h"
 
-/* The work between two looks at the clock and the stop flag. */
-#define LOADS_PER_LOOK 4096
-#define LINES_PER_LOOK 65536
+/* The amounts of work between two checks of the clock or the stop flag. */
+#define LOADS_PER_CHECK 4096
+#define LINES_PER_CHECK 65536
 
 typedef struct {
     size_t lines, line;
-} job;
+} latency_job;
 
 static unsigned bits_for(uint64_t lines) {
     unsigned bits = 1;
@@ -17,10 +17,11 @@ static unsigned bits_for(uint64_t lines) {
     return bits;
 }
 
-/* A full-period congruential generator is one cycle through 2^bits numbers. Folding the high half
- * into the low one before and after hides its regular low bits and, being its own inverse, keeps
- * the cycle whole, as does skipping the numbers past the end. Unlike a shuffle, this lets the
- * chain be written in address order, several times sooner. */
+/* A full-period linear congruential generator visits all 2^bits numbers in one cycle. Its low bits
+ * are predictable, so the high half is XORed into the low half before and after each step. That XOR
+ * is its own inverse, so the result is still one cycle, and so is skipping the numbers past the
+ * end. Unlike a shuffle, this lets the chain be written in address order, which is several times
+ * faster. */
 static uint64_t next_line(uint64_t index, uint64_t lines, unsigned bits) {
     uint64_t mask = (UINT64_C(1) << bits) - 1;
     unsigned half = (bits + 1) / 2;
@@ -36,11 +37,12 @@ uint64_t hw_chase_next(uint64_t index, uint64_t lines) {
     return next_line(index, lines, bits_for(lines));
 }
 
-static bool link_lines(const hw_member *self, const job *work, char *data) {
+/* Stores in each cache line a pointer to the next line of the cycle. */
+static bool link_lines(const hw_member *self, const latency_job *work, char *data) {
     size_t lines = work->lines, line = work->line;
     unsigned bits = bits_for(lines);
     for (size_t i = 0; i < lines; i++) {
-        if (i % LINES_PER_LOOK == 0 && hw_team_stopping(self))
+        if (i % LINES_PER_CHECK == 0 && hw_team_stopping(self))
             return false;
         *(void **)(data + i * line) = data + next_line(i, lines, bits) * line;
     }
@@ -52,9 +54,9 @@ static double chase(const hw_member *self, void **position) {
     void *at = *position;
     int64_t loads = 0, start_ns = hw_clock_ns(), elapsed_ns;
     do {
-        for (int i = 0; i < LOADS_PER_LOOK; i++)
+        for (int i = 0; i < LOADS_PER_CHECK; i++)
             at = *(void *volatile *)at;
-        loads += LOADS_PER_LOOK;
+        loads += LOADS_PER_CHECK;
         elapsed_ns = hw_clock_ns() - start_ns;
     } while (elapsed_ns <= self->plan->sample_ns && !hw_team_stopping(self));
     *position = at;
@@ -62,7 +64,7 @@ static double chase(const hw_member *self, void **position) {
 }
 
 static void run(const hw_member *self, void *shared) {
-    const job *work = shared;
+    const latency_job *work = shared;
     size_t size = work->lines * work->line;
     size_t mapped = size < HW_PADDED_BYTES ? HW_PADDED_BYTES : size;
     void *data = hw_pages_allocate(mapped, true);
@@ -83,6 +85,6 @@ hw_status hw_probe_latency(const hw_probe_plan *plan, size_t size, size_t line,
                            hw_samples *samples) {
     if (plan->threads != 1 || line < sizeof(void *) || (line & (line - 1)) != 0 || size < line)
         return HW_INVALID;
-    job work = {.lines = size / line, .line = line};
+    latency_job work = {.lines = size / line, .line = line};
     return hw_team_run(plan, run, &work, samples);
 }

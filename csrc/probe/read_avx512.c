@@ -8,7 +8,8 @@ uint64_t hw_read_avx512(const char *data, size_t size, size_t stride, size_t pas
     const char *volatile reloaded = data;
     __m512i a = _mm512_setzero_si512(), b = a, c = a, d = a;
     while (passes-- > 0) {
-        /* One running address: with a base and an index, the loads no longer go two a cycle. */
+        /* The loop advances one address. Base + index addressing would not reach two loads per
+         * cycle. */
         uintptr_t start = (uintptr_t)reloaded, end = start + size;
         for (size_t first = 0; first < stride; first += HW_READ_BLOCK) {
             for (uintptr_t at = start + first; at < end; at += stride) {

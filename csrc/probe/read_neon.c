@@ -3,7 +3,7 @@
 #ifdef HW_ARM64
 #include <arm_neon.h>
 
-/* Adding in pairs first keeps the chains short: a vector add takes two cycles on Arm cores. */
+/* Adding in pairs first shortens the dependency chains. A vector add takes two cycles on Arm. */
 static inline uint64x2_t add_64_bytes(uint64x2_t sum, const uint64_t *words) {
     uint64x2_t low = vaddq_u64(vld1q_u64(words), vld1q_u64(words + 2));
     uint64x2_t high = vaddq_u64(vld1q_u64(words + 4), vld1q_u64(words + 6));

@@ -4,7 +4,7 @@
 
 #include "os/thread.h"
 
-#define WATCH_NS INT64_C(20000000)
+#define POLL_INTERVAL_NS INT64_C(20000000)
 #define SPINS_PER_YIELD 1024
 
 typedef struct {
@@ -16,12 +16,12 @@ typedef struct {
 
 struct hw_team {
     hw_atomic stop;
-    char stop_alone[HW_APART];
+    char stop_padding[HW_FALSE_SHARING_BYTES];
     hw_atomic arrivals;
-    char arrivals_alone[HW_APART];
+    char arrivals_padding[HW_FALSE_SHARING_BYTES];
     hw_mutex lock;
-    hw_condition opened, finished;
-    bool open, complete;
+    hw_condition released, finished;
+    bool may_run, all_started;
     int running;
     hw_member_body *body;
     void *shared;
@@ -40,13 +40,14 @@ void hw_team_fail(const hw_member *self, hw_status reason) {
     hw_mutex_unlock(&self->team->lock);
 }
 
-bool hw_team_meet(const hw_member *self) {
+bool hw_team_barrier(const hw_member *self) {
     int64_t threads = self->plan->threads;
-    int64_t everyone = (hw_atomic_add(&self->team->arrivals, 1) + threads - 1) / threads * threads;
-    for (unsigned spins = 1; hw_atomic_load(&self->team->arrivals) < everyone; spins++) {
+    /* The count of arrivals never resets, so the barrier opens at each multiple of `threads`. */
+    int64_t opens_at = (hw_atomic_add(&self->team->arrivals, 1) + threads - 1) / threads * threads;
+    for (unsigned spins = 1; hw_atomic_load(&self->team->arrivals) < opens_at; spins++) {
         if (hw_team_stopping(self))
             return false;
-        /* The member that is waited for may need this very CPU. */
+        /* A member that has not arrived yet may be waiting for this same CPU. */
         if (spins % SPINS_PER_YIELD == 0)
             hw_thread_yield();
         hw_spin_hint();
@@ -80,11 +81,11 @@ static void run_member(void *argument) {
     worker *own = argument;
     hw_team *team = own->member.team;
     hw_mutex_lock(&team->lock);
-    while (!team->open)
-        hw_condition_wait(&team->opened, &team->lock);
+    while (!team->may_run)
+        hw_condition_wait(&team->released, &team->lock);
     hw_mutex_unlock(&team->lock);
 
-    if (team->complete) {
+    if (team->all_started) {
         int cpu = own->member.plan->cpus[own->member.index];
         own->pinned = cpu >= 0 && hw_thread_pin(cpu);
         team->body(&own->member, team->shared);
@@ -96,11 +97,12 @@ static void run_member(void *argument) {
     hw_mutex_unlock(&team->lock);
 }
 
-/* Time is counted in waits, so a process that was suspended does not time out on waking. */
-static void watch_locked(hw_team *team, const hw_probe_plan *plan) {
+/* Waits for the workers, and stops them on an interrupt or a timeout. It counts its waits instead
+ * of reading the clock, so a process that was suspended does not time out when it resumes. */
+static void supervise_locked(hw_team *team, const hw_probe_plan *plan) {
     for (int64_t waited_ns = 0; team->running > 0;) {
-        if (!hw_condition_wait_for(&team->finished, &team->lock, WATCH_NS))
-            waited_ns += WATCH_NS;
+        if (!hw_condition_wait_for(&team->finished, &team->lock, POLL_INTERVAL_NS))
+            waited_ns += POLL_INTERVAL_NS;
         if (team->running == 0 || hw_atomic_load(&team->stop) != HW_OK)
             continue;
         hw_mutex_unlock(&team->lock);
@@ -123,7 +125,7 @@ hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *sha
     if (!team.workers)
         return HW_NO_MEMORY;
     hw_mutex_init(&team.lock);
-    hw_condition_init(&team.opened);
+    hw_condition_init(&team.released);
     hw_condition_init(&team.finished);
 
     int started = 0;
@@ -134,13 +136,13 @@ hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *sha
             break;
     }
     hw_mutex_lock(&team.lock);
-    team.complete = started == plan->threads;
-    if (!team.complete)
+    team.all_started = started == plan->threads;
+    if (!team.all_started)
         stop_locked(&team, HW_DENIED);
     team.running = started;
-    team.open = true;
-    hw_condition_broadcast(&team.opened);
-    watch_locked(&team, plan);
+    team.may_run = true;
+    hw_condition_broadcast(&team.released);
+    supervise_locked(&team, plan);
     hw_mutex_unlock(&team.lock);
 
     for (int i = 0; i < started; i++) {
@@ -153,7 +155,7 @@ hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *sha
         }
     }
     hw_condition_destroy(&team.finished);
-    hw_condition_destroy(&team.opened);
+    hw_condition_destroy(&team.released);
     hw_mutex_destroy(&team.lock);
     free(team.workers);
     return (hw_status)hw_atomic_load(&team.stop);

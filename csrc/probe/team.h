@@ -1,5 +1,5 @@
-/* The threads of one probe. The caller only watches them, so it is never pinned and can always be
- * interrupted. */
+/* Runs a probe on a team of worker threads. The calling thread only supervises them, so it is never
+ * pinned and can always be interrupted. */
 #ifndef HW_PROBE_TEAM_H
 #define HW_PROBE_TEAM_H
 
@@ -9,36 +9,37 @@
 #include "base/status.h"
 #include "os/atomic.h"
 
-/* Apart by this much, two values share neither a cache line nor a prefetched pair of lines. */
-#define HW_APART 128
+/* Two values this far apart share neither a cache line nor a prefetched pair of lines. */
+#define HW_FALSE_SHARING_BYTES 128
 #define HW_KEPT_SAMPLES 64
 
 /* Where a probe runs, how long it samples and what stops it early. */
 typedef struct {
-    const int *cpus; /* one for each thread; a negative one leaves that thread unpinned */
+    const int *cpus; /* each thread's CPU; a negative number leaves that thread unpinned */
     int threads;
     int64_t samples;
     int64_t sample_ns;
     int64_t timeout_ns;
-    bool (*interrupted)(void *context); /* asked on the calling thread every 20 ms; may be NULL */
+    bool (*interrupted)(void *context); /* polled by the calling thread every 20 ms; optional */
     void *context;
 } hw_probe_plan;
 
 typedef struct {
     double kept[HW_KEPT_SAMPLES]; /* the first samples */
     int kept_count;
-    double least, most; /* over all of them */
-    /* While sampling: the time that passed, and the CPU time of the thread that got least. */
+    double least, most; /* the minimum and maximum of all samples, kept or not */
+    /* Wall time and CPU time during sampling, for the thread that spent longest off its CPU. */
     int64_t wall_ns, cpu_ns;
-    bool pinned;
+    bool pinned; /* whether every thread was pinned */
 } hw_samples;
 
 typedef struct hw_team hw_team;
 
+/* One thread's view of its team. */
 typedef struct {
     hw_team *team;
     const hw_probe_plan *plan;
-    const hw_atomic *stop; /* nonzero once the probe must end; look every few milliseconds */
+    const hw_atomic *stop; /* nonzero once the probe must end; check it every few milliseconds */
     int index;
 } hw_member;
 
@@ -48,14 +49,14 @@ typedef void hw_member_body(const hw_member *self, void *shared);
 hw_status hw_team_run(const hw_probe_plan *plan, hw_member_body *body, void *shared,
                       hw_samples *samples);
 
-/* Spins until all members have arrived; false if the probe must end. */
-bool hw_team_meet(const hw_member *self);
-/* Ends the probe. The first reason given is the one returned. */
+/* Spins until all members have arrived. Returns false if the probe must end. */
+bool hw_team_barrier(const hw_member *self);
+/* Ends the probe. hw_team_run returns the first reason that any member gave. */
 void hw_team_fail(const hw_member *self, hw_status reason);
-/* These enclose what `wall_ns` and `cpu_ns` cover. */
+/* These two calls mark the interval that `wall_ns` and `cpu_ns` measure. */
 void hw_team_start_sampling(const hw_member *self);
 void hw_team_stop_sampling(const hw_member *self);
-/* Only member 0 records. */
+/* Adds a sample. Only member 0 may call this. */
 void hw_team_record(const hw_member *self, double sample);
 
 static inline bool hw_team_stopping(const hw_member *self) {

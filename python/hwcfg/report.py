@@ -34,10 +34,10 @@ def main(argv: _Sequence[str] | None = None) -> int:
     """Runs `python -m hwcfg.report`.
 
     Args:
-        argv: The options, such as ["--json", "--fast"]. The default is the command line's.
+        argv: The options, such as ["--json", "--fast"]. The default is sys.argv[1:].
 
     Returns:
-        The exit status: 0, or 2 for wrong use.
+        The exit status: 0, or 2 for a usage error.
 
     Example:
         >>> from hwcfg import report

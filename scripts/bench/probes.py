@@ -1,4 +1,4 @@
-"""The probes against likwid-bench and a bare C loop, and the report against its time budget."""
+"""Compares the probes with likwid-bench and a bare C loop, and times the whole report."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ from bench.harness import Row, alternate, at_least, at_most
 from hwcfg import _core, report
 from hwcfg._machine import host
 from hwcfg._measure import probes
-from hwcfg._measure.cpus import Cpus
+from hwcfg._measure.cpus import CpuPicker
 
 _LIKWID_KERNELS = {"avx512": "load_avx512", "avx2": "load_avx", "sse2": "load_sse"}
 _ROUNDS = 7
@@ -34,23 +34,23 @@ _ROUND_TRIPS = 200_000
 _REPORTS = 20
 
 
-def _output(*command: object) -> str:
+def _stdout_of(*command: object) -> str:
     return subprocess.run(
         list(map(str, command)), capture_output=True, text=True, check=True, timeout=120
     ).stdout
 
 
-def _likwid(size: int, threads: int) -> float:
+def _likwid_gbps(size: int, threads: int) -> float:
     kernel = _LIKWID_KERNELS.get(_core.read_kernels()[0], "load")
     passes = max(_CACHE_BYTES_READ // size, _RAM_PASSES)
     # -W has each thread write its own share first, as hwcfg's do.
-    text = _output("likwid-bench", "-t", kernel, "-i", passes, "-W", f"N:{size}B:{threads}")
+    text = _stdout_of("likwid-bench", "-t", kernel, "-i", passes, "-W", f"N:{size}B:{threads}")
     return float(re.findall(r"^MByte/s:\s*(\S+)", text, re.MULTILINE)[0]) / 1000
 
 
-def _sustained(size: int, threads: int) -> float:
-    """Over 10 ms at least: the far shorter samples of probe_bandwidth would not be a fair match."""
-    cpus = Cpus(host.placement()).spread(threads)
+def _hwcfg_gbps(size: int, threads: int) -> float:
+    """Measures with 10 ms samples. probe_bandwidth's much shorter ones would favour hwcfg."""
+    cpus = CpuPicker(host.placement()).spread_out(threads)
     return float(probes.bandwidth(size, cpus, 5, 10_000_000).measure()["value"])
 
 
@@ -66,8 +66,8 @@ def _bandwidth_rows() -> Iterator[Row]:
         (f"All {usable} cores reading 1 GB", 10**9, usable, 1.25),
     ):
         ours, peer = alternate(
-            partial(_sustained, size, threads),
-            partial(_likwid, size, threads),
+            partial(_hwcfg_gbps, size, threads),
+            partial(_likwid_gbps, size, threads),
             # A neighbour on the same core halves a cache's rate for seconds at a time.
             rounds=_ROUNDS * (3 if size < 10**6 else 1),
             summary=max,
@@ -83,11 +83,13 @@ def _spin_row() -> Row:
         return Row(measure, "", "", "needs two usable CPUs", "", None)
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "bare"), Path(__file__).with_name("bare_ping_pong.c")
-        _output(*shlex.split(os.environ.get("CC", "cc")), "-O2", "-pthread", source, "-o", program)
-        pair = Cpus(host.placement()).neighbours()
+        _stdout_of(
+            *shlex.split(os.environ.get("CC", "cc")), "-O2", "-pthread", source, "-o", program
+        )
+        pair = CpuPicker(host.placement()).adjacent_pair()
         ours, peer = alternate(
             partial(report.probe_thread_sync, _ROUND_TRIPS, mode="spin"),
-            lambda: float(_output(program, *pair, _ROUND_TRIPS)),
+            lambda: float(_stdout_of(program, *pair, _ROUND_TRIPS)),
             rounds=3 * _ROUNDS,
         )
     return at_most(
@@ -95,35 +97,38 @@ def _spin_row() -> Row:
     )
 
 
-def _steadiness(name: str, keys: list[str], reports: list[dict[str, Any]]) -> Row:
-    astray, flagged = 0, 0
+def _repeatability_row(name: str, keys: list[str], reports: list[dict[str, Any]]) -> Row:
+    """Counts the measurements that are far from the median of all reports but carry no flag."""
+    unflagged_outliers, flagged = 0, 0
     for key in keys:
-        usual = statistics.median(each[key]["value"] for each in reports)
+        median = statistics.median(each[key]["value"] for each in reports)
         for result in (each[key] for each in reports):
-            doubted = not {"noisy", "busy", "throttled"}.isdisjoint(result["flags"])
-            astray += not doubted and abs(result["value"] / usual - 1) > 0.1
-            flagged += doubted
+            has_flag = not {"noisy", "busy", "throttled"}.isdisjoint(result["flags"])
+            unflagged_outliers += not has_flag and abs(result["value"] / median - 1) > 0.1
+            flagged += has_flag
     return Row(
         f"{name} over 10% from the median of {_REPORTS} reports, and not flagged",
-        f"{astray} of {len(keys) * len(reports)}",
+        f"{unflagged_outliers} of {len(keys) * len(reports)}",
         "",
         f"{flagged} flagged",
         "0",
-        not astray,
+        not unflagged_outliers,
     )
 
 
-def _steadiness_rows() -> Iterator[Row]:
+def _repeatability_rows() -> Iterator[Row]:
     """Each report comes from a process of its own, as a user's would."""
     command = sys.executable, "-m", "hwcfg.report", "--json"
-    reports = [json.loads(_output(*command))["probes"] for _ in range(_REPORTS)]
+    reports = [json.loads(_stdout_of(*command))["probes"] for _ in range(_REPORTS)]
     keys = [key for key, first in reports[0].items() if not first["error"]]
     caches = [key for key in keys if key.endswith(("l1", "l2", "l3"))]
-    yield _steadiness("Caches' figures", caches, reports)
-    yield _steadiness("RAM's and round trips'", [k for k in keys if k not in caches], reports)
+    yield _repeatability_row("Caches' figures", caches, reports)
+    yield _repeatability_row(
+        "RAM's and round trips'", [k for k in keys if k not in caches], reports
+    )
 
 
-def _seconds(*, fast: bool) -> float:
+def _report_seconds(*, fast: bool) -> float:
     start = time.perf_counter()
     report.collect(fast=fast)
     return time.perf_counter() - start
@@ -147,10 +152,12 @@ def _interrupt_seconds(delay: float) -> float:
 def rows() -> Iterator[Row]:
     yield from _bandwidth_rows()
     yield _spin_row()
-    yield from _steadiness_rows()
+    yield from _repeatability_rows()
     slowest = max(map(_interrupt_seconds, (0.01, 0.05, 0.1, 0.3, 0.6, 1.0)))
     measure = "Ctrl-C during a 1 GB probe, slowest of 6"
     yield Row(measure, f"{slowest:.3f} s", "", "", "at most 0.2 s", slowest <= 0.2)
-    full, fast = alternate(partial(_seconds, fast=False), partial(_seconds, fast=True), rounds=5)
+    full, fast = alternate(
+        partial(_report_seconds, fast=False), partial(_report_seconds, fast=True), rounds=5
+    )
     yield Row("The report's probes", f"{full:.2f} s", "", "", "about 1 s", None)
-    yield Row("The same with `--fast`", f"{fast:.2f} s", "", "", "about 0.3 s", None)
+    yield Row("The report's probes with `--fast`", f"{fast:.2f} s", "", "", "about 0.3 s", None)

@@ -1,4 +1,4 @@
-"""Topology from a folder: against lstopo on real machines' dumps, and as the CPUs multiply."""
+"""Benchmarks cpu(sysroot=...): against lstopo on real dumps, and from 400 to 4,000 CPUs."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ import hwcfg
 from bench._fresh import peak_bytes
 from bench.harness import Row, alternate, at_least, at_most, milliseconds, timed
 
-LARGEST = (
+_LARGEST_DUMPS = (
     "intel-144cpu-4socket",
     "intel-112cpu-8node",
     "ppc-power7-256cpu",
@@ -19,8 +19,8 @@ LARGEST = (
 )
 
 
-def _against_lstopo(root: Path) -> Row:
-    (root / "proc").mkdir(exist_ok=True)  # lstopo takes no folder without one
+def _lstopo_row(root: Path) -> Row:
+    (root / "proc").mkdir(exist_ok=True)  # lstopo rejects a folder without proc/.
     lstopo = ["lstopo-no-graphics", "--input", str(root)]
     ours, peer = alternate(
         timed(partial(hwcfg.cpu, sysroot=root)),
@@ -31,7 +31,7 @@ def _against_lstopo(root: Path) -> Row:
     return at_least(measure, milliseconds(ours), f"lstopo {milliseconds(peer)}", peer / ours, 5)
 
 
-def _growth(large: Path, small: Path) -> Iterator[Row]:
+def _scaling_rows(large: Path, small: Path) -> Iterator[Row]:
     times = [timed(partial(hwcfg.cpu, sysroot=root)) for root in (large, small)]
     many, few = alternate(*times, rounds=21)
     yield at_most(
@@ -49,12 +49,12 @@ def rows() -> Iterator[Row]:
 
     dumps = Path(os.environ.get("MACHINE_DUMPS", ""), "sysroots")
     with tempfile.TemporaryDirectory() as folder:
-        for name in LARGEST if dumps.is_dir() else ():
-            yield _against_lstopo(unpack(dumps / f"{name}.tar.xz", Path(folder, name)))
+        for name in _LARGEST_DUMPS if dumps.is_dir() else ():
+            yield _lstopo_row(unpack(dumps / f"{name}.tar.xz", Path(folder, name)))
         if not dumps.is_dir():
             yield Row("Against lstopo", "", "", "not run: MACHINE_DUMPS is not set", "", None)
         large, small = (
             write_files(Path(folder, str(cpus)), machine(cpus, threads=2, packages=cpus // 200))
             for cpus in (4000, 400)
         )
-        yield from _growth(large, small)
+        yield from _scaling_rows(large, small)

@@ -1,3 +1,5 @@
+"""Tests what all commands share: exit statuses, error messages and closed outputs."""
+
 import os
 import subprocess
 import sys
@@ -43,7 +45,9 @@ def test_report_is_the_default(capsys):
         (["plan", "absent.json", *PLAN[2:]], {}, "absent.json"),
     ],
 )
-def test_wrong_use_gets_status_2_and_a_message(arguments, variables, words, monkeypatch, capsys):
+def test_a_usage_error_gets_status_2_and_a_message(
+    arguments, variables, words, monkeypatch, capsys
+):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert _cli.main(arguments) == 2
@@ -87,6 +91,6 @@ def test_a_closed_pipe_changes_nothing(arguments, status, unbuffered):
     ],
 )
 def test_a_closed_standard_output_changes_nothing(arguments, status, monkeypatch):
-    """After a shell's >&-, Python starts with None for it."""
+    """If a shell closes standard output with >&-, Python sets sys.stdout to None."""
     monkeypatch.setattr(sys, "stdout", None)
     assert _cli.main(arguments) == status

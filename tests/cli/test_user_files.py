@@ -1,4 +1,4 @@
-"""What the commands say of a JSON file that is not quite JSON."""
+"""Tests the error messages for input files that are not valid JSON."""
 
 import io
 import json

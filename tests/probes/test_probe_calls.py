@@ -1,3 +1,5 @@
+"""Runs the real probes, and checks their results, argument errors, flags and cleanup."""
+
 import math
 import os
 import threading
@@ -17,7 +19,7 @@ PLAN = ((-1,), 2, 0, 10**11, True)
 two_cpus = pytest.mark.skipif(hwcfg.cpu().usable < 2, reason="needs two usable CPUs")
 
 
-def test_kernels_follow_the_features():
+def test_the_available_kernels_match_the_cpu_features():
     needs = {"avx512": "avx512f", "avx2": "avx2", "sse2": "sse2", "neon": "asimd"}
     runnable = [name for name, feature in needs.items() if feature in hwcfg.cpu().features]
     assert _core.read_kernels() == [*runnable, "portable"]
@@ -40,7 +42,7 @@ def test_a_kernel_that_this_cpu_lacks_is_refused():
 @pytest.mark.parametrize(
     ("size_mb", "threads"), [(1e-9, 1), (0.016, 1), (numpy.float32(2), numpy.int64(2)), (1, 3)]
 )
-def test_bandwidth_is_a_rate(size_mb, threads):
+def test_bandwidth_is_physically_plausible(size_mb, threads):
     """The buffer is read within the call, and no core loads 2,000 bytes a nanosecond."""
     start = time.perf_counter()
     rate = probe_bandwidth(size_mb, 1, threads=threads)
@@ -50,7 +52,7 @@ def test_bandwidth_is_a_rate(size_mb, threads):
 
 @pytest.mark.parametrize("mode", ["block", pytest.param("spin", marks=two_cpus)])
 @pytest.mark.parametrize("rounds", [10, 300])
-def test_round_trip_is_a_time(mode, rounds):
+def test_round_trip_time_is_physically_plausible(mode, rounds):
     """The trips fit into the call, and no two cores exchange a cache line twice in 2 ns."""
     start = time.perf_counter()
     microseconds = probe_thread_sync(rounds, mode=mode)
@@ -62,12 +64,12 @@ def test_one_round_trip_is_enough():
 
 
 @pytest.fixture
-def nothing_runs(monkeypatch):
-    monkeypatch.setattr(probes, "_run", lambda *_, **__: pytest.fail("a probe was started"))
+def fail_if_a_probe_starts(monkeypatch):
+    monkeypatch.setattr(probes, "_run_burst", lambda *_, **__: pytest.fail("a probe was started"))
 
 
-@pytest.mark.usefixtures("nothing_runs")
-class TestRefusals:
+@pytest.mark.usefixtures("fail_if_a_probe_starts")
+class TestBadArgumentsRaiseBeforeProbing:
     @pytest.mark.parametrize("size", [0, -1, -0.0, math.nan, math.inf, 1e12, 1e305, 10**400])
     def test_size(self, size):
         with pytest.raises(ValueError, match="size_mb"):
@@ -137,7 +139,7 @@ def test_probes_run_from_several_threads():
 
 @pytest.mark.linux
 @pytest.mark.parametrize(
-    "endless",
+    "endless_call",
     [
         "probe_bandwidth(64, 10**12, threads=2)",
         "probe_thread_sync(10**12)",
@@ -145,9 +147,9 @@ def test_probes_run_from_several_threads():
         "probes.latency(2**20, 64, -1, 10**12, 10**6).measure()",
     ],
 )
-def test_ctrl_c_ends_a_probe_and_its_threads(endless):
+def test_ctrl_c_ends_a_probe_and_its_threads(endless_call):
     """The signal comes from a Python thread, which can run only if the GIL was released."""
-    left = evaluate(f"""
+    leaked_threads = evaluate(f"""
         import os, signal, threading, time
         from hwcfg.report import probe_bandwidth, probe_thread_sync
         from hwcfg._measure import probes
@@ -165,13 +167,13 @@ def test_ctrl_c_ends_a_probe_and_its_threads(endless):
         sender = threading.Thread(target=interrupt)
         sender.start()
         try:
-            {endless}
+            {endless_call}
         except KeyboardInterrupt:
             sender.join()
             time.sleep(0.05)  # /proc lists a joined thread for a moment longer
             result = threads() - before
     """)
-    assert left == 0
+    assert leaked_threads == 0
 
 
 def test_the_interpreter_may_exit_during_a_probe():
@@ -186,7 +188,7 @@ def test_the_interpreter_may_exit_during_a_probe():
 
 
 @pytest.mark.linux
-def test_buffers_are_given_back():
+def test_buffers_are_freed():
     def resident_bytes():
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

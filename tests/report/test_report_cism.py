@@ -38,7 +38,7 @@ def test_null_unless_both_modules_import(engine, monkeypatch, missing):
     assert report.cism_probe() is None
 
 
-def test_pass(engine):
+def test_a_working_engine_passes(engine):
     section = report.collect(skip_bench=True)["cism"]
     assert section == {"version": "1.2", "native_smoke_test": "pass", **INFO}
     assert engine.precision == "fp32"
@@ -55,12 +55,12 @@ def test_pass(engine):
 
 
 @pytest.mark.parametrize("tokens", [[], [5]])
-def test_no_tokens(engine, tokens):
+def test_too_few_tokens_are_reported(engine, tokens):
     engine.tokens = tokens
     assert report.cism_probe() == {"version": "1.2", "native_smoke_test": "no tokens", **INFO}
 
 
-def test_failure(engine):
+def test_an_exception_is_reported_as_a_failure(engine):
     engine.error = RuntimeError("bad shape")
     assert report.cism_probe() == {"version": "1.2", "native_smoke_test": "fail: bad shape"}
 

@@ -1,4 +1,4 @@
-"""The report in a cramped process. Each limit is made for one child and binds nothing else."""
+"""Runs the report under CPU and memory limits. Each limit applies only to one child process."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def finished_report(command):
 
 @contextlib.contextmanager
 def child_cgroup(controller, v1, v2):
-    """A command prefix that enters a new group below this process's own, with one limit set."""
+    """Yields a command prefix that enters a new child cgroup with one limit set."""
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     own = {
         name: path
@@ -88,7 +88,7 @@ def test_a_cpu_quota():
     assert "throttled" in data["interpretation"][-1]
 
 
-def test_no_sys():
+def test_the_report_works_without_sysfs():
     hide = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     hide += ['mount -t tmpfs none /sys && exec "$@"', "sh"]
     trial = [*hide, "test", "!", "-e", "/sys/devices"]

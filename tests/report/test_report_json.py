@@ -1,3 +1,5 @@
+"""Tests the report's JSON, and checks its facts against Python, lscpu and /proc."""
+
 import json
 import os
 import platform
@@ -52,10 +54,10 @@ def test_no_key_of_the_stored_sample_is_lost(data):
 def test_ladder_and_round_trip_repeat_the_probes(data):
     ladder, probes = data["bandwidth_ladder"], data["probes"]
     assert list(ladder) == ["l2_class", "l3_class", "dram_class"]
-    for name, rung in ladder.items():
+    for name, entry in ladder.items():
         probe = probes[f"bandwidth_{name.removesuffix('_class')}"]
         megabytes = round(probe["setup"]["buffer_bytes"] / 1e6, 2)
-        assert rung == {"buffer_mb": megabytes, "gbps": round(probe["value"], 2)}
+        assert entry == {"buffer_mb": megabytes, "gbps": round(probe["value"], 2)}
         assert probe["setup"]["threads"] == 1
     assert ladder["l2_class"]["buffer_mb"] < ladder["l3_class"]["buffer_mb"]
     assert ladder["dram_class"]["buffer_mb"] * 1e6 <= hwcfg.memory().usable_bytes / 4 + 1e4
@@ -64,7 +66,7 @@ def test_ladder_and_round_trip_repeat_the_probes(data):
     assert data["interpretation"] == report.verdict(data)
 
 
-def test_measurements_have_one_shape(data):
+def test_all_measurements_have_the_same_keys(data):
     for name, probe in data["probes"].items():
         assert list(probe) == MEASUREMENT_KEYS
         if name != "sync_spin" or hwcfg.cpu().usable > 1:
@@ -82,7 +84,7 @@ def test_skip_bench_measures_nothing(monkeypatch):
     assert json.loads(json.dumps(data)) == data
 
 
-def test_a_refused_probe_costs_only_its_own_figure(monkeypatch):
+def test_a_failed_probe_does_not_stop_the_others(monkeypatch):
     def refuse(*_):
         raise MemoryError("no room")
 
@@ -93,13 +95,13 @@ def test_a_refused_probe_costs_only_its_own_figure(monkeypatch):
     assert data["probes"]["latency_l2"]["value"] > 0
 
 
-def test_the_collectors_give_their_sections(data):
+def test_each_collect_function_returns_its_section(data):
     assert report.collect_platform() == data["platform"]
     assert report.collect_isa() == data["isa"]
     assert report.collect_virtualization() == data["virtualization"]
     assert report.collect_memory()["total_gb"] == data["memory"]["total_gb"]
-    moving = {"max_clock_mhz": None}
-    assert report.collect_cpu_topology() | moving == data["cpu"] | moving
+    ignore_clock = {"max_clock_mhz": None}
+    assert report.collect_cpu_topology() | ignore_clock == data["cpu"] | ignore_clock
 
 
 def test_windows_adds_its_keys(monkeypatch):
@@ -140,7 +142,8 @@ def test_platform_agrees_with_python(data):
 def test_no_host_name(printed):
     name = socket.gethostname()
     assert f'"{name}"' not in printed
-    assert len(name) < 8 or name not in printed.replace(platform.release(), "")  # else a mere word
+    # A short host name could appear by chance inside another word.
+    assert len(name) < 8 or name not in printed.replace(platform.release(), "")
 
 
 def lscpu(*arguments):

@@ -1,3 +1,5 @@
+"""Tests the report as it is printed for a person."""
+
 import contextlib
 import json
 import os
@@ -13,7 +15,7 @@ from support import DATA
 from support.process import environment, run_python
 
 COMMAND = [sys.executable, "-m", "hwcfg.report"]
-UNFORCED = dict.fromkeys(("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "COLUMNS"))
+UNSET_TERMINAL_VARIABLES = dict.fromkeys(("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "COLUMNS"))
 H100 = {"vendor": "nvidia", "name": "NVIDIA H100", "arch": "sm_90", "total_bytes": 85 * 10**9}
 H100 |= {"bf16": True, "tf32": True, "fp8": True, "mig": False, "unified_memory": False}
 H100 |= {"driver_version": "580.82.07"}
@@ -27,7 +29,7 @@ def stored():
 @pytest.fixture
 def page(capsys, monkeypatch):
     def render(data, columns=80):
-        for name in UNFORCED:
+        for name in UNSET_TERMINAL_VARIABLES:
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("COLUMNS", str(columns))
         report.show(data)
@@ -41,7 +43,7 @@ def line_with(text, words):
 
 
 @pytest.mark.parametrize("columns", [60, 80, 200])
-def test_the_stored_sample_still_shows(stored, page, columns):
+def test_the_stored_sample_renders_within_the_terminal(stored, page, columns):
     text = page(stored, columns)
     headings = ["This machine", "This process may use", "Read speed", "By buffer", "What it means"]
     assert sorted(headings, key=text.index) == headings
@@ -51,7 +53,7 @@ def test_the_stored_sample_still_shows(stored, page, columns):
 
 
 @pytest.mark.parametrize("columns", [20, 30, 52, 53])
-def test_a_narrow_terminal_loses_no_figure(stored, page, columns):
+def test_a_narrow_terminal_shows_every_number(stored, page, columns):
     narrow = page(stored, columns)
     assert max(map(len, narrow.splitlines())) <= columns
     figures = re.compile(r"\b\d+(?:\.\d+)?\b")
@@ -59,14 +61,14 @@ def test_a_narrow_terminal_loses_no_figure(stored, page, columns):
 
 
 def test_bars_are_in_proportion(stored, page):
-    for rung, rate in {"l1": 100, "l2": 50, "l3": 25, "dram": 10, "dram_all_cores": 20}.items():
-        stored["probes"][f"bandwidth_{rung}"]["value"] = rate
+    for level, rate in {"l1": 100, "l2": 50, "l3": 25, "dram": 10, "dram_all_cores": 20}.items():
+        stored["probes"][f"bandwidth_{level}"]["value"] = rate
     first, second = (line_with(page(stored), f"  {name}  ").count("█") for name in ("L1", "L2"))
     assert first > 20
     assert second == first // 2
 
 
-def test_doubts_and_failures_are_spelled_out(stored, page):
+def test_flags_and_failures_are_explained(stored, page):
     stored["probes"]["bandwidth_l2"] |= {"value": 12.3, "flags": ["throttled"]}
     stored["probes"]["bandwidth_l3"] = measurement(None, "GB/s", "", error="no room")
     text = page(stored)
@@ -76,7 +78,7 @@ def test_doubts_and_failures_are_spelled_out(stored, page):
 
 
 @pytest.mark.parametrize(("detected", "warns"), [("Docker on KVM", True), (None, False)])
-def test_a_guest_is_told_what_one_report_cannot_see(stored, page, detected, warns):
+def test_a_virtual_machine_gets_a_warning_about_variation(stored, page, detected, warns):
     stored["virtualization"]["detected"] = detected
     assert ("vary more between runs" in page(stored)) == warns
 
@@ -87,10 +89,10 @@ def test_limits(stored, page):
     stored["limits"] |= {"memory_limit_bytes": 256e6, "usable_memory_bytes": 256e6}
     text = page(stored)
     assert "2 of 384, affinity 0-3,52, quota 2.5" in text
-    assert "256 MB (its limit)" in text
+    assert "256 MB (memory limit)" in text
 
 
-def test_like_gpus_share_a_line(stored, page):
+def test_identical_gpus_share_a_line(stored, page):
     stored["gpus"] = [H100 | {"index": n} for n in range(8)] + [H100 | {"index": 8, "name": "L4"}]
     text = page(stored)
     assert "8 \N{MULTIPLICATION SIGN} NVIDIA H100, 85.0 GB, sm_90" in line_with(text, "GPU 0-7")
@@ -104,13 +106,15 @@ def test_an_unusable_gpu_does_not_look_like_none(stored, page):
     assert "The driver is too old. Update it." in text
 
 
-def test_text_from_outside_stays_text(stored, page):
+def test_markup_and_escape_codes_are_printed_literally(stored, page):
     stored["cpu"]["name"] = "[red]:smile:\x1b[2J\n"
     assert r"[red]:smile:\x1b[2J\n" in page(stored)
 
 
 def test_an_ascii_stream_gets_ascii():
-    done = run_python(*COMMAND[1:], "--fast", env={"PYTHONIOENCODING": "ascii", **UNFORCED})
+    done = run_python(
+        *COMMAND[1:], "--fast", env={"PYTHONIOENCODING": "ascii", **UNSET_TERMINAL_VARIABLES}
+    )
     assert (done.returncode, done.stderr) == (0, "")
     assert "####" in done.stdout
     assert "\\" not in done.stdout
@@ -129,11 +133,11 @@ def test_a_closed_pipe_is_no_error(form):
 
 def on_a_terminal(*arguments, **variables):
     ours, theirs = os.openpty()
-    env = environment(UNFORCED | {"TERM": "xterm", "PYTHONUTF8": "1"} | variables)
+    env = environment(UNSET_TERMINAL_VARIABLES | {"TERM": "xterm", "PYTHONUTF8": "1"} | variables)
     shown = b""
     with subprocess.Popen([*COMMAND, *arguments], stdout=theirs, stderr=theirs, env=env):
         os.close(theirs)
-        with contextlib.suppress(OSError):  # how a terminal says that the child has gone
+        with contextlib.suppress(OSError):  # Reading fails once the child has exited.
             while chunk := os.read(ours, 4096):
                 shown += chunk
     os.close(ours)
@@ -141,7 +145,7 @@ def on_a_terminal(*arguments, **variables):
 
 
 @pytest.mark.linux
-def test_a_terminal_gets_progress_and_colour_unless_declined():
+def test_a_terminal_gets_progress_and_colour_unless_no_color_is_set():
     colour = re.compile(r"\x1b\[(\d+;)*3\d")
     shown = on_a_terminal("--fast")
     assert "Measuring RAM latency" in shown

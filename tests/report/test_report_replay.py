@@ -1,3 +1,5 @@
+"""Tests reports of other machines, from --sysroot and --cpuid-dump."""
+
 import json
 import os
 import threading
@@ -14,7 +16,7 @@ CPU0 = "sys/devices/system/cpu/cpu0"
 
 @pytest.fixture
 def replay(capsys, monkeypatch):
-    """Both forms of a replayed report. Probes and live GPU queries would fail."""
+    """Returns a function that gives a replay's JSON and page. Probes and NVML are disabled."""
     for name in ("probe_bandwidth", "probe_latency", "probe_ping_pong", "nvml_gpus"):
         monkeypatch.delattr(_core, name)
     monkeypatch.setenv("COLUMNS", "80")
@@ -74,7 +76,7 @@ def test_a_cpuid_dump_shows_only_the_cpu(replay, tmp_path):
 
 @pytest.mark.parametrize("flag", ["--sysroot", "--cpuid-dump"])
 @pytest.mark.parametrize("name", ["absent", "notes.txt"])
-def test_what_is_no_dump_is_named(flag, name, tmp_path, capsys):
+def test_a_missing_or_invalid_file_is_named_in_the_error(flag, name, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("hello\n")
     assert report.main([flag, str(tmp_path / name), "--json"]) == 2
     printed = capsys.readouterr()
@@ -94,7 +96,7 @@ def source(request):
 
 @pytest.mark.linux
 def test_a_named_pipe_is_read_once(source, tmp_path):
-    """So is the /dev/fd/63 of a shell's <(...)."""
+    """A shell's <(...) also passes a pipe, such as /dev/fd/63."""
     (flag, text), pipe = source, tmp_path / "pipe"
     os.mkfifo(pipe)
     threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
@@ -107,21 +109,23 @@ def test_a_dash_is_standard_input(source):
     assert json.loads(done.stdout)["cpu"]["vendor"] == "GenuineIntel"
 
 
-def test_standard_input_serves_one_flag(capsys):
+def test_only_one_flag_may_read_standard_input(capsys):
     assert report.main(["--sysroot", "-", "--cpuid-dump", "-"]) == 2
     assert "only one" in capsys.readouterr().err
 
 
-def test_the_page_names_the_limit_that_binds(replay, tmp_path):
+def test_the_page_names_the_tightest_memory_limit(replay, tmp_path):
     files = {"proc/meminfo": "MemTotal: 64000000 kB\nHugetlb: 8000000 kB"}
     files["proc/self/limits"] = "Max address space  4000000000  unlimited  bytes"
     data, page = replay("--sysroot", write_files(tmp_path, files))
     assert data["limits"]["process_memory_limit_bytes"] == 4_000_000_000
     assert data["limits"]["huge_page_bytes"] == 8_192_000_000
-    assert "(its ulimit)" in page and "8.19 GB reserved as huge pages" in page
+    assert "(ulimit)" in page and "8.19 GB reserved as huge pages" in page
 
 
-def test_the_page_leaves_out_a_cards_node_and_a_dev_shm_without_limit(replay, tmp_path):
+def test_usable_memory_excludes_gpu_numa_nodes_and_an_unlimited_dev_shm_is_omitted(
+    replay, tmp_path
+):
     files = {"proc/meminfo": "MemTotal: 600000000 kB", "hwcfg/shm_bytes": 9223372036854771712}
     files["proc/driver/nvidia/gpus/0009:01:00.0/numa_status"] = "Node:      1"
     for node, size in enumerate((500000000, 100000000)):

@@ -1,3 +1,5 @@
+"""Tests --sweep, its check of the reported cache sizes, and --plot."""
+
 import json
 import sys
 
@@ -22,7 +24,7 @@ def stored():
 
 
 def curve(capacities, largest=256 * MIB):
-    """A model of caches that replace at random: each serves its share of the buffer."""
+    """Models latency with random replacement, where each cache serves the fraction that it fits."""
     points = []
     for buffer in sweep.buffer_sizes(Buffer(largest)):
         ns = served = 0
@@ -43,7 +45,7 @@ def checks(points, claims=REAL, flags=()):
     return {check["level"]: check for check in check_caches(sizes, machine)}
 
 
-def test_steps_are_found_through_spikes():
+def test_spikes_do_not_hide_or_add_steps():
     points = curve(REAL.values())
     assert find_steps(points) == list(REAL.values())
     spiked = [(size, ns * 5 if size in (8 * KIB, 8 * MIB) else ns) for size, ns in points]
@@ -51,29 +53,29 @@ def test_steps_are_found_through_spikes():
     assert find_steps([(size, 3.0) for size, _ in points]) == find_steps([]) == []
 
 
-def test_true_claims_agree():
+def test_correctly_reported_sizes_agree():
     assert [check["agrees"] for check in checks(curve(REAL.values())).values()] == [True] * 3
 
 
-def test_a_small_share_of_the_l3_is_named():
+def test_an_l3_that_other_tenants_mostly_fill_is_detected():
     found = checks(curve([32 * KIB, MIB, 8 * MIB]))
     assert [check["agrees"] for check in found.values()] == [True, True, False]
     assert found["l3"]["measured_bytes"] == 8 * MIB
     assert "32 MiB, but latency steps up after 8 MiB: other tenants" in found["l3"]["note"]
 
 
-def test_qemus_invented_l2_is_named():
+def test_an_l2_size_that_qemu_invented_is_detected():
     found = checks(curve(REAL.values()), REAL | {"l2": 4 * MIB})
     assert [check["agrees"] for check in found.values()] == [True, False, True]
     assert "hypervisor" in found["l2"]["note"]
 
 
-def test_a_level_that_is_not_there_is_named():
+def test_a_reported_level_that_does_not_exist_is_detected():
     found = checks(curve([32 * KIB, MIB, MIB]))
     assert (found["l3"]["agrees"], found["l3"]["measured_bytes"]) == (False, None)
 
 
-def test_no_accusation_from_a_busy_or_short_sweep():
+def test_a_busy_or_short_sweep_is_inconclusive():
     assert checks(curve([32 * KIB, MIB, 8 * MIB]), flags=["busy"])["l3"]["agrees"] is None
     assert checks(curve(REAL.values())[:-7])["l3"]["agrees"] is None
 

@@ -1,3 +1,5 @@
+"""Tests the sentences that explain a report."""
+
 import json
 
 import pytest
@@ -11,13 +13,13 @@ STORED = json.loads((DATA / "report-v1.json").read_text())
 
 
 def ladder(*rates):
-    rungs = ({"buffer_mb": 1, "gbps": r} if r is not None else {"error": "no"} for r in rates)
+    entries = ({"buffer_mb": 1, "gbps": r} if r is not None else {"error": "no"} for r in rates)
     return {
-        "bandwidth_ladder": dict(zip(("l2_class", "l3_class", "dram_class"), rungs, strict=True))
+        "bandwidth_ladder": dict(zip(("l2_class", "l3_class", "dram_class"), entries, strict=True))
     }
 
 
-def test_the_stored_sample_still_reads():
+def test_the_stored_sample_is_explained():
     sentences = verdict(STORED)
     assert len(sentences) == 4
     assert f"{STORED['bandwidth_ladder']['dram_class']['gbps']:.1f} GB/s from RAM" in sentences[1]

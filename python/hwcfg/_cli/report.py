@@ -1,4 +1,4 @@
-"""`hwcfg report`."""
+"""`hwcfg report` describes and measures this machine, or describes a replayed one."""
 
 import argparse
 import contextlib
@@ -55,8 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Progress]:
-    """One line on a terminal, redrawn between probes only: a refresh thread would disturb them."""
+def _progress_bar() -> Iterator[Progress]:
+    """Yields a callback that shows a progress bar if standard error is a terminal.
+
+    The bar is redrawn only between probes, because a background refresh thread would disturb them.
+    """
     if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         yield silent
         return
@@ -70,7 +73,8 @@ def _progress() -> Iterator[Progress]:
         draw("")
 
 
-def _plotter(path: Path) -> Callable[[dict[str, Any]], None]:
+def _prepare_plot(path: Path) -> Callable[[dict[str, Any]], None]:
+    """Checks that a plot can be saved at `path`, and returns the function that will save it."""
     try:
         from hwcfg._cli.render import plot
     except ImportError as error:
@@ -79,7 +83,7 @@ def _plotter(path: Path) -> Callable[[dict[str, Any]], None]:
     return lambda data: plot.draw(data, path)
 
 
-def _print(data: dict[str, Any], *, as_json: bool) -> None:
+def _print_report(data: dict[str, Any], *, as_json: bool) -> None:
     if as_json:
         write_json(data)
     else:
@@ -93,18 +97,18 @@ def run(args: argparse.Namespace) -> int:
     sweeping = args.sweep or args.plot is not None
     if sweeping and (replaying or args.skip_bench):
         raise ValueError(
-            "--sweep and --plot measure this machine, so they do not go with --skip-bench, "
-            "--sysroot or --cpuid-dump"
+            "--sweep and --plot measure this machine, so they cannot be combined with "
+            "--skip-bench, --sysroot or --cpuid-dump"
         )
-    plot = None if args.plot is None else _plotter(Path(args.plot))
+    save_plot = None if args.plot is None else _prepare_plot(Path(args.plot))
     if replaying:
         data = collect.replay(sysroot=args.sysroot, cpuid_dump=args.cpuid_dump)
     else:
-        with _progress() as progress:
+        with _progress_bar() as progress:
             data = collect.live(fast=args.fast, skip_bench=args.skip_bench, progress=progress)
             if sweeping:
                 data["sweep"] = sweep.run(data, fast=args.fast, progress=progress)
-    _print(data, as_json=args.json)
-    if plot:
-        plot(data)
+    _print_report(data, as_json=args.json)
+    if save_plot:
+        save_plot(data)
     return 0

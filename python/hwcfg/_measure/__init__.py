@@ -1,1 +1,1 @@
-"""Probes of the memory, the threads and the GPU copies."""
+"""Microbenchmarks ("probes") of memory speed, thread synchronization and GPU copies."""

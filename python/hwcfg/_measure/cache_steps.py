@@ -1,4 +1,7 @@
-"""Finds the steps in a latency curve and holds them against the caches that the machine claims."""
+"""Checks the reported cache sizes against a curve of latency by buffer size.
+
+Latency steps up when the buffer outgrows a cache, so each step shows that cache's real size.
+"""
 
 import itertools
 import math
@@ -6,90 +9,99 @@ from collections.abc import Sequence
 from typing import Any
 
 from hwcfg._base.units import binary_size
-from hwcfg._measure.buffers import LEVELS
+from hwcfg._measure.buffers import LEVEL_OF_CACHE_KIND
 
-# Latency is climbing where it grows at least as the 0.5th power of the size, and a climb is a step
-# if it multiplies latency by 1.8; running out of TLB entries usually adds less.
-_LEAST_SLOPE = 0.5
-_LEAST_RISE = 1.8
-# Replacement policies and exclusive levels blur a step by up to this factor.
-_AGREES_WITHIN = 2.0
-_DISTRUSTED = {"busy", "throttled"}
+# The curve is steep where latency grows at least as fast as this power of the buffer size.
+_MIN_LOG_SLOPE = 0.5
+# A steep stretch is a step if it multiplies latency by this much. TLB misses usually add less.
+_MIN_STEP_FACTOR = 1.8
+# Replacement policies and exclusive caches shift a step from the cache's size by up to this factor.
+_SIZE_TOLERANCE_FACTOR = 2.0
+_DISTURBANCE_FLAGS = {"busy", "throttled"}
 
 
 def find_steps(curve: Sequence[tuple[int, float]]) -> list[int]:
-    """For each step of (size, latency) points, the last size before half of its climb."""
-    sizes = [size for size, _ in curve]
-    # Disturbances only add time, and a larger buffer is never quicker.
-    floor = list(itertools.accumulate((ns for _, ns in reversed(curve)), min))[::-1]
+    """Returns the buffer size at each step in a curve of (size, latency) points.
 
-    def climbing(i: int) -> bool:
-        return math.log(floor[i + 1] / floor[i], sizes[i + 1] / sizes[i]) >= _LEAST_SLOPE
+    That is the last size before latency is halfway up the step, on a log scale.
+    """
+    sizes = [size for size, _ in curve]
+    # Noise only adds time, and a larger buffer is never faster. So spikes are removed by replacing
+    # each latency with the lowest one measured at that size or above.
+    latencies = list(itertools.accumulate((ns for _, ns in reversed(curve)), min))[::-1]
+
+    def is_steep(i: int) -> bool:
+        return math.log(latencies[i + 1] / latencies[i], sizes[i + 1] / sizes[i]) >= _MIN_LOG_SLOPE
 
     steps = []
-    for steep, group in itertools.groupby(range(len(curve) - 1), climbing):
-        run = list(group)
-        low, high = floor[run[0]], floor[run[-1] + 1]
-        if steep and high / low >= _LEAST_RISE:
-            steps.append(max(sizes[i] for i in run if floor[i] <= math.sqrt(low * high)))
+    for steep, group in itertools.groupby(range(len(curve) - 1), is_steep):
+        indices = list(group)
+        low, high = latencies[indices[0]], latencies[indices[-1] + 1]
+        if steep and high / low >= _MIN_STEP_FACTOR:
+            halfway = math.sqrt(low * high)
+            steps.append(max(sizes[i] for i in indices if latencies[i] <= halfway))
     return steps
 
 
-def _match(claims: dict[str, list[int]], steps: list[int]) -> dict[str, int]:
-    """Pairs levels with steps, in order, so that the pairs lie as close as they can."""
+def _log2_distance(cache_sizes: list[int], step: int) -> float:
+    """Returns how many doublings lie between a step and the nearest of the cache sizes."""
+    return min(abs(math.log2(step / size)) for size in cache_sizes)
 
-    def distance(pairs: dict[str, int]) -> float:
-        return sum(_distance(claims[level], step) for level, step in pairs.items())
 
-    count = min(len(claims), len(steps))
+def _match_steps_to_levels(reported: dict[str, list[int]], steps: list[int]) -> dict[str, int]:
+    """Assigns steps to cache levels, keeping their order and minimizing the total distance."""
+
+    def total_distance(assignment: dict[str, int]) -> float:
+        return sum(_log2_distance(reported[level], step) for level, step in assignment.items())
+
+    count = min(len(reported), len(steps))
     choices = itertools.product(
-        itertools.combinations(claims, count), itertools.combinations(steps, count)
+        itertools.combinations(reported, count), itertools.combinations(steps, count)
     )
-    return min((dict(zip(*choice, strict=True)) for choice in choices), key=distance)
-
-
-def _distance(sizes: list[int], step: int) -> float:
-    return min(abs(math.log2(step / size)) for size in sizes)
+    return min((dict(zip(*choice, strict=True)) for choice in choices), key=total_distance)
 
 
 def check_caches(points: Sequence[dict[str, Any]], report: dict[str, Any]) -> list[dict[str, Any]]:
-    """An entry for each claimed level. `agrees` is None where the sweep cannot tell."""
+    """Returns the sweep's `caches` list, which has an entry for each reported cache level.
+
+    An entry's `agrees` is None if the sweep was too disturbed or too short to check that level.
+    """
     measured = [(p["buffer_bytes"], p["latency"]) for p in points if p["latency"]["value"]]
     steps = find_steps([(size, latency["value"]) for size, latency in measured])
-    claims = {
+    reported = {
         level: sizes
-        for kind, level in LEVELS.items()
+        for kind, level in LEVEL_OF_CACHE_KIND.items()
         if (sizes := [c["size_bytes"] for c in report["cpu"]["caches"] if c["kind"] == kind])
     }
-    matched = _match(claims, steps)
-    reached = max((size for size, _ in measured), default=0)
-    disturbed = sum(not _DISTRUSTED.isdisjoint(latency["flags"]) for _, latency in measured)
-    guest = report["virtualization"]["detected"] is not None
+    step_of_level = _match_steps_to_levels(reported, steps)
+    largest_buffer = max((size for size, _ in measured), default=0)
+    disturbed = sum(not _DISTURBANCE_FLAGS.isdisjoint(latency["flags"]) for _, latency in measured)
+    virtualized = report["virtualization"]["detected"] is not None
 
     checks = []
-    for level, sizes in claims.items():
-        step, claimed, name = matched.get(level), max(sizes), level.upper()
-        claim = f"{name} is reported as {binary_size(claimed)}"
+    for level, sizes in reported.items():
+        step, reported_bytes = step_of_level.get(level), max(sizes)
+        claim = f"{level.upper()} is reported as {binary_size(reported_bytes)}"
         agrees: bool | None = False
-        if step and _distance(sizes, step) <= math.log2(_AGREES_WITHIN):
+        if step and _log2_distance(sizes, step) <= math.log2(_SIZE_TOLERANCE_FACTOR):
             agrees, note = True, f"{claim}, and latency steps up after {binary_size(step)}."
         elif disturbed > len(measured) / 4:
             agrees, note = None, f"{claim}; the machine was too busy to check that."
-        elif reached < _AGREES_WITHIN * claimed and not step:
-            agrees, note = None, f"{claim}; memory is too limited to check that."
+        elif largest_buffer < _SIZE_TOLERANCE_FACTOR * reported_bytes and not step:
+            agrees, note = None, f"{claim}; there is too little memory to check that."
         elif not step:
-            note = f"{claim}, but latency shows no step of its own there."
+            note = f"{claim}, but the latency curve has no step for it."
         else:
             note = f"{claim}, but latency steps up after {binary_size(step)}"
-            if step < claimed and level not in ("l1", "l2"):
-                note += f": other {'tenants' if guest else 'programs'} may hold the rest"
-            elif guest:
-                note += ": a hypervisor can describe another CPU than the real one"
+            if step < reported_bytes and level not in ("l1", "l2"):
+                note += f": other {'tenants' if virtualized else 'programs'} may be using the rest"
+            elif virtualized:
+                note += ": a hypervisor can report a different CPU from the real one"
             note += "."
         checks.append(
             {
                 "level": level,
-                "reported_bytes": claimed,
+                "reported_bytes": reported_bytes,
                 "measured_bytes": step,
                 "agrees": agrees,
                 "note": note,

@@ -11,40 +11,51 @@ UNPINNED = -1
 _T = TypeVar("_T")
 
 
-def evenly(items: Sequence[_T], count: int) -> list[_T]:
+def _evenly_spaced(items: Sequence[_T], count: int) -> list[_T]:
     if count >= len(items):
         return list(items)
     return [items[i * len(items) // count] for i in range(count)]
 
 
-class Cpus:
-    """The affinity in tiers: performance cores, efficiency cores, then their SMT siblings."""
+class CpuPicker:
+    """Picks CPUs from the process's affinity mask.
 
-    def __init__(self, places: Iterable[CpuLocation]) -> None:
-        siblings: Counter[int] = Counter()
+    It prefers performance cores, then efficiency cores, and uses their SMT siblings last.
+    """
+
+    def __init__(self, locations: Iterable[CpuLocation]) -> None:
+        threads_seen_on_core: Counter[int] = Counter()
+        # A tier's key is the CPU's position among its core's threads, then whether that core is an
+        # efficiency core. Sorting the keys gives the order of preference.
         tiers: dict[tuple[int, bool], list[int]] = {}
-        for place in sorted(places, key=lambda p: (p.package or 0, p.node or 0, p.cpu)):
-            core = place.cpu if place.core is None else place.core
-            tiers.setdefault((siblings[core], place.efficiency), []).append(place.cpu)
-            siblings[core] += 1
-        self._tiers = [tiers[rank] for rank in sorted(tiers)] or [[UNPINNED]]
-        self._cores = tiers.get((0, False), []) + tiers.get((0, True), [])
+        for location in sorted(locations, key=lambda at: (at.package or 0, at.node or 0, at.cpu)):
+            core = location.cpu if location.core is None else location.core
+            tier = threads_seen_on_core[core], location.efficiency
+            tiers.setdefault(tier, []).append(location.cpu)
+            threads_seen_on_core[core] += 1
+        self._tiers = [tiers[tier] for tier in sorted(tiers)] or [[UNPINNED]]
+        self._one_cpu_per_core = tiers.get((0, False), []) + tiers.get((0, True), [])
 
-    def neighbours(self) -> list[int]:
-        """Two of the best cores, side by side; one CPU twice if there is no other."""
+    def adjacent_pair(self) -> list[int]:
+        """Returns the first two preferred CPUs, or one CPU twice if there is no other."""
         return list(islice(cycle(cpu for tier in self._tiers for cpu in tier), 2))
 
-    def spread(self, threads: int) -> list[int]:
-        """The best CPUs, far apart, to reach as many caches and memory channels as possible."""
+    def spread_out(self, threads: int) -> list[int]:
+        """Returns a CPU for each thread, spaced to reach the most caches and memory channels."""
         chosen: list[int] = []
         for tier in self._tiers:
-            chosen += evenly(tier, threads - len(chosen))
+            chosen += _evenly_spaced(tier, threads - len(chosen))
         return list(islice(cycle(chosen), threads))
 
-    def sample(self, count: int) -> list[int]:
-        """Up to `count` cores from all over the machine, in pairs so that near ones show too."""
-        cores = self._cores if len(self._cores) > 1 else self.neighbours()
+    def sample_cores(self, count: int) -> list[int]:
+        """Returns up to `count` cores from all over the machine.
+
+        They are picked as adjacent pairs, so that the sample has both near and distant cores.
+        """
+        cores = self._one_cpu_per_core
+        if len(cores) < 2:
+            cores = self.adjacent_pair()
         if len(cores) <= count:
             return sorted(set(cores))
-        starts = evenly(range(len(cores) - 1), count // 2)
-        return sorted({cores[start + step] for start in starts for step in (0, 1)})
+        starts = _evenly_spaced(range(len(cores) - 1), count // 2)
+        return sorted({cores[start + offset] for start in starts for offset in (0, 1)})

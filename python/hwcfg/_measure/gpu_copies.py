@@ -1,4 +1,7 @@
-"""Copy rates to, from and within a GPU, measured in a child, where starting CUDA harms nobody."""
+"""Measures the bandwidth of copies to, from and within each GPU.
+
+The copies run in child processes, because starting CUDA would break the caller's later forks.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -6,20 +9,22 @@ from collections.abc import Sequence
 from hwcfg._base import child
 from hwcfg._measure.series import Measurement, measurement, spread_of
 
-# In the order of _tensor.measure.
+# Each direction's key and label, in the order in which _tensor.measure returns the rates.
 DIRECTIONS = {"host_to_device": "upload", "device_to_host": "download", "on_device": "on-GPU copy"}
 
 
 def key_of(gpu: int, direction: str) -> str:
+    """Returns the measurement's key in the report's `probes` section."""
     return f"gpu{gpu}_{direction}"
 
 
 def measure_all(gpus: Sequence[int], *, fast: bool) -> dict[str, Measurement]:
-    """Side by side under one deadline, so cards that hang cost no more than one does."""
-    # Both sizes are well beyond any GPU's L2 cache, given that a copy has two ends.
+    """Measures all GPUs at once under one deadline, so several hung GPUs cost only one timeout."""
+    # With either size, a copy's source and destination together far exceed any GPU's L2 cache.
     mib, rounds = (128, 3) if fast else (256, 7)
     method = f"verified copies with pinned host memory, median of {rounds}"
-    method += f", on {len(gpus)} GPUs at once" if len(gpus) > 1 else ""
+    if len(gpus) > 1:
+        method += f", on {len(gpus)} GPUs at once"
     function = "hwcfg.device._cuda_runtime:measure_copies"
     calls = [child.Call(function=function, arguments=(gpu, mib, rounds)) for gpu in gpus]
     results = {}

@@ -1,12 +1,14 @@
-"""Turns a probe's samples into one figure, with its spread and the reasons to doubt it."""
+"""Reduces a probe's samples to one value, with its spread and any warning flags."""
 
 import statistics
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+# One entry of the report's `probes` section. See measurement().
 Measurement = dict[str, Any]
-# One call of a probe: the fields of hw_samples (csrc/probe/team.h), "count" and "throttled".
+# The result of one call into a C probe: the fields of hw_samples (csrc/probe/team.h), and
+# "streams", "count" and "throttled".
 Burst = dict[str, Any]
 
 _BUSY_BELOW_CPU_SHARE = 0.8
@@ -25,24 +27,26 @@ def measurement(
     error: str | None = None,
     **setup: object,
 ) -> Measurement:
-    """The one shape of everything under `probes`."""
-    noisy = spread is not None and spread > _NOISY_ABOVE_SPREAD
+    """Builds an entry of the report's `probes` section, flagged "noisy" if its spread is wide."""
+    all_flags = set(flags)
+    if spread is not None and spread > _NOISY_ABOVE_SPREAD:
+        all_flags.add("noisy")
     return {
         "value": None if value is None else round(value, 2 if unit == "GB/s" else 3),
         "unit": unit,
         "spread": None if spread is None else round(spread, 3),
         "method": method,
-        "flags": sorted({*flags, *(["noisy"] if noisy else [])}),
+        "flags": sorted(all_flags),
         "error": error,
         "setup": setup,
     }
 
 
 def spread_of(samples: Sequence[float], value: float | None = None) -> float | None:
-    """The interquartile range over the median.
+    """Returns the samples' interquartile range divided by their median.
 
-    Where the figure `value` is not the median, the spread is at least so wide that half of it
-    reaches from there to the median. Samples that agree only with each other are not precise.
+    If the reported `value` is the best sample, most samples can agree with each other and still be
+    far from it. So the spread is widened until `value` ± half of the spread includes the median.
     """
     if len(samples) < 2:
         return None
@@ -53,43 +57,48 @@ def spread_of(samples: Sequence[float], value: float | None = None) -> float | N
 
 
 class Series:
-    """One figure's samples, taken in bursts that may lie far apart in time.
+    """The samples of one measurement, collected in bursts that may be far apart in time.
 
     Args:
-        take: Runs the probe once.
+        run_probe: Runs the probe once and returns that burst of samples.
         unit: The samples' unit.
-        method: What the probe does.
-        figure: Which of the samples stands for all.
-        sleeps: Whether the probe's threads give up their CPUs by design.
-        setup: Goes into the measurement as it is.
+        method: A description of what the probe does.
+        statistic: How the samples are reduced to one value.
+        threads_sleep: Whether the probe's threads sleep by design. If they do, low CPU time is no
+            sign of a busy machine.
+        setup: Copied into the measurement's `setup`.
     """
 
     def __init__(
         self,
-        take: Callable[[], Burst],
+        run_probe: Callable[[], Burst],
         unit: str,
         method: str,
-        figure: Literal["most", "least", "median"],
+        statistic: Literal["max", "min", "median"],
         *,
-        sleeps: bool = False,
+        threads_sleep: bool = False,
         **setup: object,
     ) -> None:
-        self._take, self._unit, self._method, self._figure = take, unit, method, figure
-        self._sleeps, self._setup = sleeps, setup
+        self._run_probe = run_probe
+        self._unit = unit
+        self._method = method
+        self._statistic = statistic
+        self._threads_sleep = threads_sleep
+        self._setup = setup
         self._bursts: list[Burst] = []
         self.flags: Sequence[str] = ()
         self.error: str | None = None
 
     def measure(self) -> Measurement:
-        """The figure after one more burst. Raises MemoryError or OSError if the system refuses."""
-        self._bursts.append(self._take())
+        """Runs one more burst and returns the result. A failure raises MemoryError or OSError."""
+        self._bursts.append(self._run_probe())
         return self.result()
 
     def try_burst(self) -> "Series":
-        """A refusal costs this figure alone, and becomes its `error`."""
+        """Runs one more burst. A failure is stored in `error`, so the other probes can go on."""
         try:
             if not self.error:
-                self._bursts.append(self._take())
+                self._bursts.append(self._run_probe())
         except (MemoryError, OSError) as error:
             self.error = str(error) or type(error).__name__
         return self
@@ -97,27 +106,32 @@ class Series:
     def _total(self, key: str) -> int:
         return sum(burst[key] for burst in self._bursts)
 
-    def _doubts(self) -> list[str]:
+    def _all_flags(self) -> list[str]:
+        flags = list(self.flags)
         cpu_ns = self._total("cpu_ns") + _CPU_CLOCK_STEP_NS * len(self._bursts)
-        holds = {
-            "busy": not self._sleeps and cpu_ns < _BUSY_BELOW_CPU_SHARE * self._total("wall_ns"),
-            "throttled": self._total("throttled") > 0,
-            "unpinned": self._total("pinned") < len(self._bursts),
-        }
-        return [*self.flags, *(flag for flag, true in holds.items() if true)]
+        if not self._threads_sleep and cpu_ns < _BUSY_BELOW_CPU_SHARE * self._total("wall_ns"):
+            flags.append("busy")
+        if self._total("throttled") > 0:
+            flags.append("throttled")
+        if self._total("pinned") < len(self._bursts):
+            flags.append("unpinned")
+        return flags
 
     def result(self) -> Measurement:
+        """Returns the measurement over all bursts so far."""
         if self.error:
             return measurement(None, self._unit, self._method, error=self.error)
         samples = [sample for burst in self._bursts for sample in burst["kept"]]
         setup: dict[str, Any] = self._setup | {"bursts": len(self._bursts)}
-        if self._figure == "median":
-            value, which = statistics.median(samples), "median"
+        if self._statistic == "median":
+            value, label = statistics.median(samples), "median"
         else:
-            choose = max if self._figure == "most" else min
-            best = choose(self._bursts, key=lambda burst: burst[self._figure])
-            value, which = best[self._figure], "best"
-            setup |= {"streams": best["streams"]} if best["streams"] else {}
-        method = f"{self._method}, {which} of {self._total('count')}"
-        spread = spread_of(samples, value)
-        return measurement(value, self._unit, method, spread=spread, flags=self._doubts(), **setup)
+            # A burst keeps only its first samples, but "most" and "least" cover all of them.
+            choose, key = (max, "most") if self._statistic == "max" else (min, "least")
+            best = choose(self._bursts, key=lambda burst: burst[key])
+            value, label = best[key], "best"
+            if best["streams"]:
+                setup["streams"] = best["streams"]
+        method = f"{self._method}, {label} of {self._total('count')}"
+        spread, flags = spread_of(samples, value), self._all_flags()
+        return measurement(value, self._unit, method, spread=spread, flags=flags, **setup)

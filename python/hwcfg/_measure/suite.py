@@ -1,118 +1,142 @@
-"""The report's measurements, within their time budget."""
+"""Runs the report's standard set of probes within a time budget."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from hwcfg._gpu.survey import vendor_named
 from hwcfg._machine import facts, host
 from hwcfg._measure import gpu_copies, probes
-from hwcfg._measure.buffers import Buffer, Buffers
-from hwcfg._measure.cpus import Cpus
+from hwcfg._measure.buffers import Buffer, BufferSizer
+from hwcfg._measure.cpus import CpuPicker
 from hwcfg._measure.probes import Progress
 from hwcfg._measure.series import Measurement, Series
 
-RUNGS = {"l1": "L1", "l2": "L2", "l3": "L3", "dram": "RAM"}
-_SECONDS, _FAST_SECONDS = 1.0, 0.3
-_SAMPLES = 3  # in a burst, unless they are very short
+# Each level's name in the report's keys, and its label on the page.
+MEMORY_LEVELS = {"l1": "L1", "l2": "L2", "l3": "L3", "dram": "RAM"}
+_BUDGET_SECONDS, _FAST_BUDGET_SECONDS = 1.0, 0.3
+_SAMPLES_PER_BURST = 3  # A bandwidth burst has more if its samples are very short.
+_HUGE_BYTES_PER_THREAD = 2**29
 
 
-class Bench:
-    """This machine's probes, sized for it."""
+class ProbeFactory:
+    """Sets up probes with the CPUs, buffers and durations that suit this machine."""
 
     def __init__(self, *, fast: bool) -> None:
         cpu = facts.cpu()
-        self.usable = cpu.usable or 1
-        self.cpus = Cpus(host.placement())
-        self.buffers = Buffers(cpu.caches, facts.memory(), fast=fast)
+        self.usable_cpus = cpu.usable or 1
+        self.cpus = CpuPicker(host.placement())
+        self.buffers = BufferSizer(cpu.caches, facts.memory(), fast=fast)
         self._burst_ns = 2_500_000 if fast else 5_000_000
 
     def bandwidth(self, buffer: Buffer, threads: int = 1) -> Series:
-        samples, sample_ns = probes.split_reading(buffer.size, threads, self._burst_ns)
-        # A sample reads the whole buffer, so a very large one would break the budget.
-        least = _SAMPLES if buffer.size <= 2**29 * threads else 2
-        cpus = self.cpus.spread(threads)
-        series = probes.bandwidth(buffer.size, cpus, max(samples, least), sample_ns)
+        samples, sample_ns = probes.split_into_samples(buffer.size, threads, self._burst_ns)
+        # Every sample reads the whole buffer, so the budget allows fewer samples of a huge one.
+        min_samples = _SAMPLES_PER_BURST if buffer.size <= _HUGE_BYTES_PER_THREAD * threads else 2
+        cpus = self.cpus.spread_out(threads)
+        series = probes.bandwidth(buffer.size, cpus, max(samples, min_samples), sample_ns)
         series.flags = buffer.flags
         return series
 
     def latency(self, buffer: Buffer) -> Series:
-        cpu, sample_ns = self.cpus.spread(1)[0], self._burst_ns // 5
-        series = probes.latency(buffer.size, self.buffers.line, cpu, _SAMPLES, sample_ns)
+        cpu, sample_ns = self.cpus.spread_out(1)[0], self._burst_ns // 5
+        line_bytes = self.buffers.line_bytes
+        series = probes.latency(buffer.size, line_bytes, cpu, _SAMPLES_PER_BURST, sample_ns)
         series.flags = buffer.flags
         return series
 
     def round_trip(self, pair: list[int], *, spin: bool) -> Series:
-        series = probes.round_trip(pair, _SAMPLES, self._burst_ns // _SAMPLES, spin=spin)
-        if spin and self.usable < 2:
+        sample_ns = self._burst_ns // _SAMPLES_PER_BURST
+        series = probes.round_trip(pair, _SAMPLES_PER_BURST, sample_ns, spin=spin)
+        if spin and self.usable_cpus < 2:
             series.error = "needs two usable CPUs"
         return series
 
 
-def _all_series(bench: Bench) -> dict[str, tuple[str, Series]]:
-    """Each figure's key in the report, its name for a person, and its series."""
-    buffers, pair = bench.buffers, bench.cpus.neighbours()
-    found = {}
-    for rung, name in RUNGS.items():
-        buffer = buffers.ram() if rung == "dram" else buffers.cache(rung)
-        chain = buffer if rung == "dram" else buffers.chase(rung)
-        found[f"bandwidth_{rung}"] = f"{name} bandwidth", bench.bandwidth(buffer)
-        found[f"latency_{rung}"] = f"{name} latency", bench.latency(chain)
-    all_cores = bench.bandwidth(buffers.ram(bench.usable), bench.usable)
-    return found | {
-        "bandwidth_dram_all_cores": ("RAM bandwidth on all cores", all_cores),
-        "sync_spin": ("spinning threads", bench.round_trip(pair, spin=True)),
-        "sync_block": ("sleeping threads", bench.round_trip(pair, spin=False)),
-    }
+class _LabelledSeries(NamedTuple):
+    progress_label: str
+    series: Series
+
+
+def _standard_probes(factory: ProbeFactory) -> dict[str, _LabelledSeries]:
+    """Returns the CPU and memory probes under their keys in the report's `probes` section."""
+    buffers, pair, threads = factory.buffers, factory.cpus.adjacent_pair(), factory.usable_cpus
+    by_key = {}
+
+    def add(key: str, progress_label: str, series: Series) -> None:
+        by_key[key] = _LabelledSeries(progress_label, series)
+
+    for level, name in MEMORY_LEVELS.items():
+        if level == "dram":
+            read_buffer = latency_buffer = buffers.for_ram()
+        else:
+            read_buffer, latency_buffer = buffers.for_cache(level), buffers.for_cache_latency(level)
+        add(f"bandwidth_{level}", f"{name} bandwidth", factory.bandwidth(read_buffer))
+        add(f"latency_{level}", f"{name} latency", factory.latency(latency_buffer))
+    all_cores = factory.bandwidth(buffers.for_ram(threads), threads)
+    add("bandwidth_dram_all_cores", "RAM bandwidth on all cores", all_cores)
+    add("sync_spin", "spinning threads", factory.round_trip(pair, spin=True))
+    add("sync_block", "sleeping threads", factory.round_trip(pair, spin=False))
+    return by_key
 
 
 def _measure_cpus(*, fast: bool, progress: Progress) -> dict[str, Measurement]:
-    """Goes round all the probes until the time is up.
+    """Runs the probes round-robin, a burst at a time, until the time budget is spent.
 
-    Samples taken back to back share whatever else the host is doing, and so agree by accident.
-    A RAM probe must fill a large buffer for each burst, so the others all run between two of those.
+    Samples taken back to back all see the same load from the rest of the host, so they would agree
+    even if that load distorted them. A RAM probe is slow because it fills a large buffer for each
+    burst, so all the quick probes run after each RAM probe.
     """
-    bench, budget = Bench(fast=fast), _FAST_SECONDS if fast else _SECONDS
-    figures = _all_series(bench)
-    in_ram = [key for key in figures if "dram" in key]
-    quick = [key for key in figures if key not in in_ram]
+    factory = ProbeFactory(fast=fast)
+    budget = _FAST_BUDGET_SECONDS if fast else _BUDGET_SECONDS
+    by_key = _standard_probes(factory)
+    ram_keys = [key for key in by_key if "dram" in key]
+    quick_keys = [key for key in by_key if key not in ram_keys]
+    one_round = [key for ram_key in ram_keys for key in (ram_key, *quick_keys)]
     start = time.monotonic()
 
-    def sample(keys: list[str]) -> float:
-        for label, series in map(figures.__getitem__, keys):
-            progress(label, min((time.monotonic() - start) / budget, 1))
-            series.try_burst()
+    def run_bursts(keys: list[str]) -> float:
+        """Returns the seconds since the start."""
+        for key in keys:
+            progress(by_key[key].progress_label, min((time.monotonic() - start) / budget, 1))
+            by_key[key].series.try_burst()
         return time.monotonic() - start
 
-    elapsed = sample(quick)
+    elapsed = run_bursts(quick_keys)
     while True:
-        before, elapsed = elapsed, sample([key for slow in in_ram for key in (slow, *quick)])
-        if elapsed + (elapsed - before) / 2 >= budget:
+        round_start, elapsed = elapsed, run_bursts(one_round)
+        # Stop unless another round would end closer to the budget.
+        if elapsed + (elapsed - round_start) / 2 >= budget:
             break
 
-    # Sleeping threads cannot tell that others wanted their CPUs; a probe beside them can.
-    witness = figures["sync_spin" if bench.usable > 1 else "bandwidth_dram_all_cores"][1]
-    if "busy" in witness.result()["flags"]:
-        figures["sync_block"][1].flags = ["busy"]
-    return {key: series.result() for key, (_, series) in figures.items()}
+    # Sleeping threads use little CPU time anyway, so their probe cannot detect a busy machine. It
+    # takes that flag from a probe that ran on the same CPUs.
+    same_cpus = by_key["sync_spin" if factory.usable_cpus > 1 else "bandwidth_dram_all_cores"]
+    if "busy" in same_cpus.series.result()["flags"]:
+        by_key["sync_block"].series.flags = ["busy"]
+    return {key: probe.series.result() for key, probe in by_key.items()}
 
 
-def _rung(result: Measurement) -> dict[str, Any]:
+def _ladder_entry(result: Measurement) -> dict[str, Any]:
     if result["error"]:
         return {"error": result["error"]}
     return {"buffer_mb": round(result["setup"]["buffer_bytes"] / 1e6, 2), "gbps": result["value"]}
 
 
-def run(facts: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, Any]:
-    """The sections `bandwidth_ladder`, `thread_sync_us_per_round` and `probes`."""
-    gpus = [g["index"] for g in facts.get("gpus", ()) if vendor_named(g["vendor"]).supports_copies]
-    parts = 2 if gpus else 1
-    results = _measure_cpus(fast=fast, progress=lambda label, done: progress(label, done / parts))
+def run(report: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, Any]:
+    """Returns the sections `bandwidth_ladder`, `thread_sync_us_per_round` and `probes`.
+
+    GPU copies are measured on the GPUs that `report` lists, if any.
+    """
+    gpus = [g["index"] for g in report.get("gpus", ()) if vendor_named(g["vendor"]).supports_copies]
+    stages = 2 if gpus else 1
+    results = _measure_cpus(fast=fast, progress=lambda label, done: progress(label, done / stages))
     if gpus:
-        progress("GPU copies", 1 / parts)
+        progress("GPU copies", 1 / stages)
         results |= gpu_copies.measure_all(gpus, fast=fast)
     return {
         "bandwidth_ladder": {
-            f"{rung}_class": _rung(results[f"bandwidth_{rung}"]) for rung in ("l2", "l3", "dram")
+            f"{level}_class": _ladder_entry(results[f"bandwidth_{level}"])
+            for level in ("l2", "l3", "dram")
         },
         "thread_sync_us_per_round": results["sync_block"]["value"],
         "probes": results,

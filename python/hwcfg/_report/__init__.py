@@ -1,1 +1,1 @@
-"""The report's sections, its verdict, and captures."""
+"""Builds the machine report as JSON-safe data, and records captures for replay."""

@@ -1,4 +1,7 @@
-"""Records the files that detection reads, less what would identify the machine or its user."""
+"""Records a capture: a copy of the files that detection reads, which another machine can replay.
+
+Anything that would identify the machine or its user is removed or replaced by an alias.
+"""
 
 import os
 import re
@@ -20,36 +23,40 @@ _KEPT_MOUNTS = ("/dev/shm", "/proc/meminfo")
 _KEPT_STATUS = re.compile(
     r"^(?:Cpus_allowed|Mems_allowed_list|VmSize|VmData|RssAnon|RssShmem).*\n", re.MULTILINE
 )
-_KEPT_GROUP_NAMES = ("", "..", "docker")
-# The words by which csrc/decode/virtualization.c knows a container, and slurm.c a job's step.
-_GROUP_MARK = re.compile(r"kubepods|libpod-|^docker-|^lxc|^step_")
+_KEPT_CGROUP_NAMES = ("", "..", "docker")
+# An alias keeps these parts of a cgroup's name, because csrc/decode/virtualization.c recognizes a
+# container by them, and slurm.c a job step.
+_CGROUP_MARKER = re.compile(r"kubepods|libpod-|^docker-|^lxc|^step_")
 _SERIAL_LINE = re.compile(r"^(serial|ppin|unique_id|hive_id)\b.*\n?", re.IGNORECASE | re.MULTILINE)
 _S390_SERIAL = re.compile(r"(?<=identification = )\w+")
 _PCI_ADDRESS = r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d"
-# The entries that detection looks for in a folder. In those of adapters, it takes any name.
+# The folder entries that detection looks for. In a folder that lists adapters it reads every entry.
 _KEPT_ENTRY = re.compile(rf"[a-z]*\d+|{_PCI_ADDRESS}|\w+_err_count")
 _ADAPTER_FOLDER = re.compile(r"sys/class/infiniband(/[^/]+/device/net)?")
-# All that is kept of a link's target. Hyper-V names the buses above the PCI ones by GUID.
+# Only these components of a symlink's target are kept, because Hyper-V puts GUIDs in the others.
 _PCI_NAME = re.compile(rf"pci[0-9a-f]+:[0-9a-f]{{2}}|{_PCI_ADDRESS}")
 
 
 class _Aliases:
-    """Replaces names: control groups have those of pods, jobs, users and hosts."""
+    """Replaces identifying names with aliases, and maps the aliases back.
+
+    Cgroups are named after pods, jobs, users and hosts, and adapters can be named after their GUID.
+    """
 
     def __init__(self) -> None:
         self._aliases: dict[str, str] = {}
 
-    def _alias(self, name: str) -> str:
-        if name in _KEPT_GROUP_NAMES:
+    def _cgroup_alias(self, name: str) -> str:
+        if name in _KEPT_CGROUP_NAMES:
             return name
-        mark = _GROUP_MARK.search(name)
-        fresh = f"{mark[0] if mark else ''}_group{len(self._aliases) + 1}"
-        return self._aliases.setdefault(name, fresh)
+        marker = _CGROUP_MARKER.search(name)
+        new_alias = f"{marker[0] if marker else ''}_group{len(self._aliases) + 1}"
+        return self._aliases.setdefault(name, new_alias)
 
-    def hide(self, path: str) -> str:
-        return "/".join(map(self._alias, path.split("/")))
+    def anonymize_path(self, path: str) -> str:
+        return "/".join(map(self._cgroup_alias, path.split("/")))
 
-    def adapter(self, name: str) -> str:
+    def adapter_alias(self, name: str) -> str:
         alias = public_name(name)
         if alias == name:
             return name
@@ -57,51 +64,55 @@ class _Aliases:
             alias += f"-{len(self._aliases)}"
         return self._aliases.setdefault(name, alias)
 
-    def reveal(self, path: str) -> str:
+    def original_path(self, path: str) -> str:
         names = {alias: name for name, alias in self._aliases.items()}
         return "/".join(names.get(part, part) for part in path.split("/"))
 
 
-def _unescaped(path: str) -> str:
+def _unescape_mount_path(path: str) -> str:
+    """Decodes the octal escapes that mount tables use for spaces and other special characters."""
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
 
 
 class _Recorder:
-    """A root for the C code, which gets the cleaned text and so asks for the cleaned paths."""
+    """A file system root for the C code that records everything read through it.
 
-    def __init__(self, root: Path, given: dict[str, str]) -> None:
+    The C code receives the anonymized text, so the paths that it asks for next contain aliases.
+    """
+
+    def __init__(self, root: Path, extra_files: dict[str, str]) -> None:
         self._root = root
         self._aliases = _Aliases()
-        self.files = dict(given)
+        self.files = dict(extra_files)
         self.folders: dict[str, list[str]] = {}
         self.links: dict[str, str] = {}
 
-    def _real(self, path: str) -> Path:
-        return self._root / self._aliases.reveal(path)
+    def _real_path(self, path: str) -> Path:
+        return self._root / self._aliases.original_path(path)
 
-    def _mount(self, line: str) -> str:
-        """The line in mountinfo's layout, or nothing unless detection looks for it."""
+    def _anonymized_mount(self, line: str) -> str:
+        """Returns a mount's line in mountinfo's format, or "" if detection ignores the mount."""
         words = line.split()
-        if "-" in words[6:-1]:
+        if "-" in words[6:-1]:  # The line comes from mountinfo.
             root, point, kind, options = *words[3:5], words[words.index("-", 6) + 1], words[-1]
-        elif len(words) >= 4:
+        elif len(words) >= 4:  # The line comes from the older table, mounts.
             root, point, kind, options = "/", *words[1:4]
         else:
             return ""
         if kind not in ("cgroup", "cgroup2", "cpuset") and point not in _KEPT_MOUNTS:
             return ""
         if not _PUBLIC_MOUNT_POINT.fullmatch(point):
-            point = self._aliases.hide(_unescaped(point))
+            point = self._aliases.anonymize_path(_unescape_mount_path(point))
         kept = [option for option in options.split(",") if re.fullmatch(r"\w+|size=\w+", option)]
-        root = self._aliases.hide(_unescaped(root))
+        root = self._aliases.anonymize_path(_unescape_mount_path(root))
         return f"0 0 0:0 {root} {point} rw - {kind} none {','.join(kept) or 'rw'}\n"
 
-    def _cleaned(self, path: str, text: str) -> str:
+    def _anonymized_text(self, path: str, text: str) -> str:
         if path in _MOUNT_TABLES:
-            # Never empty, or the next table would be read in its place.
-            return "".join(map(self._mount, text.splitlines())) or "\n"
+            # The text must not be empty, or detection would fall back to the next mount table.
+            return "".join(map(self._anonymized_mount, text.splitlines())) or "\n"
         if path in ("proc/self/cgroup", "proc/self/cpuset"):
-            return re.sub(r"/.*", lambda group: self._aliases.hide(group[0]), text)
+            return re.sub(r"/.*", lambda group: self._aliases.anonymize_path(group[0]), text)
         if path == "proc/self/status":
             return "".join(_KEPT_STATUS.findall(text))
         if path.endswith("/uevent"):
@@ -114,15 +125,15 @@ class _Recorder:
         name = path.decode()
         if name not in self.files:
             try:
-                contents = self._real(name).read_bytes()
+                contents = self._real_path(name).read_bytes()
             except OSError:
                 return None
-            self.files[name] = self._cleaned(name, os.fsdecode(contents))
+            self.files[name] = self._anonymized_text(name, os.fsdecode(contents))
         return self.files[name].encode(errors="replace")
 
     def link(self, path: bytes) -> bytes | None:
         try:
-            target = os.readlink(self._real(path.decode()))
+            target = os.readlink(self._real_path(path.decode()))
         except OSError:
             return None
         kept = self.links[path.decode()] = "/".join(filter(_PCI_NAME.fullmatch, target.split("/")))
@@ -131,14 +142,16 @@ class _Recorder:
     def list(self, path: bytes) -> list[bytes] | None:
         name = path.decode()
         try:
-            entries = sorted(filter(str.isprintable, os.listdir(self._real(name))))
+            entries = sorted(filter(str.isprintable, os.listdir(self._real_path(name))))
         except OSError:
             return None
         if _ADAPTER_FOLDER.fullmatch(name):
-            self.folders[name] = [*map(self._aliases.adapter, entries)]
+            self.folders[name] = [*map(self._aliases.adapter_alias, entries)]
         elif name == "dev/infiniband":
-            # A replay cannot try a device, so one that is denied is left out.
-            allowed = (e for e in entries if os.access(self._real(name) / e, os.R_OK | os.W_OK))
+            # A replay cannot test permissions, so devices that cannot be opened are left out.
+            allowed = (
+                e for e in entries if os.access(self._real_path(name) / e, os.R_OK | os.W_OK)
+            )
             self.folders[name] = [*filter(_KEPT_ENTRY.fullmatch, allowed)]
         elif name == "dev":
             self.folders[name] = [entry for entry in entries if entry == "dxg"]
@@ -154,8 +167,8 @@ def _own_status() -> list[str]:
         return []
 
 
-def _system_calls() -> dict[str, str]:
-    """What live detection asks of the CPU, the kernel and the environment, as files to replay."""
+def _facts_as_files() -> dict[str, str]:
+    """Returns, as files, the facts that live detection gets from CPUID, syscalls and variables."""
     leaves, words = _core.registers()
     leaf_line = "0x{:08x} 0x{:02x}: eax=0x{:08x} ebx=0x{:08x} ecx=0x{:08x} edx=0x{:08x}\n"
     affinity = ",".join(map(str, facts.cpu().affinity or ()))
@@ -171,12 +184,15 @@ def _system_calls() -> dict[str, str]:
     }
 
 
-def record(root: Path, given: dict[str, str], gpus: tuple[Gpu, ...] = ()) -> dict[str, Any]:
-    """A capture of the files under `root`, with those `given` laid over them.
+def record(root: Path, extra_files: dict[str, str], gpus: tuple[Gpu, ...] = ()) -> dict[str, Any]:
+    """Runs detection on the files under `root`, and returns a capture of what it read.
 
-    `gpus` are any that the files do not show, whose places in the PCI tree are to be kept too.
+    Args:
+        root: The folder that contains proc/ and sys/.
+        extra_files: The text of further files, by path. They override those under `root`.
+        gpus: GPUs that the files alone do not reveal. Their PCI paths are recorded too.
     """
-    recorder = _Recorder(root, given)
+    recorder = _Recorder(root, extra_files)
     _core.cpu(recorder, None)
     _core.memory(recorder)
     _core.host(recorder, None)
@@ -197,6 +213,7 @@ def record(root: Path, given: dict[str, str], gpus: tuple[Gpu, ...] = ()) -> dic
 
 
 def this_machine() -> dict[str, Any]:
+    """Returns a capture of this machine."""
     found = survey.Survey()
-    given = _system_calls() | health.for_capture(found)
-    return record(Path("/"), given, found.gpus) | diagnosis.for_capture(found)
+    extra_files = _facts_as_files() | health.for_capture(found)
+    return record(Path("/"), extra_files, found.gpus) | diagnosis.for_capture(found)

@@ -1,4 +1,4 @@
-"""A smoke test of the optional inference engine cism."""
+"""A smoke test of cism, an optional third-party inference engine."""
 
 import contextlib
 import importlib
@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from typing import Any
 
-_CONFIG: dict[str, Any] = {
+_TINY_LLAMA: dict[str, Any] = {
     "model_type": "llama",
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -25,24 +25,25 @@ _CONFIG: dict[str, Any] = {
 def _random_weights() -> dict[str, Any]:
     import numpy
 
-    hidden, inner = _CONFIG["hidden_size"], _CONFIG["intermediate_size"]
-    queries = _CONFIG["num_attention_heads"] * _CONFIG["head_dim"]
-    keys = _CONFIG["num_key_value_heads"] * _CONFIG["head_dim"]
-    layer = {
+    hidden, intermediate = _TINY_LLAMA["hidden_size"], _TINY_LLAMA["intermediate_size"]
+    query_size = _TINY_LLAMA["num_attention_heads"] * _TINY_LLAMA["head_dim"]
+    kv_size = _TINY_LLAMA["num_key_value_heads"] * _TINY_LLAMA["head_dim"]
+    layer_shapes = {
         "input_layernorm": (hidden,),
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
+        "self_attn.q_proj": (query_size, hidden),
+        "self_attn.k_proj": (kv_size, hidden),
+        "self_attn.v_proj": (kv_size, hidden),
+        "self_attn.o_proj": (hidden, query_size),
         "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
     }
-    shapes = {"embed_tokens": (_CONFIG["vocab_size"], hidden), "norm": (hidden,)}
-    for number in range(_CONFIG["num_hidden_layers"]):
-        shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
+    shapes = {"embed_tokens": (_TINY_LLAMA["vocab_size"], hidden), "norm": (hidden,)}
+    for number in range(_TINY_LLAMA["num_hidden_layers"]):
+        shapes |= {f"layers.{number}.{name}": shape for name, shape in layer_shapes.items()}
     random = numpy.random.default_rng(0)
+    # Norm weights are centred on 1, and all other weights on 0.
     return {
         f"model.{name}.weight": random.normal(float("norm" in name), 0.02, shape).astype("float32")
         for name, shape in shapes.items()
@@ -54,7 +55,7 @@ def _json_safe(value: Any) -> str | int | None:
 
 
 def _smoke_test() -> dict[str, Any] | None:
-    # The engine is foreign code, and nothing that it raises may cost the rest of the report.
+    # Every exception from the engine is caught, so that it cannot break the rest of the report.
     try:
         cism = importlib.import_module("cism")
         native = importlib.import_module("cism._native")
@@ -62,8 +63,8 @@ def _smoke_test() -> dict[str, Any] | None:
         return None
     section = {"version": _json_safe(getattr(cism, "__version__", None))}
     try:
-        build = getattr(native, "Model", None) or cism.Model
-        model = build(dict(_CONFIG), _random_weights(), "fp32")
+        model_class = getattr(native, "Model", None) or cism.Model
+        model = model_class(dict(_TINY_LLAMA), _random_weights(), "fp32")
         session = model.create_session(
             [1, 2, 3], max_new_tokens=2, temperature=0, top_p=1, top_k=0, seed=0, eos_token_ids=[]
         )
@@ -75,11 +76,12 @@ def _smoke_test() -> dict[str, Any] | None:
 
 
 def cism_probe() -> dict[str, Any] | None:
-    """The report's `cism` section: whether that inference engine can run a tiny Llama.
+    """Returns the report's `cism` section: whether that inference engine can run a tiny Llama.
 
     Returns:
-        None unless cism imports. Else the keys version and native_smoke_test ("pass", "no tokens"
-        or "fail: REASON"), and if the model ran, kernel, threads and precision.
+        None if cism cannot be imported. Otherwise a dict with version and native_smoke_test
+        ("pass", "no tokens" or "fail: REASON"), plus kernel, threads and precision if the model
+        ran.
 
     Example:
         >>> from hwcfg import report
@@ -89,5 +91,5 @@ def cism_probe() -> dict[str, Any] | None:
     """
     if "cism" not in sys.modules and not importlib.util.find_spec("cism"):
         return None
-    with contextlib.redirect_stdout(sys.stderr):  # standard output may be carrying the JSON
+    with contextlib.redirect_stdout(sys.stderr):  # The report's JSON may go to standard output.
         return _smoke_test()

@@ -1,4 +1,4 @@
-"""Puts the sections together."""
+"""Assembles the whole report, for this machine or for a replayed one."""
 
 from typing import Any
 
@@ -16,16 +16,16 @@ SCHEMA_VERSION = 1
 
 
 def collect(*, fast: bool = False, skip_bench: bool = False) -> dict[str, Any]:
-    """The whole report, as `hwcfg report --json` prints it.
+    """Returns the whole report, as `hwcfg report --json` prints it.
 
     Args:
-        fast: Measure for about 0.3 s, with smaller buffers, in place of about 1 s.
+        fast: Measure for about 0.3 s, with smaller buffers, instead of about 1 s.
         skip_bench: Measure nothing. `bandwidth_ladder` and `thread_sync_us_per_round` are then
             absent, and `probes` is empty.
 
     Returns:
-        A JSON-safe dict of sections. A fact that cannot be read is None, and a probe that the
-        system refuses has an `error`.
+        A JSON-safe dict of sections. A fact that cannot be read is None, and a probe that could
+        not run has an `error`.
 
     Example:
         >>> from hwcfg import report
@@ -37,7 +37,9 @@ def collect(*, fast: bool = False, skip_bench: bool = False) -> dict[str, Any]:
 
 
 def live(*, fast: bool, skip_bench: bool, progress: Progress) -> dict[str, Any]:
-    data, survey = {"schema_version": SCHEMA_VERSION, **sections.live_host()}, Survey()
+    """Returns this machine's report, and calls `progress` before each probe."""
+    data = {"schema_version": SCHEMA_VERSION, **sections.live_host()}
+    survey = Survey()
     data |= summary.sections(survey) | health.live(survey)
     data |= {"probes": {}} if skip_bench else suite.run(data, fast=fast, progress=progress)
     data["cism"] = cism_probe()
@@ -45,6 +47,7 @@ def live(*, fast: bool, skip_bench: bool, progress: Progress) -> dict[str, Any]:
 
 
 def replay(*, sysroot: str | None, cpuid_dump: str | None) -> dict[str, Any]:
+    """Returns the report of the machine that the files describe. Nothing is measured."""
     if sysroot == cpuid_dump == STANDARD_INPUT:
         raise ValueError("only one of --sysroot and --cpuid-dump can be standard input")
     root = None if sysroot is None else ReadOnce(sysroot, resolve)

@@ -1,4 +1,4 @@
-"""The report's facts, as JSON-safe sections."""
+"""Builds the report's sections that describe the host: platform, CPU, memory and limits."""
 
 import sys
 from typing import Any
@@ -10,7 +10,7 @@ from hwcfg._gpu import detection, topology
 from hwcfg._gpu.summary import described
 from hwcfg._machine import facts
 from hwcfg._machine.host import Host, MemoryLimits, host, memory_limits
-from hwcfg._measure.buffers import by_level
+from hwcfg._measure.buffers import caches_by_level
 
 Section = dict[str, Any]
 
@@ -18,15 +18,15 @@ ISA_KEYS = ("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "neon", "asi
 _CACHE_KEYS = ("kind", "size_bytes", "line_bytes", "instances")
 
 
-def _gb(size: int | None) -> float | None:
+def _gigabytes(size: int | None) -> float | None:
     return None if size is None else round(size / 1e9, 2)
 
 
-def _python() -> str:
+def _python_version() -> str:
     return sys.version.split()[0]
 
 
-def _platform(host: Host, cpu: Cpu, python: str | None) -> Section:
+def _platform_section(host: Host, cpu: Cpu, python: str | None) -> Section:
     return {
         "os": host.os,
         "os_release": host.os_release,
@@ -37,7 +37,7 @@ def _platform(host: Host, cpu: Cpu, python: str | None) -> Section:
 
 
 def _l3_note(cpu: Cpu) -> str:
-    levels = by_level(cpu.caches)
+    levels = caches_by_level(cpu.caches)
     if "l3" not in levels:
         return "This CPU reports no L3 cache." if levels else "The caches could not be read."
     size = binary_size(levels["l3"][-1].size_bytes)
@@ -46,14 +46,16 @@ def _l3_note(cpu: Cpu) -> str:
         return f"An L3 cache of {size} is shared by a group of cores."
     if sum(counts) == 1:
         return f"One L3 cache of {size} is shared by the cores."
+    if len(counts) > 1:
+        size = f"up to {size}"
     return (
-        f"There are {sum(counts)} L3 caches of {'up to ' * (len(counts) > 1)}{size}, each shared "
-        "by its own cores; one thread can use only one."
+        f"There are {sum(counts)} L3 caches of {size}, each shared by its own cores; a thread can "
+        "use only one of them."
     )
 
 
-def _cache(host: Host, cpu: Cpu) -> Section:
-    levels = by_level(cpu.caches)
+def _cache_section(host: Host, cpu: Cpu) -> Section:
+    levels = caches_by_level(cpu.caches)
     largest = {level: caches[-1] for level, caches in levels.items()}
     section: Section = {
         "per_level_kb": {level: c.size_bytes // 1024 for level, c in largest.items()},
@@ -70,30 +72,33 @@ def _cache(host: Host, cpu: Cpu) -> Section:
     return section
 
 
-def _cpu(host: Host, cpu: Cpu) -> Section:
+def _cpu_section(host: Host, cpu: Cpu) -> Section:
     return {
         "logical_processors": cpu.logical,
         "physical_cores": cpu.physical,
         "max_clock_mhz": host.max_clock_mhz,
-        "cache": _cache(host, cpu),
+        "cache": _cache_section(host, cpu),
         **{key: getattr(cpu, key) for key in ("arch", "vendor", "name", "family", "model")},
         **{key: getattr(cpu, key) for key in ("performance_cores", "packages", "numa_nodes")},
         "caches": [{key: getattr(c, key) for key in _CACHE_KEYS} for c in cpu.caches],
     }
 
 
-def _isa(cpu: Cpu) -> Section:
+def _isa_section(cpu: Cpu) -> Section:
     if not cpu.features:
         return dict.fromkeys((*ISA_KEYS, "features"))
     known = cpu.features | ({"neon"} if "asimd" in cpu.features else set())
     return {**{key: key in known for key in ISA_KEYS}, "features": sorted(cpu.features)}
 
 
-def _memory(memory: Memory) -> Section:
-    return {"total_gb": _gb(memory.total_bytes), "available_gb": _gb(memory.available_bytes)}
+def _memory_section(memory: Memory) -> Section:
+    return {
+        "total_gb": _gigabytes(memory.total_bytes),
+        "available_gb": _gigabytes(memory.available_bytes),
+    }
 
 
-def _virtualization(host: Host, cpu: Cpu) -> Section:
+def _virtualization_section(host: Host, cpu: Cpu) -> Section:
     section: Section = {
         "detected": " on ".join(filter(None, (host.container, host.hypervisor))) or None,
         "vcpu_quota": None if cpu.quota is None else round(cpu.quota, 2),
@@ -103,7 +108,7 @@ def _virtualization(host: Host, cpu: Cpu) -> Section:
     return section
 
 
-def _limits(cpu: Cpu, memory: Memory, limits: MemoryLimits) -> Section:
+def _limits_section(cpu: Cpu, memory: Memory, limits: MemoryLimits) -> Section:
     return {
         "affinity": None if cpu.affinity is None else list(cpu.affinity),
         "usable_cpus": cpu.usable,
@@ -118,31 +123,32 @@ def _limits(cpu: Cpu, memory: Memory, limits: MemoryLimits) -> Section:
     }
 
 
-def _all_sections(
+def _host_sections(
     host: Host, cpu: Cpu, memory: Memory, limits: MemoryLimits, python: str | None
 ) -> Section:
     return {
-        "platform": _platform(host, cpu, python),
-        "cpu": _cpu(host, cpu),
-        "isa": _isa(cpu),
-        "memory": _memory(memory),
-        "virtualization": _virtualization(host, cpu),
-        "limits": _limits(cpu, memory, limits),
+        "platform": _platform_section(host, cpu, python),
+        "cpu": _cpu_section(host, cpu),
+        "isa": _isa_section(cpu),
+        "memory": _memory_section(memory),
+        "virtualization": _virtualization_section(host, cpu),
+        "limits": _limits_section(cpu, memory, limits),
     }
 
 
 def live_host() -> Section:
-    """All that needs no GPU driver, and so cannot hang."""
-    return _all_sections(host(), facts.cpu(), facts.memory(), memory_limits(), _python())
+    """Returns this machine's sections that need no GPU driver, so this call cannot hang."""
+    return _host_sections(host(), facts.cpu(), facts.memory(), memory_limits(), _python_version())
 
 
 def replay(sysroot: StrPath | None, cpuid_dump: StrPath | None) -> Section:
+    """Returns the host's and the GPUs' sections for a replayed machine."""
     cpu = facts.cpu(sysroot=sysroot, cpuid_dump=cpuid_dump)
     memory = Memory() if sysroot is None else facts.memory(sysroot=sysroot)
     limits = MemoryLimits() if sysroot is None else memory_limits(sysroot)
     gpus = () if sysroot is None else detection.gpus(sysroot=sysroot)
     root = facts.sources(sysroot, cpuid_dump)[0]
-    return _all_sections(host(sysroot, cpuid_dump), cpu, memory, limits, None) | {
+    return _host_sections(host(sysroot, cpuid_dump), cpu, memory, limits, None) | {
         "gpus": [described(gpu, None) for gpu in gpus],
         "gpu_problems": getattr(root, "gpu_problems", []),
         "topology": topology.section(gpus, root),
@@ -150,24 +156,24 @@ def replay(sysroot: StrPath | None, cpuid_dump: StrPath | None) -> Section:
 
 
 def collect_platform() -> Section:
-    """The report's `platform` section.
+    """Returns the report's `platform` section.
 
     Returns:
-        The keys os ("Linux", "Darwin" or "Windows"), os_release, python, machine and cpu_model.
+        A dict with os ("Linux", "Darwin" or "Windows"), os_release, python, machine and cpu_model.
 
     Example:
         >>> from hwcfg import report
         >>> report.collect_platform()["python"]
         '3...'
     """
-    return _platform(host(), facts.cpu(), _python())
+    return _platform_section(host(), facts.cpu(), _python_version())
 
 
 def collect_cpu_topology() -> Section:
-    """The report's `cpu` section: the whole machine's cores and caches.
+    """Returns the report's `cpu` section: the whole machine's cores and caches.
 
     Returns:
-        The keys logical_processors, physical_cores, max_clock_mhz and cache (per_level_kb,
+        A dict with logical_processors, physical_cores, max_clock_mhz and cache (per_level_kb,
         line_sizes, shared_l3_note), and the CPU's identity and counts as in hwcfg.Cpu.
 
     Example:
@@ -175,15 +181,15 @@ def collect_cpu_topology() -> Section:
         >>> report.collect_cpu_topology()["logical_processors"] >= 1
         True
     """
-    return _cpu(host(), facts.cpu())
+    return _cpu_section(host(), facts.cpu())
 
 
 def collect_isa() -> Section:
-    """The report's `isa` section: the instruction sets that programs may use.
+    """Returns the report's `isa` section: the instruction sets that programs may use.
 
     Returns:
-        The booleans avx2, fma, avx512f, avx512_vnni, avx512_bf16, neon and asimddp, and the sorted
-        list features. All are None where the features cannot be read.
+        A dict with the booleans avx2, fma, avx512f, avx512_vnni, avx512_bf16, neon and asimddp, and
+        the sorted list features. All are None if the features cannot be read.
 
     Example:
         >>> from hwcfg import report
@@ -191,33 +197,33 @@ def collect_isa() -> Section:
         >>> isa["avx2"] == ("avx2" in isa["features"])
         True
     """
-    return _isa(facts.cpu())
+    return _isa_section(facts.cpu())
 
 
 def collect_memory() -> Section:
-    """The report's `memory` section: the host's, whatever this process is limited to.
+    """Returns the report's `memory` section: the host's RAM, ignoring this process's limits.
 
     Returns:
-        The keys total_gb and available_gb, in units of 10^9 bytes.
+        A dict with total_gb and available_gb, in units of 10^9 bytes.
 
     Example:
         >>> from hwcfg import report
         >>> sorted(report.collect_memory())
         ['available_gb', 'total_gb']
     """
-    return _memory(facts.memory())
+    return _memory_section(facts.memory())
 
 
 def collect_virtualization() -> Section:
-    """The report's `virtualization` section.
+    """Returns the report's `virtualization` section.
 
     Returns:
-        The keys detected (the container and hypervisor, or None on bare metal) and vcpu_quota (in
-        CPUs, or None). Windows adds system_identity.
+        A dict with detected (the container and hypervisor, or None on bare metal) and vcpu_quota
+        (in CPUs, or None). Windows adds system_identity.
 
     Example:
         >>> from hwcfg import report
         >>> "vcpu_quota" in report.collect_virtualization()
         True
     """
-    return _virtualization(host(), facts.cpu())
+    return _virtualization_section(host(), facts.cpu())

@@ -1,4 +1,7 @@
-"""Says what a report's figures mean. It reads stored reports too, so any key may be missing."""
+"""Writes the sentences that explain what a report's numbers mean for running a model.
+
+The report may have been loaded from a file, so any key may be missing.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +11,7 @@ from hwcfg._base.units import binary_size, counted, figure
 
 # The rest of the cache goes to activations, code and stacks.
 _L3_SHARE_FOR_WEIGHTS = 0.85
-_RUNGS = {"l2_class": "L2", "l3_class": "L3", "dram_class": "RAM"}
+_LADDER_LABELS = {"l2_class": "L2", "l3_class": "L3", "dram_class": "RAM"}
 _INT8_DOT_PRODUCTS = {
     "amx_int8": "AMX",
     "avx512_vnni": "AVX-512 VNNI",
@@ -19,22 +22,27 @@ _INT8_DOT_PRODUCTS = {
 Report = Mapping[str, Any]
 
 
-def _model_in_l3(data: Report) -> str | None:
+def _explain_l3_size(data: Report) -> str | None:
     kb = number_at(data, "cpu", "cache", "per_level_kb", "l3")
     if kb is None:
         return None
     mb = kb * 1024 * _L3_SHARE_FOR_WEIGHTS / 1e6
-    size = f"{int(mb)}" if mb >= 20 else f"{mb:.{1 if mb >= 2 else 2}f}"
+    if mb >= 20:
+        size = str(int(mb))
+    elif mb >= 2:
+        size = f"{mb:.1f}"
+    else:
+        size = f"{mb:.2f}"
     return (
         f"A model of up to about {size} MB ({size}M int8 weights) stays in one L3 cache of "
         f"{binary_size(kb * 1024)}; a larger one streams from RAM."
     )
 
 
-def _ladder(data: Report) -> str | None:
+def _explain_bandwidth(data: Report) -> str | None:
     rates = {
         name: rate
-        for key, name in _RUNGS.items()
+        for key, name in _LADDER_LABELS.items()
         if (rate := number_at(data, "bandwidth_ladder", key, "gbps"))
     }
     if not rates:
@@ -49,27 +57,29 @@ def _ladder(data: Report) -> str | None:
     )
 
 
-def _barrier(data: Report) -> str | None:
+def _explain_barrier_cost(data: Report) -> str | None:
     sleeping = number_at(data, "thread_sync_us_per_round")
     if sleeping is None:
         return None
     spinning = number_at(data, "probes", "sync_spin", "value")
-    aside = f" ({figure(spinning)} if they spin)" if spinning else ""
-    # Two threads halve the work and pay one round trip, so they break even at twice its cost.
+    if_spinning = f" ({figure(spinning)} if they spin)" if spinning else ""
+    # A second thread saves half of a step's time and adds one round trip, so it breaks even when
+    # the step takes two round trips.
     return (
-        f"A barrier costs about {figure(sleeping)} microseconds between threads that sleep{aside}, "
-        f"so one thread is better for steps shorter than {figure(2 * sleeping)} microseconds."
+        f"A barrier costs about {figure(sleeping)} microseconds between threads that sleep"
+        f"{if_spinning}, so one thread is better for steps shorter than {figure(2 * sleeping)} "
+        "microseconds."
     )
 
 
-def _int8(data: Report) -> str | None:
+def _explain_int8_support(data: Report) -> str | None:
     isa = value_at(data, "isa")
     if not isinstance(isa, Mapping):
         return None
-    listed = isa.get("features")
+    features = isa.get("features")
 
     def has(feature: str) -> bool:
-        return isa.get(feature) is True or (isinstance(listed, list) and feature in listed)
+        return isa.get(feature) is True or (isinstance(features, list) and feature in features)
 
     if found := [name for feature, name in _INT8_DOT_PRODUCTS.items() if has(feature)]:
         return f"int8 has hardware dot products here: {', '.join(found)}."
@@ -83,7 +93,7 @@ def _int8(data: Report) -> str | None:
     return None
 
 
-def _quota(data: Report) -> str | None:
+def _explain_cpu_quota(data: Report) -> str | None:
     quota = number_at(data, "virtualization", "vcpu_quota")
     if quota is None:
         return None
@@ -95,14 +105,14 @@ def _quota(data: Report) -> str | None:
 
 
 def verdict(data: Report) -> list[str]:
-    """Says what a report's figures mean for running a model.
+    """Explains what a report's numbers mean for running a model.
 
     Args:
         data: A report from `collect()` or from a file, whole or in part.
 
     Returns:
-        A sentence on each of these that `data` shows: the model that fits the L3 cache, the read
-        rates, the cost of a barrier, int8 dot products and the CPU quota.
+        One sentence for each of these topics that `data` covers: the model size that fits in the L3
+        cache, read bandwidth, the cost of a barrier, int8 dot products and the CPU quota.
 
     Raises:
         TypeError: `data` is not a mapping.
@@ -114,5 +124,11 @@ def verdict(data: Report) -> list[str]:
     """
     if not isinstance(data, Mapping):
         raise TypeError(f"data must be a report's dict, not {type(data).__name__}")
-    topics = (_model_in_l3, _ladder, _barrier, _int8, _quota)
-    return [sentence for topic in topics if (sentence := topic(data))]
+    explainers = (
+        _explain_l3_size,
+        _explain_bandwidth,
+        _explain_barrier_cost,
+        _explain_int8_support,
+        _explain_cpu_quota,
+    )
+    return [sentence for explain in explainers if (sentence := explain(data))]

@@ -1,1 +1,1 @@
-"""Pages and plots. Only these modules use Rich and matplotlib."""
+"""Formats results for the terminal and draws plots. Only these modules use Rich and matplotlib."""

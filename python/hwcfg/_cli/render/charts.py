@@ -1,23 +1,23 @@
-"""The page's measurements, as bars."""
+"""Draws the report's measurements in the terminal, as tables with bar charts."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hwcfg._base.units import binary_size, counted, figure
-from hwcfg._cli.render.sheet import Sheet
+from hwcfg._cli.render.sheet import Sheet, keep_together
 from hwcfg._cli.render.terminal import bar
 from hwcfg._measure.gpu_copies import DIRECTIONS, key_of
 from hwcfg._measure.series import Measurement
-from hwcfg._measure.suite import RUNGS
+from hwcfg._measure.suite import MEMORY_LEVELS
 
-_WARNINGS = {
-    "busy": "other programs took the CPU",
+_FLAG_EXPLANATIONS = {
+    "busy": "other programs were using the CPU",
     "throttled": "the CPU quota throttled the probe",
-    "noisy": "the samples disagree",
-    "memory_capped": "too little memory for a full-sized buffer",
-    "assumed_cache": "no such cache is reported, so a typical size is assumed",
+    "noisy": "the samples varied widely",
+    "memory_capped": "there was too little memory for a full-sized buffer",
+    "assumed_cache": "the cache's size is not reported, so a typical size was assumed",
 }
-_LABEL, _BUFFER, _RATE, _LATENCY = 18, 9, 13, 10
+_LABEL_WIDTH, _BUFFER_WIDTH, _RATE_WIDTH, _LATENCY_WIDTH = 18, 9, 13, 10
 
 
 class _Row(NamedTuple):
@@ -31,22 +31,24 @@ def _plus_or_minus(result: Measurement) -> str:
 
 
 class _Charts:
-    """Marks each doubtful figure with a star, and explains the stars once."""
+    """Draws measurements, marks the flagged ones with a star, and explains them in one footnote."""
 
     def __init__(self, sheet: Sheet) -> None:
         self.sheet = sheet
         self._flags: set[str] = set()
 
     def star(self, result: Measurement) -> str:
-        doubts = _WARNINGS.keys() & result["flags"]
-        self._flags |= doubts
-        return "*" if doubts else ""
+        """Returns "*" if the measurement is flagged, and saves its flags for the footnote."""
+        flags = _FLAG_EXPLANATIONS.keys() & result["flags"]
+        self._flags |= flags
+        return "*" if flags else ""
 
     def footnote(self) -> None:
-        if reasons := [text for flag, text in _WARNINGS.items() if flag in self._flags]:
-            self.sheet.hanging("  * ", f"Doubtful: {'; '.join(reasons)}.", "yellow")
+        if reasons := [text for flag, text in _FLAG_EXPLANATIONS.items() if flag in self._flags]:
+            self.sheet.hanging("  * ", f"Less reliable: {'; '.join(reasons)}.", "yellow")
 
-    def _without_columns(self, title: str, rows: Sequence[_Row]) -> None:
+    def _narrow_layout(self, title: str, rows: Sequence[_Row]) -> None:
+        """Draws the rows as wrapped text, for a terminal that is too narrow for the table."""
         self.sheet.heading(title)
         for label, rate, latency in rows:
             size = rate["setup"].get("buffer_bytes")
@@ -62,58 +64,60 @@ class _Charts:
             )
 
     def bars(self, title: str, rows: Sequence[_Row]) -> None:
-        width = self.sheet.width - _LABEL - _BUFFER - _RATE - _LATENCY - 3
-        if width < 0:
-            self._without_columns(title, rows)
+        text_width = _LABEL_WIDTH + _BUFFER_WIDTH + _RATE_WIDTH + _LATENCY_WIDTH + 3
+        bar_width = self.sheet.width - text_width
+        if bar_width < 0:
+            self._narrow_layout(title, rows)
             return
-        columns = f"{'buffer':>{_BUFFER}}  {'':{width}}{'GB/s':>7}{'':6}"
+        columns = f"{'buffer':>{_BUFFER_WIDTH}}  {'':{bar_width}}{'GB/s':>7}{'':6}"
         if any(row.latency for row in rows):
-            columns += f"{'latency':>{_LATENCY}}"
-        self.sheet.heading(title.ljust(_LABEL), columns)
-        top = max(row.bandwidth["value"] or 0 for row in rows) or 1
+            columns += f"{'latency':>{_LATENCY_WIDTH}}"
+        self.sheet.heading(title.ljust(_LABEL_WIDTH), columns)
+        fastest = max(row.bandwidth["value"] or 0 for row in rows) or 1
         for label, rate, latency in rows:
-            lead = f"  {label} ".ljust(_LABEL)
+            lead = f"  {label} ".ljust(_LABEL_WIDTH)
             if rate["error"]:
                 self.sheet.hanging(lead, f"not measured: {rate['error']}", "yellow")
                 continue
             size = rate["setup"].get("buffer_bytes")
-            timed = latency and latency["value"]
+            latency_ns = latency and latency["value"]
+            drawn_bar = bar(rate["value"] / fastest, bar_width) if bar_width else ""
             self.sheet.line(
                 lead,
-                (f"{binary_size(size) if size else '':>{_BUFFER}}  ", "dim"),
-                (bar(rate["value"] / top, width).ljust(width) if width else "", "green"),
+                (f"{binary_size(size) if size else '':>{_BUFFER_WIDTH}}  ", "dim"),
+                (drawn_bar.ljust(bar_width), "green"),
                 (f"{rate['value']:7.1f}", "bold"),
                 (f"{self.star(rate):1}", "yellow"),
                 (f"{_plus_or_minus(rate):5}", "dim"),
-                f"{figure(timed):>{_LATENCY - 3}} ns" if timed else "",
+                f"{figure(latency_ns):>{_LATENCY_WIDTH - 3}} ns" if latency_ns else "",
                 (self.star(latency) if latency else "", "yellow"),
             )
 
     def microseconds(self, result: Measurement, suffix: str = "") -> str | None:
         if result["error"]:
             return None
-        return f"{figure(result['value'])}\xa0µs{self.star(result)}{suffix}"
+        return keep_together(f"{figure(result['value'])} µs{self.star(result)}") + suffix
 
 
-def _ladder(charts: _Charts, probes: dict[str, Measurement]) -> None:
+def _draw_read_speed(charts: _Charts, probes: dict[str, Measurement]) -> None:
     rows = [
-        _Row(name, probes[f"bandwidth_{rung}"], probes[f"latency_{rung}"])
-        for rung, name in RUNGS.items()
+        _Row(name, probes[f"bandwidth_{level}"], probes[f"latency_{level}"])
+        for level, name in MEMORY_LEVELS.items()
     ]
-    together = probes["bandwidth_dram_all_cores"]
-    if (threads := together["setup"].get("threads")) != 1:
-        rows.append(_Row(f"RAM, {threads or 'all'} threads", together))
+    all_cores = probes["bandwidth_dram_all_cores"]
+    if (threads := all_cores["setup"].get("threads")) != 1:
+        rows.append(_Row(f"RAM, {threads or 'all'} threads", all_cores))
     charts.bars("Read speed", rows)
-    trips = (
+    round_trips = (
         charts.microseconds(probes["sync_block"], " sleeping"),
         charts.microseconds(probes["sync_spin"], " spinning"),
     )
-    said = ", ".join(filter(None, trips)) or f"not measured: {probes['sync_block']['error']}"
-    charts.sheet.hanging("  Thread round trip  ", said)
+    text = ", ".join(filter(None, round_trips)) or f"not measured: {probes['sync_block']['error']}"
+    charts.sheet.hanging("  Thread round trip  ", text)
 
 
-def _gpu_copies(charts: _Charts, data: dict[str, Any]) -> None:
-    found = {
+def _draw_gpu_copies(charts: _Charts, data: dict[str, Any]) -> None:
+    results_by_gpu = {
         gpu["index"]: {
             name: result
             for key, name in DIRECTIONS.items()
@@ -121,55 +125,67 @@ def _gpu_copies(charts: _Charts, data: dict[str, Any]) -> None:
         }
         for gpu in data["gpus"]
     }
-    if any(found.values()):
-        charts.sheet.heading("GPU copies", "  GB/s" + ", all GPUs at once" * (len(found) > 1))
-    for index, results in found.items():
+    if any(results_by_gpu.values()):
+        note = "  GB/s, all GPUs at once" if len(results_by_gpu) > 1 else "  GB/s"
+        charts.sheet.heading("GPU copies", note)
+    for index, results in results_by_gpu.items():
         parts = [
-            f"not measured: {r['error']}"
-            if r["error"]
-            else f"{name} {r['value']:.1f}{charts.star(r)}"
-            for name, r in results.items()
+            f"not measured: {result['error']}"
+            if result["error"]
+            else f"{name} {result['value']:.1f}{charts.star(result)}"
+            for name, result in results.items()
         ]
         if parts:
+            # An error that all directions share is shown once.
             charts.sheet.field(f"GPU {index}", *dict.fromkeys(parts))
 
 
-def _pairs(charts: _Charts, pairs: list[dict[str, Any]]) -> None:
-    trips = sorted(
+def _draw_core_pairs(charts: _Charts, pairs: list[dict[str, Any]]) -> None:
+    round_trips = sorted(
         (pair for pair in pairs if not pair["round_trip"]["error"]),
         key=lambda pair: pair["round_trip"]["value"],
     )
-    if not trips:
+    if not round_trips:
         return
-    charts.sheet.heading("Between cores", f"  spinning round trip, {counted(len(trips), 'pair')}")
-    picks = {"Nearest": trips[0], "Median": trips[len(trips) // 2], "Farthest": trips[-1]}
-    for label, pair in picks.items() if len(trips) > 1 else [("Pair", trips[0])]:
+    charts.sheet.heading(
+        "Between cores", f"  spinning round trip, {counted(len(round_trips), 'pair')}"
+    )
+    picks = {
+        "Fastest": round_trips[0],
+        "Median": round_trips[len(round_trips) // 2],
+        "Slowest": round_trips[-1],
+    }
+    if len(round_trips) == 1:
+        picks = {"Pair": round_trips[0]}
+    for label, pair in picks.items():
         cpus = "CPUs {} and {}".format(*pair["cpus"])
         charts.sheet.field(label, charts.microseconds(pair["round_trip"]), cpus)
 
 
-def _sweep(charts: _Charts, sweep: dict[str, Any]) -> None:
-    ends = {check["measured_bytes"]: check["level"].upper() for check in sweep["caches"]}
+def _draw_sweep(charts: _Charts, sweep: dict[str, Any]) -> None:
+    level_ending_at = {check["measured_bytes"]: check["level"].upper() for check in sweep["caches"]}
     rows = []
     for point in sweep["sizes"]:
-        level = ends.get(point["buffer_bytes"])
+        level = level_ending_at.get(point["buffer_bytes"])
         rows.append(_Row(f"{level} ends" if level else "", point["bandwidth"], point["latency"]))
     charts.bars("By buffer size", rows)
     for check in sweep["caches"]:
         charts.sheet.bullet(check["note"], "" if check["agrees"] else "yellow")
     rows = [_Row(counted(p["threads"], "thread"), p["bandwidth"]) for p in sweep["threads"]]
     charts.bars("RAM by threads", rows)
-    _pairs(charts, sweep["pairs"])
+    _draw_core_pairs(charts, sweep["pairs"])
 
 
 def draw(sheet: Sheet, data: dict[str, Any]) -> None:
     charts = _Charts(sheet)
     if data["probes"]:
-        _ladder(charts, data["probes"])
-        _gpu_copies(charts, data)
+        _draw_read_speed(charts, data["probes"])
+        _draw_gpu_copies(charts, data)
     if "sweep" in data:
-        _sweep(charts, data["sweep"])
+        _draw_sweep(charts, data["sweep"])
     charts.footnote()
-    # No sample shows what a neighbour or the hypervisor keeps the same for a whole report.
+    # The spread cannot reveal an effect of other tenants or the hypervisor that lasts all through
+    # the report.
     if data["probes"] and data["virtualization"]["detected"]:
-        sheet.hanging("  ", "On a shared host, RAM and round trips vary more between runs.", "dim")
+        caveat = "On a shared host, RAM speed and round-trip times vary more between runs."
+        sheet.hanging("  ", caveat, "dim")

@@ -1,4 +1,4 @@
-"""The report laid out for a person: the facts, the measurements, then what they mean."""
+"""Prints the report for a person: the facts, then the measurements, then what they mean."""
 
 import itertools
 from typing import Any
@@ -10,7 +10,7 @@ from hwcfg._cli.render.sheet import Sheet
 
 Report = dict[str, Any]
 
-# Those that decide which numeric kernels run; --json has all.
+# The CPU features that decide which numeric kernels run. --json lists all features.
 _NOTABLE_FEATURES = (
     *("sse4_2", "avx", "avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16"),
     *("avx512_fp16", "avx10_1", "avx10_2", "amx_int8", "amx_bf16", "amx_fp16"),
@@ -19,7 +19,7 @@ _NOTABLE_FEATURES = (
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
-def _title(sheet: Sheet, data: Report) -> None:
+def _draw_title(sheet: Sheet, data: Report) -> None:
     platform = data["platform"]
     parts = (
         " ".join(filter(None, (platform["os"], platform["os_release"]))),
@@ -30,20 +30,20 @@ def _title(sheet: Sheet, data: Report) -> None:
     sheet.hanging(f"hwcfg {VERSION}  ", " · ".join(filter(None, parts)), "dim", "bold")
 
 
-def _caches(cpu: Report) -> list[str]:
+def _cache_size_text(cache: Report) -> str:
+    size = binary_size(cache["size_bytes"])
+    return f"{cache['instances']} {_TIMES} {size}" if (cache["instances"] or 1) > 1 else size
+
+
+def _cache_parts(cpu: Report) -> list[str]:
     parts = []
     for kind, caches in itertools.groupby(cpu["caches"], lambda cache: cache["kind"]):
-        sizes = [
-            (f"{c['instances']} {_TIMES} " if (c["instances"] or 1) > 1 else "")
-            + binary_size(c["size_bytes"])
-            for c in caches
-        ]
         if kind != "l1i":
-            parts.append(f"{kind.capitalize()} {' + '.join(sizes)}")
+            parts.append(f"{kind.capitalize()} {' + '.join(map(_cache_size_text, caches))}")
     return parts
 
 
-def _cores(cpu: Report) -> list[str | None]:
+def _core_parts(cpu: Report) -> list[str | None]:
     physical, performance = cpu["physical_cores"], cpu["performance_cores"]
     cores = physical and counted(physical, "core")
     if physical and performance and performance != physical:
@@ -52,7 +52,7 @@ def _cores(cpu: Report) -> list[str | None]:
     return [cores, *(cpu[key] and counted(cpu[key], noun) for key, noun in others.items())]
 
 
-def _machine(sheet: Sheet, data: Report) -> None:
+def _draw_machine(sheet: Sheet, data: Report) -> None:
     cpu, memory = data["cpu"], data["memory"]
     features = data["isa"]["features"]
     sheet.heading("This machine")
@@ -64,10 +64,10 @@ def _machine(sheet: Sheet, data: Report) -> None:
         and f"family {cpu['family']} model {cpu['model']}",
         cpu["max_clock_mhz"] and f"up to {cpu['max_clock_mhz'] / 1000:.2f} GHz",
     )
-    sheet.field("Cores", *_cores(cpu))
-    sheet.field("Caches", *_caches(cpu))
+    sheet.field("Cores", *_core_parts(cpu))
+    sheet.field("Caches", *_cache_parts(cpu))
     notable = " ".join(name for name in _NOTABLE_FEATURES if name in (features or ()))
-    sheet.field("Vectors", notable or (features and "none of note"))
+    sheet.field("SIMD", notable or (features and "no major extensions"))
     sheet.field(
         "Memory",
         memory["total_gb"] and decimal_size(memory["total_gb"] * 1e9),
@@ -82,18 +82,20 @@ def _machine(sheet: Sheet, data: Report) -> None:
 
 def _gpu_parts(gpu: Report) -> list[Any]:
     memory = gpu["total_bytes"] and decimal_size(gpu["total_bytes"])
+    if memory and gpu["unified_memory"]:
+        memory += " shared"
     return [
         gpu["name"] or gpu["vendor"],
         gpu["mig"] and "MIG slice",
-        memory and memory + " shared" * bool(gpu["unified_memory"]),
-        gpu.get("limit_bytes") and f"{decimal_size(gpu['limit_bytes'])} a process under MPS",
+        memory,
+        gpu.get("limit_bytes") and f"{decimal_size(gpu['limit_bytes'])} per process under MPS",
         gpu["arch"],
         " ".join(name for name in ("bf16", "tf32", "fp8") if gpu[name]),
         gpu["driver_version"] and f"driver {gpu['driver_version']}",
     ]
 
 
-def _gpus(sheet: Sheet, data: Report) -> None:
+def _draw_gpus(sheet: Sheet, data: Report) -> None:
     for parts, group in itertools.groupby(data["gpus"], _gpu_parts):
         indices = [gpu["index"] for gpu in group]
         if len(indices) > 1:
@@ -105,7 +107,17 @@ def _gpus(sheet: Sheet, data: Report) -> None:
         sheet.field("Problem", problem, style="red")
 
 
-def _process(sheet: Sheet, data: Report) -> None:
+def _name_of_memory_limit(limits: Report) -> str | None:
+    """Names the limit that determines the usable memory, or returns None if no limit does."""
+    usable = limits["usable_memory_bytes"]
+    if usable and limits["memory_limit_bytes"] == usable:
+        return "memory limit"
+    if usable and limits.get("process_memory_limit_bytes") == usable:
+        return "ulimit"
+    return None
+
+
+def _draw_usable_resources(sheet: Sheet, data: Report) -> None:
     limits, logical = data["limits"], data["cpu"]["logical_processors"]
     usable, affinity, quota = limits["usable_cpus"], limits["affinity"], limits["cpu_quota"]
     has_health = any(data.get("health", {}).get(key) for key in ("gpus", "rdma_ports"))
@@ -121,22 +133,20 @@ def _process(sheet: Sheet, data: Report) -> None:
         style="yellow" if usable and logical and usable < logical else "",
     )
     memory, left = limits["usable_memory_bytes"], limits["usable_available_bytes"]
-    named = {"memory_limit_bytes": "its limit", "process_memory_limit_bytes": "its ulimit"}
-    limited = next(
-        (name for key, name in named.items() if memory and limits.get(key) == memory), None
-    )
-    huge_pages, in_gpus = limits.get("huge_page_bytes"), limits.get("gpu_node_bytes")
+    limit_name = _name_of_memory_limit(limits)
+    huge_pages, gpu_memory = limits.get("huge_page_bytes"), limits.get("gpu_node_bytes")
     sheet.field(
         "Memory",
-        memory and f"{decimal_size(memory)} ({limited or 'no limit'})",
-        limited and left is not None and f"{decimal_size(left)} left",
+        memory and f"{decimal_size(memory)} ({limit_name or 'no limit'})",
+        limit_name and left is not None and f"{decimal_size(left)} left",
         huge_pages and f"{decimal_size(huge_pages)} reserved as huge pages",
-        in_gpus and f"{decimal_size(in_gpus)} more is GPU memory",
+        gpu_memory and f"{decimal_size(gpu_memory)} more is GPU memory",
         limits["shm_bytes"] and f"/dev/shm {decimal_size(limits['shm_bytes'])}",
-        style="yellow" if limited else "",
+        style="yellow" if limit_name else "",
     )
-    _gpus(sheet, data)
-    if has_health:  # most machines have neither, and their page is quicker without this import
+    _draw_gpus(sheet, data)
+    if has_health:
+        # This import is slow, and most machines have neither GPUs nor RDMA ports.
         from hwcfg._cli.render.preflight import draw_health
 
         draw_health(sheet, data)
@@ -144,9 +154,9 @@ def _process(sheet: Sheet, data: Report) -> None:
 
 def show(data: Report) -> None:
     sheet = Sheet()
-    _title(sheet, data)
-    _machine(sheet, data)
-    _process(sheet, data)
+    _draw_title(sheet, data)
+    _draw_machine(sheet, data)
+    _draw_usable_resources(sheet, data)
     if "topology" in data:
         topology.draw(sheet, data["topology"])
     charts.draw(sheet, data)

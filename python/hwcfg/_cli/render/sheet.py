@@ -1,33 +1,44 @@
-"""Lines of styled text that wrap to the terminal and carry no trailing blanks when pasted."""
+"""A page of styled text that wraps to the terminal's width and has no trailing spaces."""
 
 import re
 import textwrap
 
 from rich.text import Text
 
-from hwcfg._cli.render.terminal import console, plain, write
+from hwcfg._base.printable import plain
+from hwcfg._cli.render.terminal import console, write
 
-_NARROWEST, _WIDEST = 16, 88
-_LEAST_ROOM = 20  # beside a label; with less, the text goes below it
+_MIN_WIDTH, _MAX_WIDTH = 16, 88
+# If fewer columns than this remain beside a label, the text goes below the label.
+_MIN_BODY_WIDTH = 20
 _LABEL_WIDTH, _INDENT = 12, 4
-_ASCII = str.maketrans({"µ": "u", "·": "|", "•": "-", "\N{MULTIPLICATION SIGN}": "x", "±": "~"})
-_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[KMG]i?B|microseconds)")
+_TO_ASCII = str.maketrans({"µ": "u", "·": "|", "•": "-", "\N{MULTIPLICATION SIGN}": "x", "±": "~"})
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[KMG]i?B|microseconds)")
+_NBSP = "\N{NO-BREAK SPACE}"
+# Text, or a pair of text and its Rich style.
 Piece = str | tuple[str, str]
 
 
+def keep_together(text: str) -> str:
+    """Marks text so that Sheet.hanging() wraps inside it only if it is wider than a line."""
+    return text.replace(" ", _NBSP)
+
+
 class Sheet:
+    """Collects a page line by line, and prints it in show(). All text is made safe to print."""
+
     def __init__(self) -> None:
         self._console = console()
-        self.width = max(min(self._console.width, _WIDEST), _NARROWEST)
+        self.width = max(min(self._console.width, _MAX_WIDTH), _MIN_WIDTH)
         self._lines: list[Text] = []
 
     def line(self, *pieces: Piece) -> None:
-        """Each piece is text, or text and its style. It wraps only at the terminal's edge."""
+        """Adds one line made of the pieces. It is wrapped only at the terminal's edge."""
         text = Text()
         for piece in pieces:
             content, style = (piece, "") if isinstance(piece, str) else piece
             if not self._console.encoding.startswith("utf"):
-                content = content.translate(_ASCII)
+                content = content.translate(_TO_ASCII)
             text.append(plain(content), style)
         text.rstrip()
         edge = max(self._console.width, self.width)
@@ -36,31 +47,33 @@ class Sheet:
             self._lines.append(row)
 
     def heading(self, title: str, columns: str = "") -> None:
+        """Adds a blank line and a title, with dimmed column headers after the title."""
         self.line()
         self.line((title, "bold cyan"), (columns, "dim"))
 
     def hanging(self, lead: str, body: str, style: str = "", lead_style: str = "dim") -> None:
-        """A no-break space in `body` keeps its neighbours on one line, if they fit on one."""
-        if len(lead) > max(self.width - _LEAST_ROOM, _INDENT):
+        """Adds `body` as a paragraph with a hanging indent, to the right of the label `lead`."""
+        if len(lead) > max(self.width - _MIN_BODY_WIDTH, _INDENT):
             if lead.strip():
                 self.line((lead, lead_style))
             lead = " " * _INDENT
-        room = self.width - len(lead)
-        words = (w if len(w) <= room else w.replace("\xa0", " ") for w in plain(body).split(" "))
-        rows = textwrap.wrap(" ".join(words), room, break_on_hyphens=False)
-        for number, row in enumerate(rows):
-            self.line(
-                (" " * len(lead) if number else lead, lead_style), (row.replace("\xa0", " "), style)
-            )
+        body_width = self.width - len(lead)
+        words = (
+            word if len(word) <= body_width else word.replace(_NBSP, " ")
+            for word in plain(body).split(" ")
+        )
+        for row in textwrap.wrap(" ".join(words), body_width, break_on_hyphens=False):
+            self.line((lead, lead_style), (row.replace(_NBSP, " "), style))
+            lead = " " * len(lead)
 
     def field(self, label: str, *parts: object, style: str = "") -> None:
-        """Parts that are None, False or empty are left out."""
-        shown = (str(part).replace(" ", "\xa0") for part in parts if part)
+        """Adds a label and its comma-separated parts, without those that are false or empty."""
+        shown = (keep_together(str(part)) for part in parts if part)
         lead = f"  {label} ".ljust(_LABEL_WIDTH)
         self.hanging(lead, ", ".join(shown) or "unknown", style)
 
     def bullet(self, sentence: str, style: str = "") -> None:
-        self.hanging("  • ", _BEFORE_UNIT.sub("\xa0", sentence), style)
+        self.hanging("  • ", _SPACE_BEFORE_UNIT.sub(_NBSP, sentence), style)
 
     def show(self) -> None:
         page = Text("\n").join(self._lines)

@@ -1,6 +1,7 @@
-"""What every command's page shares: the output, safe text and bars."""
+"""Output helpers that all commands share."""
 
 import json
+import math
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -10,19 +11,19 @@ from hwcfg._base.printable import plain as plain
 if TYPE_CHECKING:
     from rich.console import Console
 
-_EIGHTHS = " ▏▎▍▌▋▊▉"
+_PARTIAL_BLOCKS = " ▏▎▍▌▋▊▉"
 
 
 def console() -> "Console":
-    """A console that takes strings literally. Style with rich.text.Text, never with markup."""
+    """Returns a Rich console that prints strings literally. Use rich.text.Text to style them."""
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False)
 
 
 def write(text: str) -> None:
-    """To standard output. A reader that has left changes neither the work nor the exit status."""
-    if sys.stdout is None:  # it was closed before the command started
+    """Writes to standard output. A closed pipe neither stops the command nor changes its status."""
+    if sys.stdout is None:  # Standard output was closed before the command started.
         return
     try:
         sys.stdout.write(text)
@@ -36,8 +37,8 @@ def write_json(value: object) -> None:
 
 
 def bar(fraction: float, width: int) -> str:
-    """A bar of up to `width` cells that is never empty for a fraction above zero."""
+    """Returns a bar of up to `width` characters. It is never empty for a fraction above zero."""
     eighths = max(round(min(fraction, 1.0) * width * 8), 1) if fraction > 0 else 0
     if not (getattr(sys.stdout, "encoding", None) or "").lower().startswith("utf"):
-        return "#" * -(-eighths // 8)
-    return ("█" * (eighths // 8) + _EIGHTHS[eighths % 8]).rstrip()
+        return "#" * math.ceil(eighths / 8)
+    return ("█" * (eighths // 8) + _PARTIAL_BLOCKS[eighths % 8]).rstrip()
