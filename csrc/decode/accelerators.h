@@ -1,4 +1,4 @@
-/* Accelerators as Linux shows them with no help from their vendors' libraries. */
+/* Finds accelerators through Linux's own files, without their vendors' libraries. */
 #ifndef HW_DECODE_ACCELERATORS_H
 #define HW_DECODE_ACCELERATORS_H
 
@@ -11,7 +11,8 @@ typedef void hw_pci_device_visitor(void *context, int64_t device, int64_t kind);
  * listed. */
 bool hw_pci_devices_of(hw_root *root, int64_t vendor, hw_pci_device_visitor *visit, void *context);
 
-/* Whether /dev/dxg exists. WSL2 offers Windows's GPUs through it, and hides who made them. */
+/* Whether /dev/dxg exists. WSL2 exposes Windows's GPUs through it, without revealing their
+ * vendor. */
 bool hw_has_dxg(hw_root *root);
 
 #endif

@@ -92,11 +92,11 @@ static void name_design(hw_cpu *cpu, uint32_t design, bool first) {
     if (first)
         hw_text_copy(hw_text_of(vendor), cpu->vendor, sizeof cpu->vendor);
     size_t used = first ? 0 : strlen(cpu->name), room = sizeof cpu->name - used;
-    const char *joint = first ? "" : " + ";
+    const char *separator = first ? "" : " + ";
     if (name)
-        snprintf(cpu->name + used, room, "%s%s", joint, name);
+        snprintf(cpu->name + used, room, "%s%s", separator, name);
     else
-        snprintf(cpu->name + used, room, "%s%s part 0x%03x", joint, vendor ? vendor : "Arm",
+        snprintf(cpu->name + used, room, "%s%s part 0x%03x", separator, vendor ? vendor : "Arm",
                  (unsigned)(design & 0xfff));
 }
 

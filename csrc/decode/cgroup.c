@@ -7,14 +7,15 @@
 
 typedef struct {
     const char *controller;
-    /* Without a final slash, so the top group is "". */
+    /* The cgroup's path without a trailing slash, so the root cgroup is "". */
     char path[HW_MAX_PATH];
     bool in_v1, in_v2;
 } membership;
 
 typedef struct {
     char folder[HW_MAX_PATH];
-    /* How much of `folder` is the mount point, and how much of the group's path the mount hides. */
+    /* The length of the mount point at the start of `folder`, and the length of the part of the
+     * cgroup's path that lies above the mount's root. */
     size_t point_size, hidden_size;
     bool v2;
 } location;
@@ -27,7 +28,8 @@ static bool set_path(membership *group, hw_text path) {
     return hw_text_copy(path, group->path, sizeof group->path);
 }
 
-/* Lines are "4:cpu,cpuacct:/a/b" or "0::/a/b". A controller bound to version 1 is not in 2. */
+/* Lines are "4:cpu,cpuacct:/a/b" or "0::/a/b". A controller that is bound to cgroup v1 is not
+ * available in v2. */
 static bool find_membership(hw_root *root, membership *group) {
     hw_text lines = hw_root_read(root, "proc/self/cgroup"), line, number, controllers;
     while (!group->in_v1 && hw_text_split(&lines, '\n', &line)) {
@@ -45,7 +47,7 @@ static bool find_membership(hw_root *root, membership *group) {
     return group->in_v1 || group->in_v2;
 }
 
-static bool holds_controller(const hw_mount *mount, const membership *group) {
+static bool mount_has_controller(const hw_mount *mount, const membership *group) {
     if (hw_text_equals(mount->type, "cgroup2"))
         return group->in_v2;
     if (hw_text_equals(mount->type, "cgroup"))
@@ -59,7 +61,7 @@ static bool locate(const hw_mount *mount, const membership *group, location *fou
         !hw_mounts_path(mount->point, found->folder, sizeof found->folder) ||
         found->folder[0] != '/')
         return false;
-    /* The top of a cgroup namespace is "" whatever the mount calls it. */
+    /* The root of a cgroup namespace has the path "", whatever the mount's root is called. */
     hw_text below = hw_text_of(group->path);
     if (below.size > 0 &&
         (!hw_text_skip(&below, mount_root) || (below.size > 0 && below.data[0] != '/') ||
@@ -72,19 +74,20 @@ static bool locate(const hw_mount *mount, const membership *group, location *fou
                         sizeof found->folder - found->point_size);
 }
 
-static bool same_point(const location *a, const location *b) {
+static bool same_mount_point(const location *a, const location *b) {
     return a->point_size == b->point_size && memcmp(a->folder, b->folder, a->point_size) == 0;
 }
 
-/* Of several mounts, the one that shows the most ancestors, unless a later one covers it. */
+/* Chooses the mount that exposes the most ancestor cgroups, unless a later mount at the same mount
+ * point hides it. */
 static bool choose_location(hw_text table, const membership *group, location *best) {
     bool any = false;
     location candidate;
     for (hw_mount mount; hw_mounts_next(&table, &mount);) {
-        if (!holds_controller(&mount, group) || !locate(&mount, group, &candidate))
+        if (!mount_has_controller(&mount, group) || !locate(&mount, group, &candidate))
             continue;
-        if (!any || candidate.hidden_size < best->hidden_size || same_point(&candidate, best) ||
-            (best->v2 && !candidate.v2))
+        if (!any || candidate.hidden_size < best->hidden_size ||
+            same_mount_point(&candidate, best) || (best->v2 && !candidate.v2))
             *best = candidate;
         any = true;
     }
@@ -97,11 +100,12 @@ void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_callback *c
     if (!find_membership(root, &group))
         return;
     hw_text table = hw_mounts_read(root);
-    char usual[160];
+    char default_mounts[160];
     if (table.size == 0) {
-        snprintf(usual, sizeof usual, "- /sys/fs/cgroup cgroup2 rw\n- /sys/fs/cgroup/%s cgroup %s",
-                 controller, controller);
-        table = hw_text_of(usual);
+        snprintf(default_mounts, sizeof default_mounts,
+                 "- /sys/fs/cgroup cgroup2 rw\n- /sys/fs/cgroup/%s cgroup %s", controller,
+                 controller);
+        table = hw_text_of(default_mounts);
     }
     location at;
     if (!choose_location(table, &group, &at))

@@ -4,11 +4,12 @@
 
 #include "base/root.h"
 
-/* Returns whether the group's ancestors are still of interest. */
+/* Returns true to go on to the group's parent, and false to stop the walk. */
 typedef bool hw_cgroup_callback(hw_root *root, const char *folder, bool v2, void *context);
 
-/* Calls back with the process's group under a controller ("cpu", "cpuset", "memory") and then with
- * each ancestor that is mounted. A folder need not exist, and may come twice. */
+/* Calls `callback` with the folder of the process's cgroup for one controller ("cpu", "cpuset",
+ * "memory"), and then with that of each mounted ancestor. A folder may not exist, and may be passed
+ * twice. */
 void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_callback *callback,
                     void *context);
 

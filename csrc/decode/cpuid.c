@@ -67,7 +67,7 @@ static bool parse_line(hw_text line, hw_cpuid_leaf *entry) {
         !parse_hex(word, &entry->leaf) || !parse_hex(head, &entry->subleaf))
         return false;
     for (int i = 0; i < 4; i++) {
-        /* A register with fewer digits is the end of a file that was cut. */
+        /* A register with fewer than eight digits means that the file was truncated. */
         if (!hw_text_word(&line, &word) || !hw_text_split(&word, '=', &name) ||
             !hw_text_equals_any_case(name, names[i]) || word.size != sizeof "0x12345678" - 1 ||
             !parse_hex(word, &entry->registers[i]))

@@ -1,4 +1,4 @@
-/* A table of CPUID leaves, and the `cpuid -r` text that holds one. */
+/* A table of CPUID leaves, filled from the CPU or from the output of `cpuid -r`. */
 #ifndef HW_DECODE_CPUID_H
 #define HW_DECODE_CPUID_H
 
@@ -20,11 +20,12 @@ typedef struct {
 
 typedef void hw_cpuid_source(uint32_t leaf, uint32_t subleaf, uint32_t registers[4]);
 
-/* Asks `source` for each leaf once. The table is empty if it answers zeros. */
+/* Calls `source` once for each leaf. The table stays empty if it returns only zeros. */
 void hw_cpuid_collect(hw_cpuid *cpuid, hw_cpuid_source *source);
 /* Reads the first CPU of a dump; false if the text has no leaf 0. */
 bool hw_cpuid_parse(hw_cpuid *cpuid, hw_text dump);
-/* Four registers: zeros for a leaf that is absent or past the highest that the CPU claims. */
+/* Returns a leaf's four registers. They are zeros if the leaf is absent or is above the highest
+ * leaf that the CPU reports. */
 const uint32_t *hw_cpuid_get(const hw_cpuid *cpuid, uint32_t leaf, uint32_t subleaf);
 
 #endif

@@ -18,7 +18,8 @@ static const char *architecture(hw_text cpuinfo, const hw_features *features) {
     hw_text isa = field(cpuinfo, "isa");
     if (hw_features_has(features, "lm"))
         return "x86_64";
-    /* A 32-bit reader is shown 32-bit features, and some kernels name themselves above them. */
+    /* The kernel shows a 32-bit process 32-bit features, but some kernels still name aarch64 on the
+     * "Processor" line. */
     if (hw_features_has(features, "asimd") ||
         hw_text_contains(field(cpuinfo, "Processor"), "aarch64"))
         return "aarch64";
@@ -29,7 +30,7 @@ static const char *architecture(hw_text cpuinfo, const hw_features *features) {
     return hw_text_contains(isa, "loongarch64") ? "loongarch64" : NULL;
 }
 
-/* The last line of a file that was cut may hold half a value. */
+/* Drops an unterminated last line, which in a truncated file may have half a value. */
 static hw_text whole_lines(hw_text text) {
     while (text.size > 0 && text.data[text.size - 1] != '\n')
         text.size--;
@@ -81,7 +82,8 @@ void hw_modalias_identity(hw_text modalias, hw_cpu *cpu) {
         hw_text_copy(hw_text_of("x86_64"), cpu->arch, sizeof cpu->arch);
 }
 
-/* The CPU that a line starts: "processor : 3", or s390's "processor 3: ...". */
+/* Returns the CPU's number if the line starts a CPU's block, as "processor : 3" and s390's
+ * "processor 3: ..." do. */
 static int64_t processor_of(hw_text line) {
     hw_text key;
     if (!hw_text_skip(&line, "processor") || !hw_text_split(&line, ':', &key))
@@ -89,7 +91,7 @@ static int64_t processor_of(hw_text line) {
     return hw_text_number(hw_text_trim(key).size > 0 ? key : line);
 }
 
-/* Takes the lines from one CPU's first up to the next CPU's. */
+/* Consumes the next CPU's block from `rest`, and returns its number and its lines. */
 static bool next_processor(hw_text *rest, int64_t *id, hw_text *lines) {
     hw_text line;
     for (*id = HW_UNKNOWN; *id < 0; *id = processor_of(line))
@@ -124,7 +126,7 @@ static int compare_addresses(const void *left, const void *right) {
     return a->cpu - b->cpu;
 }
 
-/* Places every CPU anew, since cores from two sources could be counted twice. */
+/* Overwrites every CPU's core and package, because mixing two sources could count a core twice. */
 static void place_by_address(hw_cpu *cpu, core_address *addresses, size_t count) {
     qsort(addresses, count, sizeof *addresses, compare_addresses);
     const core_address *package = addresses, *core = addresses;

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 
-/* Each name is followed by a space. The longest flags line in the field has about 2,500 bytes. */
+/* Each name is followed by a space. The longest real flags line has about 2,500 bytes. */
 typedef struct {
     size_t size;
     char names[8192];

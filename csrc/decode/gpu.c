@@ -21,7 +21,7 @@ hw_gpu *hw_gpu_list_add(hw_gpu_list *list) {
     return gpu;
 }
 
-static bool among(int64_t value, const int *values, size_t count) {
+static bool contains(int64_t value, const int *values, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (values[i] == value)
             return true;
@@ -40,13 +40,14 @@ void hw_gpu_set_nvidia_arch(hw_gpu *gpu, int major, int minor) {
     snprintf(gpu->arch, sizeof gpu->arch, "sm_%d", sm);
     gpu->bf16 = gpu->tf32 = sm >= 80;
     gpu->fp8 = sm >= 89;
-    if (among(sm, integrated, HW_COUNT(integrated)))
+    if (contains(sm, integrated, HW_COUNT(integrated)))
         gpu->unified_memory = true;
 }
 
 void hw_gpu_set_amd_arch(hw_gpu *gpu, int64_t target) {
-    /* From ROCm's precision-support page and LLVM's AMDGPU features, as of 2025. AMD's numbers are
-     * not in order of ability, so a design that is not here stays unknown. */
+    /* From ROCm's precision-support page and LLVM's AMDGPU features, as of 2025. A higher gfx
+     * number does not imply more features, so the formats of an unlisted architecture stay
+     * unknown. */
     static const struct {
         int first, last;
         bool bf16, tf32, fp8;
@@ -78,7 +79,7 @@ void hw_gpu_set_amd_arch(hw_gpu *gpu, int64_t target) {
             gpu->fp8 = designs[i].fp8;
         }
     }
-    if (among(target, integrated, HW_COUNT(integrated)))
+    if (contains(target, integrated, HW_COUNT(integrated)))
         gpu->unified_memory = true;
 }
 

@@ -41,7 +41,8 @@ static void add_block_errors(void *context, hw_text name) {
         hw_add_counts(health->ecc_corrected, hw_text_number(hw_text_field(counts, "ce", ':')));
 }
 
-/* Lines are "page : size : flag". R is reserved, P waits to be, and F could not be. */
+/* Lines are "page : size : flag". The flag is R for a page that has been retired, P for one that is
+ * pending, and F for one whose retirement failed. */
 static void read_bad_pages(const amd_card *card) {
     hw_text pages = hw_root_read(card->root, DRM "/ras/gpu_vram_bad_pages", card->render_minor);
     if (!pages.data)

@@ -1,4 +1,4 @@
-/* A card's condition, under names that suit every vendor. */
+/* The health readings of one card, with field names that suit every vendor. */
 #ifndef HW_DECODE_GPU_HEALTH_H
 #define HW_DECODE_GPU_HEALTH_H
 
@@ -46,7 +46,8 @@
     WORD(compute_mode)                                                                             \
     FLAG(persistence)
 
-/* Unknown flags and numbers are HW_UNKNOWN, unknown words NULL, and an unknown VBIOS empty. */
+/* An unknown FLAG or NUMBER is HW_UNKNOWN, an unknown WORD (a static string) is NULL, and an
+ * unknown VBIOS is empty. */
 typedef struct {
 #define HW_HEALTH_NUMBER(name) int64_t name;
 #define HW_HEALTH_WORD(name) const char *name;
@@ -58,10 +59,11 @@ typedef struct {
 
 hw_gpu_health hw_unknown_gpu_health(void);
 
-/* The sum of two counts, of which either may be unknown. It stops at INT64_MAX. */
+/* The sum of two counts, ignoring one that is unknown. It saturates at INT64_MAX. */
 int64_t hw_add_counts(int64_t a, int64_t b);
 
-/* From the amdgpu driver's files. It never opens xgmi_error, which a read would clear. */
+/* Reads a card's health from the amdgpu driver's files. It never opens xgmi_error, because reading
+ * that file clears it. */
 hw_gpu_health hw_decode_amd_health(hw_root *root, int render_minor);
 
 /* Whether the PCI bus has an NVSwitch. */

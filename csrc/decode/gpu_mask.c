@@ -16,7 +16,7 @@ static bool starts_with(hw_text text, hw_text prefix, bool any_case) {
     return true;
 }
 
-/* The one GPU whose UUID starts with `prefix`, or -1. */
+/* The position of the only GPU whose UUID starts with `prefix`, or -1 if none or several do. */
 static int find_uuid(hw_text prefix, const hw_text *uuids, int count, bool any_case) {
     int found = -1;
     for (int i = 0; i < count; i++) {
@@ -29,15 +29,15 @@ static int find_uuid(hw_text prefix, const hw_text *uuids, int count, bool any_c
     return found;
 }
 
-static bool chosen(const hw_gpu_choice *choice, int64_t position) {
+static bool is_chosen(const hw_gpu_choice *choice, int64_t position) {
     for (int i = 0; i < choice->count; i++)
         if (choice->at[i] == position)
             return true;
     return false;
 }
 
-/* The digits that an item starts with, less leading zeros; false if it has none or is negative.
- * They stay text because numbers of any length can repeat. */
+/* Extracts an item's leading digits without leading zeros. Returns false if it has none or is
+ * negative. The digits stay text so that duplicates are detected in numbers of any length. */
 static bool leading_number(hw_text item, hw_text *digits) {
     item = hw_text_trim(item);
     bool negative = hw_text_skip(&item, "-");
@@ -52,7 +52,7 @@ static bool leading_number(hw_text item, hw_text *digits) {
     return size > 0 && (!negative || hw_text_equals(*digits, "0"));
 }
 
-/* The items before the first malformed one, or none if any of them repeats. */
+/* Stores the items before the first malformed one and returns their count, or 0 if any repeats. */
 static int split_items(hw_text mask, const char *prefix, hw_text *items) {
     int count = 0;
     for (hw_text item; count < MAX_ITEMS && hw_text_split(&mask, ',', &item);) {
@@ -81,7 +81,7 @@ void hw_decode_cuda_mask(hw_text mask, const hw_text *uuids, int count, hw_gpu_c
             prefix ? find_uuid(items[i], uuids, count, false) : hw_text_number(items[i]);
         if (position < 0 || position >= count)
             return;
-        if (chosen(choice, position)) {
+        if (is_chosen(choice, position)) {
             choice->count = 0;
             return;
         }
@@ -95,7 +95,7 @@ void hw_decode_rocr_mask(hw_text mask, const hw_text *uuids, int count, hw_gpu_c
         item = hw_text_trim(item);
         bool named = item.size > 4 && upper(item.data[0]) == 'G';
         int64_t position = named ? find_uuid(item, uuids, count, true) : hw_text_number(item);
-        if (position < 0 || position >= count || chosen(choice, position))
+        if (position < 0 || position >= count || is_chosen(choice, position))
             return;
         choice->at[choice->count++] = (int)position;
     }

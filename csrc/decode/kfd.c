@@ -20,7 +20,7 @@ static int64_t property(hw_text properties, const char *key) {
     return hw_text_number(hw_text_field(properties, key, ' '));
 }
 
-/* Takes what the node's properties file gives; false if it is not an AMD GPU. */
+/* Reads the node's properties file into `node` and `gpu`. Returns false if it is not an AMD GPU. */
 static bool read_node(hw_root *root, kfd_node *node, hw_gpu *gpu) {
     hw_text properties = hw_root_read(root, NODES "/%d/properties", node->id);
     if (root->status == HW_DENIED) {
@@ -43,14 +43,15 @@ static bool read_node(hw_root *root, kfd_node *node, hw_gpu *gpu) {
         snprintf(gpu->uuid, sizeof gpu->uuid, "GPU-%08x%08x", (unsigned)(serial >> 32),
                  (unsigned)(serial & UINT32_MAX));
 
-    /* Kernels that do not print the domain support only the first. */
+    /* Kernels that do not print the PCI domain support only domain 0. */
     int64_t domain = property(properties, "domain");
     node->domain = domain < 0 ? 0 : domain;
     node->location = property(properties, "location_id");
     return true;
 }
 
-/* From MI300 on, a card's partitions share its address and count up in the function bits. */
+/* From MI300 on, a card's partitions share its PCI address and are numbered in the function
+ * bits. */
 static bool is_partition(hw_root *root, const hw_gpu_list *list, const kfd_node *nodes, int at) {
     const hw_gpu *gpu = &list->at[at];
     if (gpu->major != 9 || gpu->minor < 4 || nodes[at].location < 0)
@@ -83,14 +84,15 @@ static void read_card_memory(hw_root *root, hw_gpu *gpu) {
     int64_t vram = hw_root_number(root, DRM "/mem_info_vram_total", (int)gpu->number);
     if (gpu->total_bytes == HW_UNKNOWN && vram > 0)
         gpu->total_bytes = vram;
-    /* An integrated GPU that offers more than its carve-out allocates from the host's pages. */
+    /* An integrated GPU whose total exceeds its reserved VRAM allocates from host RAM (the GTT
+     * pool). */
     const char *pool = gpu->unified_memory && gpu->total_bytes > vram ? "gtt" : "vram";
     int64_t used = hw_root_number(root, DRM "/mem_info_%s_used", (int)gpu->number, pool);
     if (used >= 0 && gpu->total_bytes >= 0)
         gpu->free_bytes = used < gpu->total_bytes ? gpu->total_bytes - used : 0;
 }
 
-static bool hex_item(hw_text *line, int64_t expected) {
+static bool next_item_equals(hw_text *line, int64_t expected) {
     hw_text item;
     uint64_t value;
     if (!hw_text_split(line, ',', &item))
@@ -104,7 +106,7 @@ static void read_name(hw_root *root, hw_gpu *gpu) {
     int64_t revision = hw_root_number(root, DRM "/revision", (int)gpu->number);
     hw_text table = revision < 0 ? HW_NO_TEXT : hw_root_read(root, "usr/share/libdrm/amdgpu.ids");
     for (hw_text line; hw_text_split(&table, '\n', &line);) {
-        if (hex_item(&line, gpu->device_id) && hex_item(&line, revision)) {
+        if (next_item_equals(&line, gpu->device_id) && next_item_equals(&line, revision)) {
             hw_text_copy(hw_text_trim(line), gpu->name, sizeof gpu->name);
             return;
         }
@@ -113,7 +115,7 @@ static void read_name(hw_root *root, hw_gpu *gpu) {
     hw_text_copy(hw_text_trim(product), gpu->name, sizeof gpu->name);
 }
 
-static void describe(hw_root *root, hw_gpu_list *list, const kfd_node *nodes, int at) {
+static void read_details(hw_root *root, hw_gpu_list *list, const kfd_node *nodes, int at) {
     hw_gpu *gpu = &list->at[at];
     bool partition = is_partition(root, list, nodes, at);
     if (nodes[at].location >= 0) {
@@ -159,7 +161,7 @@ void hw_decode_kfd(hw_root *root, hw_gpu_list *list) {
     }
     for (int i = 0; i < count; i++)
         if (!list->at[i].error)
-            describe(root, list, nodes, i);
+            read_details(root, list, nodes, i);
     /* Only AMD's out-of-tree module has a version of its own. */
     hw_text version = hw_text_trim(hw_root_read(root, "sys/module/amdgpu/version"));
     hw_text_copy(version, list->driver_version, sizeof list->driver_version);

@@ -7,11 +7,12 @@
 /* Whether the kernel lists any compute node. */
 bool hw_kfd_loaded(hw_root *root);
 
-/* Every card and partition in ROCm's order. One that a device cgroup forbids is an entry with the
- * error HW_DENIED and no facts. */
+/* Lists every card and partition in ROCm's order. A GPU that a device cgroup forbids gets an entry
+ * with the error HW_DENIED and no other values. */
 void hw_decode_kfd(hw_root *root, hw_gpu_list *list);
 
-/* Reading these wakes a sleeping card, so they are apart from the rest. */
+/* Reads the clocks, VBIOS and performance level. This is separate from hw_decode_kfd because
+ * reading those files wakes a sleeping card. */
 hw_gpu_state hw_decode_drm_state(hw_root *root, int render_minor);
 
 #endif

@@ -4,8 +4,8 @@
 
 #include "base/root.h"
 
-/* Names each of these CPUs' last-level cache after its first CPU, or -1 where it is unknown.
- * `caches` is indexed by CPU number. */
+/* For each CPU in `cpus`, stores an id of its last-level cache in `caches[cpu]`: the number of the
+ * first CPU that shares that cache, or -1 if it is unknown. */
 void hw_sysfs_last_caches(hw_root *root, const hw_idset *cpus, int32_t caches[HW_MAX_IDS]);
 
 #endif

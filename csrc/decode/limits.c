@@ -14,7 +14,8 @@ static bool tighten_quota(hw_root *root, const char *folder, bool v2, void *cont
         quota = hw_root_number(root, "%s/cpu.cfs_quota_us", folder);
         period = quota > 0 ? hw_root_number(root, "%s/cpu.cfs_period_us", folder) : HW_UNKNOWN;
     }
-    /* The kernel allows no period under 1 ms, so a shorter one is from a file that was cut. */
+    /* The kernel allows no period under 1 ms, so a shorter one means that the file was
+     * truncated. */
     if (quota <= 0 || period < 1000)
         return true;
     double cpus = (double)quota / (double)period;

@@ -7,8 +7,9 @@
 
 #define MAX_LEVELS 8
 
-/* Integers are 32 or 64 bits wide, and counts and sizes that macOS does not know are 0. */
-static int64_t positive(hw_sysctl *sysctl, const char *name) {
+/* Reads a 32-bit or 64-bit integer. macOS reports an unknown count or size as 0, which becomes
+ * HW_UNKNOWN. */
+static int64_t read_positive(hw_sysctl *sysctl, const char *name) {
     union {
         int32_t narrow;
         int64_t wide;
@@ -20,10 +21,10 @@ static int64_t positive(hw_sysctl *sysctl, const char *name) {
     return number > 0 ? number : HW_UNKNOWN;
 }
 
-static int64_t of_level(hw_sysctl *sysctl, int level, const char *key) {
+static int64_t read_level_value(hw_sysctl *sysctl, int level, const char *key) {
     char name[64];
     snprintf(name, sizeof name, "hw.perflevel%d.%s", level, key);
-    return positive(sysctl, name);
+    return read_positive(sysctl, name);
 }
 
 /* Levels go from fastest to slowest, but the slowest need not be efficiency cores: the M5 Pro's are
@@ -40,7 +41,7 @@ static int64_t performance_cores(hw_sysctl *sysctl, int levels, int64_t cores) {
     for (int level = 1; level < levels; level++) {
         if (!is_efficiency_level(sysctl, level, levels))
             continue;
-        int64_t efficient = of_level(sysctl, level, "physicalcpu");
+        int64_t efficient = read_level_value(sysctl, level, "physicalcpu");
         cores = efficient > 0 && efficient < cores ? cores - efficient : HW_UNKNOWN;
     }
     return cores;
@@ -50,29 +51,36 @@ static void add_cache(hw_sysctl *sysctl, hw_cpu *cpu, hw_cache_kind kind, int64_
                       int64_t cpus, int64_t sharers) {
     bool counted = cpus > 0 && cpus <= HW_MAX_IDS && sharers > 0;
     int64_t instances = counted ? (cpus - 1) / sharers + 1 : HW_UNKNOWN;
-    hw_cpu_add_cache(cpu, (hw_cache){kind, size, positive(sysctl, "hw.cachelinesize"), instances});
+    hw_cpu_add_cache(cpu,
+                     (hw_cache){kind, size, read_positive(sysctl, "hw.cachelinesize"), instances});
 }
 
-/* The plain hw.l2cachesize and its like describe only the efficiency cores. */
+/* Reads one performance level's keys, because hw.l2cachesize and the similar top-level keys
+ * describe only the efficiency cores. */
 static void add_level_caches(hw_sysctl *sysctl, hw_cpu *cpu, int level) {
-    int64_t cores = of_level(sysctl, level, "physicalcpu"),
-            cpus = of_level(sysctl, level, "logicalcpu");
-    add_cache(sysctl, cpu, HW_L1D, of_level(sysctl, level, "l1dcachesize"), cores, 1);
-    add_cache(sysctl, cpu, HW_L1I, of_level(sysctl, level, "l1icachesize"), cores, 1);
-    add_cache(sysctl, cpu, HW_L2, of_level(sysctl, level, "l2cachesize"), cpus,
-              of_level(sysctl, level, "cpusperl2"));
-    add_cache(sysctl, cpu, HW_L3, of_level(sysctl, level, "l3cachesize"), cpus,
-              of_level(sysctl, level, "cpusperl3"));
+    int64_t cores = read_level_value(sysctl, level, "physicalcpu"),
+            cpus = read_level_value(sysctl, level, "logicalcpu");
+    add_cache(sysctl, cpu, HW_L1D, read_level_value(sysctl, level, "l1dcachesize"), cores, 1);
+    add_cache(sysctl, cpu, HW_L1I, read_level_value(sysctl, level, "l1icachesize"), cores, 1);
+    add_cache(sysctl, cpu, HW_L2, read_level_value(sysctl, level, "l2cachesize"), cpus,
+              read_level_value(sysctl, level, "cpusperl2"));
+    add_cache(sysctl, cpu, HW_L3, read_level_value(sysctl, level, "l3cachesize"), cpus,
+              read_level_value(sysctl, level, "cpusperl3"));
 }
 
-/* Before macOS 12. hw.cacheconfig counts the CPUs that share memory, L1, L2 and L3. */
+/* Reads the caches on macOS before 12. hw.cacheconfig counts the CPUs that share memory, L1, L2 and
+ * L3. */
 static void add_plain_caches(hw_sysctl *sysctl, hw_cpu *cpu) {
     int64_t sharers[16] = {0};
     sysctl("hw.cacheconfig", sharers, sizeof sharers);
-    add_cache(sysctl, cpu, HW_L1D, positive(sysctl, "hw.l1dcachesize"), cpu->logical, sharers[1]);
-    add_cache(sysctl, cpu, HW_L1I, positive(sysctl, "hw.l1icachesize"), cpu->logical, sharers[1]);
-    add_cache(sysctl, cpu, HW_L2, positive(sysctl, "hw.l2cachesize"), cpu->logical, sharers[2]);
-    add_cache(sysctl, cpu, HW_L3, positive(sysctl, "hw.l3cachesize"), cpu->logical, sharers[3]);
+    add_cache(sysctl, cpu, HW_L1D, read_positive(sysctl, "hw.l1dcachesize"), cpu->logical,
+              sharers[1]);
+    add_cache(sysctl, cpu, HW_L1I, read_positive(sysctl, "hw.l1icachesize"), cpu->logical,
+              sharers[1]);
+    add_cache(sysctl, cpu, HW_L2, read_positive(sysctl, "hw.l2cachesize"), cpu->logical,
+              sharers[2]);
+    add_cache(sysctl, cpu, HW_L3, read_positive(sysctl, "hw.l3cachesize"), cpu->logical,
+              sharers[3]);
 }
 
 void hw_macos_cpu(hw_sysctl *sysctl, hw_cpu *cpu) {
@@ -83,15 +91,15 @@ void hw_macos_cpu(hw_sysctl *sysctl, hw_cpu *cpu) {
         hw_text_copy(hw_text_of("Apple"), cpu->vendor, sizeof cpu->vendor);
 
     hw_idset online = {0};
-    int64_t logical = positive(sysctl, "hw.logicalcpu");
+    int64_t logical = read_positive(sysctl, "hw.logicalcpu");
     for (int id = 0; id < logical && id < HW_MAX_IDS; id++)
         hw_idset_add(&online, id);
     hw_cpu_set_online(cpu, &online);
-    cpu->physical = positive(sysctl, "hw.physicalcpu");
-    cpu->packages = positive(sysctl, "hw.packages");
+    cpu->physical = read_positive(sysctl, "hw.physicalcpu");
+    cpu->packages = read_positive(sysctl, "hw.packages");
     cpu->numa_nodes = 1;
 
-    int64_t known = positive(sysctl, "hw.nperflevels");
+    int64_t known = read_positive(sysctl, "hw.nperflevels");
     int levels = known <= MAX_LEVELS ? (int)known : 0;
     cpu->performance_cores = performance_cores(sysctl, levels, cpu->physical);
     for (int level = 0; level < levels; level++)
@@ -147,25 +155,26 @@ void hw_macos_arm_features(hw_sysctl *sysctl, hw_features *features) {
     for (size_t i = 0; i < HW_COUNT(keys); i++) {
         char name[64];
         snprintf(name, sizeof name, "hw.optional.%s", keys[i][0]);
-        if (positive(sysctl, name) > 0)
+        if (read_positive(sysctl, name) > 0)
             hw_features_add(features, hw_text_of(keys[i][1]));
     }
 }
 
 uint64_t hw_macos_xcr0(hw_sysctl *sysctl, uint64_t xcr0) {
     bool saves_avx = (xcr0 & HW_XCR0_AVX) == HW_XCR0_AVX;
-    return saves_avx && positive(sysctl, "hw.optional.avx512f") > 0 ? xcr0 | HW_XCR0_AVX512 : xcr0;
+    return saves_avx && read_positive(sysctl, "hw.optional.avx512f") > 0 ? xcr0 | HW_XCR0_AVX512
+                                                                         : xcr0;
 }
 
 const char *hw_macos_hypervisor(hw_sysctl *sysctl) {
-    if (positive(sysctl, "sysctl.proc_translated") > 0)
+    if (read_positive(sysctl, "sysctl.proc_translated") > 0)
         return "Rosetta 2";
-    return positive(sysctl, "kern.hv_vmm_present") > 0 ? HW_SOME_HYPERVISOR : NULL;
+    return read_positive(sysctl, "kern.hv_vmm_present") > 0 ? HW_SOME_HYPERVISOR : NULL;
 }
 
 int64_t hw_macos_max_clock_mhz(hw_sysctl *sysctl) {
-    /* Apple silicon gives none, and Rosetta invents one. */
-    int64_t hertz = positive(sysctl, "hw.cpufrequency_max");
-    return hertz >= 1000000 && positive(sysctl, "sysctl.proc_translated") < 0 ? hertz / 1000000
-                                                                              : HW_UNKNOWN;
+    /* Apple silicon reports no frequency, and Rosetta reports a fake one. */
+    int64_t hertz = read_positive(sysctl, "hw.cpufrequency_max");
+    return hertz >= 1000000 && read_positive(sysctl, "sysctl.proc_translated") < 0 ? hertz / 1000000
+                                                                                   : HW_UNKNOWN;
 }

@@ -5,35 +5,35 @@
 #include "decode/node_memory.h"
 #include "decode/zfs.h"
 
-/* Version 1 of cgroups, and gVisor, spell "no limit" as the largest number of whole pages. */
+/* cgroup v1 and gVisor represent "no limit" as the largest whole number of pages. */
 #define UNLIMITED (INT64_C(1) << 62)
 
-static int64_t least_known(int64_t a, int64_t b) {
+static int64_t min_known(int64_t a, int64_t b) {
     return a < 0 || (b >= 0 && b < a) ? b : a;
 }
 
-static bool binds(const hw_memory *memory, int64_t limit) {
+static bool is_below_total(const hw_memory *memory, int64_t limit) {
     return limit >= 0 && limit < (memory->total >= 0 ? memory->total : UNLIMITED);
 }
 
-/* A looser limit can leave less than a tighter one, when more is counted against it. `kind` is the
- * field `shared` or `own`. */
-static void cap(hw_memory *memory, int64_t *kind, int64_t limit, int64_t used) {
+/* Lowers the usable and available memory to a limit. A higher limit can leave less available than a
+ * lower one, if more is counted against it. `kind` points to the field `shared` or `own`. */
+static void cap_usable(hw_memory *memory, int64_t *kind, int64_t limit, int64_t used) {
     int64_t left = used > limit ? 0 : limit - (used > 0 ? used : 0);
-    *kind = least_known(*kind, limit);
-    memory->usable = least_known(memory->usable, limit);
+    *kind = min_known(*kind, limit);
+    memory->usable = min_known(memory->usable, limit);
     if (used < 0 && memory->usable_available < 0)
         return;
-    memory->usable_available = least_known(memory->usable_available, left);
+    memory->usable_available = min_known(memory->usable_available, left);
     if (kind == &memory->shared)
-        memory->resident_available = least_known(memory->resident_available, left);
+        memory->resident_available = min_known(memory->resident_available, left);
 }
 
 static void apply_limit(hw_memory *memory, int64_t *kind, int64_t limit, int64_t used) {
-    if (!binds(memory, limit))
+    if (!is_below_total(memory, limit))
         return;
-    memory->limit = least_known(memory->limit, limit);
-    cap(memory, kind, limit, used);
+    memory->limit = min_known(memory->limit, limit);
+    cap_usable(memory, kind, limit, used);
 }
 
 void hw_memory_add_limit(hw_memory *memory, int64_t limit, int64_t used) {
@@ -64,7 +64,7 @@ int64_t hw_group_memory_limit(hw_root *root, const char *folder, bool v2) {
     int64_t limit = hw_root_number(root, "%s/memory.%s", folder, v2 ? "max" : "limit_in_bytes");
     /* A process above memory.high is not killed, but sleeps for seconds as it takes more. */
     if (v2 && root->status == HW_OK)
-        limit = least_known(limit, hw_root_number(root, "%s/memory.high", folder));
+        limit = min_known(limit, hw_root_number(root, "%s/memory.high", folder));
     return limit < UNLIMITED ? limit : HW_UNKNOWN;
 }
 
@@ -84,13 +84,13 @@ int64_t hw_group_memory_used(hw_root *root, const char *folder, bool v2) {
 static bool apply_group(hw_root *root, const char *folder, bool v2, void *context) {
     hw_memory *memory = context;
     int64_t limit = hw_group_memory_limit(root, folder, v2);
-    /* Version 1 also tells of the ancestors that a container's mount hides. */
+    /* cgroup v1 also reports the limit inherited from ancestors that a container's mount hides. */
     int64_t inherited = HW_UNKNOWN;
     if (!v2)
         inherited =
             counter(hw_root_read(root, "%s/memory.stat", folder), "hierarchical_memory_limit");
-    limit = least_known(limit, inherited);
-    if (!binds(memory, limit))
+    limit = min_known(limit, inherited);
+    if (!is_below_total(memory, limit))
         return inherited < 0; /* An ancestor's memory.stat is slow: it sums every group below. */
     hw_memory_add_limit(memory, limit, hw_group_memory_used(root, folder, v2));
     return true;
@@ -121,9 +121,9 @@ static void apply_resource_limits(hw_root *root, const hw_raw_memory *raw, hw_me
         return;
     hw_text status = hw_root_read(root, "proc/self/status");
     if (raw->address_space_limit > 0)
-        cap(memory, &memory->own, raw->address_space_limit, size_field(status, "VmSize"));
+        cap_usable(memory, &memory->own, raw->address_space_limit, size_field(status, "VmSize"));
     if (raw->data_limit > 0)
-        cap(memory, &memory->own, raw->data_limit, size_field(status, "VmData"));
+        cap_usable(memory, &memory->own, raw->data_limit, size_field(status, "VmData"));
 }
 
 /* Hugetlb sums the pools of every page size. Before Linux 4.16 only the default pool is listed. */
@@ -136,22 +136,24 @@ static int64_t huge_page_bytes(hw_text meminfo) {
     return pages >= 0 && page > 0 && pages <= INT64_MAX / page ? pages * page : HW_UNKNOWN;
 }
 
-/* MemAvailable, with ZFS's cache and without the nodes that are not this process's RAM. */
+/* MemAvailable, plus ZFS's evictable cache, minus the NUMA nodes that this process cannot use. */
 static int64_t available_ram(hw_root *root, const hw_memory *memory, const hw_node_memory *nodes) {
     int64_t evictable = hw_zfs_evictable(root), available = memory->available;
     int64_t elsewhere = nodes->cards.spare + nodes->forbidden.spare;
     if (available < 0 || (evictable == 0 && elsewhere == 0))
         return available;
-    /* A container's figure is what is left of its limit, while the others are the host's. */
+    /* Under LXCFS, MemAvailable is what is left of the container's limit, while the figures for ZFS
+     * and the nodes are the host's. */
     if (hw_mounts_cover_meminfo(hw_mounts_read(root)))
-        return least_known(available, nodes->allowed.total > 0 ? nodes->allowed.spare : HW_UNKNOWN);
+        return min_known(available, nodes->allowed.total > 0 ? nodes->allowed.spare : HW_UNKNOWN);
     available = available > elsewhere ? available - elsewhere : 0;
-    /* ZFS does not say which nodes hold its cache, so the forbidden ones are taken to be full. */
-    int64_t out_of_reach = nodes->forbidden.total - nodes->forbidden.spare;
-    if (out_of_reach > 0)
-        evictable = evictable > out_of_reach ? evictable - out_of_reach : 0;
-    int64_t gain = least_known(evictable, INT64_MAX - available);
-    return least_known(available + gain, memory->total);
+    /* ZFS does not report which nodes its cache is on, so all the memory in use on the forbidden
+     * nodes is assumed to be that cache. */
+    int64_t used_on_forbidden_nodes = nodes->forbidden.total - nodes->forbidden.spare;
+    if (used_on_forbidden_nodes > 0)
+        evictable = evictable > used_on_forbidden_nodes ? evictable - used_on_forbidden_nodes : 0;
+    int64_t gain = min_known(evictable, INT64_MAX - available);
+    return min_known(available + gain, memory->total);
 }
 
 static void leave_out_reserved(hw_memory *memory, const hw_node_memory *nodes, int64_t host_total) {
@@ -160,7 +162,7 @@ static void leave_out_reserved(hw_memory *memory, const hw_node_memory *nodes, i
     if (memory->huge_pages > 0 && memory->huge_pages < ram)
         ram -= memory->huge_pages;
     if (ram > 0)
-        cap(memory, &memory->shared, ram, HW_UNKNOWN);
+        cap_usable(memory, &memory->shared, ram, HW_UNKNOWN);
 }
 
 static void apply_cpuset(hw_memory *memory, const hw_node_memory *nodes, int64_t huge_page) {

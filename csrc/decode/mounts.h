@@ -10,11 +10,12 @@ typedef struct {
 } hw_mount;
 
 hw_text hw_mounts_read(hw_root *root);
-/* Takes the next well-formed line of either format. */
+/* Consumes the next well-formed line of `table`, in either format. Returns false at the end. */
 bool hw_mounts_next(hw_text *table, hw_mount *mount);
 /* Undoes the escapes and drops a final slash, so "/" becomes "". False if it does not fit. */
 bool hw_mounts_path(hw_text escaped, char *out, size_t capacity);
-/* Whether proc/meminfo is a file of LXCFS or the like, which tells of a container. */
+/* Whether something such as LXCFS is mounted over proc/meminfo, which then describes a
+ * container. */
 bool hw_mounts_cover_meminfo(hw_text table);
 /* The size option of the file system at /dev/shm, or HW_UNKNOWN. */
 int64_t hw_mounts_shm_bytes(hw_text table);

@@ -32,8 +32,8 @@ void hw_pci_format(hw_pci_address address, char text[HW_PCI_TEXT]) {
                  (unsigned)(address & 7));
 }
 
-/* Other names come between: a platform's or hypervisor's buses above the root bus, and a second
- * root bus below Intel's VMD. */
+/* The path can contain other components, which are skipped: a platform's or hypervisor's buses
+ * above the root bus, and a second root bus below Intel's VMD. */
 void hw_pci_parse_path(hw_text path, hw_pci_place *place) {
     *place = (hw_pci_place){.address = HW_UNKNOWN, .numa_node = HW_UNKNOWN, .root_bus = HW_UNKNOWN};
     int count = 0;

@@ -16,7 +16,8 @@ typedef struct {
     bool has_dev;
 } port_search;
 
-/* States are written as "4: ACTIVE", and the other files have no number. */
+/* Reads a one-line file of the port. States are written as "4: ACTIVE", and the number is
+ * dropped. */
 static void read_word(hw_root *root, const hw_rdma_port *port, const char *file, char *out,
                       size_t capacity) {
     hw_text text = hw_root_read(root, PORT "/%s", port->adapter, (int)port->port, file), number;
@@ -25,7 +26,7 @@ static void read_word(hw_root *root, const hw_rdma_port *port, const char *file,
     hw_text_copy(hw_text_trim(text), out, capacity);
 }
 
-/* From "400 Gb/sec (4X NDR)" or "2.5 Gb/sec (1X SDR)". */
+/* Parses a rate such as "400 Gb/sec (4X NDR)" or "2.5 Gb/sec (1X SDR)". */
 static int64_t rate_mbps(hw_text text) {
     uint64_t whole;
     text = hw_text_trim(text);
@@ -62,7 +63,8 @@ static void read_port(hw_root *root, hw_rdma_port *port, bool efa) {
         interface_search search = {root, port};
         hw_root_list(root, take_interface_state, &search, ADAPTER "/device/net", adapter);
     }
-    /* Each counter is a command to the firmware, and a host can have a thousand functions. */
+    /* Virtual functions are skipped: reading a counter sends a command to the firmware, and a host
+     * can have a thousand functions. */
 #define READ_COUNTER(folder, file)                                                                 \
     port->file = port->virtual_function                                                            \
                      ? HW_UNKNOWN                                                                  \

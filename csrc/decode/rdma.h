@@ -4,7 +4,7 @@
 
 #include "base/root.h"
 
-/* Virtual functions included. Any more are left out. */
+/* The limit on ports, including virtual functions. Any more are left out. */
 #define HW_MAX_RDMA_PORTS 2048
 
 /* X(folder, file). Reading these does not clear them. */
@@ -36,7 +36,7 @@ typedef struct {
     hw_rdma_port at[HW_MAX_RDMA_PORTS];
 } hw_rdma_ports;
 
-/* In no particular order. */
+/* Lists every port, in no particular order. */
 void hw_decode_rdma_ports(hw_root *root, hw_rdma_ports *ports);
 
 #endif

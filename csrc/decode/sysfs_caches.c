@@ -17,7 +17,7 @@ typedef struct {
     int64_t size;
     hw_idset sharers;
     int sharer_count; /* 0 where they are unknown */
-    bool shared_like_next;
+    bool same_sharers_as_next;
 } entry;
 
 /* The caches of the last CPU that was read in full. Most CPUs repeat them. */
@@ -83,13 +83,15 @@ static void read_in_full(hw_root *root, hw_cpu *cpu, coverage *covered, int id, 
         }
         entry *before = seen->count > 0 ? &seen->at[seen->count - 1] : NULL;
         if (before && e.sharer_count > 0)
-            before->shared_like_next = memcmp(&before->sharers, &e.sharers, sizeof e.sharers) == 0;
+            before->same_sharers_as_next =
+                memcmp(&before->sharers, &e.sharers, sizeof e.sharers) == 0;
         seen->at[seen->count++] = e;
     }
 }
 
-/* With a third of the files: a CPU repeats the pattern if it has no further cache, and those not
- * yet counted have the same sizes and as many sharers. Otherwise nothing is counted. */
+/* A shortcut that reads a third of the files. A CPU repeats the pattern if it has no additional
+ * cache, and its caches that are not counted yet have the same sizes and as many sharers. If it
+ * does not, this counts nothing and returns false. */
 static bool read_as_repeat(hw_root *root, hw_cpu *cpu, coverage *covered, int id, pattern *seen) {
     if (seen->count == 0 || seen->count != seen->next_index)
         return false;
@@ -105,7 +107,7 @@ static bool read_as_repeat(hw_root *root, hw_cpu *cpu, coverage *covered, int id
             continue;
         if (e->size <= 0 || read_size(root, id, e->index) != e->size)
             return false;
-        if (e->shared_like_next && is_new[i + 1])
+        if (e->same_sharers_as_next && is_new[i + 1])
             e->sharers = e[1].sharers;
         else if (hw_sysfs_cache_sharers(root, id, e->index, &e->sharers) != e->sharer_count)
             return false;

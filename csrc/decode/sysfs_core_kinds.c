@@ -1,5 +1,5 @@
-/* Which cores are efficiency cores. Speed alone does not say: cores of one design differ by a few
- * percent, and many CPUs let their best cores clock higher. */
+/* Finds the efficiency cores. Speed alone does not identify them: cores of one design differ by a
+ * few percent, and many CPUs let their best cores clock higher. */
 #include "decode/arm.h"
 #include "decode/sysfs.h"
 
@@ -26,7 +26,7 @@ void hw_sysfs_designs(hw_root *root, hw_cpu *cpu) {
 }
 
 /* Intel's hybrid CPUs have a performance monitor for each kind of core. */
-static bool mark_by_monitor(hw_root *root, hw_cpu *cpu) {
+static bool mark_by_intel_pmu(hw_root *root, hw_cpu *cpu) {
     hw_idset big;
     if (!hw_idset_parse_list(hw_root_read(root, "sys/devices/cpu_core/cpus"), &big))
         return false;
@@ -87,8 +87,9 @@ static void mark_weakest_design(hw_root *root, hw_cpu *cpu, const design_list *d
             found >= 0 && design_of(&cpu->places[id], by_midr) == designs->ids[found];
 }
 
-/* With nothing to tell designs apart, only a gap of a quarter counts as another design. */
-static void mark_by_gap(hw_root *root, hw_cpu *cpu, const char *file) {
+/* When the core designs are unknown, only a capacity gap of 25% or more indicates a second
+ * design. */
+static void mark_by_capacity_gap(hw_root *root, hw_cpu *cpu, const char *file) {
     int64_t least = INT64_MAX, most = 0;
     HW_FOR_EACH_ID(id, &cpu->online) {
         int64_t value = capacity(root, id, file);
@@ -110,12 +111,12 @@ static bool has_unequal_l3(const hw_cpu *cpu) {
 }
 
 void hw_sysfs_efficiency(hw_root *root, hw_cpu *cpu) {
-    if (mark_by_monitor(root, cpu))
+    if (mark_by_intel_pmu(root, cpu))
         return;
     bool by_midr = list_designs(cpu, true).count > 0;
     design_list designs = list_designs(cpu, by_midr);
     if (designs.count > 1)
         mark_weakest_design(root, cpu, &designs, by_midr);
     else if (!by_midr) /* AMD's compact cores show only as a smaller L3 and a lower clock. */
-        mark_by_gap(root, cpu, CAPACITY_FILES[has_unequal_l3(cpu) ? 1 : 0]);
+        mark_by_capacity_gap(root, cpu, CAPACITY_FILES[has_unequal_l3(cpu) ? 1 : 0]);
 }

@@ -14,7 +14,8 @@ bool hw_sysfs_online(hw_root *root, hw_idset *online) {
     return hw_idset_next(online, 0) >= 0;
 }
 
-/* A set of CPUs has had two names, each as a list and as a mask. */
+/* Reads a set of sibling CPUs. Its file has an old and a new name, each in list and in mask
+ * form. */
 static bool read_group(hw_root *root, int id, const char *const names[2], hw_idset *group) {
     for (int i = 0; i < 2; i++) {
         if (hw_idset_parse_list(

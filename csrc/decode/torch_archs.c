@@ -34,7 +34,8 @@ static bool read_exactly(const hw_binary_file *file, uint64_t offset, char *buff
     return offset <= INT64_MAX / 2 && file->read(file->context, offset, buffer, size) == size;
 }
 
-/* The constants are 1 MB of an ELF file's 30. Any other file is searched from its start. */
+/* Locates .rodata, which is about 1 MB of the 30 MB library. A file that is not ELF is searched
+ * from its start. */
 static span find_constants(const hw_binary_file *file) {
     const span whole = {0, MAX_SCAN_BYTES};
     char header[ELF_HEADER_BYTES], sections[MAX_SECTIONS * SECTION_BYTES], name[sizeof ".rodata"];
@@ -81,42 +82,44 @@ static int count_archs(hw_text string) {
     return count;
 }
 
-/* Code that tests for one architecture leaves its name behind, so a list of several beats single
- * names. Two different strings of the same standing leave the question open. */
+/* Code that tests for one architecture leaves that name in the binary, so a list of several names
+ * scores higher than a single name. If two different strings have the best score, the result is
+ * ambiguous. */
 typedef struct {
     char *list;
-    int standing;
+    int score;
     bool ambiguous;
-} best_so_far;
+} best_match;
 
-static void consider(best_so_far *best, const char *start) {
+static void consider_string(best_match *best, const char *start) {
     const char *end = memchr(start, '\0', HW_MAX_ARCH_LIST);
     if (!end)
         return;
     int count = count_archs((hw_text){start, (size_t)(end - start)});
-    int standing = count > 1 ? 2 : count;
-    if (standing > best->standing) {
+    int score = count > 1 ? 2 : count;
+    if (score > best->score) {
         memcpy(best->list, start, (size_t)(end - start) + 1);
-        *best = (best_so_far){best->list, standing, false};
-    } else if (standing > 0 && standing == best->standing && strcmp(best->list, start) != 0) {
+        *best = (best_match){best->list, score, false};
+    } else if (score > 0 && score == best->score && strcmp(best->list, start) != 0) {
         best->ambiguous = true;
     }
 }
 
-/* Whether a string starts at `at` as a list does. It has no branches, so that it vectorises. */
-static inline unsigned char may_start(const char *at) {
+/* Whether the bytes at `at` could start a list of architectures. This has no branches, so that the
+ * compiler can vectorise the loop that calls it. */
+static inline unsigned char may_start_arch_list(const char *at) {
     int sm = (at[0] == 's') & (at[1] == 'm'), gfx = (at[0] == 'g') & (at[1] == 'f');
     int compute = (at[0] == 'c') & (at[7] == '_');
     return (unsigned char)(((signed char)at[-1] < ' ') & (sm | gfx | compute));
 }
 
-static void scan_block(best_so_far *best, const char *block) {
+static void scan_block(best_match *best, const char *block) {
     unsigned char marks[BLOCK_BYTES];
     for (size_t i = 0; i < BLOCK_BYTES; i++)
-        marks[i] = may_start(block + i);
+        marks[i] = may_start_arch_list(block + i);
     const unsigned char *end = marks + BLOCK_BYTES;
     for (const unsigned char *at = marks; (at = memchr(at, 1, (size_t)(end - at))) != NULL; at++)
-        consider(best, block + (at - marks));
+        consider_string(best, block + (at - marks));
 }
 
 bool hw_decode_torch_archs(const hw_binary_file *file, char list[HW_MAX_ARCH_LIST]) {
@@ -127,13 +130,14 @@ bool hw_decode_torch_archs(const hw_binary_file *file, char list[HW_MAX_ARCH_LIS
         return false;
     char *chunk = buffer + 1;
     buffer[0] = list[0] = '\0';
-    best_so_far best = {list, 0, false};
+    best_match best = {list, 0, false};
     span constants = find_constants(file);
     for (uint64_t done = 0; done < constants.size; done += CHUNK_BYTES) {
         uint64_t left = constants.size - done;
         size_t wanted = left < room ? (size_t)left : room;
         size_t size = file->read(file->context, constants.offset + done, chunk, wanted);
-        /* Not zeros, which would end a string that the file cuts short. */
+        /* The padding is not zeros, because those would terminate a string that is truncated in the
+         * file. */
         memset(chunk + size, 0xFF, room - size);
         for (size_t at = 0; at < size && at < CHUNK_BYTES; at += BLOCK_BYTES)
             scan_block(&best, chunk + at);
@@ -142,5 +146,5 @@ bool hw_decode_torch_archs(const hw_binary_file *file, char list[HW_MAX_ARCH_LIS
         buffer[0] = chunk[CHUNK_BYTES - 1];
     }
     free(buffer);
-    return best.standing > 0 && !best.ambiguous;
+    return best.score > 0 && !best.ambiguous;
 }

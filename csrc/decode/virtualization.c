@@ -3,19 +3,19 @@
 #include <stdio.h>
 
 typedef struct {
-    const char *mark, *name;
-} sign;
+    const char *pattern, *name;
+} named_pattern;
 
-static const char *first_sign(hw_text text, const sign *signs, size_t count) {
+static const char *first_match(hw_text text, const named_pattern *patterns, size_t count) {
     for (size_t i = 0; i < count; i++)
-        if (hw_text_contains(text, signs[i].mark))
-            return signs[i].name;
+        if (hw_text_contains(text, patterns[i].pattern))
+            return patterns[i].name;
     return NULL;
 }
 
 const char *hw_hypervisor_of_identity(hw_text identity) {
-    /* The DMI strings that systemd's src/basic/virt.c goes by too (checked 2026-12). */
-    static const sign signs[] = {
+    /* The DMI strings that systemd's src/basic/virt.c also uses (checked 2026-12). */
+    static const named_pattern patterns[] = {
         {".metal", NULL}, /* EC2's and Google's bare-metal hosts name the cloud too */
         {"-metal", NULL},
         {"KVM", "KVM"},
@@ -29,7 +29,7 @@ const char *hw_hypervisor_of_identity(hw_text identity) {
         {"Amazon EC2", "Amazon Nitro"},
         {"Google Compute Engine", "KVM"},
     };
-    return first_sign(identity, signs, HW_COUNT(signs));
+    return first_match(identity, patterns, HW_COUNT(patterns));
 }
 
 void hw_linux_identity(hw_root *root, char *identity, size_t capacity) {
@@ -50,17 +50,18 @@ const char *hw_linux_hypervisor(hw_root *root) {
 }
 
 const char *hw_linux_container(hw_root *root) {
-    static const sign folders[] = {
+    static const named_pattern folders[] = {
         {"run/secrets/kubernetes.io", "Kubernetes"},
         {"var/run/secrets/kubernetes.io", "Kubernetes"},
         {".singularity.d", "Apptainer"},
     };
-    static const sign files[] = {{"run/.containerenv", "Podman"}, {".dockerenv", "Docker"}};
-    static const sign words[] = {
+    static const named_pattern files[] = {{"run/.containerenv", "Podman"},
+                                          {".dockerenv", "Docker"}};
+    static const named_pattern words[] = {
         {"kubepods", "Kubernetes"}, {"libpod-", "Podman"}, {"/docker/", "Docker"},
         {"/docker-", "Docker"},     {"/lxc", "LXC"},
     };
-    static const sign managers[] = {
+    static const named_pattern managers[] = {
         {"docker", "Docker"},
         {"podman", "Podman"},
         {"lxc", "LXC"},
@@ -68,16 +69,16 @@ const char *hw_linux_container(hw_root *root) {
     };
     hw_idset none;
     for (size_t i = 0; i < HW_COUNT(folders); i++) {
-        hw_root_numbered(root, &none, "", "%s", folders[i].mark);
+        hw_root_numbered(root, &none, "", "%s", folders[i].pattern);
         if (root->status == HW_OK)
             return folders[i].name;
     }
-    const char *name = first_sign(hw_root_read(root, "proc/self/cgroup"), words, HW_COUNT(words));
+    const char *name = first_match(hw_root_read(root, "proc/self/cgroup"), words, HW_COUNT(words));
     for (size_t i = 0; !name && i < HW_COUNT(files); i++)
-        if (hw_root_read(root, "%s", files[i].mark).data)
+        if (hw_root_read(root, "%s", files[i].pattern).data)
             name = files[i].name;
     if (!name)
         name =
-            first_sign(hw_root_read(root, "run/systemd/container"), managers, HW_COUNT(managers));
+            first_match(hw_root_read(root, "run/systemd/container"), managers, HW_COUNT(managers));
     return name;
 }

@@ -6,7 +6,7 @@
 #define XCR0_ANY UINT64_C(0x1)
 
 /* Bits as in clang 22's cpuid.h (checked 2026-12), under the names of Linux's /proc/cpuinfo.
- * That file leaves out amx_fp16 and avx10, which go by the kernel's constants. */
+ * That file leaves out amx_fp16 and avx10, which are named after the kernel's constants. */
 static const struct {
     uint32_t leaf, subleaf;
     int reg;
@@ -233,7 +233,8 @@ const char *hw_x86_hypervisor(const hw_cpuid *cpuid) {
     char signature[13] = {0};
     for (size_t i = 0; i < 3; i++)
         append_text(signature + 4 * i, hw_cpuid_get(cpuid, HW_CPUID_HYPERVISOR, 0)[HW_EBX + i]);
-    /* Windows with Hyper-V turned on is itself a partition: the one that may create others. */
+    /* Windows with Hyper-V turned on runs in the root partition, which is the one allowed to create
+     * partitions. That counts as bare metal. */
     if (strcmp(signature, "Microsoft Hv") == 0 &&
         bits(hw_cpuid_get(cpuid, 0x40000003, 0)[HW_EBX], 0, 1))
         return NULL;

@@ -1,4 +1,4 @@
-/* The meaning of CPUID leaves. */
+/* Decodes CPUID leaves. */
 #ifndef HW_DECODE_X86_H
 #define HW_DECODE_X86_H
 
@@ -11,12 +11,13 @@
 #define HW_XCR0_AMX UINT64_C(0x60000)
 
 void hw_x86_features(const hw_cpuid *cpuid, uint64_t xcr0, hw_features *features);
-/* Vendor, name, family and model. */
+/* Sets the vendor, name, family and model. */
 void hw_x86_identity(const hw_cpuid *cpuid, hw_cpu *cpu);
-/* The caches of the CPU that was asked; the number of instances is unknown. */
+/* Adds the caches of the one CPU that ran CPUID. The number of instances stays unknown. */
 void hw_x86_caches(const hw_cpuid *cpuid, hw_cpu *cpu);
 int64_t hw_x86_max_clock_mhz(const hw_cpuid *cpuid);
-/* NULL on bare metal; HW_SOME_HYPERVISOR for one that gives no name known here. */
+/* Returns the hypervisor's name, HW_SOME_HYPERVISOR if it is not recognised, or NULL on bare
+ * metal. */
 const char *hw_x86_hypervisor(const hw_cpuid *cpuid);
 
 #define HW_SOME_HYPERVISOR "unknown hypervisor"

@@ -11,7 +11,8 @@ static int64_t property(hw_text properties, const char *key) {
     return hw_text_number(hw_text_field(properties, key, ' '));
 }
 
-/* Unknown for a CPU, which xGMI can reach too, and for a GPU that this process may not use. */
+/* A node's PCI address. It is HW_UNKNOWN for a CPU, which xGMI can reach too, and for a GPU that
+ * this process may not use. */
 static hw_pci_address gpu_address(hw_root *root, int node) {
     hw_text properties = hw_root_read(root, NODES "/%d/properties", node);
     int64_t location = property(properties, "location_id"), domain = property(properties, "domain");
@@ -21,7 +22,8 @@ static hw_pci_address gpu_address(hw_root *root, int node) {
     return (domain < 0 ? 0 : domain << 16) | location;
 }
 
-/* A card's partitions count up in the function bits, and each repeats the first one's links. */
+/* A card's partitions are numbered in the PCI function bits, and each repeats the first one's
+ * links. */
 static bool is_later_partition(const hw_pci_address *addresses, int node) {
     return node > 0 && addresses[node - 1] != HW_UNKNOWN &&
            addresses[node - 1] >> 3 == addresses[node] >> 3;

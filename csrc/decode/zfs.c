@@ -8,7 +8,7 @@ static int64_t row(hw_text rows, const char *name) {
 }
 
 int64_t hw_zfs_evictable(hw_root *root) {
-    /* The ghost lists have such rows too, but only remember what has been evicted already. */
+    /* The ghost lists have similar rows, but they only track data that has already been evicted. */
     static const char *const lists[] = {
         "anon_evictable_data",     "anon_evictable_metadata",     "mru_evictable_data",
         "mru_evictable_metadata",  "mfu_evictable_data",          "mfu_evictable_metadata",

@@ -10,8 +10,8 @@ static bool join(char path[HW_MAX_PATH], const char *folder, const char *name) {
     return length > 0 && length < HW_MAX_PATH;
 }
 
-/* Python's path always has these two parts of the standard library. */
-static bool holds_no_packages(const char *folder) {
+/* sys.path always has these two parts of the standard library, which contain no other packages. */
+static bool is_stdlib_only(const char *folder) {
     const char *extension = strrchr(folder, '.');
     return (extension && strcmp(extension, ".zip") == 0) || strstr(folder, "/lib-dynload");
 }
@@ -29,7 +29,7 @@ bool hw_folder_has_backend(const char *folder, bool or_cuda) {
 #define NAME(package, kind) package,
     static const char *const packages[] = {HW_BACKEND_PACKAGES(NAME)};
 #undef NAME
-    if (holds_no_packages(folder))
+    if (is_stdlib_only(folder))
         return false;
     char path[HW_MAX_PATH], buffer[4096];
     for (size_t i = 0; i < HW_COUNT(packages); i++)

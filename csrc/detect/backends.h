@@ -1,11 +1,11 @@
-/* A quick look for installed Python packages that drive an accelerator. */
+/* A fast check for installed Python packages that add an accelerator backend to torch. */
 #ifndef HW_DETECT_BACKENDS_H
 #define HW_DETECT_BACKENDS_H
 
 #include <stdbool.h>
 
-/* X(package, its kind of accelerator). These drive what torch's own builds do not. They are those
- * that transformers 5.27 looks for, with JAX's libtpu and Microsoft's DirectML. */
+/* X(package, its kind of accelerator). These support accelerators that torch's own builds do not.
+ * The list is the one that transformers 5.27 checks, plus JAX's libtpu and Microsoft's DirectML. */
 #define HW_BACKEND_PACKAGES(X)                                                                     \
     X("libtpu", "tpu")                                                                             \
     X("torch_xla", "tpu")                                                                          \

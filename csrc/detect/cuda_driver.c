@@ -25,7 +25,7 @@ int hw_cuda_driver_check(void) {
     driver_api api;
     if (!load(&api))
         return HW_NO_LIBRARY;
-    /* The toolkit's stub fails every call, and a driver answers this one without starting. */
+    /* The toolkit's stub fails every call, while a real driver answers this one without cuInit. */
     int version, code = api.cuDriverGetVersion ? api.cuDriverGetVersion(&version) : 0;
     return code == HW_CUDA_ERROR_STUB_LIBRARY ? code : 0;
 }
@@ -57,7 +57,8 @@ static int attribute(const driver_api *api, int device, unsigned which) {
 }
 
 static void read_uuid(const driver_api *api, int device, hw_gpu *gpu) {
-    /* The first version gives a slice its card's UUID. */
+    /* The older cuDeviceGetUuid returns the card's UUID for a MIG slice, so it is only a
+     * fallback. */
     hw_cuda_uuid uuid;
     if (!SUCCEEDS(cuDeviceGetUuid_v2, &uuid, device) && !SUCCEEDS(cuDeviceGetUuid, &uuid, device))
         return;

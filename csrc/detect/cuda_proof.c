@@ -47,7 +47,8 @@ hw_cuda_proof hw_cuda_prove(int ordinal) {
     uint64_t *words = hw_pages_allocate(2 * PROOF_BYTES, false);
     if (!words)
         return (hw_cuda_proof){"malloc", CUDA_OUT_OF_MEMORY, false};
-    /* Every word differs, and differs from what an earlier check left in the same memory. */
+    /* All the words differ from each other, and from what an earlier check left in the same
+     * memory. */
     size_t count = PROOF_BYTES / sizeof *words;
     uint64_t seed = (uint64_t)hw_process_id() << 32;
     for (size_t i = 0; i < count; i++)

@@ -1,14 +1,16 @@
-/* The running machine's GPUs, from each source that knows of them; NVML is in nvml.h. Masks are not
- * applied, except by the CUDA driver. */
+/* Lists the running machine's GPUs from the CUDA driver and from AMD's KFD; NVML is in nvml.h. Only
+ * the CUDA driver applies masks such as CUDA_VISIBLE_DEVICES. */
 #ifndef HW_DETECT_GPUS_H
 #define HW_DETECT_GPUS_H
 
 #include "decode/gpu.h"
 
-/* In place of a vendor's error code: there is no such library, or it lacks an essential call. */
+/* Returned instead of a vendor's error code if the library is missing or lacks an essential
+ * function. */
 #define HW_NO_LIBRARY (-1)
 
-/* What a vendor's error code means. Python gets these names, and the code only to print it. */
+/* Vendor-neutral names for error codes. Python branches on these names, and only prints the
+ * code. */
 #define HW_GPU_FAULTS(X)                                                                           \
     X(NO_LIBRARY, "no-library")                                                                    \
     X(STUB_LIBRARY, "stub-library")                                                                \
@@ -25,19 +27,21 @@
 #define HW_FAULT_CONSTANT(constant, name) HW_FAULT_##constant,
 typedef enum { HW_FAULT_NONE, HW_GPU_FAULTS(HW_FAULT_CONSTANT) } hw_gpu_fault;
 
-/* Whether the CUDA driver's library loads and is a real one: 0, the driver's code or HW_NO_LIBRARY.
- * This does not start CUDA. */
+/* Checks that the CUDA driver's library loads and is not the toolkit's stub. Returns 0, the
+ * driver's error code or HW_NO_LIBRARY. This does not initialise CUDA. */
 int hw_cuda_driver_check(void);
-/* The devices in CUDA's order; returns 0, the driver's code or HW_NO_LIBRARY. This starts CUDA,
- * which no later fork survives, so it is for a process made for the purpose. */
+/* Lists the devices in CUDA's order. Returns 0, the driver's error code or HW_NO_LIBRARY. This
+ * initialises CUDA, which breaks it in any later fork, so call it only in a dedicated child
+ * process. */
 int hw_cuda_driver_list(hw_root *root, hw_gpu_list *list);
 hw_gpu_fault hw_cuda_driver_fault(int code);
 
-/* KFD's list. On the live machine, a GPU whose device files cannot be used has an error. */
+/* Lists AMD's GPUs. On the live machine, a GPU whose device files cannot be opened has `error`
+ * set. */
 void hw_amd_list(hw_root *root, hw_gpu_list *list);
 hw_gpu_fault hw_amd_fault(int status);
 
-/* Whose drivers are installed. This starts none of them, so it cannot hang. */
+/* The vendors whose drivers are installed. Finding out initialises no driver, so it cannot hang. */
 typedef struct {
     bool nvidia, amd, apple;
 } hw_gpu_vendors;

@@ -1,5 +1,5 @@
 /* The parts of NVML and the CUDA driver that the health checks call, declared here so that building
- * needs no toolkit. tests/sim/health_abi.c holds them against NVIDIA's headers. */
+ * needs no toolkit. tests/sim/health_abi.c checks them against NVIDIA's headers. */
 #ifndef HW_DETECT_HEALTH_ABI_H
 #define HW_DETECT_HEALTH_ABI_H
 
@@ -52,7 +52,7 @@
     X(TYPE_INT, NVML_VALUE_TYPE_SIGNED_INT, 5)                                                     \
     X(TYPE_UNSIGNED_SHORT, NVML_VALUE_TYPE_UNSIGNED_SHORT, 6)
 
-/* X(NVIDIA's name, value, our word) */
+/* X(NVIDIA's name, value, our name for it) */
 #define HW_RECOVERY_ACTIONS(X)                                                                     \
     X(NVML_GPU_RECOVERY_ACTION_NONE, 0, "none")                                                    \
     X(NVML_GPU_RECOVERY_ACTION_GPU_RESET, 1, "gpu-reset")                                          \
@@ -68,8 +68,8 @@
     X(NVML_COMPUTEMODE_PROHIBITED, 2, "prohibited")                                                \
     X(NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, 3, "exclusive-process")
 
-/* The parts of the fabric's health mask, the gravest first:
- * X(NVIDIA's name, shift, mask, the first and last values that mean a fault, our word) */
+/* The parts of the fabric's health mask, the most serious first:
+ * X(NVIDIA's name, shift, mask, the first and last values that mean a fault, our name for it) */
 #define HW_FABRIC_FAULTS(X)                                                                        \
     X(INCORRECT_CONFIGURATION, 8, 0xF, 2, 15, "incorrect-configuration")                           \
     X(ROUTE_UNHEALTHY, 4, 0x3, 1, 1, "route-unhealthy")                                            \
@@ -77,7 +77,7 @@
     X(ROUTE_RECOVERY, 2, 0x3, 1, 1, "route-recovery")                                              \
     X(ACCESS_TIMEOUT_RECOVERY, 6, 0x3, 1, 1, "access-timeout-recovery")
 
-/* What can stop a context or a copy once CUDA has started. */
+/* The errors that can stop a context from being created, or a copy, after cuInit has succeeded. */
 #define HW_CUDA_CARD_FAULTS(X)                                                                     \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2, "out-of-memory")                                                \
     X(CUDA_ERROR_DEVICE_UNAVAILABLE, 46, "unavailable")                                            \
@@ -89,7 +89,8 @@
     X(CUDA_ERROR_MPS_MAX_CLIENTS_REACHED, 808, "mps")                                              \
     X(CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED, 809, "mps")
 
-/* For a switch over the recovery actions, the compute modes or CUDA's faults. */
+/* Expands a row of HW_RECOVERY_ACTIONS, HW_COMPUTE_MODES or HW_CUDA_CARD_FAULTS to a switch
+ * case. */
 #define HW_RETURN_WORD(theirs, value, word)                                                        \
     case value:                                                                                    \
         return word;

@@ -32,7 +32,8 @@ static void read_linux_identity(hw_root *root, hw_cpu *cpu) {
         hw_modalias_identity(hw_root_read(root, HW_SYS_CPU "/modalias"), cpu);
 }
 
-/* The kernel makes cpuinfo slowly, one CPU at a time, so it is read whole only as a last resort. */
+/* The kernel generates cpuinfo slowly, one CPU at a time, so it is read in full only as a last
+ * resort. */
 static void read_linux_topology(hw_root *root, hw_cpu *cpu, bool maybe_arm) {
     hw_idset online;
     if (!hw_sysfs_online(root, &online))
@@ -133,7 +134,7 @@ void hw_detect_job_memory(hw_root *root, int64_t live_grant, hw_memory *memory) 
         hw_slurm_apply_grant(root, grant, memory);
 }
 
-/* A name beats a bare sign that there is a hypervisor. */
+/* Prefers a hypervisor's name to HW_SOME_HYPERVISOR, and either of those to NULL. */
 static const char *better_name(const char *first, const char *second) {
     return !first || (second && strcmp(first, HW_SOME_HYPERVISOR) == 0) ? second : first;
 }

@@ -1,5 +1,5 @@
-/* Chooses among the sources of each fact. A `dump` replaces the root's own CPUID, and may be NULL.
- */
+/* Detects the CPU, memory and host by choosing among the decoders. `dump` is a CPUID table that
+ * replaces the root's own, or NULL. */
 #ifndef HW_DETECT_MACHINE_H
 #define HW_DETECT_MACHINE_H
 
@@ -15,7 +15,8 @@ typedef struct {
 
 /* Free the result with hw_cpu_free. */
 void hw_detect_cpu(hw_root *root, const hw_cpuid *dump, hw_cpu *cpu);
-/* With `ask_driver` this can hang, so the user's process does that through detect/watchdog.h. */
+/* This can hang if `ask_driver` is true, so the user's process then calls it through
+ * detect/watchdog.h. */
 hw_memory hw_detect_memory(hw_root *root, bool ask_driver);
 /* Adds the limit of a Slurm job: `live_grant` on the running machine, else the captured one. */
 void hw_detect_job_memory(hw_root *root, int64_t live_grant, hw_memory *memory);

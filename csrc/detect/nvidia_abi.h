@@ -1,5 +1,5 @@
 /* The parts of NVML and the CUDA driver that detection calls, declared here so that building needs
- * no toolkit. tests/sim/abi.c holds them against NVIDIA's headers. */
+ * no toolkit. tests/sim/abi.c checks them against NVIDIA's headers. */
 #ifndef HW_DETECT_NVIDIA_ABI_H
 #define HW_DETECT_NVIDIA_ABI_H
 
@@ -87,7 +87,8 @@ typedef struct {
     X(cuDeviceTotalMem_v2, (size_t *, int))                                                        \
     X(cuDeviceGetAttribute, (int *, unsigned, int))
 
-/* For a struct of pointers, and for filling one called `api` from a handle called `library`. */
+/* The first macro declares a function pointer in a struct. The second loads it into a struct called
+ * `api` from a handle called `library`. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a declarator and a parameter list. */
 #define HW_DECLARE_FUNCTION(name, parameters) int(*name) parameters;
 #define HW_LOAD_FUNCTION(name, parameters)                                                         \

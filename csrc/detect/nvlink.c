@@ -4,7 +4,7 @@
 #include "detect/nvml.h"
 #include "os/process.h"
 
-/* Four times a DGX-2's. Any more are left out. */
+/* Four times as many cards as a DGX-2 has. Any more are left out. */
 #define MAX_CARDS 64
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* The calls of NVML that say where NVLinks lead. tests/sim/nvml/nvlink.c holds them against
+/* The NVML functions that report where NVLinks lead. tests/sim/nvml/nvlink.c checks them against
  * NVIDIA's header. */
 #ifndef HW_DETECT_NVLINK_ABI_H
 #define HW_DETECT_NVLINK_ABI_H

@@ -16,7 +16,7 @@ typedef struct {
 /* A function that the library lacks fails like any other call. */
 #define CALL(name, ...) (nvml.name ? nvml.name(__VA_ARGS__) : HW_NVML_FUNCTION_NOT_FOUND)
 
-/* `nvml` is written once, under the lock, before `started_in` first names a process. */
+/* `nvml` is written once, under the lock, before `started_in` is first set to a process id. */
 static nvml_api nvml;
 static hw_atomic started_in, starts;
 static hw_mutex lock = HW_MUTEX_INIT;
@@ -56,8 +56,9 @@ bool hw_nvml_candidate(int attempt, char name[HW_MAX_PATH]) {
     return true;
 }
 
-/* NVML's state does not survive a fork, so a child starts it again. The lock is not held in NVML,
- * where a thread can hang; NVML counts its starts, so racing threads may each make one. */
+/* NVML's state does not survive a fork, so a child initialises it again. The lock is not held
+ * during NVML calls, which can hang. NVML reference-counts its initialisation, so it is safe for
+ * racing threads to each call nvmlInit. */
 int hw_nvml_start(const char *name) {
     if (hw_atomic_add(&starts, 1) == 1)
         hw_process_after_fork(after_fork);
@@ -115,18 +116,18 @@ static int finish_text(int code, char *text, size_t capacity) {
 #define READ_TEXT(name, device, text)                                                              \
     finish_text(CALL(name, device, text, sizeof(text)), text, sizeof(text))
 
-static int read_memory(hw_nvml_device device, bool reserves, hw_gpu *gpu) {
+static int read_memory(hw_nvml_device device, bool subtract_reserved, hw_gpu *gpu) {
     hw_nvml_memory_v2 memory = {.version = HW_NVML_MEMORY_V2};
     int code = CALL(nvmlDeviceGetMemoryInfo_v2, device, &memory);
     if (code != 0) {
-        /* Drivers from before the second version leave the reserve out of the total. */
+        /* Drivers too old for the _v2 call already leave the reserved memory out of the total. */
         hw_nvml_memory first = {0};
         code = CALL(nvmlDeviceGetMemoryInfo, device, &first);
         memory = (hw_nvml_memory_v2){.total = first.total, .free = first.free};
     }
-    /* A driver's total is the sum of the reserve, what is used and what is free. HAMi replaces the
-     * other three by a container's share, which CUDA then reports whole, and leaves the reserve. */
-    if (!reserves || memory.used + memory.free == memory.total)
+    /* A real driver's total is reserved + used + free. HAMi replaces total, used and free with the
+     * container's share but leaves `reserved` unchanged, and CUDA then reports the whole share. */
+    if (!subtract_reserved || memory.used + memory.free == memory.total)
         memory.reserved = 0;
     if (code == 0 && memory.reserved < memory.total && memory.total <= INT64_MAX) {
         unsigned long long total = memory.total - memory.reserved;
@@ -137,33 +138,35 @@ static int read_memory(hw_nvml_device device, bool reserves, hw_gpu *gpu) {
     return code;
 }
 
-/* CUDA's total leaves out the driver's reserve, except under WDDM, which Windows and WSL2 use. */
+/* CUDA's total excludes the driver's reserved memory, except under WDDM, which Windows and WSL2
+ * use. */
 static bool total_excludes_reserve(hw_nvml_device device) {
     unsigned current, pending;
     return CALL(nvmlDeviceGetDriverModel, device, &current, &pending) != 0 ||
            current != HW_NVML_DRIVER_WDDM;
 }
 
-/* The other codes say only that the fact is not to be had. */
+/* Whether a code is a real failure, as opposed to a value that is merely unavailable. */
 static bool is_failure(int code) {
     return code != 0 && code != HW_NVML_NOT_SUPPORTED && code != HW_NVML_NO_PERMISSION &&
            code != HW_NVML_FUNCTION_NOT_FOUND;
 }
 
 static void read_card(hw_root *root, hw_nvml_device device, hw_gpu *gpu) {
-    int named = READ_TEXT(nvmlDeviceGetName, device, gpu->name);
-    int identified = READ_TEXT(nvmlDeviceGetUUID, device, gpu->uuid);
-    int measured = read_memory(device, total_excludes_reserve(device), gpu);
-    if (named == HW_NVML_GPU_IS_LOST || identified == HW_NVML_GPU_IS_LOST ||
-        measured == HW_NVML_GPU_IS_LOST)
+    int name_code = READ_TEXT(nvmlDeviceGetName, device, gpu->name);
+    int uuid_code = READ_TEXT(nvmlDeviceGetUUID, device, gpu->uuid);
+    int memory_code = read_memory(device, total_excludes_reserve(device), gpu);
+    if (name_code == HW_NVML_GPU_IS_LOST || uuid_code == HW_NVML_GPU_IS_LOST ||
+        memory_code == HW_NVML_GPU_IS_LOST)
         gpu->error = HW_NVML_GPU_IS_LOST;
-    else if (named == HW_NVML_NO_PERMISSION && identified == HW_NVML_NO_PERMISSION)
+    else if (name_code == HW_NVML_NO_PERMISSION && uuid_code == HW_NVML_NO_PERMISSION)
         gpu->error = HW_NVML_NO_PERMISSION;
-    else if (is_failure(named) && is_failure(identified))
-        gpu->error = named;
+    else if (is_failure(name_code) && is_failure(uuid_code))
+        gpu->error = name_code;
 
-    /* Integrated GPUs have no memory to report. That is a hint; the capability may settle it. */
-    gpu->unified_memory = measured == HW_NVML_NOT_SUPPORTED ? HW_UNKNOWN : false;
+    /* Integrated GPUs report no memory, but that is only a hint. hw_gpu_set_nvidia_arch settles it
+     * for the architectures known to be integrated. */
+    gpu->unified_memory = memory_code == HW_NVML_NOT_SUPPORTED ? HW_UNKNOWN : false;
     int major, minor;
     if (CALL(nvmlDeviceGetCudaComputeCapability, device, &major, &minor) == 0)
         hw_gpu_set_nvidia_arch(gpu, major, minor);

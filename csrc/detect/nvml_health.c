@@ -20,57 +20,58 @@ typedef struct {
     health_api api;
     hw_nvml_device device;
     hw_gpu_health health;
-    /* What the calls are about just now, as `failed_query` names it. */
+    /* The subject of the current calls, which becomes `failed_query` if one of them fails. */
     const char *query;
 } nvml_card;
 
-/* The card or its driver has no such fact, or keeps it from this user. */
-static bool is_withheld(int code) {
+/* Whether the card or its driver does not support the reading, or this user may not read it. */
+static bool is_unavailable(int code) {
     return code == HW_HEALTH_NOT_SUPPORTED || code == HW_HEALTH_NO_PERMISSION ||
            code == HW_HEALTH_FUNCTION_NOT_FOUND || code == HW_HEALTH_VERSION_MISMATCH ||
            code == HW_HEALTH_DEPRECATED;
 }
 
-/* Any call can be the one that finds the card lost. Of other failures the first is kept. */
-static int noted(nvml_card *card, int code) {
+/* Records an error code in the card's health and returns it. Any call can report that the card is
+ * lost or needs a reset. Of the other failures, only the first is recorded. */
+static int record_error(nvml_card *card, int code) {
     hw_gpu_health *health = &card->health;
     if (code == HW_HEALTH_GPU_IS_LOST) {
         health->lost = true;
     } else if (code == HW_HEALTH_RESET_REQUIRED) {
         health->reset_required = true;
-    } else if (code != 0 && !is_withheld(code) && !health->failed_query) {
+    } else if (code != 0 && !is_unavailable(code) && !health->failed_query) {
         health->failed_query = card->query;
         health->failed_query_error = code;
     }
     return code;
 }
 
-/* For a call that uses the code `answer` to tell a fact. */
-static int noted_unless(nvml_card *card, int answer, int code) {
-    return code == answer ? code : noted(card, code);
+/* Like record_error, for a call where the code `expected` is a valid answer and not a failure. */
+static int record_error_unless(nvml_card *card, int expected, int code) {
+    return code == expected ? code : record_error(card, code);
 }
 
 /* A function that the library lacks fails like any other call. */
 #define CALL(name, ...)                                                                            \
     (card->api.name ? card->api.name(__VA_ARGS__) : HW_HEALTH_FUNCTION_NOT_FOUND)
-#define ASK(name, ...) noted(card, CALL(name, card->device, __VA_ARGS__))
-#define ASK_UNLESS(answer, name, ...)                                                              \
-    noted_unless(card, answer, CALL(name, card->device, __VA_ARGS__))
+#define ASK(name, ...) record_error(card, CALL(name, card->device, __VA_ARGS__))
+#define ASK_UNLESS(expected, name, ...)                                                            \
+    record_error_unless(card, expected, CALL(name, card->device, __VA_ARGS__))
 
-static int64_t number(nvml_card *card, int (*function)(hw_nvml_device, unsigned *)) {
+static int64_t read_number(nvml_card *card, int (*function)(hw_nvml_device, unsigned *)) {
     unsigned value;
-    return function && noted(card, function(card->device, &value)) == 0 ? value : HW_UNKNOWN;
+    return function && record_error(card, function(card->device, &value)) == 0 ? value : HW_UNKNOWN;
 }
 
 static int64_t count_of(unsigned long long value) {
     return value <= INT64_MAX ? (int64_t)value : HW_UNKNOWN;
 }
 
-/* A driver calls a field that is newer than itself an invalid argument. */
-static int64_t field(nvml_card *card, unsigned id, unsigned scope) {
+/* A driver returns "invalid argument" for a field that is newer than the driver. */
+static int64_t read_field(nvml_card *card, unsigned id, unsigned scope) {
     hw_nvml_field answer = {.fieldId = id, .scopeId = scope};
     if (ASK_UNLESS(HW_HEALTH_INVALID_ARGUMENT, nvmlDeviceGetFieldValues, 1, &answer) != 0 ||
-        noted_unless(card, HW_HEALTH_INVALID_ARGUMENT, (int)answer.nvmlReturn) != 0)
+        record_error_unless(card, HW_HEALTH_INVALID_ARGUMENT, (int)answer.nvmlReturn) != 0)
         return HW_UNKNOWN;
     switch (answer.valueType) {
     case HW_HEALTH_TYPE_UNSIGNED:
@@ -108,10 +109,11 @@ static void read_memory(nvml_card *card) {
         health->remap_pending = pending;
         health->remap_failed = failed;
     }
-    health->retirement_pending = number(card, card->api.nvmlDeviceGetRetiredPagesPendingStatus);
-    int64_t single_bit = field(card, HW_HEALTH_FIELD_RETIRED_SINGLE_BIT, 0);
+    health->retirement_pending =
+        read_number(card, card->api.nvmlDeviceGetRetiredPagesPendingStatus);
+    int64_t single_bit = read_field(card, HW_HEALTH_FIELD_RETIRED_SINGLE_BIT, 0);
     health->retired_pages =
-        hw_add_counts(single_bit, field(card, HW_HEALTH_FIELD_RETIRED_DOUBLE_BIT, 0));
+        hw_add_counts(single_bit, read_field(card, HW_HEALTH_FIELD_RETIRED_DOUBLE_BIT, 0));
     /* nvml.h gives this struct one word and nvidia-ml-py two, so there is room for both. */
     hw_nvml_unrepairable status[2] = {{0}, {0}};
     if (ASK(nvmlDeviceGetUnrepairableMemoryFlag_v1, status) == 0)
@@ -126,7 +128,7 @@ static void read_slowdowns(nvml_card *card) {
             hw_sleep_ns(CLOCK_PAUSE_NS);
         int code = ASK(nvmlDeviceGetCurrentClocksEventReasons, &reasons);
         /* Drivers before 535 know the call only by its older name. */
-        if (is_withheld(code))
+        if (is_unavailable(code))
             code = ASK(nvmlDeviceGetCurrentClocksThrottleReasons, &reasons);
         if (code != 0)
             return;
@@ -146,21 +148,22 @@ static int64_t watts(int64_t milliwatts) {
 static void read_power(nvml_card *card) {
     hw_gpu_health *health = &card->health;
     hw_nvml_margin margin = {.version = HW_HEALTH_MARGIN_V1};
-    /* Cool cards give 0 or less too. A hot one says so by its slowdowns. */
+    /* Some cool cards also report a margin of 0 or less, so that is ignored. A card that is really
+     * hot shows it in its slowdown flags. */
     if (ASK(nvmlDeviceGetMarginTemperature, &margin) == 0 && margin.marginTemperature > 0)
         health->thermal_margin_c = margin.marginTemperature;
-    health->power_limit_w = watts(number(card, card->api.nvmlDeviceGetEnforcedPowerLimit));
+    health->power_limit_w = watts(read_number(card, card->api.nvmlDeviceGetEnforcedPowerLimit));
     health->default_power_limit_w =
-        watts(number(card, card->api.nvmlDeviceGetPowerManagementDefaultLimit));
+        watts(read_number(card, card->api.nvmlDeviceGetPowerManagementDefaultLimit));
 }
 
-/* The current generation is left out, as an idle card drops to the first. */
+/* The current PCIe generation is not read, because an idle card drops to Gen 1. */
 static void read_pcie(nvml_card *card) {
     hw_gpu_health *health = &card->health;
-    health->pcie_width = number(card, card->api.nvmlDeviceGetCurrPcieLinkWidth);
-    health->pcie_max_width = number(card, card->api.nvmlDeviceGetMaxPcieLinkWidth);
-    health->pcie_max_generation = number(card, card->api.nvmlDeviceGetMaxPcieLinkGeneration);
-    health->pcie_replays = number(card, card->api.nvmlDeviceGetPcieReplayCounter);
+    health->pcie_width = read_number(card, card->api.nvmlDeviceGetCurrPcieLinkWidth);
+    health->pcie_max_width = read_number(card, card->api.nvmlDeviceGetMaxPcieLinkWidth);
+    health->pcie_max_generation = read_number(card, card->api.nvmlDeviceGetMaxPcieLinkGeneration);
+    health->pcie_replays = read_number(card, card->api.nvmlDeviceGetPcieReplayCounter);
 }
 
 /* From Blackwell on, the last of these replaces the others. */
@@ -170,12 +173,13 @@ static int64_t link_errors(nvml_card *card, unsigned link) {
                                    HW_HEALTH_FIELD_LINK_RECOVERY_EVENTS};
     int64_t errors = HW_UNKNOWN;
     for (size_t i = 0; i < HW_COUNT(ids); i++)
-        errors = hw_add_counts(errors, field(card, ids[i], link));
+        errors = hw_add_counts(errors, read_field(card, ids[i], link));
     return errors;
 }
 
 static void read_links(nvml_card *card) {
-    int64_t links = field(card, HW_HEALTH_FIELD_LINKS, 0), active = HW_UNKNOWN, errors = HW_UNKNOWN;
+    int64_t links = read_field(card, HW_HEALTH_FIELD_LINKS, 0), active = HW_UNKNOWN,
+            errors = HW_UNKNOWN;
     if (links == HW_UNKNOWN || links > HW_HEALTH_MAX_LINKS)
         links = HW_HEALTH_MAX_LINKS;
     for (unsigned link = 0; link < links; link++) {
@@ -183,10 +187,11 @@ static void read_links(nvml_card *card) {
         int code = ASK_UNLESS(HW_HEALTH_INVALID_ARGUMENT, nvmlDeviceGetNvLinkState, link, &up);
         if (code == HW_HEALTH_NOT_SUPPORTED || code == HW_HEALTH_INVALID_ARGUMENT)
             continue;
-        /* A count without this link would make a sound card look short of one. */
+        /* Leave the count unknown: without this link, a healthy card would seem to be missing
+         * one. */
         if (code != 0)
             return;
-        up = up || field(card, HW_HEALTH_FIELD_LINK_STATE, link) == HW_HEALTH_LINK_ASLEEP;
+        up = up || read_field(card, HW_HEALTH_FIELD_LINK_STATE, link) == HW_HEALTH_LINK_ASLEEP;
         active = hw_add_counts(active, up);
         errors = hw_add_counts(errors, link_errors(card, link));
     }
@@ -194,7 +199,7 @@ static void read_links(nvml_card *card) {
     card->health.link_errors = errors;
 }
 
-/* The codes here may be about the peer, so they are not held against this card. */
+/* Errors here may be caused by the peer, so they are not recorded against this card. */
 static int64_t linked_peers(const nvml_card *card, unsigned index) {
     unsigned cards, status;
     if (CALL(nvmlDeviceGetCount_v2, &cards) != 0)
@@ -210,7 +215,8 @@ static int64_t linked_peers(const nvml_card *card, unsigned index) {
     return linked;
 }
 
-/* NULL where the driver fills in no part of the mask. */
+/* The most serious fault in the mask, or "none". NULL if the driver filled in no part of the
+ * mask. */
 static const char *fabric_fault(unsigned health_mask) {
 #define RETURN_IF_FAULTY(name, shift, mask, first, last, word)                                     \
     if ((health_mask >> (shift) & (mask)) >= (first) &&                                            \
@@ -221,8 +227,8 @@ static const char *fabric_fault(unsigned health_mask) {
     return health_mask ? "none" : NULL;
 }
 
-/* A digest tells clusters apart and keeps their UUIDs out of reports. A card whose NVLinks stay
- * inside its node has a UUID of zeros, which gives 0. */
+/* A hash distinguishes clusters while keeping their UUIDs out of reports. A card whose NVLinks stay
+ * inside its node has a UUID of zeros, which hashes to 0. */
 static int64_t cluster_digest(const hw_nvml_fabric_v2 *fabric) {
     uint32_t digest = 0;
     for (size_t i = 0; i < sizeof fabric->clusterUuid; i++)
@@ -234,7 +240,7 @@ static void read_fabric(nvml_card *card) {
     hw_gpu_health *health = &card->health;
     hw_nvml_fabric_v2 fabric = {.version = HW_HEALTH_FABRIC_V2};
     int code = ASK(nvmlDeviceGetGpuFabricInfoV, &fabric);
-    if (is_withheld(code)) {
+    if (is_unavailable(code)) {
         hw_nvml_fabric first = {0};
         code = ASK(nvmlDeviceGetGpuFabricInfo, &first);
         fabric = (hw_nvml_fabric_v2){
@@ -282,8 +288,8 @@ static void read_use(nvml_card *card) {
                           &processes, NULL);
     if (code == 0 || code == HW_HEALTH_INSUFFICIENT_SIZE)
         health->processes = processes;
-    health->compute_mode = compute_mode(number(card, card->api.nvmlDeviceGetComputeMode));
-    health->persistence = number(card, card->api.nvmlDeviceGetPersistenceMode);
+    health->compute_mode = compute_mode(read_number(card, card->api.nvmlDeviceGetComputeMode));
+    health->persistence = read_number(card, card->api.nvmlDeviceGetPersistenceMode);
 }
 
 /* Only a virtual GPU, or a card under the vGPU driver, has features that need a licence. */
@@ -304,8 +310,8 @@ static void read_firmware(nvml_card *card, bool validate_inforom) {
         health->vbios[0] = '\0';
     if (!validate_inforom)
         return;
-    int code = noted_unless(card, HW_HEALTH_CORRUPTED_INFOROM,
-                            CALL(nvmlDeviceValidateInforom, card->device));
+    int code = record_error_unless(card, HW_HEALTH_CORRUPTED_INFOROM,
+                                   CALL(nvmlDeviceValidateInforom, card->device));
     if (code == 0 || code == HW_HEALTH_CORRUPTED_INFOROM)
         health->inforom_corrupt = code != 0;
 }
@@ -317,17 +323,19 @@ hw_gpu_health hw_nvml_health(unsigned index, bool validate_inforom) {
         return card->health;
     health_api *api = &card->api;
     HW_NVML_HEALTH_FUNCTIONS(HW_LOAD_FUNCTION)
-    if (noted(card, hw_nvml_card(index, &card->device)) != 0)
+    if (record_error(card, hw_nvml_card(index, &card->device)) != 0)
         return card->health;
 
     card->health.lost = card->health.reset_required = false;
-    card->health.recovery_action = recovery_action(field(card, HW_HEALTH_FIELD_RECOVERY_ACTION, 0));
-    /* The gravest facts come first, so that their failure is the one that is kept. */
+    card->health.recovery_action =
+        recovery_action(read_field(card, HW_HEALTH_FIELD_RECOVERY_ACTION, 0));
+    /* The most important readings come first, because only the first failure is recorded. */
     card->query = "memory errors";
     read_memory(card);
     card->query = "slowdowns";
     read_slowdowns(card);
-    /* The list of GPUs has these figures, but not why they are missing. */
+    /* The GPU listing already has the memory figures. This call only records why they are
+     * missing. */
     card->query = "memory use";
     ASK(nvmlDeviceGetMemoryInfo, &(hw_nvml_memory){0});
     card->query = "power and temperature";
@@ -336,7 +344,7 @@ hw_gpu_health hw_nvml_health(unsigned index, bool validate_inforom) {
     read_pcie(card);
     card->query = "NVLinks";
     read_links(card);
-    card->health.switch_links = field(card, HW_HEALTH_FIELD_SWITCH_LINKS, 0);
+    card->health.switch_links = read_field(card, HW_HEALTH_FIELD_SWITCH_LINKS, 0);
     card->health.linked_peers = linked_peers(card, index);
     read_fabric(card);
     card->query = "users";

@@ -1,4 +1,5 @@
-/* The facts that come from no file: fetched from this machine, or kept in a capture. */
+/* The values that come from registers and system calls rather than files. They are fetched from
+ * this machine or read from a capture. */
 #ifndef HW_DETECT_REGISTERS_H
 #define HW_DETECT_REGISTERS_H
 
@@ -7,7 +8,7 @@
 #include "decode/cpuid.h"
 #include "decode/features.h"
 
-/* Where a capture keeps them. */
+/* The folder in which a capture stores these values. */
 #define HW_CAPTURED "hwcfg/"
 
 typedef struct {
@@ -17,9 +18,10 @@ typedef struct {
 } hw_registers;
 
 void hw_registers_fetch(hw_registers *registers);
-/* A root's own, which are empty for a plain folder. A `dump` that is not NULL replaces CPUID. */
+/* Gets the registers of `root`, which are empty for a plain folder. A `dump` that is not NULL
+ * replaces CPUID. */
 void hw_registers_of(hw_root *root, const hw_cpuid *dump, hw_registers *registers);
-/* Leaves `features` alone if the registers say nothing of them. */
+/* Leaves `features` unchanged if the registers have no feature bits. */
 void hw_registers_features(const hw_registers *registers, hw_features *features);
 
 #endif

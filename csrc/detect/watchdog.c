@@ -24,7 +24,8 @@ typedef struct job {
     struct job *next;
 } job;
 
-/* Guards the two below. It is taken before a job's lock, and never held in a driver. */
+/* Guards `abandoned` and `gave_up_at`. It is taken before a job's lock, and never held during a
+ * driver call. */
 static hw_mutex lock = HW_MUTEX_INIT;
 static job *abandoned;
 static int64_t gave_up_at;
@@ -100,7 +101,8 @@ static int count_stuck(void) {
     return stuck;
 }
 
-/* A script asks several times in a row, and should not sit out the whole time-out for each. */
+/* How long to wait for the next call. A script makes several calls in a row, so after a recent
+ * timeout the wait is short instead of the whole timeout each time. */
 static int64_t time_allowed(int64_t timeout_ns) {
     hw_mutex_lock(&lock);
     int stuck = count_stuck();

@@ -16,7 +16,7 @@ SURVEY = """
 
 @pytest.fixture
 def on(tmp_path):
-    """Runs code on simulated cards, beside a stand-in torch for CUDA 12.6 unless told otherwise."""
+    """Runs code in a subprocess with simulated cards and a fake torch, by default for CUDA 12.6."""
 
     def run(cards, code, *, torch=None, **settings):
         build = sim.torch_build(tmp_path / "site", **({"cuda": "12.6"} | (torch or {})))
@@ -27,7 +27,7 @@ def on(tmp_path):
 
 @pytest.fixture
 def survey(on, tmp_path):
-    """What hwcfg says of the cards, and how often the CUDA driver had to be started."""
+    """What hwcfg reports for the cards. `children` is how often the CUDA driver was initialised."""
 
     def run(cards, **settings):
         log = tmp_path / "calls"

@@ -19,13 +19,13 @@ DRM = "sys/class/drm/renderD128/device"
         (120001, "gfx1201", (12, 0), "bf16 fp8"),
     ],
 )
-def test_architectures(tmp_path, target, arch, capability, formats):
+def test_each_architectures_native_formats(tmp_path, target, arch, capability, formats):
     (gpu,) = hwcfg.gpus(sysroot=write_files(tmp_path, kfd({"gfx_target_version": target})))
     assert (gpu.vendor, gpu.arch, gpu.compute_capability) == ("amd", arch, capability)
     assert [name for name in ("bf16", "tf32", "fp8") if getattr(gpu, name)] == formats.split()
 
 
-def test_what_drm_adds(tmp_path):
+def test_name_free_memory_and_numa_node_come_from_drm(tmp_path):
     files = {"product_name": "Instinct MI210", "mem_info_vram_used": 1 << 30, "numa_node": 1}
     root = write_files(tmp_path, kfd({}) | {f"{DRM}/{name}": text for name, text in files.items()})
     (gpu,) = hwcfg.gpus(sysroot=root)
@@ -43,7 +43,9 @@ def test_what_drm_adds(tmp_path):
         ("old-kernel-2gpu", 2, 1, None),
     ],
 )
-def test_real_trees(machines, tmp_path, monkeypatch, name, count, cards, arch):
+def test_sysfs_recorded_from_real_machines(
+    machines, tmp_path, monkeypatch, name, count, cards, arch
+):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "0")  # a replay takes nothing from this machine
     gpus = hwcfg.gpus(sysroot=unpack(machines / "amd" / "kfd" / f"{name}.tar.xz", tmp_path))
     assert [(gpu.index, gpu.arch) for gpu in gpus] == [(n, arch) for n in range(count)]
@@ -69,7 +71,7 @@ def test_masks(tmp_path, monkeypatch, masks, seen, problem):
     for name, mask in masks.items():
         monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", mask)
     assert [int(gpu.uuid[-1]) for gpu in hwcfg.gpus()] == seen
-    assert [problem in sentence for sentence in hwcfg.gpu_problems()] == [True] * bool(problem)
+    assert [problem in sentence for sentence in hwcfg.gpu_problems()] == ([True] if problem else [])
     assert hwcfg.HardwareConfig(1, 1024).device == ("cuda" if seen else "cpu")
 
 
@@ -93,7 +95,7 @@ def test_kernels_on_amd(tmp_path, monkeypatch, target, flash):
 
 
 @pytest.mark.parametrize(
-    ("target", "version", "modules", "switch", "words"),
+    ("target", "version", "modules", "triton_setting", "expected_text"),
     [
         (90402, "2.8.3", "flash_attn_2_cuda", None, None),
         (90402, "2.8.3", "aiter", None, "needs FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE"),
@@ -109,17 +111,17 @@ def test_kernels_on_amd(tmp_path, monkeypatch, target, flash):
     ],
 )
 def test_flash_attention_2_needs_a_backend(
-    tmp_path, monkeypatch, target, version, modules, switch, words
+    tmp_path, monkeypatch, target, version, modules, triton_setting, expected_text
 ):
     files = {f"{name}.py": "" for name in modules.split()}
     files["flash_attn/__init__.py"] = f'__version__ = "{version}"'
     stand_ins.amd(monkeypatch, tmp_path, kfd({"gfx_target_version": target}) | files)
-    if switch:
-        monkeypatch.setenv("FLASH_ATTENTION_TRITON_AMD_ENABLE", switch)
+    if triton_setting:
+        monkeypatch.setenv("FLASH_ATTENTION_TRITON_AMD_ENABLE", triton_setting)
     found = hwcfg.detect_hardware()
-    assert found.flash_attn2 is (words is None)
-    if words:
-        with pytest.raises(RuntimeError, match=words):
+    assert found.flash_attn2 is (expected_text is None)
+    if expected_text:
+        with pytest.raises(RuntimeError, match=expected_text):
             hwcfg.select_kernels(found, attention="flash_attn2")
 
 

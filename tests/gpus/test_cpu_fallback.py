@@ -14,7 +14,7 @@ from support.process import evaluate, run_hwcfg
 from support.roots import kfd, write_files
 from support.sim import H100, T4, V100
 
-# Each call's answer or DeviceError, and its warnings.
+# Records each call's result or DeviceError, and its warnings.
 CALLS = """
     import warnings
     job = dict(seq_len=128, global_batch=8)
@@ -39,7 +39,8 @@ CALLS = """
         assert all((w.category, w.filename) == (RuntimeWarning, "<string>") for w in caught)
         result[name] = [answer, error, " ".join(str(w.message) for w in caught)]
 """
-# A process and its children then read the PCI bus and /dev from the folder of this file.
+# As sitecustomize.py, this makes a process and its children read the PCI bus and /dev from the
+# folder that contains it.
 OTHER_MACHINE = """
 import os
 from hwcfg import _core
@@ -73,7 +74,7 @@ def package(name):
 
 @pytest.fixture
 def machine(tmp_path):
-    """The environment of a machine with these files, this torch and any NVIDIA cards."""
+    """Builds the environment of a machine with the given files, torch and NVIDIA cards."""
 
     def build(files=None, torch=None, cards=None, **settings):
         site = write_files(
@@ -94,12 +95,12 @@ def outcomes(env):
     return found
 
 
-def raises(outcome, words):
-    return outcome[0] is None and words in outcome[1]
+def raises(outcome, expected_text):
+    return outcome[0] is None and expected_text in outcome[1]
 
 
-def warns(outcome, words):
-    return outcome[0] in ("cpu", "CPU") and words in outcome[2]
+def warns(outcome, expected_text):
+    return outcome[0] in ("cpu", "CPU") and expected_text in outcome[2]
 
 
 def check(env):
@@ -154,13 +155,13 @@ def test_a_fault_stops_launch_and_plan(machine, fault):
     ],
     ids=repr,
 )
-def test_the_cpu_is_silent_where_it_is_all_that_the_user_has_or_wants(machine, settings):
+def test_no_warning_when_the_user_only_has_or_asked_for_the_cpu(machine, settings):
     found = outcomes(machine(**{"cards": [H100], **settings}))
     assert found.launch == found.plan == found.config == ["cpu", "", ""]
     assert found.capabilities == ["CPU", "", ""]
 
 
-def test_a_cpu_build_can_plan_for_the_card_beside_it(machine):
+def test_a_cpu_build_of_torch_can_plan_for_the_machines_gpu(machine):
     assert outcomes(machine(torch=CPU_BUILD, cards=[H100])).plan_on_cuda == ["cuda", "", ""]
 
 
@@ -171,7 +172,7 @@ def test_gpus_that_a_container_or_scheduler_withheld_give_a_warning(machine, car
     assert raises(found.plan_on_cuda, "container")
 
 
-def test_the_drop_in_warns_where_only_gpu_0_is_unusable(machine):
+def test_hardware_config_warns_when_only_gpu_0_is_unusable(machine):
     found = outcomes(
         machine(torch={"cuda": "13.0"}, cards=[V100, T4], CUDA_DEVICE_ORDER="PCI_BUS_ID")
     )
@@ -179,7 +180,7 @@ def test_the_drop_in_warns_where_only_gpu_0_is_unusable(machine):
     assert warns(found.config, "V100") and warns(found.capabilities, "V100")
 
 
-def test_a_rank_is_warned_where_a_lost_card_makes_it_share(machine):
+def test_a_rank_is_warned_when_a_lost_card_makes_it_share_a_gpu(machine):
     ranks = {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     device, _, warning = outcomes(machine(cards=[H100, H100.but(handle_error=15)], **ranks)).launch
     assert device == "cuda:0" and "shares cuda:0" in warning and "fallen off the bus" in warning
@@ -206,7 +207,7 @@ def test_an_accelerator_that_only_the_installed_packages_drive(machine, other):
     assert all(warns(outcome, name) for outcome in (found.launch, found.config, found.capabilities))
 
 
-def test_an_intel_gpu_excuses_an_xpu_build_beside_an_nvidia_card(machine):
+def test_an_xpu_build_with_an_nvidia_card_is_no_fault_if_there_is_an_intel_gpu(machine):
     found = outcomes(machine(bus(ARC_A770, RTX_4090), XPU, [H100]))
     assert warns(found.launch, "Intel GPU") and "is an XPU build" in found.problems
 
@@ -234,7 +235,7 @@ def test_hardware_or_a_package_alone_is_no_problem(machine, files, torch):
     assert found.launch == found.plan == found.config == ["cpu", "", ""]
 
 
-def test_a_usable_gpu_needs_no_word_of_the_others(machine):
+def test_other_accelerators_are_not_reported_when_a_gpu_is_usable(machine):
     found = outcomes(machine(bus(TPU_V5E) | package("libtpu"), cards=[H100]))
     assert (found.problems, found.launch) == ("", ["cuda:0", "", ""])
 
@@ -247,7 +248,7 @@ def test_rocm_on_windows_is_not_taken_for_no_gpu(monkeypatch, tmp_path):
     assert "cannot see one on Windows" in hwcfg.gpu_problems()[0]
 
 
-def test_amds_integrated_graphics_stop_no_one(monkeypatch, tmp_path, recwarn):
+def test_amds_integrated_graphics_do_not_make_launch_raise(monkeypatch, tmp_path, recwarn):
     stand_ins.amd(monkeypatch, tmp_path, kfd({"gfx_target_version": 110003}))
     stand_ins.torch_build(monkeypatch, tmp_path / "cpu", **CPU_BUILD)
     assert (hwcfg.gpu_problems(), hwcfg.launch().device, recwarn.list) == ((), "cpu", [])
@@ -258,7 +259,7 @@ def test_amds_integrated_graphics_stop_no_one(monkeypatch, tmp_path, recwarn):
         assert hwcfg.launch().device == "cpu"
 
 
-def test_a_cuda_build_beside_an_amd_card_is_a_fault_with_a_way_out(monkeypatch, tmp_path):
+def test_a_cuda_build_with_an_amd_card_raises_unless_the_card_is_hidden(monkeypatch, tmp_path):
     stand_ins.amd(monkeypatch, tmp_path, kfd({}))
     stand_ins.torch_build(monkeypatch, tmp_path / "cuda", cuda="13.0")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
@@ -293,19 +294,19 @@ def test_the_commands_name_the_accelerator(machine, tmp_path):
 
 
 @pytest.mark.linux
-def test_a_plan_for_a_capture_names_the_problem_that_it_takes_as_mended(tmp_path):
+def test_a_plan_for_a_capture_names_the_problem_that_it_assumes_is_fixed(tmp_path):
     env = sim.environment([H100], cuda_version=12020) | sim.torch_build(tmp_path)
     assert run_hwcfg("capture", tmp_path / "node.json", env=env).returncode == 0
     plan = hwcfg.plan(0.125, seq_len=128, global_batch=8, sysroot=tmp_path / "node.json")
     assert any("too new for the NVIDIA driver" in line for line in plan.assumptions)
 
 
-def test_the_command_words_a_warning_as_its_own(machine):
+def test_the_command_prints_a_warning_with_its_own_prefix(machine):
     done = run_hwcfg("plan", "0.125B", "--seq-len", "128", env=machine(bus(RTX_4090)))
     assert done.stderr.startswith("hwcfg: warning: hwcfg is falling back to the CPU. The PCI bus")
 
 
-def test_no_layer_is_placed_on_the_cpu_in_silence(machine):
+def test_the_dispatcher_does_not_silently_place_layers_on_the_cpu(machine):
     code = """
         try:
             result = hwcfg.device.DeviceDispatcher.fit([1]).num_gpu_layers()
@@ -326,7 +327,7 @@ def test_a_capture_keeps_the_accelerators_and_nothing_else_of_dev(tmp_path):
     assert _core.has_dxg(stored) and "sda1" not in saved.read_text()
 
 
-def test_a_package_is_found_past_odd_entries_of_the_path(tmp_path, monkeypatch):
+def test_a_package_is_found_despite_invalid_sys_path_entries(tmp_path, monkeypatch):
     odd = [None, 7, "a\0b", str(tmp_path / "absent"), "x" * 10_000]
     monkeypatch.chdir(tmp_path)
     assert not _core.has_backend([*odd, ""], True)

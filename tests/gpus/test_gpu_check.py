@@ -1,4 +1,4 @@
-"""scripts/gpu_check.sh rarely meets a GPU, so its runner and its rows are kept working here."""
+"""Tests the runner and the checks of scripts/gpu_check.sh, which is rarely run on a real GPU."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def hangs():
 
 @pytest.fixture
 def run_rows(tmp_path):
-    """The runner takes every child of its process for a row's, so it gets a process of its own."""
+    """Runs checks in a new process, because the runner kills all of its process's children."""
 
     def run(code, limits="", spent=0):
         last = f"sys.exit(run(checks, Path(), Limits(reserve=0, {limits}), {spent}))"
@@ -42,8 +42,8 @@ def run_rows(tmp_path):
     return run
 
 
-def test_rows_fail_one_by_one(run_rows, tmp_path):
-    status, said = run_rows("""
+def test_one_failing_row_does_not_affect_the_others(run_rows, tmp_path):
+    status, output = run_rows("""
         def raises():
             os.environ["BROKEN"] = "yes"
             yield line(True, "before the error")
@@ -57,9 +57,9 @@ def test_rows_fail_one_by_one(run_rows, tmp_path):
             "a/informs": lambda: [line(None)],
         }
     """)
-    assert status == 1 and "4 failed, 1 passed, 1 measured" in said
-    assert "a/raises\n  yes before the error\n  FAILED: KeyError: 'typo'\n" in said
-    assert re.findall(r"(\S+) FAILED", said) == ["a/raises", "a/dies", "a/misses", "a/empty"]
+    assert status == 1 and "4 failed, 1 passed, 1 measured" in output
+    assert "a/raises\n  yes before the error\n  FAILED: KeyError: 'typo'\n" in output
+    assert re.findall(r"(\S+) FAILED", output) == ["a/raises", "a/dies", "a/misses", "a/empty"]
     assert "Traceback" in (tmp_path / "log.txt").read_text()
 
 
@@ -72,43 +72,43 @@ def test_a_row_that_hangs_is_killed_with_all_that_it_started(run_rows, tmp_path)
         gone = lambda: [line(not Path("/proc", Path("pid").read_text().strip()).exists())]
         checks = {"a/hangs": launches, "a/next": gone}
     """
-    status, said = run_rows(code, "row=3")
-    assert status == 1 and "  yes before the hang\n  CUT OFF" in said
-    assert "a/next\n  yes a line\n  passed" in said
+    status, output = run_rows(code, "row=3")
+    assert status == 1 and "  yes before the hang\n  CUT OFF" in output
+    assert "a/next\n  yes a line\n  passed" in output
     assert not os.path.exists((tmp_path / "scratch").read_text())
 
 
 @pytest.mark.parametrize(
     ("limits", "unreached"), [("part=101", ["a/late"]), ("whole=101", ["a/late", "b/next"])]
 )
-def test_the_set_up_counts_and_late_rows_are_not_run(run_rows, limits, unreached):
+def test_rows_past_the_time_limit_are_not_run_and_setup_time_counts(run_rows, limits, unreached):
     code = 'checks = {"a/hangs": hangs, "a/late": passes, "b/next": passes}'
-    status, said = run_rows(code, limits, spent=100.5)
-    assert status == 1 and "a/hangs CUT OFF" in said
-    assert re.findall(r"(\S+) NOT RUN", said) == unreached
-    assert ("passed" in said) == ("b/next" not in unreached)
+    status, output = run_rows(code, limits, spent=100.5)
+    assert status == 1 and "a/hangs CUT OFF" in output
+    assert re.findall(r"(\S+) NOT RUN", output) == unreached
+    assert ("passed" in output) == ("b/next" not in unreached)
 
 
-def test_an_interrupted_run_names_what_it_left(run_rows):
-    status, said = run_rows("""
+def test_an_interrupted_run_reports_the_unfinished_rows(run_rows):
+    status, output = run_rows("""
         def stops():
             os.kill(os.getppid(), signal.SIGTERM)
             yield from hangs()
         checks = {"a/first": passes, "a/stops": stops, "b/late": passes}
     """)
-    assert status == 1 and "1 passed, 1 cut off, 1 not run" in said
+    assert status == 1 and "1 passed, 1 cut off, 1 not run" in output
 
 
 def test_results_are_on_disk_before_the_next_row_starts(run_rows):
-    status, said = run_rows("""
+    status, output = run_rows("""
         reads = lambda: [line("a line\\n  passed" in Path("results.txt").read_text())]
         checks = {"a/first": passes, "a/reads": reads, "a/lacks": lambda: require("no_such")}
     """)
-    assert status == 0 and "2 passed, 1 skipped" in said
-    assert "skipped: no_such is not installed" in said
+    assert status == 0 and "2 passed, 1 skipped" in output
+    assert "skipped: no_such is not installed" in output
 
 
-def test_a_run_that_skipped_everything_is_no_pass(run_rows):
+def test_a_run_that_skipped_everything_fails(run_rows):
     assert run_rows('checks = {"a/lacks": lambda: require("no_such")}')[0] == 1
 
 

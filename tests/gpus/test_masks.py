@@ -14,7 +14,7 @@ TABLE = masks.NUMBERED | masks.by_uuid(sim.uuid_of(0), sim.uuid_of(1))
 
 @pytest.mark.parametrize("nvml", [True, False], ids=["nvml", "driver"])
 def test_every_mask_in_one_process(on, nvml):
-    """pytorch/pytorch#95073: the first answer must not stick."""
+    """pytorch/pytorch#95073: the result for the first mask must not be cached."""
     code = f"""
         import os
         uuids = [gpu.uuid for gpu in hwcfg.gpus()]

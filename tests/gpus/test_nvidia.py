@@ -1,4 +1,7 @@
-"""NVIDIA cards through the production loader. owner/repo#1 is the report behind a case."""
+"""Simulated NVIDIA cards, loaded by the production code.
+
+A reference such as owner/repo#1 is the GitHub report that a case reproduces.
+"""
 
 import subprocess
 
@@ -93,7 +96,7 @@ def test_cuda_orders_by_bus_where_nvml_does_not(survey):
     assert survey([H100.but(bus=0xA0), H100.but(bus=0x0B)]).uuids == [uuid_of(1), uuid_of(0)]
 
 
-def test_a_named_mig_slice(survey):
+def test_a_mig_slice_selected_by_uuid(survey):
     """vllm-project/vllm#13815"""
     found = survey([H100, SLICED], CUDA_VISIBLE_DEVICES=uuid_of(1, 0))
     (gpu,) = found.gpus
@@ -133,7 +136,7 @@ def test_wsl2_has_a_second_nvml(on):
     assert on([L4], code) == ["/usr/lib/wsl/lib/libnvidia-ml.so.1", [L4.name], []]
 
 
-def test_a_missing_symbol_costs_only_its_fact(survey):
+def test_a_missing_nvml_function_leaves_only_its_own_value_unknown(survey):
     found = survey([L4], without=("nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetPciInfo_v3"))
     (gpu,) = found.gpus
     assert (gpu.total_bytes, gpu.pci_bus_id, gpu.name) == (L4.total_mib * MIB, None, L4.name)
@@ -148,18 +151,18 @@ def test_a_driver_with_no_nvml(survey):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("fault", "expected_text"),
     [
-        ({"handle_error": 15}, "is lost"),
-        ({"query_error": 15}, "is lost"),
-        ({"query_error": 999}, "does not answer, NVML error 999"),
-        ({"handle_error": 4}, "is forbidden"),
+        ({"handle_error": 15}, "GPU 1 (nvidia-smi's index) is lost"),
+        ({"query_error": 15}, "GPU 1 (nvidia-smi's index) is lost"),
+        ({"query_error": 999}, "GPU 1 (nvidia-smi's index) does not answer, NVML error 999"),
+        ({"handle_error": 4}, "no permission to use NVIDIA GPU 1 (nvidia-smi's index)"),
     ],
 )
-def test_one_bad_card_among_good_ones(survey, fault, words):
+def test_one_bad_card_among_good_ones(survey, fault, expected_text):
     found = survey([H100, H100.but(**fault), H100])
     assert [(gpu.index, gpu.uuid) for gpu in found.gpus] == [(0, uuid_of(0)), (1, uuid_of(2))]
-    assert f"GPU 1 (as nvidia-smi counts) {words}" in found.problems
+    assert expected_text in found.problems
 
 
 def test_a_card_that_only_cuda_misses_is_a_problem():
@@ -184,12 +187,12 @@ def test_a_mask_that_hides_all_is_a_problem_only_where_there_are_gpus(survey):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("fault", "expected_text"),
     [("crash", "crashed with signal 9"), (802, "fabricmanager"), (999, "(error 999)")],
 )
-def test_a_failing_child_becomes_a_problem_once(survey, fault, words):
+def test_a_failing_child_becomes_a_problem_once(survey, fault, expected_text):
     found = survey([T4, H100], faults={"cuInit": fault})
-    assert words in found.problems and (found.children, found.device) == (1, "cpu")
+    assert expected_text in found.problems and (found.children, found.device) == (1, "cpu")
 
 
 def test_a_child_that_hangs_becomes_a_problem(survey):
@@ -201,21 +204,21 @@ def test_a_child_that_hangs_becomes_a_problem(survey):
     assert f"its GPUs gave no answer in {seconds} s" in found.problems and found.device == "cpu"
 
 
-@pytest.mark.parametrize("cards", [[H100] * 2, [T4, H100]], ids=["alike", "mixed"])
+@pytest.mark.parametrize("cards", [[H100] * 2, [T4, H100]], ids=["identical", "mixed"])
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "expected_text"),
     [
         ({"driver": False}, "'compute' capability"),  # NVIDIA/nvidia-docker#533
         ({"faults": {"cuDriverGetVersion": 34, "cuInit": 34}}, "the toolkit's stub"),
     ],
     ids=["absent", "stub"],
 )
-def test_nvml_without_a_cuda_driver(survey, cards, settings, words):
+def test_nvml_without_a_cuda_driver(survey, cards, settings, expected_text):
     if "driver" in settings and _core.cuda_driver_fault() != "no-library":
         pytest.skip("this machine has a CUDA driver of its own")
     found = survey(cards, **settings)
     assert (len(found.gpus), found.device, found.children) == (2, "cpu", 0)
-    assert found.problems.count(words) == 1
+    assert found.problems.count(expected_text) == 1
 
 
 def test_problems_are_records_that_name_the_card(on):
@@ -228,7 +231,7 @@ def test_problems_are_records_that_name_the_card(on):
     assert found == [["gpu-lost", None, 0], ["torch-lacks-kernels", 1, None]]
 
 
-def test_what_a_driver_prints_does_not_spoil_the_childs_answer(survey):
+def test_driver_output_does_not_corrupt_the_childs_result(survey):
     found = survey([T4, H100], faults={"cuInit": "noisy"})
     assert (found.uuids, found.problems) == ([uuid_of(1), uuid_of(0)], "")
 
@@ -255,7 +258,7 @@ def test_the_report_shows_gpus_and_problems_but_no_uuid(on):
     assert "is lost" in report["gpu_problems"][0] and uuid_of(0) not in str(report)
 
 
-@pytest.mark.parametrize("cards", [[H100] * 2, [T4, H100]], ids=["alike", "mixed"])
+@pytest.mark.parametrize("cards", [[H100] * 2, [T4, H100]], ids=["identical", "mixed"])
 def test_cuda_starts_in_a_child_forked_after_detection(on, cards):
     """deepspeedai/DeepSpeed#7918"""
     code = """
@@ -275,7 +278,7 @@ def test_cuda_starts_in_a_child_forked_after_detection(on, cards):
 
 
 @pytest.mark.busy_fork
-@pytest.mark.parametrize("cards", [[H100] * 2, [T4, H100]], ids=["alike", "mixed"])
+@pytest.mark.parametrize("cards", [[H100] * 2, [T4, H100]], ids=["identical", "mixed"])
 def test_sixteen_threads_with_forks_in_the_middle(on, cards):
     code = """
         import os, signal

@@ -1,4 +1,4 @@
-"""Cards of which a process gets a share: under NVIDIA's MPS, and under HAMi."""
+"""Cards that are shared between processes by NVIDIA's MPS or by HAMi."""
 
 import sys
 
@@ -18,7 +18,7 @@ PLAN = """
 
 @pytest.fixture
 def daemon(tmp_path):
-    """Variables for an MPS daemon whose control program replies so about each device."""
+    """Fakes an MPS daemon with the given reply for each device; returns its environment."""
 
     def start(replies):
         (tmp_path / "control").touch()
@@ -62,7 +62,7 @@ def test_the_variable_names_each_card(on, setting, limits_mib):
     assert on([L40S, L40S], SIZES, **{LIMIT: setting}) == expected
 
 
-def test_a_number_counts_the_visible_cards(on):
+def test_an_index_in_the_variable_refers_to_the_visible_cards(on):
     found = on([L40S, L40S], SIZES, CUDA_VISIBLE_DEVICES="1", **{LIMIT: "0=1G,1=2G"})
     assert found == [[L40S.total_bytes, 1024 * MIB, 1024 * MIB]]
 
@@ -84,12 +84,12 @@ def test_ranks_that_share_a_card_each_have_the_whole_limit(on):
         ({"0": "Invalid command"}, None, None),
     ],
 )
-def test_the_daemons_limit_holds_too(on, daemon, replies, setting, limit_mib):
+def test_the_daemons_limit_also_applies(on, daemon, replies, setting, limit_mib):
     ((_, _, limit),) = on([L40S], SIZES, **daemon(replies), **{LIMIT: setting})
     assert limit == (limit_mib and limit_mib * MIB)
 
 
-def test_a_plan_says_where_the_daemon_cannot_be_asked(on, daemon):
+def test_a_plan_says_when_the_daemon_cannot_be_asked(on, daemon):
     assert "MPS daemon" in on([L40S], PLAN, **daemon(None))["page"]
     assert "MPS daemon" not in on([L40S], PLAN, **daemon({}))["page"]
 
@@ -101,6 +101,6 @@ def test_hamis_share_is_the_total(on, used_mib):
     assert found == [[3000 * MIB, (3000 - used_mib) * MIB, None]]
 
 
-def test_a_container_over_hamis_share_has_no_known_room(on):
+def test_free_memory_is_unknown_when_a_container_exceeds_hamis_share(on):
     found = on([L40S.but(used_mib=3001)], SIZES, SIM_HAMI_BYTES=3000 * MIB)
     assert found == [[3000 * MIB, None, None]]

@@ -1,4 +1,7 @@
-"""Which cards the installed torch can drive. owner/repo#1 is the report behind a case."""
+"""Which cards the installed torch can use.
+
+A reference such as owner/repo#1 is the GitHub report that a case reproduces.
+"""
 
 import io
 import itertools
@@ -43,17 +46,17 @@ def arch_list(contents):
         (["sm_80 " * 200], None),
     ],
 )
-def test_the_list_among_other_strings(strings, expected):
+def test_the_arch_list_is_found_among_other_strings(strings, expected):
     assert arch_list(sim.elf_file("".join(f"{text}\0" for text in strings).encode())) == expected
 
 
-def test_the_list_at_every_place_around_the_end_of_a_read():
+def test_the_arch_list_is_found_across_a_chunk_boundary():
     for offset in range(CHUNK - len(CU130) - 2, CHUNK + 3):
         assert arch_list(sim.elf_file(bytes(offset) + CU130.encode() + b"\0")) == CU130
         assert arch_list(sim.elf_file(b"x" * offset + b"sm_90\0")) is None
 
 
-def test_only_the_constants_of_an_elf_file_count_and_all_of_another():
+def test_only_rodata_is_searched_in_an_elf_file_and_everything_in_other_files():
     elsewhere = b"\0sm_50 sm_60\0"
     assert arch_list(sim.elf_file(b"sm_87\0", elsewhere)) == "sm_87"
     assert arch_list(b"MZ" + bytes(3 * CHUNK) + elsewhere) == "sm_50 sm_60"
@@ -107,13 +110,13 @@ def test_ptx_and_suffixes(capability, arch, cuda, runs):
 
 
 @pytest.mark.parametrize(
-    ("card", "torch", "driver", "words"),
+    ("card", "torch", "driver", "expected_text"),
     [
         (H100, {"cuda": None, "version": "2.9.0+cpu"}, 13000, "CPU-only"),  # pytorch#37320
         (H100, {"cuda": None, "hip": "6.4", "archs": ROCM63}, 13000, "a ROCm build"),
         (H100, {"cuda": "13.0"}, 12080, "update the driver to 580"),
         (H100, {"cuda": "12.9"}, 12020, None),
-        # Without a list, the toolkit's limits alone.
+        # Without an arch list, only the range of cards that the toolkit supports is checked.
         (V100, {"cuda": "13.0"}, 13000, "no kernels for a card as old"),
         (RTX5090, {"cuda": "12.6"}, 13000, "CUDA 12.8 or later"),
         (V100, {"cuda": "12.6"}, 13000, None),
@@ -129,15 +132,15 @@ def test_ptx_and_suffixes(capability, arch, cuda, runs):
         (ORIN, {"cuda": "12.6", "archs": "sm_87"}, 12060, None),
     ],
 )
-def test_the_installed_torch_decides_the_device(survey, card, torch, driver, words):
+def test_the_installed_torch_decides_the_device(survey, card, torch, driver, expected_text):
     found = survey([card], torch=torch, cuda_version=driver)
     assert [gpu.name for gpu in found.gpus] == [card.name]
-    assert found.device == ("cpu" if words else "cuda")
-    assert words in found.problems if words else not found.problems
+    assert found.device == ("cpu" if expected_text else "cuda")
+    assert expected_text in found.problems if expected_text else not found.problems
 
 
 @pytest.mark.parametrize("good", [0, 1])
-def test_each_gpu_is_judged(on, good):
+def test_each_gpu_is_checked_separately(on, good):
     code = """
         result = [[gpu.index for gpu in hwcfg.require_gpus(1)], hwcfg.HardwareConfig(1, 1).device]
         result.append([hwcfg.detect_hardware(f"cuda:{n}").cuda for n in range(2)])
@@ -156,23 +159,25 @@ def test_each_gpu_is_judged(on, good):
 
 
 @pytest.mark.parametrize(
-    ("target", "archs", "override", "words"),
+    ("target", "archs", "override", "expected_text"),
     [
         (100100, ROCM63, {}, "or set HSA_OVERRIDE_GFX_VERSION"),  # pytorch/pytorch#132570
         (100100, ROCM63, {"": "10.3.0"}, None),
         (100100, ROCM63, {"": "10.3"}, "or set HSA_OVERRIDE_GFX_VERSION"),
         (100100, ROCM63, {"_1": "10.3.0"}, None),
         (100100, None, {}, None),
-        (100300, ROCM63, {"": "10.3.1"}, "gfx1031, which HSA_OVERRIDE_GFX_VERSION makes of"),
+        (100300, ROCM63, {"": "10.3.1"}, "(set to gfx1031 by HSA_OVERRIDE_GFX_VERSION)"),
         (90012, ROCM63, {"": "9.0.10"}, None),
         (90010, "gfx90a:xnack- gfx942", {}, None),
         (110501, "gfx942 gfx11-generic", {}, None),
         (120001, "gfx942 gfx11-generic", {}, "no kernels for gfx1201"),
     ],
 )
-def test_a_rocm_build(tmp_path, monkeypatch, target, archs, override, words):
+def test_a_rocm_build(tmp_path, monkeypatch, target, archs, override, expected_text):
     stand_ins.amd(monkeypatch, tmp_path, kfd({"gfx_target_version": target}), archs=archs)
     for suffix, value in override.items():
         monkeypatch.setenv(f"HSA_OVERRIDE_GFX_VERSION{suffix}", value)
-    assert [words in sentence for sentence in hwcfg.gpu_problems()] == [True] * bool(words)
-    assert hwcfg.HardwareConfig(1, 1).device == ("cpu" if words else "cuda")
+    assert [expected_text in sentence for sentence in hwcfg.gpu_problems()] == (
+        [True] if expected_text else []
+    )
+    assert hwcfg.HardwareConfig(1, 1).device == ("cpu" if expected_text else "cuda")

@@ -13,7 +13,7 @@ from support.process import environment
 from support.sim import H100, T4
 
 SHORT = 0.2
-LIFT = "del os.environ['SIM_FAULTS']; os.environ['HWCFG_GPU_TIMEOUT'] = '60'"
+END_THE_HANG = "del os.environ['SIM_FAULTS']; os.environ['HWCFG_GPU_TIMEOUT'] = '60'"
 
 
 @pytest.mark.parametrize("function", ["nvmlInit_v2", "nvmlDeviceGetMemoryInfo_v2"])
@@ -21,7 +21,7 @@ def test_every_call_gives_up_and_the_next_asks_again(on, function):
     code = f"""
         import os
         result = [hwcfg.HardwareConfig(1, 1).device, hwcfg.gpus(), hwcfg.gpu_problems()]
-        {LIFT}
+        {END_THE_HANG}
         if not (forked := os.fork()):
             os._exit(len(hwcfg.gpus()))
         result += [os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1]), len(hwcfg.gpus())]
@@ -42,7 +42,7 @@ def test_the_report_and_the_specs_finish(on):
     assert (gpus, vram) == ([], "0.00 GiB") and "no answer" in problem
 
 
-def test_a_call_that_only_the_specs_make(on):
+def test_a_hang_in_a_call_that_only_specs_makes(on):
     code = """
         import os
         from hwcfg._gpu.survey import specs_of
@@ -53,7 +53,7 @@ def test_a_call_that_only_the_specs_make(on):
     assert on([H100], code) == [345, None]
 
 
-def test_threads_do_not_pile_up_and_those_that_return_are_gone(on):
+def test_stuck_threads_are_capped_and_finished_ones_exit(on):
     code = """
         import os, time
         def threads():
@@ -72,7 +72,7 @@ def test_threads_do_not_pile_up_and_those_that_return_are_gone(on):
     assert on([H100], code) == [1, 0, 0, 32]
 
 
-def test_a_childs_time_out_is_remembered_for_one_deadline(on):
+def test_a_childs_timeout_is_cached_for_one_timeout_period(on):
     code = """
         import time
         from hwcfg._base import child

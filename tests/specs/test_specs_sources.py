@@ -59,7 +59,7 @@ def amd_smi(tmp_path):
     ],
     ids=["bare", "list", "gpu_data", "ifwi", "text", "warning first", "two documents"],
 )
-def test_every_shape(amd_smi, tmp_path, document, before):
+def test_every_layout_of_amd_smis_output(amd_smi, tmp_path, document, before):
     assert specs.get_amdsmi_specs(1, amd_smi(document, before)) == FACTS
     assert (tmp_path / "amd smi.log").read_text().splitlines() == [
         "static -g 1 --asic --vbios --json",
@@ -78,7 +78,7 @@ def test_every_shape(amd_smi, tmp_path, document, before):
     ],
     ids=["another gpu", "n/a", "fails", "hangs"],
 )
-def test_no_answer(amd_smi, monkeypatch, document, before):
+def test_all_values_are_none_when_amd_smi_gives_no_answer(amd_smi, monkeypatch, document, before):
     monkeypatch.setenv("HWCFG_GPU_TIMEOUT", "0.2" if "sleep" in before else "60")
     assert specs.get_amdsmi_specs(1, amd_smi(document, before)) == NOTHING
 
@@ -126,7 +126,7 @@ def test_real_output(patched, machines):
 
 
 @pytest.mark.linux
-def test_without_amd_smi_sysfs_answers(monkeypatch, tmp_path):
+def test_without_amd_smi_the_specs_come_from_sysfs(monkeypatch, tmp_path):
     files = {"vbios_version": "113-D67301", "product_name": "Instinct MI210"}
     files |= {"pp_dpm_sclk": "S: 95Mhz *\n0: 500Mhz", "pp_dpm_mclk": "0: 400MHz\n1: 1600MHz *"}
     files |= {"power_dpm_force_performance_level": "profile_standard"}

@@ -51,7 +51,7 @@ def test_files_as_people_save_them(load, saved):
 
 
 @given(st.lists(st.text(max_size=12) | st.sampled_from(["null", "1e3", "no", ""]), max_size=13))
-def test_any_text_survives(load, values):
+def test_any_text_round_trips(load, values):
     assert load(str(MachineSpecs(*values))) == MachineSpecs(*values)
 
 
@@ -98,13 +98,13 @@ def test_a_broken_file_is_named_with_its_line(load, body, line):
 
 
 @pytest.mark.parametrize("lead", ["machine:", "runs:\n-", "--- {}\n---\n- a: 1\n  b:"])
-def test_nested_specs_are_not_taken_for_none(load, lead):
+def test_nested_specs_raise_instead_of_loading_as_empty(load, lead):
     line = lead.count("\n") + 1
     with pytest.raises(ValueError, match=rf"specs\.yaml, line {line}: .*nested"):
         load(f"{lead} {TAG}    cpu: x\n")
 
 
-def test_a_mention_of_the_tag_is_no_tag(load):
+def test_the_tag_in_a_comment_or_string_is_ignored(load):
     assert load(f"# {TAG}note: 'see {TAG.strip()}'") == MachineSpecs()
 
 
@@ -118,7 +118,7 @@ def test_pyyaml_handles_the_tag_nested(loader):
     assert yaml.load(yaml.dump({"runs": [SPECS]}), loader) == {"runs": [SPECS]}
 
 
-def test_specs_are_values():
+def test_specs_hash_and_sort_by_value():
     other = dataclasses.replace(SPECS, cpu="Intel", hostname="a")
     assert len({SPECS, dataclasses.replace(SPECS), other}) == 2
     assert sorted([other, SPECS]) == [SPECS, other]
@@ -144,7 +144,7 @@ def test_pretty_string():
 
 
 @pytest.mark.parametrize("field", sorted(SPECS.to_dict().keys() - {"gpuid"}))
-def test_pretty_string_spells_out_what_a_terminal_would_obey(field):
+def test_pretty_string_escapes_control_characters(field):
     text = dataclasses.replace(SPECS, **{field: "é\x1b[2J\x9b\n\u202e\udcff"}).pretty_string()
     assert " é\\x1b[2J\\x9b\\n\\u202e\\udcff\n" in text and len(text.splitlines()) == 14
 

@@ -1,58 +1,67 @@
-"""A card's condition, under names that suit every vendor."""
+"""The health readings of one physical GPU card, with field names that suit every vendor."""
 
 from hwcfg._base import Record
 
-# AMD's driver may name a Radeon by its architecture alone.
+# "gfx1" is here because AMD's driver may report only a Radeon's architecture as its name.
 _RETAIL_NAMES = ("GeForce", "RTX", "Quadro", "TITAN", "Radeon", "gfx1")
 
 
 class CardHealth(Record):
-    """What a card says of itself. A fact that is unknown is None.
+    """The health readings that a card's driver reports. A reading that is unknown is None.
 
     Attributes:
-        index: The `index` of the visible GPU on this card. None where a mask hides the card.
-        number: How its driver addresses the card: NVML's index, or DRM's render minor.
-        name, pci_bus_id: As in Gpu.
-        unresponsive: The driver gave no answer in time.
-        lost, reset_required: A call found it off the bus, or in need of a reset.
-        failed_query, failed_query_error: The first thing about which the driver gave an error in
-            place of an answer, such as "memory errors", and that error's code. A fact that is not
-            supported or not permitted is merely unknown.
-        recovery_action: What the driver asks for: "none", or such as "gpu-reset" or "node-reboot".
-        ecc_enabled: Whether its memory is protected.
-        ecc_uncorrected, ecc_corrected: Memory errors since the driver was loaded.
-        remap_failed, remap_pending: A bad row could not be replaced, or will be at the next reset.
-        remapped_uncorrectable_rows: Rows replaced for uncorrectable errors, in its lifetime.
-        retirement_failed, retirement_pending: The same for cards that retire whole pages.
-        retired_pages: Pages retired in its lifetime.
-        unrepairable_memory: It has run out of ways to repair its memory.
-        hardware_slowdown: The hardware is holding its clocks at half or less.
-        thermal_slowdown, power_brake: The cause is heat, or a signal from the power supply.
-        software_thermal_slowdown: The driver is lowering its clocks to cool it.
-        thermal_margin_c: Degrees left before it slows down.
-        power_limit_w, default_power_limit_w: The limit in force, and the one it came with.
-        pcie_width, pcie_max_width: Lanes in use, and the most that it and its slot have.
-        pcie_max_generation: The newest PCIe generation that it and its slot have.
-        pcie_replays: Packets sent again since its last reset.
-        active_links: NVLink or xGMI links that are up.
-        links_built_in: Its links are wired on a board, so none can lack a bridge.
-        behind_switch: Its machine has NVSwitches.
-        partial_mesh: It may be wired to cards that this machine was not given, so some of its
-            links can be down with nothing wrong.
-        link_errors: Replays, recoveries and CRC errors on its NVLinks since its last reset.
-        linked_peers: The cards that it can reach over NVLink.
-        fabric: Its registration with the NVSwitch fabric: "ready", "in-progress", "not-started" or
-            "failed".
-        fabric_fault: What the fabric says is wrong: "none", or such as "degraded-bandwidth".
-        fabric_cluster, fabric_clique: Cards of different nodes reach each other over NVLink where
-            both are equal. The first is a digest of the cluster's UUID.
-        licensed: Whether it has the licence that a virtual GPU needs. None if it needs none.
-        inforom_corrupt: Its infoROM fails its checksums.
-        processes: Compute processes on it.
-        used_bytes: Memory in use on it, or on its visible slice.
+        index: The `Gpu.index` of the visible GPU on this card, or None if a mask hides the card.
+        number: The driver's own number for the card: NVML's index, or the DRM render node's minor.
+        name, pci_bus_id: The same as the fields of `Gpu`.
+        unresponsive: The driver did not answer before the timeout.
+        lost, reset_required: A driver call reported that the card has fallen off the bus, or that
+            it needs a reset.
+        failed_query, failed_query_error: The first query that the driver answered with an error,
+            such as "memory errors", and that error's code. A query that is unsupported or not
+            permitted does not count; it only leaves its reading unknown.
+        recovery_action: The action that the driver recommends, such as "none", "gpu-reset" or
+            "node-reboot".
+        ecc_enabled: Whether ECC protects the card's memory.
+        ecc_uncorrected, ecc_corrected: The number of memory errors since the driver was loaded.
+        remap_failed, remap_pending: A bad memory row could not be remapped, or will be remapped at
+            the next reset.
+        remapped_uncorrectable_rows: The number of rows remapped for uncorrectable errors in the
+            card's lifetime.
+        retirement_failed, retirement_pending: A bad memory page could not be retired, or is waiting
+            to be retired. These apply to cards that retire pages instead of remapping rows.
+        retired_pages: The number of pages retired in the card's lifetime.
+        unrepairable_memory: The card has no way left to repair its memory.
+        hardware_slowdown: The hardware is throttling the clocks to half speed or less.
+        thermal_slowdown, power_brake: The cause of that throttling is heat, or a signal from the
+            power supply.
+        software_thermal_slowdown: The driver is lowering the clocks to cool the card.
+        thermal_margin_c: How many degrees the card can warm up before it is throttled.
+        power_limit_w, default_power_limit_w: The current power limit, and the factory default.
+        pcie_width, pcie_max_width: The PCIe lanes in use, and the most that both the card and its
+            slot support.
+        pcie_max_generation: The newest PCIe generation that both the card and its slot support.
+        pcie_replays: The number of PCIe packets retransmitted since the card's last reset.
+        active_links: The number of NVLink or xGMI links that are up.
+        links_built_in: The links are wired into a baseboard, so a missing bridge cannot explain a
+            link that is down.
+        behind_switch: The card's machine has NVSwitches.
+        partial_mesh: The card may be wired to cards that were not assigned to this machine, so some
+            of its links can be down although nothing is wrong.
+        link_errors: The replays, recoveries and CRC errors on the card's NVLinks since its last
+            reset.
+        linked_peers: The number of cards that this one can reach over NVLink.
+        fabric: The state of the card's registration with the NVSwitch fabric: "ready",
+            "in-progress", "not-started" or "failed".
+        fabric_fault: The fault that the fabric reports, such as "none" or "degraded-bandwidth".
+        fabric_cluster, fabric_clique: Cards in different nodes can reach each other over NVLink if
+            both of these match. `fabric_cluster` is a hash of the cluster's UUID.
+        licensed: Whether a virtual GPU has its licence. None if the card needs no licence.
+        inforom_corrupt: The card's infoROM fails its checksums.
+        processes: The number of compute processes on the card.
+        used_bytes: The memory in use on the card, or on its visible MIG slice.
         compute_mode: "default", "exclusive-process" or "prohibited".
-        persistence: Whether the driver stays loaded between jobs.
-        vbios: Its firmware's version.
+        persistence: Whether the driver stays loaded between jobs (persistence mode).
+        vbios: The version of the card's firmware.
     """
 
     index: int | None = None
@@ -106,5 +115,9 @@ class CardHealth(Record):
 
 
 def is_retail(name: str | None) -> bool:
-    """Cards of such a name come from many makers, each with its own VBIOS and power limit."""
+    """Whether a card with this name is a consumer or workstation model.
+
+    Many manufacturers sell each such model with their own VBIOS and power limit, so a difference in
+    those between two cards is normal.
+    """
     return any(word in (name or "") for word in _RETAIL_NAMES)

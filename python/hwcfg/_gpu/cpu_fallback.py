@@ -1,4 +1,4 @@
-"""Whether the CPU is the right answer for a process with no usable GPU, and what to say if not."""
+"""Decides whether a process with no usable GPU may use the CPU silently, with a warning, or not."""
 
 import sys
 import warnings
@@ -17,86 +17,99 @@ if TYPE_CHECKING:
     from hwcfg._gpu.survey import Survey
     from hwcfg._gpu.vendors.interface import Vendor
 
-    Kind = Literal["fault", "unsupported", "maybe-intended"]
+    FallbackKind = Literal["fault", "unsupported", "maybe-intended"]
 
-# Both vendors heed it, unless one of ROCm's own variables is set.
-_COMMON_MASK = "CUDA_VISIBLE_DEVICES"
+# NVIDIA and AMD both obey this variable, though AMD only while ROCm's own variables are unset.
+_DEFAULT_MASK_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Fallback(Record):
-    """Why a machine with an accelerator would be left to train on its CPU.
+    """The reason that a machine with an accelerator would train on its CPU.
 
     Attributes:
-        kind: "fault" if something is broken. "unsupported" if the installed packages drive an
-            accelerator and hwcfg does not. "maybe-intended" if nothing need be broken: a
-            container or a scheduler gave this process no GPU, or the GPU is one that people
-            seldom train on.
-        reasons: The problems' sentences, each with its remedy.
-        mask_variable: The variable that, set to nothing, hides the faulty GPUs.
+        kind: "fault" if something is broken. "unsupported" if the installed packages support an
+            accelerator and hwcfg does not. "maybe-intended" if this may be what the user wants: a
+            container or a scheduler gave this process no GPU, or the GPU is integrated graphics,
+            which people seldom train on.
+        reasons: A sentence for each problem, including its remedy.
+        mask_variable: The environment variable that hides the faulty GPUs when it is set to "".
     """
 
-    kind: "Kind"
+    kind: "FallbackKind"
     reasons: str
-    mask_variable: str = _COMMON_MASK
+    mask_variable: str = _DEFAULT_MASK_VARIABLE
 
-    def error(self, way_to_cpu: str) -> DeviceError:
-        """The error for a call that refuses the CPU. `way_to_cpu` says how to ask for it."""
-        what = "No GPU can be used" if self.kind == "fault" else "hwcfg will not assume the CPU"
-        return DeviceError(f"{what}. {self.reasons} To use the CPU, {way_to_cpu}.")
+    def error(self, how_to_use_cpu: str) -> DeviceError:
+        """The error to raise instead of using the CPU.
+
+        `how_to_use_cpu` completes the sentence "To use the CPU, ...".
+        """
+        is_fault = self.kind == "fault"
+        headline = "No GPU can be used" if is_fault else "hwcfg will not default to the CPU"
+        return DeviceError(f"{headline}. {self.reasons} To use the CPU, {how_to_use_cpu}.")
 
     def warn(self) -> None:
         warn(f"hwcfg is falling back to the CPU. {self.reasons}")
 
 
-def _because(kind: "Kind", problems: "Iterable[Problem]") -> Fallback:
+def _fallback_for(kind: "FallbackKind", problems: "Iterable[Problem]") -> Fallback:
     return Fallback(kind=kind, reasons=" ".join(in_words(problems)))
 
 
 def judge(survey: "Survey") -> Fallback | None:
-    """None where a GPU is usable, and where the CPU is what the user has or asked for."""
+    """The reason for falling back to the CPU, or None if there is nothing to report.
+
+    There is nothing to report if a GPU is usable, if the machine has only a CPU, or if the user
+    asked for the CPU by installing a CPU build of torch or by hiding every GPU.
+    """
     if survey.usable:
         return None
     if others := diagnosis.unsupported_accelerators(survey):
-        return _because("unsupported", others)
+        return _fallback_for("unsupported", others)
     build = installed_torch(with_archs=False)
     if build and not build.toolkit:
         return None
-    faults, maybe_intended, mask_variable = [], [], _COMMON_MASK
+    faults, maybe_intended, mask_variable = [], [], _DEFAULT_MASK_VARIABLE
     for vendor, problem in diagnosis.problems_by_vendor(survey):
         if vendor.hides_all() or problem.id == "mask-hides-all":
             continue
-        built_for_it = build and vendor.toolkit_of(build)
+        torch_targets_vendor = build and vendor.toolkit_of(build)
         if problem.id in WITHHELD:
-            maybe_intended += [problem] if built_for_it else []
-        elif build and not built_for_it and not _wastes_a_card(survey, vendor, problem):
+            if torch_targets_vendor:
+                maybe_intended.append(problem)
+        elif (
+            build
+            and not torch_targets_vendor
+            and not _concerns_discrete_gpu(survey, vendor, problem)
+        ):
             maybe_intended.append(problem)
         else:
             faults.append(problem)
             mask_variable = next(iter(vendor.masks()), mask_variable)
     if faults:
-        return _because("fault", faults)._replace(mask_variable=mask_variable)
-    return _because("maybe-intended", maybe_intended) if maybe_intended else None
+        return _fallback_for("fault", faults)._replace(mask_variable=mask_variable)
+    return _fallback_for("maybe-intended", maybe_intended) if maybe_intended else None
 
 
-def _wastes_a_card(survey: "Survey", vendor: "type[Vendor]", problem: Problem) -> bool:
-    """Whether a torch for another vendor is all that keeps this process from a real card.
+def _concerns_discrete_gpu(survey: "Survey", vendor: "type[Vendor]", problem: Problem) -> bool:
+    """Whether the problem is about a visible GPU that is not integrated graphics.
 
-    PyPI's torch is a CUDA build, also on the many computers that have only AMD's integrated
-    graphics. Their owners have made no mistake.
+    PyPI's torch is a CUDA build, even on the many computers that have only AMD's integrated
+    graphics. That mismatch is not the user's mistake, so it is not treated as a fault.
     """
     return problem.gpu is not None and not vendor.is_integrated_graphics(survey.gpus[problem.gpu])
 
 
 def warn_of_gpu(survey: "Survey", index: int) -> None:
-    """Warns that a call which wanted GPU `index` is answering for the CPU, if that needs saying."""
+    """Warns that a call is using the CPU instead of GPU `index`, unless the CPU is expected."""
     if survey.usable and index in survey.obstacles:
-        _because("fault", [survey.obstacles[index]]).warn()
+        _fallback_for("fault", [survey.obstacles[index]]).warn()
     elif fallback := judge(survey):
         fallback.warn()
 
 
 def explain_to_rank(survey: "Survey", device: str, local_rank: int | None) -> None:
-    """Raises or warns, if that needs saying, where a rank gets the CPU or another rank's GPU."""
+    """Raises or warns when a rank unexpectedly gets the CPU or has to share another rank's GPU."""
     if fallback := judge(survey):
         if fallback.kind == "fault":
             raise fallback.error(f"set {fallback.mask_variable} to the empty string")
@@ -112,7 +125,7 @@ def explain_to_rank(survey: "Survey", device: str, local_rank: int | None) -> No
 
 
 def warn(message: str) -> None:
-    """Gives a RuntimeWarning that points at the line which called hwcfg."""
+    """Issues a RuntimeWarning that points at the user's line that called hwcfg."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("hwcfg."):
         level, frame = level + 1, frame.f_back

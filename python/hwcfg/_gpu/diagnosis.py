@@ -1,9 +1,13 @@
-"""Why a survey found fewer usable GPUs than the machine has. A healthy job need not import this."""
+"""Explains why a survey found fewer usable GPUs than the machine has.
+
+A job on a healthy machine does not need to import this module.
+"""
 
 from hwcfg._core import no_fork
 from hwcfg._gpu.records import Gpu, Problem, in_words
 from hwcfg._gpu.software import gpu_backends, installed_torch
 from hwcfg._gpu.survey import VENDORS, Survey, vendor_named
+from hwcfg._gpu.vendors.interface import format_masks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +17,10 @@ if TYPE_CHECKING:
 
 
 def unsupported_accelerators(survey: Survey) -> list[Problem]:
-    """Where no GPU is usable, the accelerators that torch may use and hwcfg cannot list."""
+    """A problem for each accelerator that torch may be able to use but hwcfg does not support.
+
+    The list is empty if any GPU is usable.
+    """
     if survey.usable:
         return []
     with no_fork:
@@ -22,31 +29,38 @@ def unsupported_accelerators(survey: Survey) -> list[Problem]:
         backends = gpu_backends()
         if vendor_named("amd").hides_all():
             backends.pop("hip", None)
-        # Beside a card that hwcfg does list, a guess at another would only hide its problem.
-        guesses = [] if survey.vendor else other_accelerators.possible(backends)
-        return other_accelerators.seen(backends) or guesses
+        # If hwcfg lists a card, guessing at another accelerator would only obscure that card's
+        # problem.
+        guesses = [] if survey.vendor else other_accelerators.possibly_present(backends)
+        return other_accelerators.found_on_bus(backends) or guesses
 
 
 def problems_by_vendor(survey: Survey) -> "list[tuple[type[Vendor], Problem]]":
-    """Every reason that a GPU of the vendors that hwcfg supports is hidden or unusable."""
+    """Every reason that a supported vendor's GPU is hidden or unusable, paired with its vendor."""
     found: list[tuple[type[Vendor], Problem]] = []
     with no_fork:
-        # A preferred vendor that lists nothing may have cards with a broken or absent driver.
+        # Vendors that rank above the chosen one are checked too: one that lists no GPU may have
+        # cards whose driver is broken or missing.
         for name in VENDORS:
-            kind, vendor = vendor_named(name), survey.asked.get(name)
+            vendor_class, vendor = vendor_named(name), survey.asked.get(name)
             if vendor is None:
-                found += [(kind, problem) for problem in kind.problems_without_driver()]
+                found += [
+                    (vendor_class, problem) for problem in vendor_class.problems_without_driver()
+                ]
             elif vendor is survey.vendor:
-                own = (*vendor.problems(), *_obstacles_that_matter(survey, kind))
-                found += [(kind, problem) for problem in own]
+                own = (*vendor.problems(), *_obstacles_to_report(survey, vendor_class))
+                found += [(vendor_class, problem) for problem in own]
                 break
             elif not vendor.present:
-                found += [(kind, problem) for problem in vendor.problems()]
+                found += [(vendor_class, problem) for problem in vendor.problems()]
     return found
 
 
-def _obstacles_that_matter(survey: Survey, vendor: "type[Vendor]") -> list[Problem]:
-    """Integrated graphics beside a CPU build of torch is an ordinary computer."""
+def _obstacles_to_report(survey: Survey, vendor: "type[Vendor]") -> list[Problem]:
+    """The survey's obstacles, except for integrated graphics with a CPU build of torch.
+
+    That combination is an ordinary desktop or laptop, and nothing is wrong with it.
+    """
     build = installed_torch(with_archs=False) if survey.obstacles else None
     cpu_build = build is not None and not build.toolkit
     return [
@@ -63,12 +77,12 @@ def problems(survey: Survey) -> tuple[Problem, ...]:
 
 
 def sentences(survey: Survey) -> tuple[str, ...]:
-    """The problems in words."""
+    """One sentence for each distinct problem, including its remedy."""
     return in_words(problems(survey))
 
 
 def require(survey: Survey, count: int) -> tuple[Gpu, ...]:
-    """The usable GPUs, or DeviceError with the reasons if they are too few."""
+    """The usable GPUs. Raises DeviceError, with the reasons, if there are fewer than `count`."""
     usable = survey.usable
     if len(usable) >= count:
         return usable
@@ -76,21 +90,21 @@ def require(survey: Survey, count: int) -> tuple[Gpu, ...]:
         from hwcfg._base.errors import DeviceError
 
     needed = "1 GPU is" if count == 1 else f"{count} GPUs are"
-    words = in_words((*problems(survey), *survey.obstacles.values()))
-    reasons = " ".join(words) or _why_no_more(survey)
+    messages = in_words((*problems(survey), *survey.obstacles.values()))
+    reasons = " ".join(messages) or _why_too_few_gpus(survey)
     raise DeviceError(f"{needed} required and {len(usable) or 'none'} can be used. {reasons}")
 
 
-def _why_no_more(survey: Survey) -> str:
+def _why_too_few_gpus(survey: Survey) -> str:
     if not (survey.vendor and survey.gpus):
         return "No GPU was found on this machine."
     if survey.vendor.masks() and len(survey.vendor.entries) > len(survey.gpus):
-        return f"{survey.vendor.shown_masks()} hides the others."
-    return "No others are available to this process."
+        return f"{format_masks(survey.vendor.masks())} hides the others."
+    return "No other GPUs are available to this process."
 
 
 def for_capture(survey: Survey) -> "dict[str, Any]":
-    """The keys that a capture needs beside its files to give this machine's GPUs and problems."""
+    """The top-level keys that a capture needs, besides its files, to replay GPUs and problems."""
     parts = [vendor_named(name).for_capture(survey.gpus) for name in VENDORS]
     parts.append({"gpu_problems": list(sentences(survey))})
     return {key: value for part in parts for key, value in part.items()}

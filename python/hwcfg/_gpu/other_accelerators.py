@@ -1,6 +1,6 @@
-"""Accelerators that the installed packages drive and hwcfg does not.
+"""Detects accelerators that the installed packages support but hwcfg does not.
 
-hwcfg only has to know that one is there, so that it never answers "no GPU" on such a machine.
+hwcfg only needs to know that one is present, so that it never reports "no GPU" on such a machine.
 """
 
 import sys
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 _DISPLAY_CLASSES = range(0x0300, 0x0400)
 
 
-class _Family(Record):
-    """One maker's accelerators.
+class _AcceleratorFamily(Record):
+    """How to recognise one manufacturer's accelerators.
 
     Attributes:
-        name: What one of them is called.
-        pci_vendor: The maker's PCI id, or None if hwcfg cannot look for them on the bus.
-        pci_devices: The accelerators' device ids, where the maker also sells other hardware.
-        pci_classes: Or their PCI classes. With neither, every device of the maker counts.
-        on_windows: Whether torch also drives them on Windows and under WSL2.
+        name: What messages call one of these accelerators.
+        pci_vendor: The manufacturer's PCI vendor id, or None if hwcfg cannot find them on the bus.
+        pci_devices, pci_classes: The PCI device ids and classes that count as accelerators, for a
+            manufacturer that also sells other hardware. If both are empty, all its devices count.
+        on_windows: Whether torch also supports them on Windows and under WSL2.
     """
 
     name: str
@@ -34,49 +34,51 @@ class _Family(Record):
     on_windows: bool = False
 
 
-# By the names that software.gpu_backends() gives. The ids are from pci.ids (April 2023), but for
-# the TPUs' (JAX's hardware_utils.py) and those of Ascend and Cambricon (their drivers' scripts).
+# The keys are the backend names from software.gpu_backends(). The PCI ids are from pci.ids (April
+# 2023), except for the TPUs' (JAX's hardware_utils.py) and those of Ascend and Cambricon (their
+# drivers' scripts).
 _FAMILIES = {
-    "xpu": _Family(
+    "xpu": _AcceleratorFamily(
         name="Intel GPU", pci_vendor=0x8086, pci_classes=_DISPLAY_CLASSES, on_windows=True
     ),
-    "tpu": _Family(
+    "tpu": _AcceleratorFamily(
         name="TPU", pci_vendor=0x1AE0, pci_devices=(0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76)
     ),
-    "npu": _Family(
+    "npu": _AcceleratorFamily(
         name="Ascend NPU",
         pci_vendor=0x19E5,
         pci_devices=(0xD500, 0xD801, 0xD802, 0xD803),
         pci_classes=(0x1200,),
     ),
-    "hpu": _Family(name="Gaudi accelerator", pci_vendor=0x1DA3),
-    "neuron": _Family(
+    "hpu": _AcceleratorFamily(name="Gaudi accelerator", pci_vendor=0x1DA3),
+    "neuron": _AcceleratorFamily(
         name="AWS Neuron accelerator", pci_vendor=0x1D0F, pci_devices=range(0x7000, 0x8000)
     ),
-    "mlu": _Family(name="Cambricon MLU", pci_vendor=0xCABC),
-    "musa": _Family(name="Moore Threads GPU", pci_vendor=0x1ED5),
-    "sdaa": _Family(name="Tecorigin accelerator"),
-    "supa": _Family(name="Biren GPU"),
-    "directml": _Family(name="DirectX GPU", on_windows=True),
-    # On Linux itself, hwcfg lists AMD's GPUs.
-    "hip": _Family(name="AMD GPU", on_windows=True),
+    "mlu": _AcceleratorFamily(name="Cambricon MLU", pci_vendor=0xCABC),
+    "musa": _AcceleratorFamily(name="Moore Threads GPU", pci_vendor=0x1ED5),
+    "sdaa": _AcceleratorFamily(name="Tecorigin accelerator"),
+    "supa": _AcceleratorFamily(name="Biren GPU"),
+    "directml": _AcceleratorFamily(name="DirectX GPU", on_windows=True),
+    # This entry only matters on Windows and WSL2. On native Linux, hwcfg supports AMD's GPUs.
+    "hip": _AcceleratorFamily(name="AMD GPU", on_windows=True),
 }
 _REMEDY = "pick the device with torch itself, as hwcfg can neither choose it nor plan for it"
 
 
-def _on_bus(family: _Family, root: object) -> bool:
+def _is_on_pci_bus(family: _AcceleratorFamily, root: object) -> bool:
     if family.pci_vendor is None:
         return False
     devices = _core.pci_devices(root, family.pci_vendor) or []
     if not (family.pci_devices or family.pci_classes):
         return bool(devices)
     return any(
-        device in family.pci_devices or kind in family.pci_classes for device, kind in devices
+        device in family.pci_devices or pci_class in family.pci_classes
+        for device, pci_class in devices
     )
 
 
-def _blind_spot(family: _Family) -> str | None:
-    """Why hwcfg cannot tell whether such an accelerator is here; None if it can."""
+def _where_undetectable(family: _AcceleratorFamily) -> str | None:
+    """The end of the sentence "hwcfg cannot see one ...", or None if hwcfg can detect them."""
     if not family.on_windows:
         return None if family.pci_vendor else "from this machine's files"
     if sys.platform == "win32":
@@ -84,8 +86,11 @@ def _blind_spot(family: _Family) -> str | None:
     return "under WSL2" if _core.has_dxg(None) else None
 
 
-def seen(backends: dict[str, str]) -> list[Problem]:
-    """A problem for each family that is on the PCI bus. `backends` is from gpu_backends()."""
+def found_on_bus(backends: dict[str, str]) -> list[Problem]:
+    """A problem for each family that is on the PCI bus and has a package in `backends`.
+
+    `backends` is the result of gpu_backends().
+    """
     return [
         Problem(
             id="accelerator-unsupported",
@@ -94,12 +99,12 @@ def seen(backends: dict[str, str]) -> list[Problem]:
             remedy=_REMEDY,
         )
         for backend, family in _FAMILIES.items()
-        if backend in backends and _on_bus(family, None)
+        if backend in backends and _is_on_pci_bus(family, None)
     ]
 
 
-def possible(backends: dict[str, str]) -> list[Problem]:
-    """A problem for each family that may be here without hwcfg being able to see it."""
+def possibly_present(backends: dict[str, str]) -> list[Problem]:
+    """A problem for each family that has a package in `backends` but that hwcfg cannot detect."""
     return [
         Problem(
             id="accelerator-unsupported",
@@ -108,7 +113,7 @@ def possible(backends: dict[str, str]) -> list[Problem]:
             remedy=_REMEDY,
         )
         for backend, family in _FAMILIES.items()
-        if backend in backends and (where := _blind_spot(family))
+        if backend in backends and (where := _where_undetectable(family))
     ]
 
 
@@ -117,7 +122,7 @@ def _with_article(name: str) -> str:
 
 
 def read_facts(root: object) -> None:
-    """Reads all the files that this module may need, so that a capture keeps them."""
+    """Reads every file that this module may need, so that a capture records them."""
     _core.has_dxg(root)
     for family in _FAMILIES.values():
-        _on_bus(family, root)
+        _is_on_pci_bus(family, root)

@@ -1,4 +1,4 @@
-"""The GPUs as JSON. `hwcfg check` runs this in a child, so it imports little."""
+"""Describes the GPUs as JSON. `hwcfg check` runs this in a child process, so it imports little."""
 
 from hwcfg._gpu import diagnosis, topology
 from hwcfg._gpu.records import Gpu, shareable
@@ -11,11 +11,12 @@ if TYPE_CHECKING:
 
 
 def described(gpu: Gpu, driver_version: str | None) -> "dict[str, Any]":
+    """One item of the report's `gpus` list."""
     return shareable(gpu) | {"driver_version": driver_version}
 
 
 def sections(survey: Survey) -> "dict[str, Any]":
-    """The report's `gpus`, `gpu_problems` and `topology`."""
+    """The report's `gpus`, `gpu_problems` and `topology` sections."""
     return {
         "gpus": [described(gpu, survey.driver_version) for gpu in survey.gpus],
         "gpu_problems": list(diagnosis.sentences(survey)),
@@ -24,7 +25,7 @@ def sections(survey: Survey) -> "dict[str, Any]":
 
 
 def unusable_kernels(gpu: Gpu) -> dict[str, str]:
-    """The reason, by package name, for each installed kernel that the GPU cannot run."""
+    """Maps each installed attention package that the GPU cannot run to the reason."""
     vendor = vendor_named(gpu.vendor)
     return {
         package: reason

@@ -10,26 +10,30 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    Entry = dict[str, Any]
+    TopologyJson = dict[str, Any]
 
-# The classes of `nvidia-smi topo -m`, nearest first.
+# The distance labels of `nvidia-smi topo -m`, nearest first.
 DISTANCES = ("PIX", "PXB", "PHB", "NODE", "SYS")
 
 
-def section(gpus: tuple[Gpu, ...], root: object = None) -> "Entry":
-    """For this machine, after a survey has listed `gpus`, or for a resolved sysroot."""
+def section(gpus: tuple[Gpu, ...], root: object = None) -> "TopologyJson":
+    """The topology of `gpus`, on this machine or in the resolved sysroot `root`.
+
+    On this machine a survey must have listed `gpus` first, because that initialises NVML.
+    """
     adapters = pci.adapters(root)
     locations = _core.cpu_layout(root)[2] if gpus or adapters else []
-    nodes: dict[int | None, list[int]] = {}
+    cpus_by_node: dict[int | None, list[int]] = {}
     for cpu, node, *_ in locations:
-        nodes.setdefault(node, []).append(cpu)
+        cpus_by_node.setdefault(node, []).append(cpu)
+    single_node = len(cpus_by_node) == 1
     addresses = (*(gpu.pci_bus_id for gpu in gpus), *(address for _, address in adapters))
-    places = _core.pci_places(root, addresses, len(nodes) == 1)
-    cards = _cards(gpus, root)
-    links = _links(gpus, root)
+    places = _core.pci_places(root, addresses, single_node)
+    cards = _card_addresses(gpus, root)
+    links = _link_labels(gpus, root)
 
-    def describe(gpu: Gpu, place: "Entry") -> "Entry":
-        near = next(iter(nodes.values())) if len(nodes) == 1 else nodes.get(gpu.numa_node, [])
+    def describe(gpu: Gpu, place: "TopologyJson") -> "TopologyJson":
+        node = next(iter(cpus_by_node)) if single_node else gpu.numa_node
         peers = [
             other.index for other in gpus if (gpu.pci_bus_id, other.pci_bus_id) in (links or ())
         ]
@@ -39,9 +43,9 @@ def section(gpus: tuple[Gpu, ...], root: object = None) -> "Entry":
             "pci_bus_id": gpu.pci_bus_id,
             "numa_node": gpu.numa_node,
             "bridges": place["bridges"],
-            "cpu_list": cpu_list(near) or None,
+            "cpu_list": cpu_list(cpus_by_node.get(node, [])) or None,
             "peers": None if links is None else peers,
-            **_nearest([name for name, _ in adapters], place["distances"][len(gpus) :]),
+            **_nearest_adapters([name for name, _ in adapters], place["distances"][len(gpus) :]),
         }
 
     matrix = [place["distances"] for place in places]
@@ -61,15 +65,20 @@ def section(gpus: tuple[Gpu, ...], root: object = None) -> "Entry":
     }
 
 
-def _cards(gpus: tuple[Gpu, ...], root: object) -> list[str]:
-    """The addresses of the machine's cards, hidden ones too, in the order of the bus."""
+def _card_addresses(gpus: tuple[Gpu, ...], root: object) -> list[str]:
+    """The PCI addresses of all the machine's cards, including hidden ones, in bus order."""
     visible = {gpu.pci_bus_id for gpu in gpus if gpu.pci_bus_id}
     on_bus = _core.pci_same_kind(root, min(visible)) if visible else ()
     return sorted(visible.union(on_bus), key=lambda address: address.zfill(16))
 
 
-def _links(gpus: tuple[Gpu, ...], root: object) -> dict[tuple[str | None, str | None], str] | None:
-    """The matrix's label for each pair of addresses with NVLink or xGMI; None if unknown."""
+def _link_labels(
+    gpus: tuple[Gpu, ...], root: object
+) -> dict[tuple[str | None, str | None], str] | None:
+    """Maps each pair of PCI addresses joined by NVLink or xGMI to a label such as "NV12".
+
+    Returns None if the links are unknown.
+    """
     if not gpus:
         return None
     vendor = vendor_named(gpus[0].vendor)
@@ -83,10 +92,13 @@ def _links(gpus: tuple[Gpu, ...], root: object) -> dict[tuple[str | None, str | 
     }
 
 
-def _nearest(names: list[str], distances: list[str | None]) -> "Entry":
-    least = next((distance for distance in DISTANCES if distance in distances), None)
+def _nearest_adapters(names: list[str], distances: list[str | None]) -> "TopologyJson":
+    """The RDMA adapters that are closest to a GPU, given each adapter's distance from it."""
+    shortest = next((distance for distance in DISTANCES if distance in distances), None)
     # An adapter whose distance is unknown may be nearer.
-    if None in distances and least != DISTANCES[0]:
-        least = None
-    nearest = [name for name, distance in zip(names, distances, strict=True) if distance == least]
-    return {"nearest_adapters": nearest if least else [], "adapter_distance": least}
+    if None in distances and shortest != DISTANCES[0]:
+        shortest = None
+    nearest = [
+        name for name, distance in zip(names, distances, strict=True) if distance == shortest
+    ]
+    return {"nearest_adapters": nearest if shortest else [], "adapter_distance": shortest}

@@ -42,16 +42,17 @@ def search(pattern: str, string: str) -> str | None:
     return match.group(1) if match else None
 
 
-def _checked(devicenum: int, amd_smi_path: StrPath) -> tuple[int, str]:
+def _validate_arguments(devicenum: int, amd_smi_path: StrPath) -> tuple[int, str]:
     number = whole_number("devicenum", devicenum, minimum=0)
     if not isinstance(amd_smi_path, str | os.PathLike):
         raise TypeError(f"amd_smi_path must be a path, not {type(amd_smi_path).__name__}")
     return number, os.fspath(amd_smi_path)
 
 
-def _ask(program: str, query: str, number: int, *options: str) -> bytes | None:
-    """What amd-smi prints, or None if it fails."""
-    # Callers' tests patch subprocess.run through this module, with only stdout and returncode.
+def _run_amd_smi(program: str, query: str, number: int, *options: str) -> bytes | None:
+    """Runs one amd-smi query and returns its output, or None if it exits with an error."""
+    # This calls subprocess.run directly because the manual promises that users' tests can patch
+    # `specs.subprocess.run`, with a result that has only `stdout` and `returncode`.
     done = subprocess.run(
         [program, query, "-g", str(number), *options, "--json"],
         stdin=subprocess.DEVNULL,
@@ -63,15 +64,16 @@ def _ask(program: str, query: str, number: int, *options: str) -> bytes | None:
 
 
 def get_amdsmi_specs(devicenum: int = 0, amd_smi_path: StrPath = "amd-smi") -> dict[str, Any]:
-    """What amd-smi says of one GPU. Each call to it is given HWCFG_GPU_TIMEOUT seconds.
+    """Reads one GPU's specs from amd-smi. Each amd-smi call times out after HWCFG_GPU_TIMEOUT.
 
     Args:
-        devicenum: The GPU, as amd-smi counts.
-        amd_smi_path: The program's name or path.
+        devicenum: The GPU's index in amd-smi.
+        amd_smi_path: The name or path of the amd-smi program.
 
     Returns:
-        The keys gpuid, market_name, vbios_version, vram (bytes), performance_level, system_clk and
-        memory_clk. A fact is None where amd-smi does not give it, is absent, fails or hangs.
+        A dict with the keys gpuid, market_name, vbios_version, vram (bytes), performance_level,
+        system_clk and memory_clk. A value is None if amd-smi does not report it. All are None if
+        amd-smi is not installed, fails or hangs.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -82,13 +84,13 @@ def get_amdsmi_specs(devicenum: int = 0, amd_smi_path: StrPath = "amd-smi") -> d
         >>> print(specs.get_amdsmi_specs(0, "/no/such/amd-smi")["vram"])
         None
     """
-    number, program = _checked(devicenum, amd_smi_path)
+    number, program = _validate_arguments(devicenum, amd_smi_path)
     static = metric = None
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        static = _ask(program, "static", number, "--asic", "--vbios")
-        metric = _ask(program, "metric", number, "--mem-usage", "--clock", "--perf-level")
+        static = _run_amd_smi(program, "static", number, "--asic", "--vbios")
+        metric = _run_amd_smi(program, "metric", number, "--mem-usage", "--clock", "--perf-level")
         if metric is None:  # in a virtual machine amd-smi has no --perf-level
-            metric = _ask(program, "metric", number, "--mem-usage", "--clock")
+            metric = _run_amd_smi(program, "metric", number, "--mem-usage", "--clock")
     return _amd_smi.decode(static or b"", metric or b"", number)
 
 
@@ -96,11 +98,12 @@ def get_machine_specs(devicenum: int, amd_smi_path: StrPath = "amd-smi") -> Mach
     """The specs of this host and one of its GPUs, from amd-smi, or else from sysfs or NVML.
 
     Args:
-        devicenum: The GPU, as amd-smi or nvidia-smi counts. Masks do not apply.
-        amd_smi_path: The program's name or path.
+        devicenum: The GPU's index in amd-smi or nvidia-smi. Variables such as CUDA_VISIBLE_DEVICES
+            do not affect it.
+        amd_smi_path: The name or path of the amd-smi program.
 
     Returns:
-        The specs. The fields of a GPU that is not there are "no amd-smi", "0.00 GiB" or "".
+        The specs. If there is no such GPU, its fields are "no amd-smi", "0.00 GiB" or "".
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -111,28 +114,28 @@ def get_machine_specs(devicenum: int, amd_smi_path: StrPath = "amd-smi") -> Mach
         >>> specs.get_machine_specs(0).vram
         '... GiB'
     """
-    number, program = _checked(devicenum, amd_smi_path)
+    number, program = _validate_arguments(devicenum, amd_smi_path)
     gpu = get_amdsmi_specs(number, program) if shutil.which(program) else {}
     if all(value is None for value in gpu.values()):
-        gpu = _native.describe(number)
+        gpu = _native.read_gpu_specs(number)
     return MachineSpecs(
         hostname=os.environ.get("NODE_NAME") or socket.gethostname(),
         cpu=facts.cpu().name or "",
         kernel=host.host().os_release or "",
-        ram=_gib(facts.memory().total_bytes),
+        ram=_format_gib(facts.memory().total_bytes),
         distro=_distro(),
         rocmversion=_rocm_version(),
         vbios=gpu.get("vbios_version") or _NO_AMD_SMI,
         gpuid=gpu.get("gpuid") or _NO_AMD_SMI,
         deviceinfo=gpu.get("market_name") or _NO_AMD_SMI,
-        vram=_gib(gpu.get("vram") or 0),
+        vram=_format_gib(gpu.get("vram") or 0),
         perflevel=gpu.get("performance_level") or _NO_AMD_SMI,
         mclk=gpu.get("memory_clk") or "",
         sclk=gpu.get("system_clk") or "",
     )
 
 
-def _gib(size: int | None) -> str:
+def _format_gib(size: int | None) -> str:
     return "" if size is None else f"{size / 2**30:.2f} GiB"
 
 

@@ -1,12 +1,12 @@
-"""The facts of get_amdsmi_specs without amd-smi, from the GPU's driver."""
+"""Reads the same values as get_amdsmi_specs from the GPU's driver, without amd-smi."""
 
 from typing import Any
 
 from hwcfg._gpu.survey import specs_of
 
 
-def describe(number: int) -> dict[str, Any]:
-    """GPU `number` as the vendor's own tool counts, with no mask; empty if there is none."""
+def read_gpu_specs(number: int) -> dict[str, Any]:
+    """The specs of the GPU with index `number` in amd-smi or nvidia-smi; empty if there is none."""
     gpu = specs_of(number)
     if not gpu:
         return {}
@@ -16,7 +16,7 @@ def describe(number: int) -> dict[str, Any]:
         "market_name": gpu["name"],
         "vbios_version": gpu["vbios"],
         "vram": gpu["total_bytes"],
-        # amd-smi's word for it, so that specs taken either way are equal.
+        # amd-smi calls this level "std". Matching it keeps specs from the two sources equal.
         "performance_level": "std" if level == "standard" else level or None,
         "system_clk": None if gpu["core_mhz"] is None else f"{gpu['core_mhz']}Mhz",
         "memory_clk": None if gpu["memory_mhz"] is None else f"{gpu['memory_mhz']}Mhz",

@@ -16,7 +16,7 @@ _TEXT_TAGS = tuple(
     _STANDARD_TAGS + kind for kind in ("str", "int", "float", "bool", "timestamp", "value")
 )
 _NULL_TAG = _STANDARD_TAGS + "null"
-# Those with a C exist only where PyYAML was built with LibYAML.
+# The loaders whose names start with C exist only if PyYAML was built with LibYAML.
 _LOADERS = [
     getattr(yaml, name)
     for kind in ("", "Full", "Unsafe", "Safe")
@@ -72,8 +72,8 @@ class MachineSpecs(yaml.YAMLObject):
     sclk: str = ""
 
     def to_dict(self) -> dict[str, str]:
-        """Every field by name."""
-        return {name: getattr(self, name) for name in _NAMES}
+        """The fields as a dict."""
+        return {name: getattr(self, name) for name in _FIELD_NAMES}
 
     def __str__(self) -> str:
         return yaml.dump(self)
@@ -86,7 +86,7 @@ class MachineSpecs(yaml.YAMLObject):
 
     @classmethod
     def to_yaml(cls, dumper: Any, data: "MachineSpecs") -> Any:
-        """Makes the YAML node of some specs. PyYAML calls this.
+        """Converts specs to a YAML node. PyYAML calls this.
 
         Args:
             dumper: PyYAML's dumper.
@@ -98,35 +98,35 @@ class MachineSpecs(yaml.YAMLObject):
     def from_yaml(cls, loader: Any, node: yaml.Node) -> "MachineSpecs":
         """Makes specs from a YAML node. PyYAML calls this.
 
-        Each value is taken as typed, so that 0x75a0 and 6.10 do not turn into numbers.
+        Every value is kept as the text in the file, so 0x75a0 and 6.10 do not become numbers.
 
         Args:
             loader: PyYAML's loader.
             node: The mapping that carries the tag. Absent keys become "", and null becomes None.
 
         Raises:
-            yaml.YAMLError: The node is not a mapping of texts.
+            yaml.YAMLError: The node is not a mapping whose keys and values are text.
         """
         if not isinstance(node, yaml.MappingNode):
-            raise _broken("expected 'key: value' lines after the tag", node)
+            raise _yaml_error("expected 'key: value' lines after the tag", node)
         values: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.tag not in _TEXT_TAGS:
-                raise _broken("expected a plain key", key)
+                raise _yaml_error("expected a plain key", key)
             name = key.value.lower()
             if name in values:
-                raise _broken(f"{name} is given twice", key)
-            if name not in _NAMES:
+                raise _yaml_error(f"{name} is given twice", key)
+            if name not in _FIELD_NAMES:
                 continue
             if not isinstance(value, yaml.ScalarNode) or value.tag not in (_NULL_TAG, *_TEXT_TAGS):
-                raise _broken(f"{name} must be text", value)
+                raise _yaml_error(f"{name} must be text", value)
             values[name] = None if value.tag == _NULL_TAG else value.value
         return cls(**values)
 
     def pretty_string(self) -> str:
-        """The specs laid out for a person, with a final newline.
+        """Formats the specs for a person to read. The text ends with a newline.
 
-        A character that a terminal would obey, such as an escape or a line feed, is spelled out.
+        Control characters, such as an escape or a line feed, are shown as backslash escapes.
         """
         shown = MachineSpecs(*map(plain, self.to_dict().values()))
         return (
@@ -148,14 +148,14 @@ class MachineSpecs(yaml.YAMLObject):
 
 
 MachineSpecs.__module__ = "hwcfg.specs"
-_NAMES = tuple(field.name for field in fields(MachineSpecs))
+_FIELD_NAMES = tuple(field.name for field in fields(MachineSpecs))
 for _dumper in ("Dumper", "SafeDumper", "CDumper", "CSafeDumper"):
     if hasattr(yaml, _dumper):
         getattr(yaml, _dumper).add_multi_representer(MachineSpecs, MachineSpecs.to_yaml)
 
 
-def _broken(problem: str, at: Any) -> yaml.YAMLError:
-    """`at` is a node or a parser's event."""
+def _yaml_error(problem: str, at: Any) -> yaml.YAMLError:
+    """An error located at `at`, which is a YAML node or a parser event."""
     return yaml.constructor.ConstructorError(problem=problem, problem_mark=at.start_mark)
 
 
@@ -166,12 +166,12 @@ def load_machine_specs(path: StrPath) -> MachineSpecs:
         path: The file, of up to 1 MiB. "-" is standard input.
 
     Returns:
-        The specs; empty ones if the file is absent or lacks the tag.
+        The specs, or `MachineSpecs()` if the file is missing or has no !rrperfMachineSpecs tag.
 
     Raises:
         TypeError: `path` is not a path.
-        ValueError: The file has the tag but is broken, or holds the specs below a key or in a
-            list. The message gives the line.
+        ValueError: The file has the tag but is malformed, or the specs are nested under a key or
+            in a list. The message gives the line number.
 
     Example:
         >>> from hwcfg import specs
@@ -184,7 +184,8 @@ def load_machine_specs(path: StrPath) -> MachineSpecs:
         contents = read_bytes(path, limit_mib=_LIMIT_MIB)
     except (FileNotFoundError, NotADirectoryError):
         return MachineSpecs()
-    # A file without the tag need not be YAML. The NULs are those of UTF-16.
+    # A file without the tag need not be valid YAML. NULs are dropped so that the tag is found in
+    # UTF-16 files too.
     if MachineSpecs.yaml_tag.encode() not in contents.replace(b"\0", b""):
         return MachineSpecs()
     try:
@@ -200,13 +201,14 @@ def load_machine_specs(path: StrPath) -> MachineSpecs:
     raise ValueError(f"{name_of(path)}, line {line}: {problem}")
 
 
-def _documents(loader: yaml.SafeLoader) -> list[yaml.Node]:
+def _compose_documents(loader: yaml.SafeLoader) -> list[yaml.Node]:
     documents = []
     try:
         while loader.check_node():
             documents.append(loader.get_node())
     except (RecursionError, ValueError, OverflowError) as error:
-        # PyYAML passes on what chr() says of an escape such as "\U99999999", or int() of a number.
+        # PyYAML lets through the errors of chr() for an escape such as "\U99999999", and of int()
+        # for a huge number.
         deep = isinstance(error, RecursionError)
         problem = "nested too deeply" if deep else "an escape or a number is out of range"
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=loader.get_mark()) from None
@@ -214,14 +216,18 @@ def _documents(loader: yaml.SafeLoader) -> list[yaml.Node]:
 
 
 def _parse(contents: bytes) -> MachineSpecs:
-    """Builds nodes only. No constructor but ours ever sees them."""
+    """Parses to YAML nodes only, so that no tag in the file can run a PyYAML constructor."""
     loader = yaml.SafeLoader(contents)
-    tagged = [document for document in _documents(loader) if document.tag == MachineSpecs.yaml_tag]
+    tagged = [
+        document for document in _compose_documents(loader) if document.tag == MachineSpecs.yaml_tag
+    ]
     if len(tagged) > 1:
-        raise _broken("a second set of specs starts here; a file holds one", tagged[1])
+        raise _yaml_error("a second set of specs starts here; expected only one", tagged[1])
     if tagged:
         return MachineSpecs.from_yaml(loader, tagged[0])
     for event in yaml.parse(contents, yaml.SafeLoader):
         if getattr(event, "tag", None) == MachineSpecs.yaml_tag:
-            raise _broken("the specs are nested here; read such a file with yaml.safe_load", event)
+            raise _yaml_error(
+                "the specs are nested here; read such a file with yaml.safe_load", event
+            )
     return MachineSpecs()

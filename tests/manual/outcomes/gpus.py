@@ -1,4 +1,4 @@
-"""What the recipes of docs/gpus.md must have done, by torch's or the kernel's own account."""
+"""Checks the results of the examples in docs/gpus.md against torch and the kernel."""
 
 import ast
 import importlib.util
@@ -7,7 +7,7 @@ import sys
 
 
 def _cards():
-    """The name and memory of each GPU, or None where nothing but hwcfg could tell."""
+    """The name and memory of each GPU, or None if only hwcfg could find that out."""
     if sys.platform == "linux" and not any(
         map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
     ):

@@ -1,1 +1,1 @@
-"""One module for each GPU vendor, behind the class in interface.py."""
+"""One module for each GPU vendor. Each subclasses `Vendor` from interface.py."""

@@ -8,9 +8,10 @@ from hwcfg._gpu.vendors.interface import Vendor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors.interface import Entry
+    from hwcfg._gpu.vendors.interface import GpuEntry
 
-# Darwin 23 is macOS 14. The kernel's number is used because macOS tells old programs it is 10.16.
+# Darwin 23 is macOS 14. The kernel's version is used because macOS reports its own as 10.16 to
+# programs built with an old SDK.
 _FIRST_DARWIN_WITH_BF16 = 23
 
 
@@ -20,12 +21,12 @@ class Apple(Vendor):
     supports_ranks = False
 
     def __init__(self) -> None:
-        # torch is no longer built for Intel Macs, nor therefore for Rosetta.
-        self.entries = self.visible = [_entry()] if os.uname().machine == "arm64" else []
+        # Current torch has no x86-64 build for macOS, so Intel Macs and Rosetta have no usable GPU.
+        self.entries = self.visible = [_gpu_entry()] if os.uname().machine == "arm64" else []
         self.gpus = numbered(self.name, self.visible)
 
 
-def _entry() -> "Entry":
+def _gpu_entry() -> "GpuEntry":
     memory = _core.memory(None)
     return {
         "name": _core.cpu(None, None).name,

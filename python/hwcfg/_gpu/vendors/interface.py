@@ -1,4 +1,4 @@
-"""The one interface to a GPU vendor. Only the modules in this folder know which vendor is which."""
+"""The `Vendor` base class, through which the rest of hwcfg uses any vendor's GPUs."""
 
 import os
 
@@ -14,33 +14,40 @@ if TYPE_CHECKING:
     from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.software import TorchBuild
 
-    # One source's answer, and one GPU in it; see _core.pyi.
-    Listing = dict[str, Any]
-    Entry = dict[str, Any]
+    # What NVML, the CUDA driver or AMD's KFD reports about the machine. _core.pyi lists the keys.
+    DriverListing = dict[str, Any]
+    # One item of a listing's "gpus": a card, a MIG slice or an AMD partition.
+    GpuEntry = dict[str, Any]
 
-_WHEELS = "https://pytorch.org/get-started/locally/"
+_TORCH_INSTALL_URL = "https://pytorch.org/get-started/locally/"
 _MASK_ITEMS_SHOWN = 16
 
 
 class Vendor:
-    """The class says what holds for all of a vendor's GPUs, and an instance asks its driver.
+    """One vendor's GPUs. Creating an instance queries the vendor's driver.
+
+    Class attributes and class methods describe all of the vendor's GPUs and need no instance. A
+    "mask" is an environment variable such as CUDA_VISIBLE_DEVICES. A `root` argument is a resolved
+    sysroot (a capture or a folder to replay), or None for this machine.
 
     Attributes:
         name: The value of `Gpu.vendor`.
-        device_type: torch's name for these GPUs.
-        toolkit: What torch must be built with to drive them.
-        mask_variables: The variables that choose among them, the one to advise first.
-        supports_copies: Whether hwcfg.device can copy to them.
-        supports_ranks: Whether torch.distributed can give each rank one.
-        has_health: Whether the cards tell of their health.
-        proof: "module:function", which a child calls with a GPU's index to prove that it works.
-        link_name: How a topology matrix labels the link between two of them.
-        entries: Every card and slice that the driver lists, with no mask, broken ones too.
+        device_type: torch's device type for these GPUs.
+        toolkit: The toolkit that torch must be built with to use them, such as "CUDA".
+        mask_variables: The masks that apply to these GPUs. Remedies recommend the first.
+        supports_copies: Whether hwcfg.device can copy tensors to these GPUs.
+        supports_ranks: Whether torch.distributed can give each rank one of these GPUs.
+        has_health: Whether the driver is expected to report health readings.
+        proof: The "module:function" that `hwcfg check` calls in a child process, with a GPU's
+            index, to prove that the GPU works. None if the vendor has no such test.
+        link_name: The topology matrix's label for a direct link between two of these GPUs.
+        entries: Every card and slice that the driver lists, including masked and broken ones.
         visible: The entries that this process sees, in torch's order.
-        gpus: A record of each of those.
-        reachable: Whether this process may open any of them, whatever the masks say.
+        gpus: A `Gpu` for each visible entry.
+        reachable: Whether this process has permission to open any of the GPUs, ignoring masks.
         driver_version: The driver's version.
-        limits_known: False if something may set a `Gpu.limit_bytes` that could not be read.
+        limits_known: False if a per-process memory limit (`Gpu.limit_bytes`) may apply but could
+            not be read.
     """
 
     name: str
@@ -53,14 +60,14 @@ class Vendor:
     proof: str | None = None
     link_name = ""
 
-    entries: "list[Entry]"
-    visible: "list[Entry]"
+    entries: "list[GpuEntry]"
+    visible: "list[GpuEntry]"
     gpus: tuple[Gpu, ...]
     reachable = True
     driver_version: str | None = None
     limits_known = True
 
-    # The machine
+    # Detection
 
     @property
     def present(self) -> bool:
@@ -69,96 +76,99 @@ class Vendor:
 
     @classmethod
     def masks(cls) -> dict[str, str]:
-        """The mask variables in force, in the order that they apply."""
+        """The mask variables that are set, with their values, in the order that they apply."""
         return {name: os.environ[name] for name in cls.mask_variables if name in os.environ}
 
     @classmethod
-    def apply_masks(cls, entries: "list[Entry]") -> "list[Entry]":
-        """What those leave of entries that are in torch's order."""
+    def apply_masks(cls, entries: "list[GpuEntry]") -> "list[GpuEntry]":
+        """The entries that the masks leave visible. `entries` must be in torch's order."""
         for mask in cls.masks().values():
-            entries = masked(entries, mask)
+            entries = apply_mask(entries, mask)
         return entries
 
     @classmethod
     def hides_all(cls) -> bool:
-        """Whether a mask asks for no GPU at all, whatever the machine has."""
-        return any(map(hides_any_machine, cls.masks().values()))
+        """Whether a mask, such as "" or "-1", would hide every GPU on any machine."""
+        return any(map(mask_selects_no_gpu, cls.masks().values()))
 
     @classmethod
     def is_integrated_graphics(cls, gpu: Gpu) -> bool:
-        """Whether the GPU comes with an ordinary processor, whose owner may never train on it."""
+        """Whether the GPU is built into a consumer CPU, whose owner may never train on it."""
         return False
 
-    def shown_masks(self) -> str:
-        return show_masks(self.masks())
-
     def problems(self) -> list[Problem]:
-        """Why cards are hidden or broken, torch apart."""
+        """The reasons that cards are hidden or broken, whichever torch is installed."""
         return []
 
     @classmethod
     def problems_without_driver(cls) -> list[Problem]:
-        """The same where the driver is not installed, so that only the PCI bus shows cards."""
+        """The problems when the driver is not installed, so that only the PCI bus shows cards."""
         return []
 
     def driver_obstacle(self) -> Problem | None:
-        """Why no program could use the visible GPUs."""
+        """A driver problem that stops every program from using the visible GPUs, or None."""
         return None
 
     @classmethod
-    def specs(cls, number: int) -> "Entry | None":
-        """The entry of GPU `number` as the vendor's tool counts, with `_core.gpu_state`'s keys.
+    def specs(cls, number: int) -> "GpuEntry | None":
+        """The entry of GPU `number`, extended with the keys of `_core.gpu_state`.
 
-        Empty if there is no such GPU, and None if the vendor has none at all.
+        `number` is the index that the vendor's own tool (nvidia-smi, amd-smi) shows. Returns an
+        empty dict if there is no such GPU, and None if this vendor has no GPU at all.
         """
         return None
 
     @classmethod
     def peers(cls, root: object) -> list[tuple[str, str, int | None]] | None:
-        """The PCI addresses of each two GPUs with links of their own, and how many links.
+        """(PCI address, PCI address, number of links) for each pair of directly linked GPUs.
 
-        None if that is unknown. `root` is None for this machine, or a resolved sysroot.
+        Returns None if the links are unknown.
         """
         return None
 
-    # Health. The bodies are in modules of their own, which detection never imports.
+    # Health. Subclasses implement these in separate modules, so that detection does not import
+    # them.
 
     def read_health(self, thorough: "Collection[int] | None" = None) -> "list[CardHealth]":
-        """Every card that answers, hidden too. Slow tests run on the GPUs `thorough`, or on all."""
+        """The health of every card that responds, including cards that a mask hides.
+
+        The slow tests run only on the GPUs whose indexes are in `thorough`, or on all visible GPUs
+        if it is None.
+        """
         return []
 
     @classmethod
     def read_health_again(cls, cards: "list[CardHealth]") -> "list[CardHealth]":
-        """Those cards as they are now, in a process that has not listed them."""
+        """New readings for `cards`. This works in a process that has not listed the GPUs."""
         return []
 
     @classmethod
     def proof_failure(cls, answer: "dict[str, Any]") -> Problem | None:
-        """What an answer of `proof` says is wrong."""
+        """The problem shown by the return value of the `proof` function, or None if it passed."""
         raise NotImplementedError
 
-    # Other machines
+    # Capturing and replaying a machine
 
     @classmethod
     def replay_health(cls, root: object) -> "list[CardHealth]":
-        """The cards of a resolved sysroot. Raises ValueError if a capture is malformed."""
+        """The health of the cards in a sysroot. Raises ValueError if a capture is malformed."""
         return []
 
     def health_for_capture(self) -> dict[str, str]:
-        """The files that `replay_health` needs beside the machine's own."""
+        """Extra files, as text by path, that a capture must include for `replay_health`."""
         return {}
 
     @classmethod
-    def replay(cls, root: object) -> "list[Entry]":
-        """The GPUs that a resolved sysroot shows."""
+    def replay(cls, root: object) -> "list[GpuEntry]":
+        """The entries of the GPUs in a sysroot."""
         return []
 
     @classmethod
     def for_capture(cls, gpus: tuple[Gpu, ...]) -> "dict[str, Any]":
-        """What `replay` needs beside a capture's files, given the machine's GPUs."""
+        """Extra top-level keys that a capture of a machine with `gpus` needs for `replay`."""
         return {}
 
-    # Software
+    # Compatibility with torch and the attention kernels
 
     @classmethod
     def toolkit_of(cls, build: "TorchBuild") -> str | None:
@@ -166,14 +176,14 @@ class Vendor:
         return None
 
     def torch_obstacle(self, build: "TorchBuild", gpu: Gpu) -> Problem | None:
-        """Why this torch cannot drive the GPU; None if nothing says that it cannot."""
+        """The reason that this build of torch cannot use the GPU, or None if none is known."""
         if not self.toolkit or self.toolkit_of(build):
             return None
         kind = "an XPU" if build.xpu else f"a {build.toolkit or 'CPU-only'}"
         return Problem(
             id="torch-wrong-build",
             message=f"torch {build.version} is {kind} build and cannot use {name_of(gpu)}",
-            remedy=f"install a {self.toolkit} build of torch ({_WHEELS})",
+            remedy=f"install a {self.toolkit} build of torch ({_TORCH_INSTALL_URL})",
         )
 
     @classmethod
@@ -183,12 +193,15 @@ class Vendor:
 
     @classmethod
     def missing_module(cls, kernel: str) -> str | None:
-        """The first of those that is not installed."""
+        """The first of the kernel's modules that is not installed, or None."""
         return next((name for name in cls.kernel_modules(kernel) if not find(name)), None)
 
     @classmethod
     def kernel_obstacle(cls, kernel: str, gpu: Gpu) -> str | None:
-        """Why the GPU cannot run the kernel even with its modules, as a clause: "it needs ..."."""
+        """The reason that the GPU cannot run an attention kernel even if it is installed.
+
+        The reason is a clause such as "it needs ...". Returns None if the GPU can run the kernel.
+        """
         return "it needs an NVIDIA or AMD GPU"
 
 
@@ -196,48 +209,53 @@ def name_of(gpu: Gpu) -> str:
     return gpu.name or gpu.arch or "the GPU"
 
 
-def masked(entries: "list[Entry]", mask: str, *, rocr: bool = False) -> "list[Entry]":
-    """The entries that a mask leaves, in its order."""
+def apply_mask(entries: "list[GpuEntry]", mask: str, *, rocr: bool = False) -> "list[GpuEntry]":
+    """The entries that one mask leaves visible, in the mask's order.
+
+    `rocr` selects the syntax of ROCR_VISIBLE_DEVICES instead of that of CUDA_VISIBLE_DEVICES.
+    """
     uuids = tuple(entry.get("uuid") for entry in entries)
     return [entries[i] for i in _core.apply_gpu_mask(os.fsencode(mask), uuids, rocr)]
 
 
-def names_uuids(mask: str | None) -> bool:
+def is_uuid_mask(mask: str | None) -> bool:
     return mask is not None and mask.startswith(("GPU-", "MIG-"))
 
 
-def hides_any_machine(mask: str) -> bool:
+def mask_selects_no_gpu(mask: str) -> bool:
     """Whether the mask's first item is neither a UUID nor a number that could be a GPU's."""
-    if names_uuids(mask):
+    if is_uuid_mask(mask):
         return False
     return not _core.apply_gpu_mask(os.fsencode(mask), (None,) * 256, False)
 
 
-def count_on_bus(pci_vendor: int, classes: tuple[int, ...]) -> int | None:
-    """A vendor's devices of these PCI classes; None if the bus cannot be listed."""
+def count_pci_devices(pci_vendor: int, classes: tuple[int, ...]) -> int | None:
+    """The number of a vendor's devices in these PCI classes, or None if the bus is unreadable."""
     devices = _core.pci_devices(None, pci_vendor)
-    return None if devices is None else sum(kind in classes for _, kind in devices)
+    return None if devices is None else sum(pci_class in classes for _, pci_class in devices)
 
 
-def show_masks(masks: dict[str, str]) -> str:
-    """UUIDs are cut short, as problems go into reports that people publish."""
+def format_masks(masks: dict[str, str]) -> str:
+    """Formats masks for a message. UUIDs are truncated, because people publish their reports."""
 
     def shortened(mask: str) -> str:
         items = [f"{item[:8]}..." if len(item) > 12 else item for item in mask.split(",")]
-        return ",".join(items[:_MASK_ITEMS_SHOWN] + ["..."] * (len(items) > _MASK_ITEMS_SHOWN))
+        if len(items) > _MASK_ITEMS_SHOWN:
+            items[_MASK_ITEMS_SHOWN:] = ["..."]
+        return ",".join(items)
 
     return " with ".join(f"{name}={shortened(mask)!r}" for name, mask in masks.items())
 
 
-def all_hidden(masks: dict[str, str]) -> Problem:
+def all_gpus_hidden_problem(masks: dict[str, str]) -> Problem:
     return Problem(
         id="mask-hides-all",
-        message=f"{show_masks(masks)} hides every GPU",
+        message=f"{format_masks(masks)} hides every GPU",
         remedy="unset it, or list GPUs that exist, once each, by number from 0 or by UUID",
     )
 
 
-def unresponsive(driver: str, tool: str) -> Problem:
+def driver_timeout_problem(driver: str, tool: str) -> Problem:
     return Problem(
         id="gpu-driver-unresponsive",
         message=f"The {driver} driver gave no answer in {_core.gpu_timeout():g} s "

@@ -1,8 +1,8 @@
-"""The memory limits of NVIDIA's Multi-Process Service (MPS), which NVML does not show.
+"""Reads the memory limits of NVIDIA's Multi-Process Service (MPS), which NVML does not report.
 
-MPS lets several processes share a card, and holds each of them to its own limit. The limit comes
-from the process's environment, as on GKE, or from the control daemon, as under NVIDIA's device
-plugin for Kubernetes. Where both set one, the lower holds. torch's `total_memory` ignores both.
+MPS lets several processes share a card, and enforces a memory limit on each. The limit comes from
+the process's environment, as on GKE, or from the control daemon, as under NVIDIA's device plugin
+for Kubernetes. If both set a limit, the lower one applies. torch's `total_memory` ignores both.
 """
 
 import functools
@@ -12,34 +12,38 @@ import subprocess
 from hwcfg import _core
 from hwcfg._gpu.records import Gpu
 
-# The manual's units are "M" and "G", which it also spells "MB" and "GB". They are powers of two.
+# NVIDIA's manual uses the units "M" and "G", also spelled "MB" and "GB". They are powers of two.
 _SIZE = re.compile(r"(\d{1,19}) ?([KMGT]?)(?:I?B)?", re.IGNORECASE | re.ASCII)
 
 
-def _bytes_in(text: str) -> int | None:
-    """None for text that is no size, and for 0, which is the daemon's word for no limit."""
+def _parse_size(text: str) -> int | None:
+    """The bytes in a size such as "512MB". None for other text and for 0, which means no limit."""
     size = _SIZE.fullmatch(text.strip())
     if not size:
         return None
     return int(size[1]) * 1024 ** " KMGT".index(size[2].upper() or " ") or None
 
 
-def _limits_in(setting: str, gpu: Gpu) -> list[int | None]:
-    """`setting` is a list such as "0=1G,GPU-7ce23cd8=512MB", where a UUID may be cut short."""
+def _limits_from_variable(setting: str, gpu: Gpu) -> list[int | None]:
+    """The limits that CUDA_MPS_PINNED_DEVICE_MEM_LIMIT sets for this GPU.
+
+    `setting` is the variable's value, such as "0=1G,GPU-7ce23cd8=512MB". A UUID may be abbreviated.
+    """
     limits = []
     for item in setting.strip("'\" ").split(","):
         device, _, size = (part.strip() for part in item.partition("="))
         by_uuid = device.startswith(("GPU-", "MIG-")) and (gpu.uuid or "").startswith(device)
         if by_uuid or device == str(gpu.index):
-            limits.append(_bytes_in(size))
+            limits.append(_parse_size(size))
     return limits
 
 
 @functools.cache
 def _ask_daemon(pipe: str, device: str) -> str | None:
-    """The daemon's reply, or None if it gives none. `pipe` only tells one daemon from another.
+    """Asks the MPS daemon for a device's default limit. Returns None if that fails or times out.
 
-    A client keeps the limit that held when it started, so one answer serves a whole process.
+    `pipe` is only part of the cache key, to distinguish daemons. The reply is cached for the life
+    of the process, because a client keeps the limit that applied when it started.
     """
     try:
         done = subprocess.run(
@@ -61,16 +65,16 @@ def daemon_answers(pipe: str, gpu: Gpu) -> bool:
 
 
 def _daemon_limit(pipe: str, gpu: Gpu) -> int | None:
-    """A limit may have been set by the card's UUID or by its number."""
+    """The daemon's default limit for the GPU, which may have been set by UUID or by index."""
     if not daemon_answers(pipe, gpu):
         return None
     replies = (_ask_daemon(pipe, device) for device in (gpu.uuid, str(gpu.index)) if device)
-    return next(filter(None, (_bytes_in(reply or "") for reply in replies)), None)
+    return next(filter(None, (_parse_size(reply or "") for reply in replies)), None)
 
 
-def limited(gpu: Gpu, setting: str, pipe: str | None) -> Gpu:
-    """The GPU with its limit. `pipe` is the daemon's control pipe, if there is one."""
-    limits = [*_limits_in(setting, gpu), _daemon_limit(pipe, gpu) if pipe else None]
+def with_memory_limit(gpu: Gpu, setting: str, pipe: str | None) -> Gpu:
+    """The GPU with its MPS limit applied. `pipe` is the daemon's control pipe, if it exists."""
+    limits = [*_limits_from_variable(setting, gpu), _daemon_limit(pipe, gpu) if pipe else None]
     limit = min(filter(None, limits), default=None)
     if limit is None or (gpu.total_bytes and limit >= gpu.total_bytes):
         return gpu

@@ -1,11 +1,15 @@
-"""NVIDIA's GPUs as CUDA would show them: from NVML alone where that is certain."""
+"""NVIDIA's GPUs as CUDA would list them.
+
+NVML is enough when it determines CUDA's list for certain. Otherwise a child process asks the CUDA
+driver.
+"""
 
 import os
 
 from hwcfg import _core
 from hwcfg._gpu.records import Gpu, Problem, from_shareable, numbered, shareable
 from hwcfg._gpu.software import FLASH2_EXTENSION, KERNEL_PACKAGES, version_numbers
-from hwcfg._gpu.vendors.interface import Vendor, masked, name_of, names_uuids
+from hwcfg._gpu.vendors.interface import Vendor, apply_mask, is_uuid_mask, name_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,28 +18,29 @@ if TYPE_CHECKING:
 
     from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.software import TorchBuild
-    from hwcfg._gpu.vendors.interface import Entry, Listing
+    from hwcfg._gpu.vendors.interface import DriverListing, GpuEntry
 
 MASK = "CUDA_VISIBLE_DEVICES"
 NVML_LIBRARIES = _core.nvml_libraries()
-_NO_NVML: "Listing" = {
+_NO_NVML: "DriverListing" = {
     "fault": "no-library",
     "gpus": [],
     "driver_version": None,
     "cuda_version": None,
 }
 
-# From the CUDA Toolkit's release notes up to 13.0 (August 2025). By CUDA's major version: the
-# oldest driver that runs it, and the oldest card that it compiles for.
+# For each major version of CUDA: the oldest driver that runs it, and the oldest compute capability
+# that it compiles for. From the CUDA Toolkit's release notes up to 13.0 (August 2025).
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _OLDEST_CARD = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
-# By a card's major capability: the first CUDA that compiles for it.
+# For each major compute capability, the first CUDA version that compiles for it.
 _FIRST_CUDA = {8: (11, 0), 9: (11, 8), 10: (12, 8), 11: (13, 0), 12: (12, 8)}
-# From DEVICE_REQUIREMENT in torch 2.14.1 (September 2026). A Jetson runs only its own binaries and
-# nothing else runs them, except that Xavier and Orin run other cards' from CUDA 13.2 on.
+# A Jetson runs only binaries built for it, and no other card runs those. The exception is that from
+# CUDA 13.2 on, Xavier and Orin also run other cards' binaries. From DEVICE_REQUIREMENT in torch
+# 2.14.1 (September 2026).
 _JETSONS = (53, 62, 72, 87, 110)
 _JETSONS_SINCE_CUDA_13_2 = (53, 62, 110)
-_RENAMED = {101: 110}
+_RENAMED_ARCHS = {101: 110}
 
 
 class Nvidia(Vendor):
@@ -49,13 +54,13 @@ class Nvidia(Vendor):
 
     def __init__(self) -> None:
         self._nvml = ask_nvml()
-        self._driver: Listing | None = None  # the CUDA driver's answer, if it was asked
+        self._driver: DriverListing | None = None  # the CUDA driver's answer, if it was asked
         self.entries = self._nvml["gpus"]
         self.driver_version = self._nvml["driver_version"]
-        self.visible = [with_host_memory(entry) for entry in self._in_cudas_order()]
-        self.gpus = self._under_mps(numbered(self.name, self.visible))
+        self.visible = [_with_host_memory(entry) for entry in self._visible_in_cuda_order()]
+        self.gpus = self._with_mps_limits(numbered(self.name, self.visible))
 
-    def _under_mps(self, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    def _with_mps_limits(self, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         setting = os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "")
         path = f"{os.environ.get('CUDA_MPS_PIPE_DIRECTORY') or '/tmp/nvidia-mps'}/control"
         pipe = path if os.path.exists(path) else None
@@ -64,18 +69,21 @@ class Nvidia(Vendor):
         from hwcfg._gpu.vendors import mps
 
         self.limits_known = not pipe or all(mps.daemon_answers(pipe, gpu) for gpu in gpus)
-        return tuple(mps.limited(gpu, setting, pipe) for gpu in gpus)
+        return tuple(mps.with_memory_limit(gpu, setting, pipe) for gpu in gpus)
 
-    def _in_cudas_order(self) -> "list[Entry]":
+    def _visible_in_cuda_order(self) -> "list[GpuEntry]":
         mask = os.environ.get(MASK)
-        settled = self.hides_all() or _nvml_suffices(self._nvml, mask)
-        if not settled and _core.cuda_driver_fault() is None:
+        nvml_is_enough = self.hides_all() or _nvml_suffices(self._nvml, mask)
+        if not nvml_is_enough and _core.cuda_driver_fault() is None:
             from hwcfg._gpu.vendors import cuda_driver
 
-            self._driver = cuda_driver.ask(self._nvml)
+            self._driver = cuda_driver.list_gpus(self._nvml)
             if not self._driver["failure"]:
-                return [cuda_driver.joined(entry, self.entries) for entry in self._driver["gpus"]]
-        return _from_nvml(self._nvml, mask)
+                return [
+                    cuda_driver.merge_with_nvml(entry, self.entries)
+                    for entry in self._driver["gpus"]
+                ]
+        return _predict_cuda_listing(self._nvml, mask)
 
     def problems(self) -> list[Problem]:
         from hwcfg._gpu.vendors import nvidia_problems
@@ -86,7 +94,7 @@ class Nvidia(Vendor):
     def problems_without_driver(cls) -> list[Problem]:
         from hwcfg._gpu.vendors import nvidia_problems
 
-        return nvidia_problems.no_card_listed(_NO_NVML)
+        return nvidia_problems.empty_listing_problems(_NO_NVML)
 
     def driver_obstacle(self) -> Problem | None:
         answer = self._driver or {"fault": _core.cuda_driver_fault()}
@@ -94,15 +102,15 @@ class Nvidia(Vendor):
             return None
         from hwcfg._gpu.vendors import nvidia_problems
 
-        return nvidia_problems.of_cuda(answer)
+        return nvidia_problems.cuda_driver_problem(answer)
 
     @classmethod
-    def specs(cls, number: int) -> "Entry | None":
-        whole = cards(ask_nvml())
-        for card in whole:
+    def specs(cls, number: int) -> "GpuEntry | None":
+        cards = _working_cards(ask_nvml())
+        for card in cards:
             if card["number"] == number:
-                return with_host_memory(card) | _core.gpu_state(None, False, number)
-        return {} if whole else None
+                return _with_host_memory(card) | _core.gpu_state(None, False, number)
+        return {} if cards else None
 
     @classmethod
     def peers(cls, root: object) -> list[tuple[str, str, int | None]] | None:
@@ -123,7 +131,7 @@ class Nvidia(Vendor):
     def proof_failure(cls, answer: "dict[str, Any]") -> Problem | None:
         from hwcfg._gpu.vendors import nvidia_health
 
-        return nvidia_health.failure_of(answer)
+        return nvidia_health.proof_problem(answer)
 
     @classmethod
     def replay_health(cls, root: object) -> "list[CardHealth]":
@@ -137,7 +145,7 @@ class Nvidia(Vendor):
         return nvidia_health.for_capture(self.read_health())
 
     @classmethod
-    def replay(cls, root: object) -> "list[Entry]":
+    def replay(cls, root: object) -> "list[GpuEntry]":
         stored = getattr(root, "nvidia_gpus", ())
         try:
             return [from_shareable(gpu) for gpu in stored]
@@ -146,7 +154,7 @@ class Nvidia(Vendor):
 
     @classmethod
     def for_capture(cls, gpus: tuple[Gpu, ...]) -> "dict[str, Any]":
-        """These GPUs are known from libraries and not from files, so the answers are kept."""
+        """These GPUs are read from libraries rather than files, so a capture stores the results."""
         own = [shareable(gpu) for gpu in gpus if gpu.vendor == cls.name]
         return {"nvidia_gpus": own, "nvlinks": cls.peers(None)}
 
@@ -160,26 +168,30 @@ class Nvidia(Vendor):
             return super().torch_obstacle(build, gpu)
         if self._driver_too_old(cuda[0]):
             oldest = _OLDEST_DRIVER.get(cuda[0])
-            return self._needs_driver(build, f"{oldest} or later" if oldest else "a newer one")
+            wanted = f"{oldest} or later" if oldest else "a newer one"
+            return self._old_driver_problem(build, wanted)
         capability = gpu.compute_capability
         if capability is None:
             return None
         if build.archs is None:
-            return None if _toolkit_covers(cuda, capability) else _no_kernels(build, gpu)
-        code = [arch for arch in build.archs if runs_code(capability, arch, cuda)]
-        if not code:
-            return _no_kernels(build, gpu)
+            return None if _toolkit_covers(cuda, capability) else _no_kernels_problem(build, gpu)
+        runnable = [arch for arch in build.archs if runs_code(capability, arch, cuda)]
+        if not runnable:
+            return _no_kernels_problem(build, gpu)
         # A driver runs the binaries of a later minor version of CUDA, but cannot compile its PTX.
-        only_ptx = all(arch.startswith("compute_") for arch in code)
-        if only_ptx and 0 < self._newest_cuda() < 1000 * cuda[0] + 10 * cuda[1]:
-            return self._needs_driver(build, f"one for CUDA {build.cuda}")
+        only_ptx = all(arch.startswith("compute_") for arch in runnable)
+        if only_ptx and 0 < self._driver_cuda_version() < 1000 * cuda[0] + 10 * cuda[1]:
+            return self._old_driver_problem(build, f"one for CUDA {build.cuda}")
         return None
 
-    def _newest_cuda(self) -> int:
-        """As 1000 * major + 10 * minor, or 0. The driver's own word covers cuda-compat."""
+    def _driver_cuda_version(self) -> int:
+        """The newest CUDA that the driver runs, as 1000 * major + 10 * minor, or 0 if unknown.
+
+        This is the version that the driver itself reports, so it accounts for cuda-compat.
+        """
         return self._nvml["cuda_version"] or (self._driver or {}).get("cuda_version") or 0
 
-    def _needs_driver(self, build: "TorchBuild", wanted: str) -> Problem:
+    def _old_driver_problem(self, build: "TorchBuild", wanted: str) -> Problem:
         return Problem(
             id="driver-too-old",
             message=f"torch {build.version} is built for CUDA {build.cuda}, which is too new for "
@@ -188,15 +200,16 @@ class Nvidia(Vendor):
         )
 
     def _driver_too_old(self, cuda_major: int) -> bool:
-        """A driver runs every minor version of its CUDA."""
-        if newest := self._newest_cuda():
+        """Only major versions are compared: a driver runs every minor version of its CUDA."""
+        if newest := self._driver_cuda_version():
             return newest // 1000 < cuda_major
         driver = version_numbers(self.driver_version)
         return bool(driver) and driver[0] < _OLDEST_DRIVER.get(cuda_major, 0)
 
     @classmethod
     def kernel_modules(cls, kernel: str) -> tuple[str, ...]:
-        return (KERNEL_PACKAGES[kernel], *[FLASH2_EXTENSION] * (kernel == "flash_attn2"))
+        package = KERNEL_PACKAGES[kernel]
+        return (package, FLASH2_EXTENSION) if kernel == "flash_attn2" else (package,)
 
     @classmethod
     def kernel_obstacle(cls, kernel: str, gpu: Gpu) -> str | None:
@@ -205,24 +218,28 @@ class Nvidia(Vendor):
             runs, needed = (8, 0) <= capability <= (9, 0), "8.x or 9.0"
         else:
             runs, needed = capability >= (8, 0), "8.0 or later"
-        has = f" has {capability[0]}.{capability[1]}" if gpu.compute_capability else "'s is unknown"
-        return None if runs else f"it needs compute capability {needed}, and this GPU{has}"
+        if runs:
+            return None
+        if gpu.compute_capability is None:
+            return f"it needs compute capability {needed}, and this GPU's is unknown"
+        major, minor = capability
+        return f"it needs compute capability {needed}, and this GPU has {major}.{minor}"
 
 
 def runs_code(capability: tuple[int, int], arch: str, cuda: tuple[int, ...]) -> bool:
-    """Whether a card runs what was compiled for `arch`, such as "sm_90a" or "compute_120"."""
+    """Whether a card can run code compiled for `arch`, such as "sm_90a" or "compute_120"."""
     kind, _, target = arch.partition("_")
     digits = target.rstrip("af")
     if not digits.isdecimal():
         return False
     card, code = 10 * capability[0] + capability[1], int(digits)
-    card, code = _RENAMED.get(card, card), _RENAMED.get(code, code)
+    card, code = _RENAMED_ARCHS.get(card, card), _RENAMED_ARCHS.get(code, code)
     if card == code or target.endswith("a"):
         return card == code
     if kind == "compute" and not target.endswith("f"):
         return card > code
-    apart = _JETSONS_SINCE_CUDA_13_2 if cuda >= (13, 2) else _JETSONS
-    return card // 10 == code // 10 and card > code and card not in apart and code not in _JETSONS
+    jetsons = _JETSONS_SINCE_CUDA_13_2 if cuda >= (13, 2) else _JETSONS
+    return card // 10 == code // 10 and card > code and card not in jetsons and code not in _JETSONS
 
 
 def _oldest_card(cuda: tuple[int, ...]) -> tuple[int, int]:
@@ -237,7 +254,7 @@ def _toolkit_covers(cuda: tuple[int, ...], capability: tuple[int, int]) -> bool:
     return capability >= _oldest_card(cuda) and cuda >= _first_cuda(capability)
 
 
-def _no_kernels(build: "TorchBuild", gpu: Gpu) -> Problem:
+def _no_kernels_problem(build: "TorchBuild", gpu: Gpu) -> Problem:
     cuda, capability = version_numbers(build.cuda), gpu.compute_capability or (0, 0)
     card, first = f"{name_of(gpu)} ({gpu.arch})", _first_cuda(capability)
     wanted = f"a torch built for {gpu.arch}, or build one with that in TORCH_CUDA_ARCH_LIST"
@@ -257,8 +274,8 @@ def _no_kernels(build: "TorchBuild", gpu: Gpu) -> Problem:
     )
 
 
-def ask_nvml() -> "Listing":
-    """From the first library that starts or hangs; failing that, the first error."""
+def ask_nvml() -> "DriverListing":
+    """The listing from the first NVML library that starts or hangs, or else the first error."""
     failure = _NO_NVML
     for library in NVML_LIBRARIES:
         listing = _core.nvml_gpus(library)
@@ -269,56 +286,65 @@ def ask_nvml() -> "Listing":
     return failure
 
 
-def cards(nvml: "Listing") -> "list[Entry]":
-    """The whole cards that answer."""
+def _working_cards(nvml: "DriverListing") -> "list[GpuEntry]":
+    """The physical cards that respond, without their MIG slices."""
     return [entry for entry in nvml["gpus"] if not entry["fault"] and not entry["mig"]]
 
 
-def _by_bus() -> bool:
+def _ordered_by_pci_bus() -> bool:
     return os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
 
 
-def _nvml_suffices(nvml: "Listing", mask: str | None) -> bool:
+def _nvml_suffices(nvml: "DriverListing", mask: str | None) -> bool:
+    """Whether NVML's listing determines which GPUs CUDA would show, and in which order."""
     if nvml["fault"]:
-        # With a kernel module that is absent, wrong or stuck, CUDA would fail the same way.
+        # If the kernel module is missing, mismatched or hung, CUDA would fail in the same way.
         return nvml["fault"] in ("no-driver", "version-mismatch", "timed-out")
     for entry in nvml["gpus"]:
-        # CUDA skips a forbidden card. A lost one it may skip, or it may fail altogether.
+        # CUDA always skips a card that the process may not open. With a lost card, it may either
+        # skip the card or fail altogether.
         if entry["fault"] not in (None, "forbidden") or entry["mig_mode"]:
             return False
-    whole = cards(nvml)
-    for card in whole:
+    cards = _working_cards(nvml)
+    for card in cards:
         if not card["arch"] or not (card["unified_memory"] or card["total_bytes"]):
             return False
-    if mask is not None and names_uuids(mask):
-        return mask.startswith("GPU-") and all(card["uuid"] for card in whole)
-    return _by_bus() or len({(card["name"], card["arch"], card["device_id"]) for card in whole}) < 2
+    if mask is not None and is_uuid_mask(mask):
+        return mask.startswith("GPU-") and all(card["uuid"] for card in cards)
+    models = {(card["name"], card["arch"], card["device_id"]) for card in cards}
+    return len(models) < 2 or _ordered_by_pci_bus()
 
 
-def _from_nvml(nvml: "Listing", mask: str | None) -> "list[Entry]":
-    """Exact where NVML suffices, and otherwise what stands in for a driver that gave no answer."""
-    entries = cards(nvml)
+def _predict_cuda_listing(nvml: "DriverListing", mask: str | None) -> "list[GpuEntry]":
+    """The entries that CUDA would show, worked out from NVML's listing.
+
+    This is exact if `_nvml_suffices`. Otherwise it is a best guess, for when the CUDA driver gave
+    no answer.
+    """
+    entries = _working_cards(nvml)
     if all(card["pci_bus_id"] for card in entries):
         entries.sort(key=lambda card: card["pci_bus_id"].zfill(16))
-    if not _by_bus() and len({card["name"] for card in entries}) > 1:
+    if not _ordered_by_pci_bus() and len({card["name"] for card in entries}) > 1:
         entries.sort(key=_likely_speed, reverse=True)
     slices = [entry for entry in nvml["gpus"] if entry["mig"]]
     if mask is not None:
-        entries = masked(slices if mask.startswith("MIG-") else entries, mask)
-    # Every driver exposes the first MIG slice, and most expose nothing beside it.
+        entries = apply_mask(slices if mask.startswith("MIG-") else entries, mask)
+    # Every driver version exposes the first MIG slice, and most expose no other device with it.
     for entry in entries:
-        for part in slices:
-            if part is entry or (entry["mig_mode"] and part["number"] == entry["number"]):
-                return [part]
+        for mig_slice in slices:
+            if mig_slice is entry or (entry["mig_mode"] and mig_slice["number"] == entry["number"]):
+                return [mig_slice]
     return [entry for entry in entries if not entry["mig_mode"]]
 
 
-def _likely_speed(card: "Entry") -> tuple[tuple[int, int], int]:
+def _likely_speed(card: "GpuEntry") -> tuple[tuple[int, int], int]:
     return card["compute_capability"] or (0, 0), card["total_bytes"] or 0
 
 
-def with_host_memory(entry: "Entry") -> "Entry":
-    # None with no total means that NVML has no memory to report and the driver did not say why.
+def _with_host_memory(entry: "GpuEntry") -> "GpuEntry":
+    """Gives an integrated GPU the host's RAM as its memory, and leaves other entries unchanged."""
+    # A GPU for which NVML reports no memory is assumed to be integrated, unless the CUDA driver
+    # has said that it is not.
     if entry["unified_memory"] or (entry["unified_memory"] is None and not entry["total_bytes"]):
         host = _core.memory(None)
         sizes = {"total_bytes": host.total_bytes, "free_bytes": host.available_bytes}

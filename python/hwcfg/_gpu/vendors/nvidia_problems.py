@@ -1,18 +1,22 @@
-"""What the answers of NVML and the CUDA driver say is wrong. A healthy job never imports this."""
+"""Turns errors from NVML and the CUDA driver into problems. A healthy job never imports this."""
 
 import os
 
 from hwcfg import _core
 from hwcfg._gpu.records import Problem
-from hwcfg._gpu.vendors.interface import all_hidden, count_on_bus, unresponsive
+from hwcfg._gpu.vendors.interface import (
+    all_gpus_hidden_problem,
+    count_pci_devices,
+    driver_timeout_problem,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hwcfg._gpu.vendors.interface import Entry, Listing
+    from hwcfg._gpu.vendors.interface import DriverListing, GpuEntry
 
 _PCI_VENDOR = 0x10DE
 _GPU_CLASSES = (0x0300, 0x0302)  # VGA and 3D controllers
-_LOOK = "check the driver with nvidia-smi and the kernel's log"
+_CHECK_DRIVER_REMEDY = "check the driver with nvidia-smi and the kernel's log"
 
 _MISMATCH = Problem(
     id="driver-mismatch",
@@ -22,7 +26,7 @@ _MISMATCH = Problem(
 )
 _NO_DRIVER = Problem(
     id="driver-not-loaded",
-    message="An NVIDIA GPU is here but its driver is not loaded",
+    message="This machine has an NVIDIA GPU but its driver is not loaded",
     remedy="install the driver or run 'modprobe nvidia', and under WSL2 remove the distribution's "
     "NVIDIA driver packages",
 )
@@ -61,55 +65,60 @@ _CUDA_FAULTS = {
         id="gpu-driver-unresponsive",
         message="The child process that asks the CUDA driver for its GPUs {failure}, so no GPU "
         "can be used",
-        remedy=_LOOK,
+        remedy=_CHECK_DRIVER_REMEDY,
     ),
     "not-asked": Problem(
         id="gpu-order-unconfirmed",
         message="The child process that asks the CUDA driver for its GPUs {failure}, so their "
         "number and order are unconfirmed",
-        remedy="let this program start Python, or set CUDA_DEVICE_ORDER=PCI_BUS_ID, with which "
-        "whole cards need no child",
+        remedy="let this program start Python, or set CUDA_DEVICE_ORDER=PCI_BUS_ID, which makes "
+        "the child process unnecessary unless MIG is on",
     ),
     "other": Problem(
         id="cuda-cannot-start",
         message="CUDA cannot start (error {code})",
-        remedy=f"{_LOOK}, and reboot if a GPU has failed",
+        remedy=f"{_CHECK_DRIVER_REMEDY}, and reboot if a GPU has failed",
     ),
 }
 
 
-def of_cuda(answer: "Listing") -> Problem:
-    """The problem for an answer of the CUDA driver that has a fault."""
+def cuda_driver_problem(answer: "DriverListing") -> Problem:
+    """The problem for a result from the CUDA driver whose "fault" is set."""
     problem = _CUDA_FAULTS[answer["fault"]]
     return problem._replace(message=problem.message.format_map(answer))
 
 
 def find(
-    nvml: "Listing", driver: "Listing | None", visible: int, masks: dict[str, str]
+    nvml: "DriverListing", driver: "DriverListing | None", visible_count: int, masks: dict[str, str]
 ) -> list[Problem]:
-    """`driver` is the CUDA driver's answer if it was asked, and `visible` the GPUs' number."""
+    """Every reason that NVIDIA's cards are hidden or broken.
+
+    `driver` is the CUDA driver's listing, or None if the driver was not asked. `visible_count` is
+    the number of GPUs that this process sees.
+    """
     entries = nvml["gpus"]
-    found = [_broken_card(entry) for entry in entries if entry["fault"]]
+    found = [_broken_card_problem(entry) for entry in entries if entry["fault"]]
     fault = driver and driver["fault"]
-    # Build machines have the stub and no GPU, and a mask is the usual reason for no device.
+    # Build machines have the stub library and no GPU, and "no-device" usually just means that a
+    # mask hides the GPUs.
     harmless = ("no-device",) if entries else ("no-device", "stub-library", "no-library")
     if driver and fault and fault not in harmless:
-        return [*found, of_cuda(driver)]
+        return [*found, cuda_driver_problem(driver)]
     if entries:
-        return found + _hidden_cards(entries, visible, masks)
-    if visible:
+        return found + _hidden_card_problems(entries, visible_count, masks)
+    if visible_count:
         return []
     if nvml["fault"] == "no-library" and masks and not _core.cuda_driver_fault():
-        return [] if fault == "stub-library" else [all_hidden(masks)]
-    return no_card_listed(nvml)
+        return [] if fault == "stub-library" else [all_gpus_hidden_problem(masks)]
+    return empty_listing_problems(nvml)
 
 
-def _broken_card(entry: "Entry") -> Problem:
-    card = f"NVIDIA GPU {entry['number']} (as nvidia-smi counts)"
+def _broken_card_problem(entry: "GpuEntry") -> Problem:
+    card = f"NVIDIA GPU {entry['number']} (nvidia-smi's index)"
     if entry["fault"] == "forbidden":
         return Problem(
             id="gpu-forbidden",
-            message=f"{card} is forbidden to this process",
+            message=f"This process has no permission to use {card}",
             remedy="ask the scheduler or container for it, or check the permissions of "
             "/dev/nvidia*",
             card=entry["number"],
@@ -123,14 +132,18 @@ def _broken_card(entry: "Entry") -> Problem:
     )
 
 
-def no_card_listed(nvml: "Listing") -> list[Problem]:
-    """Clusters install the libraries on nodes with no GPU too, so the PCI bus decides."""
+def empty_listing_problems(nvml: "DriverListing") -> list[Problem]:
+    """The problems when NVML lists no card.
+
+    Clusters install NVIDIA's libraries on nodes with no GPU too, so most errors count as a problem
+    only if the PCI bus shows a GPU.
+    """
     fault = nvml["fault"]
     if fault == "timed-out":
-        return [unresponsive("NVIDIA", "nvidia-smi")]
+        return [driver_timeout_problem("NVIDIA", "nvidia-smi")]
     if fault == "version-mismatch":
         return [_MISMATCH]
-    on_bus = count_on_bus(_PCI_VENDOR, _GPU_CLASSES)
+    on_bus = count_pci_devices(_PCI_VENDOR, _GPU_CLASSES)
     if fault == "no-driver":
         # WSL2 shows its GPU as a Microsoft device, and a Jetson's is not on the bus.
         off_bus = _core.has_dxg(None) or os.path.exists("/etc/nv_tegra_release")
@@ -144,41 +157,50 @@ def no_card_listed(nvml: "Listing") -> list[Problem]:
         return [Problem(id="nvml-cannot-start", message=message, remedy=remedy)]
     if not on_bus:
         return []
-    cause = "the NVIDIA driver's libraries are not found" if fault else "none is available here"
-    message = f"The PCI bus has {on_bus} NVIDIA GPU{'s' * (on_bus > 1)} but {cause}"
+    cause = "the NVIDIA driver's libraries are not found" if fault else "NVML lists none"
+    gpus = "1 NVIDIA GPU" if on_bus == 1 else f"{on_bus} NVIDIA GPUs"
+    message = f"The PCI bus has {gpus} but {cause}"
     remedy = (
         "install the driver, or ask the scheduler or container for GPUs (docker run --gpus all)"
     )
     return [Problem(id="gpu-not-offered", message=message, remedy=remedy)]
 
 
-def _hidden_cards(entries: "list[Entry]", visible: int, masks: dict[str, str]) -> list[Problem]:
+def _hidden_card_problems(
+    entries: "list[GpuEntry]", visible_count: int, masks: dict[str, str]
+) -> list[Problem]:
     offered = [entry for entry in entries if not entry["fault"] and not entry["mig_mode"]]
     sliced = {entry["number"] for entry in entries if entry["mig"]}
     found = [
         Problem(
             id="mig-without-slices",
-            message=f"NVIDIA GPU {entry['number']} (as nvidia-smi counts) is in MIG mode and has "
+            message=f"NVIDIA GPU {entry['number']} (nvidia-smi's index) is in MIG mode and has "
             "no slices",
             remedy="create one with 'nvidia-smi mig -cgi PROFILE -C', or turn MIG off",
             card=entry["number"],
         )
         for entry in entries
-        if entry["mig_mode"] and entry["number"] not in sliced and not (masks and visible)
+        if entry["mig_mode"] and entry["number"] not in sliced and not (masks and visible_count)
     ]
-    if offered and not visible:
-        found.append(all_hidden(masks) if masks else _CUDA_FAULTS["no-device"])
-    elif sliced and not masks and visible < len(offered):
+    if offered and not visible_count:
+        found.append(all_gpus_hidden_problem(masks) if masks else _CUDA_FAULTS["no-device"])
+    elif sliced and not masks and visible_count < len(offered):
         message = (
-            f"With MIG on, CUDA shows a process {visible} of the {len(offered)} slices and cards "
-            "here"
+            f"With MIG on, CUDA shows a process {visible_count} of the {len(offered)} slices "
+            "and cards on this machine"
         )
         remedy = (
             "give each process its own in CUDA_VISIBLE_DEVICES ('nvidia-smi -L' lists them), or "
             "turn MIG off"
         )
         found.append(Problem(id="mig-hides-slices", message=message, remedy=remedy))
-    elif not masks and visible < len(offered) and not any(entry["mig_mode"] for entry in entries):
-        message = f"The CUDA driver finds only {visible} of the {len(offered)} GPUs that NVML lists"
-        found.append(Problem(id="cuda-misses-gpu", message=message, remedy=_LOOK))
+    elif (
+        not masks
+        and visible_count < len(offered)
+        and not any(entry["mig_mode"] for entry in entries)
+    ):
+        message = (
+            f"The CUDA driver finds only {visible_count} of the {len(offered)} GPUs that NVML lists"
+        )
+        found.append(Problem(id="cuda-misses-gpu", message=message, remedy=_CHECK_DRIVER_REMEDY))
     return found
