@@ -1,5 +1,6 @@
-/* The part of CUDA that hwcfg calls, declared here so that building needs no toolkit. Each function
- * takes the same arguments in CUDA 12 and 13. A test holds this file against NVIDIA's headers. */
+/* The part of the CUDA API that hwcfg calls, declared here so that the build needs no CUDA toolkit.
+ * Each function takes the same arguments in CUDA 12 and 13. tests/sim/runtime_abi.c checks this
+ * file against NVIDIA's headers. */
 #ifndef HW_CUDA_API_H
 #define HW_CUDA_API_H
 
@@ -65,7 +66,8 @@ typedef struct {
     X(hw_cuda_result, cudaEventRecord, (hw_event, hw_stream))                                   \
     X(hw_cuda_result, cudaEventSynchronize, (hw_event))
 
-/* From the driver, because the runtime cannot save and restore a thread's context. */
+/* These come from the driver API, because the runtime API cannot save and restore a thread's
+ * context. */
 #define HW_CUDA_CONTEXT_FUNCTIONS(X)                                  \
     X(hw_cuda_result, cuDriverGetVersion, (int *))                   \
     X(hw_cuda_result, cuDeviceGet, (int *, int))                     \

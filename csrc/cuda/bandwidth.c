@@ -4,7 +4,7 @@
 
 #include "cuda/tensor.h"
 
-/* One copy within a GPU is over too soon to time from the host. */
+/* A single copy within a GPU is too short to time from the host. */
 #define ON_GPU_REPEATS 16
 
 typedef struct {

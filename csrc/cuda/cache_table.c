@@ -5,7 +5,7 @@
 
 #define FIRST_BUCKETS 64
 #define REMEMBERED_KEYS 65536
-/* How many recent weights may be passed over for being used more often than the new key. */
+/* The most entries that eviction skips because they are used more often than the new key. */
 #define FREQUENT_WINDOW 16
 
 void hw_table_init(hw_table *table) {
@@ -53,7 +53,7 @@ static void add_to_bucket(const hw_table *table, hw_entry *entry) {
     *bucket = entry;
 }
 
-static bool grow(hw_table *table) {
+static bool grow_buckets(hw_table *table) {
     hw_entry **old = table->buckets;
     size_t old_count = table->bucket_count, count = hw_larger(2 * old_count, FIRST_BUCKETS);
     hw_entry **buckets = (hw_entry **)calloc(count, sizeof *buckets);
@@ -86,7 +86,7 @@ hw_entry *hw_table_find_or_add(hw_table *table, hw_key key) {
     hw_entry *entry = hw_table_find(table, key);
     if (entry)
         return entry;
-    if (2 * table->key_count >= table->bucket_count && !grow(table))
+    if (2 * table->key_count >= table->bucket_count && !grow_buckets(table))
         return NULL;
     if (table->key_count - table->count >= REMEMBERED_KEYS && !hw_list_empty(&table->absent))
         forget_oldest_absent(table);
@@ -102,7 +102,7 @@ hw_entry *hw_table_find_or_add(hw_table *table, hw_key key) {
     return entry;
 }
 
-static void unlist(hw_table *table, hw_entry *entry) {
+static void remove_from_list(hw_table *table, hw_entry *entry) {
     hw_list_remove(&entry->link);
     if (entry->prefetched)
         table->prefetched_bytes -= entry->tensor->size;
@@ -123,9 +123,9 @@ void hw_table_insert(hw_table *table, hw_entry *entry, hw_tensor *tensor) {
 }
 
 void hw_table_mark_used(hw_table *table, hw_entry *entry) {
-    unlist(table, entry);
+    remove_from_list(table, entry);
     hw_list_append(&table->used, &entry->link);
-    /* Using a weight twice running says nothing about when it is next needed. */
+    /* Using a weight twice in a row says nothing about when it will next be needed. */
     if (entry->used == 0 || entry->used != table->clock) {
         table->clock++;
         entry->period = entry->used ? table->clock - entry->used : INT64_MAX;
@@ -134,7 +134,7 @@ void hw_table_mark_used(hw_table *table, hw_entry *entry) {
 }
 
 void hw_table_mark_prefetched(hw_table *table, hw_entry *entry) {
-    unlist(table, entry);
+    remove_from_list(table, entry);
     hw_list_append(&table->prefetched, &entry->link);
     entry->prefetched = true;
     entry->touched = table->clock;
@@ -151,9 +151,9 @@ hw_entry *hw_table_stale(const hw_table *table, int64_t since) {
     return stale ? stale : oldest_if_before(&table->prefetched, since);
 }
 
-/* The most recently used entry, passing over those used far more often than the new key, such as a
- * weight that layers share. */
-static hw_entry *needed_last(const hw_table *table, int64_t since) {
+/* Returns the most recently used entry. Skips entries that are used at least twice as often as the
+ * new key, such as a weight that several layers share. */
+static hw_entry *entry_needed_last(const hw_table *table, int64_t since) {
     int64_t period = since ? table->clock + 1 - since : INT64_MAX;
     const hw_link *head = &table->used;
     hw_link *link = head->previous;
@@ -168,14 +168,14 @@ hw_entry *hw_table_victim(const hw_table *table, int64_t since, bool spare_prefe
     if (stale)
         return stale;
     if (!hw_list_empty(&table->used))
-        return needed_last(table, since);
+        return entry_needed_last(table, since);
     if (spare_prefetched || hw_list_empty(&table->prefetched))
         return NULL;
     return (hw_entry *)table->prefetched.previous;
 }
 
 hw_tensor *hw_table_evict(hw_table *table, hw_entry *entry) {
-    unlist(table, entry);
+    remove_from_list(table, entry);
     hw_list_append(&table->absent, &entry->link);
     hw_tensor *tensor = entry->tensor;
     entry->tensor = NULL;

@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-/* Up to here a copy is all latency, and the driver's own staging has the least. */
+/* A copy of up to this size is dominated by latency, so it skips the ring: the driver's own staging
+ * has the lowest latency. */
 #define DIRECT_BYTES (64 * HW_KIB)
 #define BOUNCE_BYTES (64 * HW_MIB)
 
@@ -18,8 +19,9 @@ static bool is_pinned(const char *address) {
            attributes.type == HW_CUDA_MEMORY_PINNED;
 }
 
-/* The caller frees both buffers next, so if this wait fails, a broader one is tried. */
-static bool finish_direct(const hw_device *gpu, hw_error *error) {
+/* Waits for the direct stream. The caller frees both buffers next, so if that wait fails, this also
+ * tries to synchronise the whole GPU. */
+static bool wait_for_direct_stream(const hw_device *gpu, hw_error *error) {
     if (HW_CUDA(error, cudaStreamSynchronize, gpu->direct_stream))
         return true;
     hw_error ignored;
@@ -30,10 +32,10 @@ static bool finish_direct(const hw_device *gpu, hw_error *error) {
 static bool copy_direct(const hw_device *gpu, void *to, const void *from, size_t size,
                         unsigned direction, hw_error *error) {
     return HW_CUDA(error, cudaMemcpyAsync, to, from, size, direction, gpu->direct_stream) &&
-           finish_direct(gpu, error);
+           wait_for_direct_stream(gpu, error);
 }
 
-/* Fills `to` from byte `offset` on. Its GPU is current. */
+/* Fills `to` starting at byte `offset`. Its GPU must be current. */
 static bool upload(hw_tensor *to, size_t offset, const hw_layout *from, hw_error *error) {
     hw_device *gpu = to->gpu;
     char *device = to->data + offset;
@@ -41,8 +43,8 @@ static bool upload(hw_tensor *to, size_t offset, const hw_layout *from, hw_error
         hw_cuda_result result = hw_cuda.cudaMemcpyAsync(device, from->data, from->size,
                                                         HW_CUDA_HOST_TO_DEVICE, gpu->direct_stream);
         if (hw_cuda_check(result, "cudaMemcpyAsync", error))
-            return finish_direct(gpu, error);
-        /* CUDA refuses a range that is only partly pinned. The ring takes anything. */
+            return wait_for_direct_stream(gpu, error);
+        /* CUDA rejects a range that is only partly pinned. The ring can copy any range. */
         if (result != HW_CUDA_INVALID_VALUE)
             return false;
     }
@@ -55,7 +57,7 @@ static bool upload(hw_tensor *to, size_t offset, const hw_layout *from, hw_error
     return ok;
 }
 
-/* The tensors' GPU is current. */
+/* The tensors' GPU must be current. */
 static bool upload_files(hw_tensor *const *tensors, hw_read_request request, hw_error *error) {
     hw_device *gpu = tensors[0]->gpu;
     hw_ring *ring = hw_device_lock_ring(gpu, error);
@@ -78,7 +80,7 @@ bool hw_copy_from_files(hw_tensor *const *tensors, hw_read_request request, hw_e
            hw_device_leave(&guard, upload_files(tensors, request, error), error);
 }
 
-/* Waits for every write to the tensor, whoever queued it. Its GPU is current. */
+/* Waits for every write to the tensor, even another library's. Its GPU must be current. */
 static bool wait_for_writes(const hw_tensor *tensor, hw_error *error) {
     if (hw_atomic_load(&tensor->shared))
         return hw_cuda_check(hw_cuda.cudaDeviceSynchronize(), "cudaDeviceSynchronize", error);
@@ -123,7 +125,7 @@ static bool copy_through_host(hw_tensor *to, const hw_tensor *from, hw_error *er
     return ok;
 }
 
-/* Without this a peer copy still works, but leaves NVLink unused. */
+/* Enables peer access if possible. Without it a peer copy still works, but does not use NVLink. */
 static void try_peer_access(hw_device *gpu, int peer) {
     int possible = 0;
     hw_error ignored;
@@ -132,8 +134,8 @@ static void try_peer_access(hw_device *gpu, int peer) {
         HW_CUDA(&ignored, cudaDeviceEnablePeerAccess, peer, 0);
 }
 
-/* The GPU of `to` is current. */
-static bool copy_between(hw_tensor *to, const hw_tensor *from, hw_error *error) {
+/* The GPU of `to` must be current. */
+static bool copy_between_tensors(hw_tensor *to, const hw_tensor *from, hw_error *error) {
     hw_device_guard guard;
     if (!hw_device_enter(from->gpu, &guard, error) ||
         !hw_device_leave(&guard, wait_for_writes(from, error), error))
@@ -144,15 +146,15 @@ static bool copy_between(hw_tensor *to, const hw_tensor *from, hw_error *error) 
     try_peer_access(gpu, from->gpu->index);
     if (HW_CUDA(error, cudaMemcpyPeerAsync, to->data, gpu->index, from->data, from->gpu->index,
                 to->size, gpu->direct_stream) &&
-        finish_direct(gpu, error))
+        wait_for_direct_stream(gpu, error))
         return true;
     return copy_through_host(to, from, error);
 }
 
-/* The GPU of `to` is current. */
-static bool fill(hw_tensor *to, const hw_source *source, hw_error *error) {
+/* The GPU of `to` must be current. */
+static bool fill_from_source(hw_tensor *to, const hw_source *source, hw_error *error) {
     if (source->tensor)
-        return copy_between(to, source->tensor, error);
+        return copy_between_tensors(to, source->tensor, error);
     if (!source->file)
         return upload(to, 0, &source->layout, error);
     hw_file_range range = {source->file, source->file_offset, to->size, to->data};
@@ -160,7 +162,7 @@ static bool fill(hw_tensor *to, const hw_source *source, hw_error *error) {
     return upload_files(&to, (hw_read_request){&range, 1, &unwatched}, error);
 }
 
-static hw_tensor *make_like(const hw_source *source, int index, bool filled, hw_error *error) {
+static hw_tensor *create_like(const hw_source *source, int index, bool copy_data, hw_error *error) {
     hw_device *gpu = hw_device_get(index, error);
     hw_device_guard guard;
     if (!gpu || !hw_device_enter(gpu, &guard, error))
@@ -168,7 +170,7 @@ static hw_tensor *make_like(const hw_source *source, int index, bool filled, hw_
     const hw_tensor *from = source->tensor;
     hw_spec spec = from ? from->spec : (hw_spec){source->dtype, source->dimensions, source->shape};
     hw_tensor *to = hw_tensor_allocate(gpu, &spec, error);
-    bool ok = to && (!filled || to->size == 0 || fill(to, source, error));
+    bool ok = to && (!copy_data || to->size == 0 || fill_from_source(to, source, error));
     if (hw_device_leave(&guard, ok, error))
         return to;
     hw_tensor_release(to);
@@ -176,9 +178,9 @@ static hw_tensor *make_like(const hw_source *source, int index, bool filled, hw_
 }
 
 hw_tensor *hw_copy_to_gpu(const hw_source *source, int index, hw_error *error) {
-    return make_like(source, index, true, error);
+    return create_like(source, index, true, error);
 }
 
 hw_tensor *hw_allocate_like(const hw_source *source, int index, hw_error *error) {
-    return make_like(source, index, false, error);
+    return create_like(source, index, false, error);
 }

@@ -1,6 +1,7 @@
 #include "cuda/device.h"
 
-#define POOL_KEEP_SHARE 32
+/* By default the pool keeps up to 1/32 of the GPU's memory unused, for the next tensors. */
+#define POOL_KEEP_DIVISOR 32
 
 static hw_device gpus[HW_MAX_DEVICES];
 static hw_mutex start_lock = HW_MUTEX_INIT, settings_lock = HW_MUTEX_INIT;
@@ -25,15 +26,15 @@ static bool restore_context(const hw_device_guard *guard, bool ok, hw_error *err
            ok;
 }
 
-/* The runtime works on whichever primary context is current. cudaSetDevice would do too, but it
- * cannot be undone on a thread that had no context without making one on another GPU. */
+/* The runtime API uses whichever primary context is current. cudaSetDevice would work too, but on a
+ * thread that had no context, undoing it would create a context on another GPU. */
 bool hw_device_enter(const hw_device *gpu, hw_device_guard *guard, hw_error *error) {
     if (!hw_runtime_refuse_fork(error) || !HW_CUDA(error, cuCtxGetCurrent, &guard->previous))
         return false;
     guard->switched = guard->previous != gpu->context;
     if (guard->switched && !HW_CUDA(error, cuCtxSetCurrent, gpu->context))
         return false;
-    /* This comes second, because the runtime would make a context for a thread that has none. */
+    /* The context is set first, because this call would create one on a thread that has none. */
     guard->capture_mode = HW_CUDA_CAPTURE_RELAXED;
     return HW_CUDA(error, cudaThreadExchangeStreamCaptureMode, &guard->capture_mode) ||
            restore_context(guard, false, error);
@@ -56,17 +57,18 @@ static bool ensure_context(hw_device *gpu, hw_error *error) {
     return true;
 }
 
-/* Non-blocking, or every copy would wait for torch's default stream and hold it up in turn. */
-static bool ensure_stream(hw_stream *kept, hw_error *error) {
-    hw_stream stream = *kept;
+/* Creates the stream if it does not exist. It is non-blocking, because otherwise every copy would
+ * wait for torch's default stream, and that stream would wait for every copy. */
+static bool ensure_stream(hw_stream *stored, hw_error *error) {
+    hw_stream stream = *stored;
     if (!stream && !HW_CUDA(error, cudaStreamCreateWithFlags, &stream, HW_CUDA_STREAM_NON_BLOCKING))
         return false;
-    *kept = stream;
+    *stored = stream;
     return true;
 }
 
-/* What a failed start has made is kept for the next attempt. */
-static bool start(hw_device *gpu, int index, hw_error *error) {
+/* If this fails, the context and streams that it has created are kept for the next attempt. */
+static bool initialise_gpu(hw_device *gpu, int index, hw_error *error) {
     gpu->index = index;
     hw_device_guard guard;
     if (!ensure_context(gpu, error) || !hw_device_enter(gpu, &guard, error))
@@ -77,7 +79,8 @@ static bool start(hw_device *gpu, int index, hw_error *error) {
     if (!hw_device_leave(&guard, ok, error))
         return false;
     int64_t keep = current_settings().pool_keep_bytes;
-    hw_pool_init(&gpu->pool, total_bytes, keep < 0 ? total_bytes / POOL_KEEP_SHARE : (size_t)keep);
+    hw_pool_init(&gpu->pool, total_bytes,
+                 keep < 0 ? total_bytes / POOL_KEEP_DIVISOR : (size_t)keep);
     hw_mutex_init(&gpu->ring_lock);
     hw_mutex_init(&gpu->fence_lock);
     hw_atomic_store(&gpu->ready, 1);
@@ -99,7 +102,7 @@ hw_device *hw_device_get(int index, hw_error *error) {
     if (hw_atomic_load(&gpu->ready))
         return gpu;
     hw_mutex_lock(&start_lock);
-    bool ok = hw_atomic_load(&gpu->ready) || start(gpu, index, error);
+    bool ok = hw_atomic_load(&gpu->ready) || initialise_gpu(gpu, index, error);
     hw_mutex_unlock(&start_lock);
     return ok ? gpu : NULL;
 }
@@ -114,10 +117,10 @@ bool hw_device_trim(int index, hw_error *error) {
 }
 
 static bool ensure_ring(hw_device *gpu, hw_error *error) {
-    hw_ring_shape wanted = current_settings().ring, had = gpu->ring_shape;
+    hw_ring_shape wanted = current_settings().ring, existing = gpu->ring_shape;
     if (gpu->ring) {
-        if (had.threads == wanted.threads && had.depth == wanted.depth &&
-            had.chunk_bytes == wanted.chunk_bytes)
+        if (existing.threads == wanted.threads && existing.depth == wanted.depth &&
+            existing.chunk_bytes == wanted.chunk_bytes)
             return true;
         if (!HW_CUDA(error, cudaStreamSynchronize, gpu->stream))
             return false;
@@ -145,8 +148,9 @@ static void note_completed(hw_device *gpu, hw_fence fence) {
         hw_atomic_store(&gpu->completed_fence, fence);
 }
 
-/* Fences share a few events, so that a tensor needs none of its own. An event is reused only when
- * its old fence is complete, so a weight that arrived long ago never waits for a newer one. */
+/* Fences share a small set of CUDA events, so that a tensor does not need its own. An event is
+ * reused only when its old fence is complete, so using a weight that was uploaded long ago never
+ * waits for a newer upload. */
 static bool record_fence(hw_device *gpu, hw_error *error) {
     hw_fence next = gpu->last_fence + 1;
     hw_event event = gpu->fence_events[next % HW_FENCE_EVENTS];
@@ -171,7 +175,7 @@ bool hw_device_record_fence(hw_device *gpu, hw_fence *fence, hw_error *error) {
 }
 
 /* A stream that is being captured may not wait for an event from outside its graph. */
-static bool can_wait(hw_stream stream) {
+static bool stream_can_wait(hw_stream stream) {
     unsigned status = 0;
     hw_error ignored;
     return stream && HW_CUDA(&ignored, cudaStreamIsCapturing, stream, &status) &&
@@ -181,13 +185,13 @@ static bool can_wait(hw_stream stream) {
 bool hw_device_wait_for_fence(hw_device *gpu, hw_fence fence, hw_stream stream, hw_error *error) {
     if (fence <= hw_atomic_load(&gpu->completed_fence))
         return true;
-    /* If the event is reused meanwhile, this waits for a later point, which is still right. */
+    /* If another thread reuses the event meanwhile, this waits for a later fence, which is safe. */
     hw_event event = gpu->fence_events[fence % HW_FENCE_EVENTS];
     hw_cuda_result state = hw_cuda.cudaEventQuery(event);
     if (!hw_cuda_check(state, "cudaEventQuery", error)) {
         if (state != HW_CUDA_NOT_READY)
             return false;
-        if (can_wait(stream))
+        if (stream_can_wait(stream))
             return HW_CUDA(error, cudaStreamWaitEvent, stream, event, 0);
         if (!HW_CUDA(error, cudaEventSynchronize, event))
             return false;

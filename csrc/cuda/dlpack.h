@@ -6,7 +6,7 @@
 
 enum {
     HW_DL_MAJOR = 1,
-    HW_DL_MINOR = 1, /* the first with float8 */
+    HW_DL_MINOR = 1, /* the first version with float8 */
 
     HW_DL_CPU = 1,
     HW_DL_CUDA = 2,

@@ -64,7 +64,7 @@ static inline void copy_grid_of(size_t run, char *out, const char *in, grid g) {
     }
 }
 
-/* A constant size turns each memcpy into one load and one store. */
+/* Passing a constant size lets the compiler turn each memcpy into one load and one store. */
 static void copy_grid(size_t run, char *out, const char *in, grid g) {
     switch (run) {
     case 1:
@@ -84,7 +84,8 @@ static void copy_grid(size_t run, char *out, const char *in, grid g) {
     }
 }
 
-/* The largest grid of at most `limit` runs that starts at run `index`. */
+/* Returns the largest block of rows and columns that starts at run `index` and has at most `limit`
+ * runs. */
 static grid grid_at(const hw_layout *layout, size_t index, size_t limit) {
     size_t width = layout->counts[0], column = index % width;
     grid g = {1, hw_smaller(width - column, limit), 0, layout->steps[0]};

@@ -1,4 +1,4 @@
-/* Where an array's bytes lie, and reading any stretch of them in C order. */
+/* Describes a strided array's memory, and copies any range of its bytes out in C order. */
 #ifndef HW_CUDA_LAYOUT_H
 #define HW_CUDA_LAYOUT_H
 
@@ -8,7 +8,8 @@
 
 #define HW_MAX_DIMENSIONS 64 /* NumPy's limit */
 
-/* Runs of adjacent bytes, repeated along axes. Contiguous memory is one run and no axes. */
+/* A run is `run` adjacent bytes. Along axis i there are `counts[i]` of them, `steps[i]` bytes from
+ * each other. Contiguous memory is a single run with no axes. */
 typedef struct {
     const char *data;
     size_t size, run;

@@ -1,4 +1,4 @@
-/* A circular list whose links live inside its items. The head is a link that belongs to no item. */
+/* An intrusive, circular, doubly linked list. The head is a link that belongs to no item. */
 #ifndef HW_CUDA_LIST_H
 #define HW_CUDA_LIST_H
 
@@ -28,7 +28,7 @@ static inline void hw_list_append(hw_link *head, hw_link *link) {
     hw_list_insert_after(head->previous, link);
 }
 
-/* Harmless on a link that was initialised or removed already. */
+/* It is safe to call this on a link that was only initialised, or was already removed. */
 static inline void hw_list_remove(hw_link *link) {
     link->previous->next = link->next;
     link->next->previous = link->previous;

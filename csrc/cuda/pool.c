@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-#define BLOCK_UNIT 512         /* torch's alignment, which kernels may count on */
-#define SLAB_UNIT (2 * HW_MIB) /* the GPU's page */
+#define BLOCK_UNIT 512         /* torch's alignment, which kernels may rely on */
+#define SLAB_UNIT (2 * HW_MIB) /* the GPU's page size */
 #define SMALL_BLOCK HW_MIB
 #define SMALL_SLAB (8 * HW_MIB)
 #define FIRST_SLAB (32 * HW_MIB)
 #define SHARED_SLAB_LIMIT (256 * HW_MIB)
-#define RECYCLE_BATCH (256 * HW_MIB)
+#define RECLAIM_BATCH (256 * HW_MIB)
 
 void hw_pool_init(hw_pool *pool, size_t gpu_bytes, size_t keep_bytes) {
     *pool = (hw_pool){.gpu_bytes = gpu_bytes, .keep_bytes = keep_bytes};
@@ -66,8 +66,9 @@ static void merge_and_add_free(hw_pool *pool, hw_block *block) {
     add_free(pool, block);
 }
 
-/* Shrinks a block to `size` and frees the rest. With no host memory it just stays too large. */
-static hw_block *cut(hw_pool *pool, hw_block *block, size_t size) {
+/* Shrinks a block to `size` and frees the rest. If malloc fails, the block stays larger than
+ * needed. */
+static hw_block *split_block(hw_pool *pool, hw_block *block, size_t size) {
     hw_block *rest = block->size > size ? malloc(sizeof *rest) : NULL;
     if (!rest)
         return block;
@@ -84,7 +85,7 @@ static hw_block *cut(hw_pool *pool, hw_block *block, size_t size) {
     return block;
 }
 
-/* A small tensor in a large slab would keep all of that slab from the driver. */
+/* A small tensor in a large slab would prevent the whole slab from being returned to the driver. */
 static size_t largest_slab_for(size_t size) {
     return size < SMALL_BLOCK ? SMALL_SLAB : hw_larger(SHARED_SLAB_LIMIT, 2 * size);
 }
@@ -106,15 +107,15 @@ static hw_block *take_best_fit(hw_pool *pool, size_t size, size_t largest_slab) 
     }
     if (best) {
         remove_free(pool, best);
-        cut(pool, best, size);
+        split_block(pool, best, size);
     }
     hw_mutex_unlock(&pool->lock);
     return best;
 }
 
-/* Makes the deferred blocks reusable, if they total `at_least` bytes. Blocks freed meanwhile wait.
- */
-static bool recycle(hw_pool *pool, size_t at_least, hw_error *error) {
+/* Synchronises the GPU and makes the deferred blocks reusable, if they total at least `at_least`
+ * bytes. Blocks that are freed during this call stay deferred. */
+static bool reclaim_deferred(hw_pool *pool, size_t at_least, hw_error *error) {
     hw_mutex_lock(&pool->lock);
     size_t bytes = pool->deferred_bytes;
     hw_mutex_unlock(&pool->lock);
@@ -177,24 +178,26 @@ static hw_block *take_new_slab(hw_pool *pool, size_t slab_size, size_t size, hw_
     *slab = (hw_block){.data = data, .size = slab_size, .slab_size = slab_size};
     pool->slab_bytes += slab_size;
     hw_mutex_lock(&pool->lock);
-    cut(pool, slab, size);
+    split_block(pool, slab, size);
     hw_mutex_unlock(&pool->lock);
     return slab;
 }
 
-/* Slabs grow with the pool, and hold a whole number of blocks because weights repeat in size. */
+/* Slabs get larger as the pool grows. A slab is a whole multiple of `size`, because a model has
+ * many weights of the same size. */
 static size_t slab_size_for(const hw_pool *pool, size_t size) {
     if (size < SMALL_BLOCK)
         return SMALL_SLAB;
-    size_t aim = hw_smaller(hw_larger(pool->slab_bytes / 4, FIRST_SLAB), SHARED_SLAB_LIMIT);
-    return hw_round_up(hw_larger(aim / size, 1) * size, SLAB_UNIT);
+    size_t target = hw_smaller(hw_larger(pool->slab_bytes / 4, FIRST_SLAB), SHARED_SLAB_LIMIT);
+    return hw_round_up(hw_larger(target / size, 1) * size, SLAB_UNIT);
 }
 
-static hw_block *take_slowly(hw_pool *pool, size_t size, hw_error *error) {
-    /* Synchronising stalls every stream and fails a graph's capture, so it waits for a large batch.
-     */
+static hw_block *allocate_slow_path(hw_pool *pool, size_t size, hw_error *error) {
+    /* Synchronising stalls every stream and invalidates CUDA graph capture, so it is put off until
+     * a large batch of blocks is deferred. */
     size_t slab_size = slab_size_for(pool, size);
-    if (!recycle(pool, hw_larger(size, hw_smaller(pool->keep_bytes, RECYCLE_BATCH)), error))
+    if (!reclaim_deferred(pool, hw_larger(size, hw_smaller(pool->keep_bytes, RECLAIM_BATCH)),
+                          error))
         return NULL;
     hw_block *block = take_best_fit(pool, size, largest_slab_for(size));
     if (!block)
@@ -202,8 +205,9 @@ static hw_block *take_slowly(hw_pool *pool, size_t size, hw_error *error) {
     if (block || error->kind != HW_ERROR_GPU_FULL)
         return block;
 
-    /* The GPU is nearly full: any gap will do, and so will a slab with no room to spare. */
-    if (!recycle(pool, 0, error))
+    /* The GPU is nearly full, so accept a gap in a slab of any size, or else a new slab of exactly
+     * the size needed. */
+    if (!reclaim_deferred(pool, 0, error))
         return NULL;
     block = take_best_fit(pool, size, SIZE_MAX);
     if (block || !free_idle_slabs(pool, 0, error))
@@ -211,8 +215,8 @@ static hw_block *take_slowly(hw_pool *pool, size_t size, hw_error *error) {
     return take_new_slab(pool, size, size, error);
 }
 
-/* Going well below the limit spares the next tensors a synchronisation each. What cannot be freed
- * now stays in the pool. */
+/* Trims to half of the limit, so that the next allocations do not each need a synchronisation.
+ * Memory that cannot be freed now stays in the pool. */
 static void trim_excess(hw_pool *pool) {
     hw_mutex_lock(&pool->lock);
     bool excess = pool->deferred_bytes + pool->idle_bytes > pool->keep_bytes;
@@ -231,7 +235,7 @@ hw_block *hw_pool_allocate(hw_pool *pool, size_t size, hw_error *error) {
     hw_block *block = take_best_fit(pool, size, largest_slab_for(size));
     if (!block) {
         hw_mutex_lock(&pool->slow_lock);
-        block = take_slowly(pool, size, error);
+        block = allocate_slow_path(pool, size, error);
         hw_mutex_unlock(&pool->slow_lock);
     }
     trim_excess(pool);
@@ -247,7 +251,7 @@ void hw_pool_free(hw_pool *pool, hw_block *block) {
 
 bool hw_pool_trim(hw_pool *pool, size_t keep_bytes, hw_error *error) {
     hw_mutex_lock(&pool->slow_lock);
-    bool ok = recycle(pool, 0, error) && free_idle_slabs(pool, keep_bytes, error);
+    bool ok = reclaim_deferred(pool, 0, error) && free_idle_slabs(pool, keep_bytes, error);
     hw_mutex_unlock(&pool->slow_lock);
     return ok;
 }

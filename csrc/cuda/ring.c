@@ -6,12 +6,12 @@
 #include "cuda/workers.h"
 #include "os/atomic.h"
 
-/* Below this, the fixed cost of a transfer rivals its time on the bus. */
+/* Below this size, a transfer's fixed cost is comparable to its time on the bus. */
 #define SMALLEST_PIECE (512 * HW_KIB)
 
 typedef struct {
     char *data;
-    hw_event idle;  /* follows the last transfer that uses `data` */
+    hw_event idle;  /* recorded after the last transfer that uses `data` */
     bool uploading; /* `idle` must be waited for before the host writes here */
 } slot;
 
@@ -93,15 +93,15 @@ static slot *next_slot(hw_ring *ring, int worker) {
     return &ring->slots[worker * ring->shape.depth + index];
 }
 
-/* Waits until the host may write to the slot, which it is about to upload from. */
+/* Waits for the slot's previous upload, so that the host may overwrite it for the next one. */
 static bool begin_upload(slot *s, hw_error *error) {
     bool was_uploading = s->uploading;
     s->uploading = true;
     return !was_uploading || HW_CUDA(error, cudaEventSynchronize, s->idle);
 }
 
-/* Pieces go to whichever thread is free, so a thread that is descheduled holds up only its own. */
-static bool claim(transfer *job, int worker, piece *claimed) {
+/* Pieces go to whichever thread is free, so a descheduled thread delays only its own piece. */
+static bool claim_piece(transfer *job, int worker, piece *claimed) {
     size_t offset = (size_t)(hw_atomic_add(&job->pieces_claimed, 1) - 1) * job->piece_bytes;
     if (offset >= job->source->size || hw_atomic_load(&job->failures))
         return false;
@@ -140,29 +140,30 @@ static void upload_pieces(void *argument, int worker) {
     transfer *job = argument;
     hw_error error;
     bool ok = set_up_worker(job->ring, worker, &error);
-    for (piece p; ok && claim(job, worker, &p);)
+    for (piece p; ok && claim_piece(job, worker, &p);)
         ok = upload_piece(job, p, &error);
     if (!ok)
         keep_first_error(job, &error);
 }
 
-/* The stream's order keeps a download from overwriting a slot that an upload still reads. */
+/* Transfers on the stream run in order, so a download cannot overwrite a slot that an earlier
+ * upload is still reading. */
 static void download_pieces(void *argument, int worker) {
     transfer *job = argument;
     size_t depth = (size_t)job->ring->shape.depth;
     /* Queueing ahead in a short copy would take pieces from threads that have none yet. */
     bool is_long = job->source->size > job->piece_bytes * (size_t)job->ring->shape.threads;
-    size_t ahead = is_long ? depth : 1, asked = 0, emptied = 0;
+    size_t ahead = is_long ? depth : 1, queued = 0, emptied = 0;
     piece pending[HW_RING_MAX_DEPTH];
     hw_error error;
     bool ok = set_up_worker(job->ring, worker, &error);
     while (ok) {
         piece p;
-        if (asked - emptied < ahead && claim(job, worker, &p)) {
-            pending[asked++ % depth] = p;
+        if (queued - emptied < ahead && claim_piece(job, worker, &p)) {
+            pending[queued++ % depth] = p;
             ok = enqueue(job->ring, p, p.slot->data, job->source->data + p.offset,
                          HW_CUDA_DEVICE_TO_HOST, &error);
-        } else if (emptied < asked) {
+        } else if (emptied < queued) {
             p = pending[emptied++ % depth];
             ok = HW_CUDA(&error, cudaEventSynchronize, p.slot->idle);
             if (ok)
@@ -175,8 +176,8 @@ static void download_pieces(void *argument, int worker) {
 }
 
 static size_t piece_bytes_for(const hw_ring *ring, size_t size) {
-    size_t share = hw_round_up(size / (size_t)ring->shape.threads + 1, 4 * HW_KIB);
-    return hw_smaller(hw_larger(share, SMALLEST_PIECE), ring->shape.chunk_bytes);
+    size_t per_thread = hw_round_up(size / (size_t)ring->shape.threads + 1, 4 * HW_KIB);
+    return hw_smaller(hw_larger(per_thread, SMALLEST_PIECE), ring->shape.chunk_bytes);
 }
 
 static int workers_for(const hw_ring *ring, size_t size) {
@@ -184,22 +185,23 @@ static int workers_for(const hw_ring *ring, size_t size) {
     return (int)hw_smaller((size + piece_bytes - 1) / piece_bytes, (size_t)ring->shape.threads);
 }
 
-/* After a failure, a transfer may have been queued without its event. Returns false. */
-static bool drain(const hw_ring *ring) {
+/* Waits for the stream after a failure, because a transfer may have been queued without its event.
+ * Always returns false. */
+static bool drain_after_failure(const hw_ring *ring) {
     hw_error ignored;
     HW_CUDA(&ignored, cudaStreamSynchronize, ring->stream);
     return false;
 }
 
-static bool run(hw_ring *ring, hw_worker_task task, char *destination, const hw_layout *source,
-                hw_error *error) {
+static bool run_transfer(hw_ring *ring, hw_worker_task task, char *destination,
+                         const hw_layout *source, hw_error *error) {
     transfer job = {ring, source, destination, piece_bytes_for(ring, source->size), .error = error};
     hw_workers_run(ring->workers, workers_for(ring, source->size), task, &job);
-    return !hw_atomic_load(&job.failures) || drain(ring);
+    return !hw_atomic_load(&job.failures) || drain_after_failure(ring);
 }
 
 bool hw_ring_upload(hw_ring *ring, char *device, const hw_layout *source, hw_error *error) {
-    return run(ring, upload_pieces, device, source, error);
+    return run_transfer(ring, upload_pieces, device, source, error);
 }
 
 typedef struct {
@@ -242,11 +244,11 @@ bool hw_ring_upload_files(hw_ring *ring, hw_read_request request, hw_error *erro
     file_transfer job = {.ring = ring};
     hw_read_queue_init(&job.queue, request, piece_bytes_for(ring, size), true);
     hw_workers_run(ring->workers, workers_for(ring, size), upload_chunks, &job);
-    return hw_read_queue_finish(&job.queue, error) || drain(ring);
+    return hw_read_queue_finish(&job.queue, error) || drain_after_failure(ring);
 }
 
 bool hw_ring_download(hw_ring *ring, char *host, const char *device, size_t size, hw_error *error) {
     hw_layout source;
     hw_layout_init_flat(&source, device, size);
-    return run(ring, download_pieces, host, &source, error);
+    return run_transfer(ring, download_pieces, host, &source, error);
 }

@@ -1,8 +1,9 @@
-/* Copies between a GPU and ordinary host memory or files, through buffers that are pinned once.
+/* The ring: staging buffers for copies between a GPU and pageable host memory or files. The buffers
+ * (slots) are pinned once and then reused.
  *
- * The driver stages such a copy on one thread, which is slower than the bus. Here each worker
- * thread has a few pinned slots of its own, and fills or empties one while the bus works on the
- * rest. A ring serves one copy at a time, and its GPU must be current. */
+ * The driver stages a pageable copy on a single thread, which is slower than the bus. Here each
+ * worker thread has a few slots of its own, and fills or empties one while the bus transfers the
+ * others. A ring serves one copy at a time, and its GPU must be current. */
 #ifndef HW_CUDA_RING_H
 #define HW_CUDA_RING_H
 
@@ -25,9 +26,9 @@ typedef struct hw_ring hw_ring;
 hw_ring *hw_ring_create(hw_ring_shape shape, hw_context context, hw_stream stream, hw_error *error);
 /* The stream must be idle. */
 void hw_ring_destroy(hw_ring *ring);
-/* Returns when the source has been read; the last chunks are still on their way on the stream. */
+/* Returns once the source has been read. The last chunks may still be in flight on the stream. */
 bool hw_ring_upload(hw_ring *ring, char *device, const hw_layout *source, hw_error *error);
-/* The same for ranges of files, which are read straight into the pinned slots. */
+/* Like hw_ring_upload, but for ranges of files, which are read straight into the pinned slots. */
 bool hw_ring_upload_files(hw_ring *ring, hw_read_request request, hw_error *error);
 bool hw_ring_download(hw_ring *ring, char *host, const char *device, size_t size, hw_error *error);
 

@@ -72,7 +72,8 @@ static bool open_runtime(const char *name, hw_error *error) {
     const char *missing = NULL;
     HW_CUDA_RUNTIME_FUNCTIONS(RESOLVE)
     if (missing)
-        return hw_fail(error, HW_ERROR_DEVICE, "%s is no CUDA runtime: it lacks %s", name, missing);
+        return hw_fail(error, HW_ERROR_DEVICE, "%s is not a CUDA runtime: it lacks %s", name,
+                       missing);
     int version = 0;
     if (!HW_CUDA(error, cudaRuntimeGetVersion, &version))
         return false;
@@ -82,7 +83,7 @@ static bool open_runtime(const char *name, hw_error *error) {
                        OLDEST_MAJOR, NEWEST_MAJOR);
     if (major > driver_version / 1000)
         return hw_fail(error, HW_ERROR_DEVICE,
-                       "%s is CUDA %d, and the NVIDIA driver runs CUDA %d at most", name, major,
+                       "%s is CUDA %d, and the NVIDIA driver supports CUDA %d at most", name, major,
                        driver_version / 1000);
     hw_process_after_fork(note_fork);
     hw_atomic_store(&runtime_open, 1);
@@ -115,7 +116,7 @@ void hw_runtime_expect_start(void) {
     hw_atomic_store(&started, 1);
 }
 
-static bool explain_start(hw_cuda_result result, hw_error *error) {
+static bool explain_start_failure(hw_cuda_result result, hw_error *error) {
     hw_cuda_check(result, "cudaGetDeviceCount", error);
     hw_error cause = *error;
     const char *meaning = "CUDA does not start";
@@ -139,7 +140,7 @@ bool hw_runtime_start(int *gpus, hw_error *error) {
     hw_runtime_expect_start();
     hw_cuda_result result = hw_cuda.cudaGetDeviceCount(gpus);
     if (result != 0 || *gpus <= 0)
-        return explain_start(result ? result : HW_CUDA_NO_DEVICE, error);
+        return explain_start_failure(result ? result : HW_CUDA_NO_DEVICE, error);
     hw_atomic_store(&gpu_count, *gpus);
     return true;
 }

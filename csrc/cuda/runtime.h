@@ -11,28 +11,31 @@
 #include "base/sizes.h"
 #include "cuda/api.h"
 
-/* Complete once hw_runtime_open has succeeded. */
+/* Every function pointer in this table is set once hw_runtime_open has succeeded. */
 extern hw_cuda_api hw_cuda;
 
-/* Also clears the thread's last error, which torch would otherwise report as its own. */
+/* Returns whether a CUDA call succeeded. On failure it fills `error` and clears the thread's last
+ * CUDA error, which torch would otherwise report as its own. */
 bool hw_cuda_check(hw_cuda_result result, const char *function, hw_error *error);
 #define HW_CUDA(error, function, ...) hw_cuda_check(hw_cuda.function(__VA_ARGS__), #function, error)
 
-/* None of these starts CUDA. The first runtime that opens is kept for good. */
+/* None of the next three functions starts CUDA. The first runtime that opens is never replaced. */
 bool hw_runtime_is_loaded(const char *library);
-/* The newest major version of CUDA that the driver runs, or 0. */
+/* Loads the driver, and returns the newest major CUDA version that it supports, or 0 on failure. */
 int hw_driver_open(hw_error *error);
 bool hw_runtime_open(const char *library, hw_error *error);
 
-/* Makes every later fork count as one after the start. Call it before another thread is given work
- * that will start CUDA, since a fork may come before that thread has run. */
+/* Makes hw_runtime_forked true in every later fork, as if CUDA had already started. Call this
+ * before giving another thread work that will start CUDA, because the process may fork before that
+ * thread runs. */
 void hw_runtime_expect_start(void);
-/* Starts CUDA if need be, and counts the visible GPUs. */
+/* Starts CUDA if necessary, and counts the visible GPUs. */
 bool hw_runtime_start(int *gpus, hw_error *error);
 
-/* Whether this is a child forked after the start. There CUDA is unusable and any lock may be held
- * for ever. */
+/* Returns whether this process was forked after CUDA started. In such a child CUDA is unusable, and
+ * any lock may stay locked forever. */
 bool hw_runtime_forked(void);
+/* Fails with an explanation in such a child, and returns true in any other process. */
 bool hw_runtime_refuse_fork(hw_error *error);
 
 #endif

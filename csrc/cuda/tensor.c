@@ -9,7 +9,7 @@ size_t hw_spec_size(const hw_spec *spec) {
     return size;
 }
 
-static hw_tensor *describe(hw_device *gpu, const hw_spec *spec, hw_error *error) {
+static hw_tensor *new_tensor_struct(hw_device *gpu, const hw_spec *spec, hw_error *error) {
     hw_tensor *tensor = calloc(1, sizeof *tensor + (size_t)spec->dimensions * sizeof(int64_t));
     if (!tensor) {
         hw_fail_host_full(error);
@@ -24,7 +24,7 @@ static hw_tensor *describe(hw_device *gpu, const hw_spec *spec, hw_error *error)
     return tensor;
 }
 
-static void explain_full(const hw_device *gpu, size_t size, hw_error *error) {
+static void explain_out_of_memory(const hw_device *gpu, size_t size, hw_error *error) {
     size_t free_bytes = 0, total_bytes = 0;
     if (HW_CUDA(error, cudaMemGetInfo, &free_bytes, &total_bytes))
         hw_fail(error, HW_ERROR_GPU_FULL,
@@ -34,7 +34,7 @@ static void explain_full(const hw_device *gpu, size_t size, hw_error *error) {
 }
 
 hw_tensor *hw_tensor_allocate(hw_device *gpu, const hw_spec *spec, hw_error *error) {
-    hw_tensor *tensor = describe(gpu, spec, error);
+    hw_tensor *tensor = new_tensor_struct(gpu, spec, error);
     if (!tensor || tensor->size == 0)
         return tensor;
     tensor->block = hw_pool_allocate(&gpu->pool, tensor->size, error);
@@ -43,7 +43,7 @@ hw_tensor *hw_tensor_allocate(hw_device *gpu, const hw_spec *spec, hw_error *err
         return tensor;
     }
     if (error->kind == HW_ERROR_GPU_FULL)
-        explain_full(gpu, tensor->size, error);
+        explain_out_of_memory(gpu, tensor->size, error);
     free(tensor);
     return NULL;
 }
@@ -56,7 +56,7 @@ hw_tensor *hw_tensor_from_external(int index, const hw_spec *spec, hw_external_m
         return NULL;
     hw_fence filled = 0;
     bool ok = hw_device_leave(&guard, hw_device_record_fence(gpu, &filled, error), error);
-    hw_tensor *tensor = ok ? describe(gpu, spec, error) : NULL;
+    hw_tensor *tensor = ok ? new_tensor_struct(gpu, spec, error) : NULL;
     if (!tensor)
         return NULL;
     tensor->data = tensor->size > 0 ? external.data : NULL;

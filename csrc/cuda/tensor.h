@@ -1,5 +1,6 @@
-/* Contiguous GPU memory with a shape and a type. Its reference count needs no Python, because a
- * DLPack consumer may release it on any thread, or after the interpreter is gone. */
+/* Contiguous GPU memory with a shape and a dtype. Its reference count does not depend on Python,
+ * because a DLPack consumer may release it on any thread, or after the interpreter has shut
+ * down. */
 #ifndef HW_CUDA_TENSOR_H
 #define HW_CUDA_TENSOR_H
 
@@ -7,9 +8,9 @@
 #include "cuda/dlpack.h"
 
 typedef struct {
-    char name[32]; /* two types are the same if their names are */
+    char name[32]; /* two dtypes are equal if their names are equal */
     size_t size;
-    hw_dl_type dlpack; /* with no bits where DLPack has no such type */
+    hw_dl_type dlpack; /* `bits` is 0 if DLPack has no such type */
 } hw_dtype;
 
 typedef struct {
@@ -28,11 +29,11 @@ typedef struct {
 
 typedef struct {
     hw_atomic references;
-    void *wrapper; /* its Python object, if it has one now */
+    void *wrapper; /* the Python object for this tensor, or NULL */
     hw_device *gpu;
     char *data; /* NULL if empty */
     size_t size;
-    hw_fence filled;  /* the bytes are there once this is complete */
+    hw_fence filled;  /* the data is valid once this fence is complete */
     hw_atomic shared; /* another library has the address, and may have writes queued */
     hw_block *block;
     hw_external_memory external;
@@ -42,10 +43,10 @@ typedef struct {
 
 size_t hw_spec_size(const hw_spec *spec);
 
-/* A tensor with one reference and undefined bytes. The GPU must be current. */
+/* Returns an uninitialised tensor with one reference. The GPU must be current. */
 hw_tensor *hw_tensor_allocate(hw_device *gpu, const hw_spec *spec, hw_error *error);
-/* A tensor on another library's memory. That library has made the GPU's `stream` wait for its
- * writes. If this fails, the caller must still release `external`. */
+/* Wraps another library's memory in a tensor. That library must already have made the GPU's
+ * `stream` wait for its writes. If this fails, the caller must still release `external`. */
 hw_tensor *hw_tensor_from_external(int index, const hw_spec *spec, hw_external_memory external,
                                    hw_error *error);
 
@@ -54,17 +55,17 @@ static inline hw_tensor *hw_tensor_retain(hw_tensor *tensor) {
     return tensor;
 }
 
-/* True if that was the last reference, and the caller must then call hw_tensor_destroy. */
+/* Returns true if this was the last reference. The caller must then call hw_tensor_destroy. */
 static inline bool hw_tensor_drop_reference(hw_tensor *tensor) {
     return hw_atomic_add(&tensor->references, -1) == 0;
 }
 
-/* Calls nothing in CUDA, but may run another library's deleter, so no lock may be held. */
+/* Makes no CUDA call, but may run another library's deleter, so the caller must not hold a lock. */
 void hw_tensor_destroy(hw_tensor *tensor);
 /* Drops a reference, and destroys the tensor if it was the last. Accepts NULL. */
 void hw_tensor_release(hw_tensor *tensor);
 
-/* Makes `stream` wait until the bytes are there, or the calling thread if `stream` is NULL. */
+/* Makes `stream` wait until the data is valid. If `stream` is NULL, the calling thread waits. */
 bool hw_tensor_wait_until_filled(const hw_tensor *tensor, hw_stream stream, hw_error *error);
 
 #endif

@@ -8,16 +8,17 @@ typedef struct hw_upload {
     hw_entry *entry; /* NULL once the result is no longer wanted in the cache */
     hw_source source;
     size_t size;
-    int64_t last_use; /* of the key */
+    int64_t last_use; /* when the key was last used */
     void *owner;      /* NULL unless this is a prefetch */
     int references;
     bool started, done;
-    hw_tensor *result; /* held for the waiters, even if it is too large to keep */
+    hw_tensor *result; /* kept for the waiters, even if it is too large to cache */
     int waiters;
-    hw_tensor *replaced; /* what the key had before a put; it comes back if the put fails */
+    hw_tensor *replaced; /* the key's tensor before a put, restored if the put fails */
 } hw_upload;
 
-/* `lock` guards all of it. It is dropped around every CUDA call and every release of a tensor. */
+/* `lock` guards every field. It is released around every CUDA call and every release of a
+ * tensor. */
 struct hw_weight_cache {
     hw_mutex lock;
     hw_condition upload_done, work_queued;
@@ -79,14 +80,14 @@ static void release_upload(hw_upload *upload) {
         free(upload);
 }
 
-static void detach(hw_weight_cache *cache, hw_upload *upload) {
+static void detach_from_entry(hw_weight_cache *cache, hw_upload *upload) {
     if (upload->entry)
         hw_table_set_upload(&cache->table, upload->entry, NULL);
     upload->entry = NULL;
 }
 
 static void end_upload(hw_weight_cache *cache, hw_upload *upload) {
-    detach(cache, upload);
+    detach_from_entry(cache, upload);
     hw_list_remove(&upload->link);
     upload->done = true;
     cache->stats.pending--;
@@ -99,14 +100,15 @@ static void end_upload(hw_weight_cache *cache, hw_upload *upload) {
     }
 }
 
-static void abandon(hw_weight_cache *cache, hw_upload *upload) {
+static void abandon_upload(hw_weight_cache *cache, hw_upload *upload) {
     if (upload->started)
-        detach(cache, upload);
+        detach_from_entry(cache, upload);
     else
         end_upload(cache, upload);
 }
 
-/* A prefetch that nobody waits for yet must not push out those that will be needed before it. */
+/* A speculative upload is a prefetch that no thread is waiting for yet. It must not evict earlier
+ * prefetches, which will be needed first. */
 static bool is_speculative(const hw_upload *upload) {
     return upload->owner && upload->waiters == 0;
 }
@@ -127,7 +129,8 @@ static bool fits(const hw_weight_cache *cache, size_t held, size_t more) {
     return more <= cache->capacity && held <= cache->capacity - more;
 }
 
-/* Evicts until `more` bytes fit; false if they do not, or the upload was abandoned meanwhile. */
+/* Evicts until `more` bytes fit in the budget. Returns false if they cannot, or if the upload was
+ * abandoned meanwhile. */
 static bool make_room(hw_weight_cache *cache, const hw_upload *upload, size_t more) {
     while (upload->entry && !fits(cache, cache->table.bytes, more))
         if (!evict(cache, victim_for(cache, upload)))
@@ -135,7 +138,7 @@ static bool make_room(hw_weight_cache *cache, const hw_upload *upload, size_t mo
     return upload->entry != NULL;
 }
 
-/* Evicts about as much as the upload needs; false if there was nothing to evict. */
+/* Evicts about as many bytes as the upload needs. Returns false if there was nothing to evict. */
 static bool evict_for_gpu_memory(hw_weight_cache *cache, const hw_upload *upload) {
     size_t freed = 0;
     while (freed < upload->size) {
@@ -148,7 +151,8 @@ static bool evict_for_gpu_memory(hw_weight_cache *cache, const hw_upload *upload
     return freed > 0;
 }
 
-static hw_tensor *copy_evicting(hw_weight_cache *cache, const hw_upload *upload, hw_error *error) {
+static hw_tensor *copy_with_eviction(hw_weight_cache *cache, const hw_upload *upload,
+                                     hw_error *error) {
     hw_tensor *tensor = upload->source.tensor;
     if (tensor && tensor->gpu->index == cache->gpu)
         return hw_tensor_retain(tensor);
@@ -170,9 +174,9 @@ static hw_tensor *copy_evicting(hw_weight_cache *cache, const hw_upload *upload,
     return tensor;
 }
 
-static void insert(hw_weight_cache *cache, hw_upload *upload, hw_tensor *tensor) {
+static void insert_tensor(hw_weight_cache *cache, hw_upload *upload, hw_tensor *tensor) {
     hw_entry *entry = upload->entry;
-    detach(cache, upload);
+    detach_from_entry(cache, upload);
     hw_table_insert(&cache->table, entry, hw_tensor_retain(tensor));
     if (is_speculative(upload))
         hw_table_mark_prefetched(&cache->table, entry);
@@ -188,19 +192,19 @@ static void start_upload(hw_weight_cache *cache, hw_upload *upload) {
 
 static hw_tensor *run_upload(hw_weight_cache *cache, hw_upload *upload, hw_error *error) {
     /* Evicting first lets the new weight take the memory of the old. */
-    size_t kept = upload->size <= cache->capacity ? upload->size : 0;
-    cache->incoming_bytes += kept;
-    if (kept > 0)
+    size_t bytes_to_cache = upload->size <= cache->capacity ? upload->size : 0;
+    cache->incoming_bytes += bytes_to_cache;
+    if (bytes_to_cache > 0)
         make_room(cache, upload, hw_smaller(cache->incoming_bytes, cache->capacity));
-    hw_tensor *tensor = copy_evicting(cache, upload, error);
-    if (tensor && kept == upload->size && make_room(cache, upload, kept))
-        insert(cache, upload, tensor);
-    cache->incoming_bytes -= kept;
+    hw_tensor *tensor = copy_with_eviction(cache, upload, error);
+    if (tensor && bytes_to_cache == upload->size && make_room(cache, upload, bytes_to_cache))
+        insert_tensor(cache, upload, tensor);
+    cache->incoming_bytes -= bytes_to_cache;
     return tensor;
 }
 
-/* Gives each waiter a reference of its own. */
-static void deliver(hw_weight_cache *cache, hw_upload *upload, hw_tensor *tensor) {
+/* Ends the upload, and gives each waiting thread its own reference to the tensor. */
+static void deliver_result(hw_weight_cache *cache, hw_upload *upload, hw_tensor *tensor) {
     upload->result = tensor;
     if (tensor)
         hw_atomic_add(&tensor->references, upload->waiters);
@@ -239,7 +243,7 @@ static void run_prefetch(hw_weight_cache *cache, hw_upload *upload) {
         tensor = run_upload(cache, upload, &error);
         cache->stats.prefetch_failures += !tensor;
     }
-    deliver(cache, upload, tensor);
+    deliver_result(cache, upload, tensor);
     release_unlocked(cache, tensor);
     cache->prefetches_ended++;
     hw_condition_broadcast(&cache->upload_done);
@@ -315,7 +319,7 @@ void *hw_weight_cache_take_finished(hw_weight_cache *cache) {
     return owner;
 }
 
-static hw_tensor *use(hw_weight_cache *cache, hw_entry *entry) {
+static hw_tensor *use_entry(hw_weight_cache *cache, hw_entry *entry) {
     if (!entry || !entry->tensor)
         return NULL;
     hw_table_mark_used(&cache->table, entry);
@@ -330,7 +334,7 @@ static void count_lookup(hw_weight_cache *cache, const hw_tensor *found) {
 hw_tensor *hw_weight_cache_try_get(hw_weight_cache *cache, hw_key key, bool *uploading) {
     hw_mutex_lock(&cache->lock);
     hw_entry *entry = hw_table_find(&cache->table, key);
-    hw_tensor *tensor = use(cache, entry);
+    hw_tensor *tensor = use_entry(cache, entry);
     *uploading = entry && entry->upload;
     if (!*uploading)
         count_lookup(cache, tensor);
@@ -338,13 +342,13 @@ hw_tensor *hw_weight_cache_try_get(hw_weight_cache *cache, hw_key key, bool *upl
     return tensor;
 }
 
-/* NULL means that the key is neither cached nor being uploaded, and that stays so under the lock.
- */
+/* Returns the key's tensor, waiting for its upload if there is one. NULL means that the key is
+ * neither cached nor being uploaded, which stays true while the caller holds the lock. */
 static hw_tensor *find_or_wait(hw_weight_cache *cache, hw_key key) {
     for (;;) {
         hw_entry *entry = hw_table_find(&cache->table, key);
         if (!entry || !entry->upload)
-            return use(cache, entry);
+            return use_entry(cache, entry);
         hw_tensor *tensor = wait_for(cache, entry->upload);
         if (tensor)
             return tensor;
@@ -359,15 +363,15 @@ hw_tensor *hw_weight_cache_get(hw_weight_cache *cache, hw_key key) {
     return tensor;
 }
 
-/* Takes the key's tensor from the table, or from the put that is replacing it, and ends that put's
- * claim on the key. */
-static hw_tensor *take_over(hw_weight_cache *cache, hw_entry *entry) {
+/* Removes the key's tensor and returns it. If an earlier put is still replacing that tensor, it is
+ * taken from that put, whose result will then not be cached. */
+static hw_tensor *take_old_tensor(hw_weight_cache *cache, hw_entry *entry) {
     hw_upload *earlier = entry->upload;
     if (!earlier)
         return entry->tensor ? hw_table_evict(&cache->table, entry) : NULL;
     hw_tensor *replaced = earlier->replaced;
     earlier->replaced = NULL;
-    abandon(cache, earlier);
+    abandon_upload(cache, earlier);
     return replaced;
 }
 
@@ -379,16 +383,16 @@ static hw_tensor *upload_now(hw_weight_cache *cache, hw_key key, const hw_source
         hw_fail_host_full(error);
         return NULL;
     }
-    hw_tensor *replaced = take_over(cache, entry);
+    hw_tensor *replaced = take_old_tensor(cache, entry);
     queue_upload(cache, upload, entry, source);
     upload->replaced = replaced;
     start_upload(cache, upload);
     hw_tensor *tensor = run_upload(cache, upload, error);
     /* make_room fails if the cache was cleared, or a later put took the key over. */
     if (!tensor && upload->replaced && make_room(cache, upload, upload->replaced->size))
-        insert(cache, upload, upload->replaced);
+        insert_tensor(cache, upload, upload->replaced);
     replaced = upload->replaced;
-    deliver(cache, upload, tensor);
+    deliver_result(cache, upload, tensor);
     if (replaced)
         release_unlocked(cache, replaced);
     return tensor;
@@ -431,7 +435,7 @@ void hw_weight_cache_clear(hw_weight_cache *cache) {
     hw_mutex_lock(&cache->lock);
     cancel_queue(cache);
     for (hw_link *link = cache->running.next; link != &cache->running; link = link->next)
-        detach(cache, (hw_upload *)link);
+        detach_from_entry(cache, (hw_upload *)link);
     hw_link removed;
     hw_table_remove_all(&cache->table, &removed);
     for (int64_t running = cache->prefetches_begun; cache->prefetches_ended < running;)

@@ -1,4 +1,4 @@
-/* Weights on one GPU, by key, within a budget. Every tensor returned is a new reference. */
+/* A cache of weights on one GPU, with a memory budget. Every tensor returned is a new reference. */
 #ifndef HW_CUDA_WEIGHT_CACHE_H
 #define HW_CUDA_WEIGHT_CACHE_H
 
@@ -12,22 +12,24 @@ typedef struct {
     int64_t entries, bytes, pending;
 } hw_weight_cache_stats;
 
-/* Starts nothing. `capacity` is SIZE_MAX for no budget. NULL without host memory. */
+/* Starts neither CUDA nor a thread. `capacity` is SIZE_MAX for no budget. Returns NULL if the host
+ * is out of memory. */
 hw_weight_cache *hw_weight_cache_create(int gpu, size_t capacity);
-/* After hw_weight_cache_stop, once every finished owner has been taken and no other call is
- * running. */
+/* Call this after hw_weight_cache_stop, once hw_weight_cache_take_finished has returned every owner
+ * and no other call is running. */
 void hw_weight_cache_destroy(hw_weight_cache *cache);
 
 /* The calls in this group never wait for an upload or for the GPU. */
 
-/* The cached tensor, or NULL. Sets `uploading` instead of counting a miss during an upload. */
+/* Returns the cached tensor, or NULL. If the key is being uploaded, sets `uploading` and does not
+ * count a miss. */
 hw_tensor *hw_weight_cache_try_get(hw_weight_cache *cache, hw_key key, bool *uploading);
 bool hw_weight_cache_contains(hw_weight_cache *cache, hw_key key);
 hw_weight_cache_stats hw_weight_cache_statistics(hw_weight_cache *cache);
-/* Whether the key is cached or being uploaded. A cached tensor is marked as prefetched. */
+/* Returns whether the key is cached or being uploaded. Marks a cached tensor as prefetched. */
 bool hw_weight_cache_mark_prefetched(hw_weight_cache *cache, hw_key key);
-/* Queues an upload unless the key is cached or being uploaded. If it was `queued`, the source must
- * stay valid until hw_weight_cache_take_finished gives `owner` back. */
+/* Queues an upload unless the key is cached or being uploaded. If this sets `queued`, the source
+ * must stay valid until hw_weight_cache_take_finished returns `owner`. */
 bool hw_weight_cache_prefetch(hw_weight_cache *cache, hw_key key, const hw_source *source,
                               void *owner, bool *queued, hw_error *error);
 void *hw_weight_cache_take_finished(hw_weight_cache *cache);
@@ -35,14 +37,14 @@ void *hw_weight_cache_take_finished(hw_weight_cache *cache);
 /* The calls in this group may wait. */
 
 hw_tensor *hw_weight_cache_get(hw_weight_cache *cache, hw_key key);
-/* The key's tensor, uploaded unless it is cached or being uploaded. With `replace`, always from
- * `source`, and the old tensor stays if that fails. A source that is on the cache's GPU is kept
- * without a copy. */
+/* Returns the key's tensor, and uploads `source` first unless the key is cached or being uploaded.
+ * With `replace`, it always uses `source`, and keeps the old tensor if that fails. A source that is
+ * already on the cache's GPU is cached without a copy. */
 hw_tensor *hw_weight_cache_load(hw_weight_cache *cache, hw_key key, const hw_source *source,
                                 bool replace, hw_error *error);
-/* Forgets everything, pending uploads too, and waits for the prefetch that is running. */
+/* Removes every weight, cancels pending uploads, and waits for the prefetch that is running. */
 void hw_weight_cache_clear(hw_weight_cache *cache);
-/* Ends the prefetch thread for good. */
+/* Stops the prefetch thread permanently. */
 void hw_weight_cache_stop(hw_weight_cache *cache);
 
 #endif

@@ -5,14 +5,15 @@
 #include "os/atomic.h"
 #include "os/thread.h"
 
-/* Weights come in bursts, and waking a sleeping thread costs about this long. */
+/* Copies come in bursts, so a thread spins for this long before it sleeps. Waking a sleeping thread
+ * takes about as long. */
 #define SPIN_NS 100000
 
 typedef struct {
     hw_workers *workers;
     hw_thread thread;
     hw_condition wake;
-    hw_atomic calls; /* how often this thread has been woken */
+    hw_atomic wakeups; /* how often this thread has been woken */
     int worker;
 } pool_thread;
 
@@ -37,16 +38,16 @@ static void spin_until(const hw_atomic *value, int64_t low, int64_t high) {
     }
 }
 
-static void serve(void *argument) {
+static void worker_loop(void *argument) {
     pool_thread *self = argument;
     hw_workers *workers = self->workers;
-    int64_t answered = 0;
+    int64_t handled = 0;
     for (bool stopping = false; !stopping;) {
-        spin_until(&self->calls, answered + 1, INT64_MAX);
+        spin_until(&self->wakeups, handled + 1, INT64_MAX);
         hw_mutex_lock(&workers->lock);
-        while (hw_atomic_load(&self->calls) == answered && !workers->stopping)
+        while (hw_atomic_load(&self->wakeups) == handled && !workers->stopping)
             hw_condition_wait(&self->wake, &workers->lock);
-        answered = hw_atomic_load(&self->calls);
+        handled = hw_atomic_load(&self->wakeups);
         hw_worker_task task = workers->task;
         void *job = workers->job;
         if (task) {
@@ -73,7 +74,7 @@ hw_workers *hw_workers_create(int size) {
         next->workers = workers;
         next->worker = workers->thread_count + 1;
         hw_condition_init(&next->wake);
-        if (hw_thread_start_full_stack(&next->thread, serve, next) != HW_OK) {
+        if (hw_thread_start_full_stack(&next->thread, worker_loop, next) != HW_OK) {
             hw_condition_destroy(&next->wake);
             break;
         }
@@ -105,7 +106,7 @@ void hw_workers_run(hw_workers *workers, int wanted, hw_worker_task task, void *
     workers->task = task;
     workers->job = job;
     for (int i = 0; i < woken; i++)
-        hw_atomic_add(&workers->threads[i].calls, 1);
+        hw_atomic_add(&workers->threads[i].wakeups, 1);
     hw_mutex_unlock(&workers->lock);
     for (int i = 0; i < woken; i++)
         hw_condition_signal(&workers->threads[i].wake);

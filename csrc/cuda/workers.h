@@ -5,11 +5,11 @@
 
 typedef struct hw_workers hw_workers;
 
-/* Does shared work until none is left. Each thread has its own `worker` index; the caller's is 0.
- */
+/* A task takes work from `job` until none is left. Each thread has its own `worker` index, and the
+ * calling thread's is 0. */
 typedef void (*hw_worker_task)(void *job, int worker);
 
-/* A pool of `size` workers, the caller included; fewer if the OS refuses threads. */
+/* Creates a pool of `size` workers, counting the caller. It has fewer if the OS refuses threads. */
 hw_workers *hw_workers_create(int size);
 void hw_workers_destroy(hw_workers *workers);
 /* Runs `task` on the caller and on up to `wanted` - 1 threads, and waits for it. A thread that

@@ -5,12 +5,12 @@
 
 #include "base/sizes.h"
 
-static bool fail_call(hw_error *error, const char *path, int code) {
+static bool fail_with_errno(hw_error *error, const char *path, int code) {
     *error = (hw_error){.kind = HW_ERROR_IO, .path = path, .code = code};
     return false;
 }
 
-static bool fail_contents(hw_error *error, const char *path, const char *fault) {
+static bool fail_bad_file(hw_error *error, const char *path, const char *fault) {
     error->path = path;
     return hw_fail(error, HW_ERROR_BAD_FILE, "%s", fault);
 }
@@ -35,9 +35,9 @@ hw_file *hw_file_open(const char *path, bool direct, hw_error *error) {
     }
     free(file);
     if (code)
-        fail_call(error, path, code);
+        fail_with_errno(error, path, code);
     else
-        fail_contents(error, path, "not a regular file");
+        fail_bad_file(error, path, "not a regular file");
     return NULL;
 }
 
@@ -57,11 +57,11 @@ static bool is_unchanged(const hw_file_use *use, hw_error *error) {
     hw_os_file_status now;
     int code = hw_os_file_stat(&use->handles, &now);
     if (code)
-        return fail_call(error, file->path, code);
+        return fail_with_errno(error, file->path, code);
     if (file->released && (now.device != file->opened.device || now.inode != file->opened.inode))
-        return fail_contents(error, file->path, "the file was replaced after it was opened");
+        return fail_bad_file(error, file->path, "the file was replaced after it was opened");
     return (now.size == file->opened.size && now.modified == file->opened.modified) ||
-           fail_contents(error, file->path, "the file changed after it was opened");
+           fail_bad_file(error, file->path, "the file changed after it was opened");
 }
 
 bool hw_file_begin(hw_file *file, hw_file_use *use, hw_error *error) {
@@ -70,7 +70,7 @@ bool hw_file_begin(hw_file *file, hw_file_use *use, hw_error *error) {
         return true;
     int code = hw_os_file_open(&use->handles, file->path, file->direct);
     if (code)
-        return fail_call(error, file->path, code);
+        return fail_with_errno(error, file->path, code);
     if (is_unchanged(use, error))
         return true;
     hw_file_end(use);
@@ -92,17 +92,17 @@ bool hw_file_read(const hw_file_use *use, bool direct, int64_t offset, size_t si
     hw_file *file = use->file;
     size_t left = offset < file->opened.size ? (size_t)(file->opened.size - offset) : 0;
     size_t wanted = hw_smaller(size, left), done = 0;
-    /* Some file systems refuse direct I/O only when it is tried. The loop below reads whatever this
-     * leaves, and reports an error that is real. */
+    /* Some file systems allow opening a file for direct I/O, and then fail the read. The loop below
+     * reads whatever is left through the page cache, and reports any real error. */
     if (direct && hw_os_file_read(use->handles.direct, offset, size, to, &done) != 0)
         hw_atomic_store(&file->direct_failed, 1);
     for (size_t count = 0; done < wanted; done += count) {
         int code = hw_os_file_read(use->handles.buffered, offset + (int64_t)done, wanted - done,
                                    to + done, &count);
         if (code)
-            return fail_call(error, file->path, code);
+            return fail_with_errno(error, file->path, code);
         if (count == 0)
-            return fail_contents(error, file->path, "the file shrank after it was opened");
+            return fail_bad_file(error, file->path, "the file shrank after it was opened");
     }
     return true;
 }

@@ -7,19 +7,21 @@
 
 #define HUGE_PAGE (2 * HW_MIB)
 
-/* Whole huge pages, so that no two threads fault on one and both clear it. */
+/* A chunk is a whole number of huge pages, so that two threads never fault on the same page and
+ * both zero it. */
 static size_t chunk_bytes_for(size_t size, size_t threads) {
     return hw_smaller(hw_round_up(size / threads + 1, HUGE_PAGE), HW_LARGEST_HOST_CHUNK);
 }
 
-/* Within a read, Linux clears new pages under the lock of the whole address space, which the other
- * threads need to ask what is cached. A fault from here locks only this buffer. */
+/* Touches the pages before the read. During a read, Linux zeroes new pages while holding the lock
+ * of the whole address space, which the other threads need to query the page cache. A page fault
+ * from here locks only this buffer. */
 static void fault_in(volatile char *to, size_t size) {
     for (size_t at = 0; at < size; at += HUGE_PAGE)
         to[at] = 0;
 }
 
-/* `bounce` is the thread's aligned buffer, made when a direct read first needs it. */
+/* `bounce` is this thread's aligned buffer. It is allocated when a direct read first needs it. */
 static bool read_chunk(const hw_chunk *chunk, const hw_file_use *use, char **bounce,
                        hw_error *error) {
     hw_file_range part = hw_chunk_part(chunk, 0);

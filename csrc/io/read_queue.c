@@ -4,7 +4,7 @@
 
 #include "base/sizes.h"
 
-#define PACED_WAIT_NS 1000000
+#define THROTTLED_WAIT_NS 1000000
 
 static int64_t end_of(const hw_file_range *range) {
     return range->offset + (int64_t)range->size;
@@ -36,10 +36,10 @@ static bool next_range_follows(const hw_read_queue *queue) {
     return next->file == previous->file && next->offset == end_of(previous);
 }
 
-static hw_chunk cut_chunk(hw_read_queue *queue, size_t most) {
+static hw_chunk cut_chunk(hw_read_queue *queue, size_t max_bytes) {
     const hw_file_range *first = &queue->request.ranges[queue->next_range];
     hw_chunk chunk = {.ranges = first, .offset = first->offset + (int64_t)queue->taken_bytes};
-    size_t room = most - offset_in_block(chunk.offset);
+    size_t room = max_bytes - offset_in_block(chunk.offset);
     do {
         const hw_file_range *range = &first[chunk.count++];
         size_t size = hw_smaller(range->size - queue->taken_bytes, room - chunk.size);
@@ -53,7 +53,7 @@ static hw_chunk cut_chunk(hw_read_queue *queue, size_t most) {
     return chunk;
 }
 
-/* The most that the next chunk may hold, or 0 if it must wait. */
+/* Returns the largest size that the next chunk may have, or 0 if the reader must wait. */
 static size_t allowed_bytes(const hw_read_queue *queue) {
     const hw_progress *progress = queue->request.progress;
     int64_t limit = hw_atomic_load(&progress->limit);
@@ -70,15 +70,15 @@ bool hw_read_queue_take(hw_read_queue *queue, hw_chunk *chunk) {
         hw_mutex_lock(&queue->lock);
         bool more = queue->next_range < queue->request.count && !queue->failed &&
                     !hw_atomic_load(&progress->cancelled);
-        size_t most = more ? allowed_bytes(queue) : 0;
-        if (most) {
-            *chunk = cut_chunk(queue, most);
+        size_t max_bytes = more ? allowed_bytes(queue) : 0;
+        if (max_bytes) {
+            *chunk = cut_chunk(queue, max_bytes);
             hw_atomic_add(&progress->bytes_started, (int64_t)chunk->size);
         }
         hw_mutex_unlock(&queue->lock);
-        if (most || !more)
+        if (max_bytes || !more)
             return more;
-        hw_sleep_ns(PACED_WAIT_NS);
+        hw_sleep_ns(THROTTLED_WAIT_NS);
     }
 }
 

@@ -4,14 +4,15 @@ from typing import Any, NoReturn, TypeAlias, final
 import numpy as np
 from typing_extensions import disjoint_base
 
-from hwcfg.device._dtypes import Description
+from hwcfg.device._dtypes import DtypeInfo
 from hwcfg.device._placement import DevicePlacement
 
 _Array: TypeAlias = np.ndarray[Any, Any]
-# A file, the offset in it, the shape and the type.
-StoredSource: TypeAlias = tuple[File, int, tuple[int, ...], Description]
-# The pair is an array of opaque items and their real type, which NumPy may not have.
-Source: TypeAlias = CudaTensor | _Array | tuple[_Array, Description] | StoredSource
+# A tensor in a checkpoint: its file, its offset in that file, its shape and its dtype.
+StoredSource: TypeAlias = tuple[File, int, tuple[int, ...], DtypeInfo]
+# Anything that the C module can copy from. The pair is an array of raw elements together with their
+# real dtype, which NumPy may not have.
+Source: TypeAlias = CudaTensor | _Array | tuple[_Array, DtypeInfo] | StoredSource
 
 DIRECT_BLOCK: int
 LARGEST_HOST_CHUNK: int
@@ -79,7 +80,7 @@ def set_callbacks(
     device_error: type[Exception],
     out_of_memory_error: type[Exception],
     placement_of_gpu: Callable[[int], DevicePlacement],
-    describe_dtype: Callable[[np.dtype[Any]], Description],
+    describe_dtype: Callable[[np.dtype[Any]], DtypeInfo],
     numpy_dtype: Callable[[str], np.dtype[Any]],
     type_string: Callable[[str], str],
     with_dlpack: Callable[[_Array], _Array],
@@ -101,7 +102,5 @@ def read_to_gpu(
     ranges: tuple[tuple[File, int, CudaTensor], ...], progress: Progress, /
 ) -> None: ...
 def retype_dlpack(capsule: object, dlpack_type: tuple[int, int, int], /) -> None: ...
-def import_dlpack(
-    capsule: object, describe: Callable[[int, int, int], Description], /
-) -> Source: ...
+def import_dlpack(capsule: object, describe: Callable[[int, int, int], DtypeInfo], /) -> Source: ...
 def measure(gpu: int, mib: int, rounds: int, /) -> list[tuple[float, float, float]]: ...

@@ -16,14 +16,15 @@ SEEDS = [
     encoded({"a": ("BF16", [2, 3]), "b": ("F4", [2, 2]), "c": ("I64", [])}),
     encoded({"": ("U8", [0, 9]), "é": ("F6_E2M3", [4]), "z": ("F32", [1])}, padding=3),
 ]
-# safetensors lets these pass. hwcfg refuses them on purpose.
+# hwcfg's errors for files that safetensors accepts and hwcfg rejects on purpose.
 STRICTER = ("appears twice", "overflows", "up to 32", "not a JSON object", "unknown dtype {")
-# Where safetensors refuses and hwcfg need not, the fault is in a part that hwcfg does not use.
+# safetensors' error for files that hwcfg may accept, because the fault is in a part of the header
+# that hwcfg does not use.
 HARMLESS = "invalid JSON"
 
 
 def check(contents):
-    """Whether the file is accepted. Any exception but a ValueError from the reader is a finding."""
+    """Returns whether hwcfg accepts the file. Any exception that this raises is a bug."""
     try:
         theirs = dict(safetensors.deserialize(contents))
     except safetensors.SafetensorError as error:
@@ -36,7 +37,7 @@ def check(contents):
         return False
     ours = {entry.name: contents[entry.start : entry.end] for entry in entries}
     for entry in entries:
-        dtype = _dtypes.numpy_dtype(entry.description[0])
+        dtype = _dtypes.numpy_dtype(entry.dtype.name)
         assert np.ndarray(entry.shape, dtype, contents, entry.start).nbytes == len(ours[entry.name])
     if isinstance(theirs, dict):
         assert ours == {name: fields["data"] for name, fields in theirs.items()}
@@ -45,8 +46,8 @@ def check(contents):
     return True
 
 
-def check_and_reframe(contents):
-    """Mutations rarely keep the length field right, so the input is also tried with that mended."""
+def check_with_fixed_length(contents):
+    """Mutations rarely keep the length field right, so this also tries the input with it fixed."""
     check(contents)
     if (length := contents.rfind(b"}") - 7) > 0:
         check(length.to_bytes(8, "little") + contents[8:])
@@ -64,7 +65,7 @@ def main():
             value, "__code__"
         ):
             atheris.instrument_func(value)
-    atheris.Setup(sys.argv, check_and_reframe)
+    atheris.Setup(sys.argv, check_with_fixed_length)
     atheris.Fuzz()
 
 

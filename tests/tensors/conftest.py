@@ -1,4 +1,9 @@
-"""`contract` runs on a real GPU, and `contract` and `hostile` in test_simulated.py's child."""
+"""Fixtures for the tests of hwcfg.device.
+
+The tests in contract/ run on a real GPU, and also on the simulated CUDA Runtime. Those in hostile/
+need the simulator, to inject faults and count calls. test_simulated.py runs both folders on the
+simulator, in a child process.
+"""
 
 import gc
 import os
@@ -16,7 +21,7 @@ collect_ignore = [] if SIMULATED else ["hostile"]
 
 @pytest.fixture(scope="session")
 def on_disk():
-    """A folder for direct reads. The usual temporary one may be in memory."""
+    """A folder on a real disk, for direct I/O. The default temporary folder may be a tmpfs."""
     (REPOSITORY / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=REPOSITORY / "build") as folder:
         yield Path(folder)
@@ -24,10 +29,10 @@ def on_disk():
 
 @pytest.fixture(autouse=True)
 def simulator():
-    """Each test must leave no memory behind and must have broken no rule of CUDA's."""
+    """The simulator, if it is in use. Fails a test that leaks GPU memory or misuses CUDA."""
     controls = Simulator() if SIMULATED else None
     if controls:
-        gc.freeze()  # or check_clean would go through all of torch's objects after every test
+        gc.freeze()  # otherwise check_clean would scan all of torch's objects after every test
     yield controls
     if controls:
         controls.limit_memory(-1)

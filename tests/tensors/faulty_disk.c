@@ -1,4 +1,5 @@
-/* Preloaded, this makes reads misbehave as the variable DISK_FAULT says. Headers are spared. */
+/* An LD_PRELOAD library that makes reads misbehave in the way that the DISK_FAULT environment
+ * variable names. Small reads, such as those of headers, are not affected. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -36,7 +37,7 @@ ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset) {
     return real(fd, buf, fault_is("short reads") ? nbytes / 2 + 1 : nbytes, offset);
 }
 
-/* What Linux tells a user who may not write the file. */
+/* Linux reports every page as cached to a user who has no permission to write the file. */
 int mincore(void *start, size_t len, unsigned char *vec) {
     int (*real)(void *, size_t, unsigned char *) = dlsym(RTLD_NEXT, "mincore");
     if (!fault_is("hides the cache") && !fault_is("keeps the cache secret"))
@@ -45,7 +46,7 @@ int mincore(void *start, size_t len, unsigned char *vec) {
     return 0;
 }
 
-/* Overlayfs also refuses a read that may not wait. */
+/* Overlayfs also rejects a non-blocking read, the other way to query the page cache. */
 long syscall(long sysno, ...) {
     long (*real)(long, ...) = dlsym(RTLD_NEXT, "syscall");
     if (sysno == SYS_preadv2 && fault_is("keeps the cache secret"))

@@ -1,4 +1,4 @@
-"""Each fault gets an error that names the file and the cause, before any large allocation."""
+"""A bad checkpoint gets an error that names the file and the cause, before any large allocation."""
 
 import os
 import random
@@ -24,9 +24,9 @@ def tensor(start, end, shape=None, dtype="U8"):
 
 
 FAULTS = {
-    "empty": (b"", "cut short"),
-    "cut in the length": (GOOD[:5], "cut short"),
-    "cut in the header": (GOOD[:30], "cut short"),
+    "empty": (b"", "truncated"),
+    "cut in the length": (GOOD[:5], "truncated"),
+    "cut in the header": (GOOD[:30], "truncated"),
     "cut in the data": (GOOD[:-1], "'b' lies past the end"),
     "bytes left over": (GOOD + b"\n", "last 1 bytes belong to no tensor"),
     "overlap": (framed({"a": tensor(0, 4), "b": tensor(2, 6)}, bytes(6)), "'a' and 'b' overlap"),
@@ -53,12 +53,12 @@ FAULTS = {
 }
 
 
-def refusal(path, error=ValueError, most_bytes=16 << 20):
+def load_error(path, error=ValueError, max_bytes=16 << 20):
     tracemalloc.start()
     try:
         with pytest.raises(error) as caught:
             load_weights(path, "cpu")
-        assert tracemalloc.get_traced_memory()[1] < most_bytes
+        assert tracemalloc.get_traced_memory()[1] < max_bytes
     finally:
         tracemalloc.stop()
     assert str(caught.value).isprintable()
@@ -66,31 +66,31 @@ def refusal(path, error=ValueError, most_bytes=16 << 20):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_file(tmp_path, fault):
+def test_a_malformed_file_is_rejected(tmp_path, fault):
     path, (contents, words) = tmp_path / "model.safetensors", FAULTS[fault]
     path.write_bytes(contents)
-    message = refusal(tmp_path)
+    message = load_error(tmp_path)
     assert message.startswith(f"{path}: ") and words in message
     with pytest.raises(ValueError, match=words):
         open_weights(path)
 
 
-def test_a_header_past_100_mb(tmp_path):
+def test_a_header_over_100_mb_is_rejected(tmp_path):
     with (tmp_path / "w.safetensors").open("wb") as file:
         file.write((100_000_001).to_bytes(8, "little"))
         file.truncate(200_000_000)
-    assert "w.safetensors: not a safetensors file" in refusal(tmp_path)
+    assert "w.safetensors: not a safetensors file" in load_error(tmp_path)
 
 
 @pytest.mark.parametrize(
     "name",
     ["../w.safetensors", "x/../../w.safetensors", "..\\w.safetensors", "C:w", "", "w\0", None],
 )
-def test_a_shard_name_that_leaves_the_folder(tmp_path, name):
+def test_a_shard_name_outside_the_folder_is_rejected(tmp_path, name):
     outside, folder = saved(tmp_path / "w.safetensors", ONE), tmp_path / "model"
     (folder / "x").mkdir(parents=True)
     write_index(folder, {"w": str(outside) if name is None else name})
-    message = refusal(folder)
+    message = load_error(folder)
     assert "model.safetensors.index.json: the shard" in message and "within this folder" in message
 
 
@@ -112,23 +112,26 @@ def test_an_index_that_disagrees_with_its_shards(tmp_path, weight_map, words):
         tmp_path, {f"{n}.safetensors": ONE | {name: ONE["w"]} for n, name in ((1, "u"), (2, "v"))}
     )
     write_index(tmp_path, weight_map)
-    assert words in refusal(tmp_path)
+    assert words in load_error(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("names", "words"),
     [
         (["pytorch_model.bin"], "has no .safetensors file"),
-        (["a.safetensors", "b.safetensors"], "name one: 'a.safetensors', 'b.safetensors'"),
+        (
+            ["a.safetensors", "b.safetensors"],
+            "pass the path of one: 'a.safetensors', 'b.safetensors'",
+        ),
         (["model-00001-of-00002.safetensors"], "not their model.safetensors.index.json"),
         (["model.fp16-00001-of-00002.safetensors"], "has shards, but not their"),
         (["unet-00001-of-00002.fp16.safetensors"], "has shards, but not their"),
     ],
 )
-def test_a_folder_without_one_whole_checkpoint(tmp_path, names, words):
+def test_a_folder_must_have_exactly_one_complete_checkpoint(tmp_path, names, words):
     for name in names:
         saved(tmp_path / name, ONE)
-    message = refusal(tmp_path)
+    message = load_error(tmp_path)
     assert message.startswith(f"{tmp_path}: ") and words in message
 
 
@@ -136,13 +139,13 @@ def test_a_folder_without_one_whole_checkpoint(tmp_path, names, words):
 @pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json"])
 def test_a_pipe_does_not_hang(tmp_path, name):
     os.mkfifo(tmp_path / name)
-    assert f"{name}: not a regular file" in refusal(tmp_path)
+    assert f"{name}: not a regular file" in load_error(tmp_path)
 
 
 @pytest.mark.linux
-def test_a_checkpoint_past_usable_memory_is_refused_at_once(tmp_path):
+def test_a_checkpoint_larger_than_usable_memory_is_rejected_at_once(tmp_path):
     path = sparse(tmp_path / "w.safetensors", hwcfg.memory().usable_bytes, 1)
-    assert f"{path}: the weights need" in refusal(path, MemoryError)
+    assert f"{path}: the weights need" in load_error(path, MemoryError)
     assert list(load_weights(path, {"w1": "cpu"}.get)) == ["w1"]
 
 
@@ -173,7 +176,7 @@ def test_a_file_that_is_rewritten_while_open(tmp_path):
 
 @pytest.mark.linux
 def test_a_file_that_is_rewritten_through_a_mapping_that_was_written_before(on_disk):
-    """The second write meets a dirty page, for which Linux does not stamp the file again."""
+    """The second write goes to a dirty page, for which Linux does not update the mtime again."""
     path = saved(on_disk / "mapped.safetensors", {"w": ("U8", [9000])})
     evict(path)
     if not disk_bytes(path.read_bytes):
@@ -191,7 +194,7 @@ def test_a_file_that_is_rewritten_through_a_mapping_that_was_written_before(on_d
         load_weights(path, rewrite)
 
 
-def test_damaged_headers_get_the_verdict_of_safetensors():
+def test_damaged_headers_are_accepted_or_rejected_as_safetensors_does():
     """A short, seeded run of the fuzzer's check."""
     draw, accepted = random.Random(0), 0
     for _ in range(3000):

@@ -1,16 +1,17 @@
-"""Checkpoints into host memory, against the safetensors library."""
+"""Loads checkpoints into host memory, and compares the results with the safetensors library's."""
 
 import copy
 import gc
 import os
 import pickle
+import threading
 import weakref
 
 import numpy as np
 import pytest
 import safetensors
 
-from hwcfg.device import ensure_on, ensure_on_cached, load_weights, open_weights
+from hwcfg.device import _reading, ensure_on, ensure_on_cached, load_weights, open_weights
 from support import REPOSITORY, checkpoints
 from support.checkpoints import BITS, bits_by_safetensors, saved, sharded, write_index
 from support.process import evaluate
@@ -26,7 +27,7 @@ def bits(tensors):
     return {name: ensure_on(tensor, "cpu").tobytes() for name, tensor in tensors.items()}
 
 
-def test_the_bits_are_those_that_safetensors_reads(tmp_path):
+def test_loaded_bytes_match_the_safetensors_library(tmp_path):
     for contents in checkpoints.random_files(200):
         check_against_safetensors(tmp_path / "w.safetensors", contents)
         (tmp_path / "w.safetensors").unlink()
@@ -96,7 +97,7 @@ def test_a_bfloat16_result_is_still_a_numpy_array(tmp_path):
     assert array is same and array.tolist() == [[2, 4], [6, -8]]
 
 
-def test_a_folder_its_index_and_a_shard(tmp_path):
+def test_the_path_may_be_a_folder_an_index_or_a_shard(tmp_path):
     folder = sharded(tmp_path / "my modèl", SHARDS)
     expected = bits_by_safetensors(*folder.glob("*.safetensors"))
     for path in (folder, str(folder / "model.safetensors.index.json")):
@@ -120,7 +121,7 @@ def test_an_index_saved_on_windows(tmp_path, encoding):
         ["model-00001-of-00001.safetensors"],
     ],
 )
-def test_the_file_that_stands_for_a_folder(tmp_path, names):
+def test_which_file_of_a_folder_is_loaded(tmp_path, names):
     for name in names:
         saved(tmp_path / name, {name: ("U8", [1])})
     assert list(load_weights(tmp_path, "cpu")) == names[:1]
@@ -145,25 +146,27 @@ def fp16_variant(folder):
     return bits_by_safetensors(*folder.glob("*.safetensors"))
 
 
-def test_a_folder_whose_only_index_is_a_variants(tmp_path):
+def test_a_folder_with_only_a_variant_index_loads(tmp_path):
     expected = fp16_variant(tmp_path)
     assert bits(load_weights(tmp_path, "cpu")) == bits(open_weights(tmp_path)) == expected
-    # Downloading "*.json" brings the indexes of variants whose shards were left out.
+    # Downloading "*.json" also fetches the indexes of variants whose shards were not downloaded.
     write_index(tmp_path, {"a": "model.bf16.safetensors"}, "model.safetensors.index.bf16.json")
     assert bits(load_weights(tmp_path, "cpu")) == expected
 
 
-def test_a_variant_is_not_taken_for_another_checkpoint_of_its_folder(tmp_path):
+def test_a_variant_is_not_confused_with_another_checkpoint_in_its_folder(tmp_path):
     fp16_variant(tmp_path)
     saved(tmp_path / "model.bf16.safetensors", {"other": ("U8", [1])})
-    with pytest.raises(ValueError, match=r"name one: .*index\.fp16\.json', 'model\.bf16\."):
+    with pytest.raises(
+        ValueError, match=r"pass the path of one: .*index\.fp16\.json', 'model\.bf16\."
+    ):
         load_weights(tmp_path, "cpu")
     sharded(tmp_path, {"model-00001-of-00002.safetensors": {"plain": ("U8", [1])}})
     assert list(load_weights(tmp_path, "cpu")) == ["plain"]
 
 
 @pytest.mark.linux
-def test_the_links_of_the_hugging_face_cache(tmp_path):
+def test_the_symlinks_of_the_hugging_face_cache_are_followed(tmp_path):
     blobs, snapshot = sharded(tmp_path / "blobs", SHARDS), tmp_path / "snapshots" / "0123abc"
     expected = bits_by_safetensors(*blobs.glob("*.safetensors"))
     snapshot.mkdir(parents=True)
@@ -179,13 +182,32 @@ def test_a_function_places_or_skips_each_tensor(tmp_path):
     assert load_weights(tmp_path, lambda name: None) == {}
 
 
-def test_progress_rises_to_the_bytes_wanted(tmp_path):
+def test_progress_rises_to_the_size_of_the_selected_tensors(tmp_path):
     calls, path = [], checkpoints.sparse(tmp_path / "w.safetensors", 9 * MIB + 1, 5, 7)
     load_weights(path, {"w0": "cpu", "w2": "cpu"}.get, progress=lambda *pair: calls.append(pair))
     assert calls == sorted(calls) and calls[-1] == (9 * MIB + 8, 9 * MIB + 8)
 
 
-def test_a_small_tensor_does_not_keep_its_large_neighbours(tmp_path):
+def test_progress_includes_the_devices_that_are_already_filled():
+    """One device has all of its 3 bytes, and the next still lacks its 1 byte, so 3/4 is done."""
+    second_started, reported, fractions = threading.Event(), threading.Event(), []
+
+    def stall_until_reported(progress):
+        second_started.set()
+        assert reported.wait(30)
+
+    def report(fraction):
+        if second_started.is_set():
+            fractions.append(fraction)
+            reported.set()
+
+    first = _reading.PendingRead({}, lambda progress: None, size=3)
+    second = _reading.PendingRead({}, stall_until_reported, size=1)
+    _reading.run_reads([first, second], report)
+    assert set(fractions) == {0.75}
+
+
+def test_a_small_tensor_does_not_keep_its_large_neighbours_in_memory(tmp_path):
     loaded = load_weights(checkpoints.sparse(tmp_path / "w.safetensors", 2 * MIB, 64), "cpu")
     memory = weakref.ref(loaded.pop("w0").base)
     assert memory() is None and not loaded["w1"].any()
@@ -223,7 +245,7 @@ def test_a_file_that_is_replaced_while_open_keeps_its_old_bits(tmp_path):
         (("absent", "cpu"), {}, FileNotFoundError, "absent"),
     ],
 )
-def test_a_wrong_argument_is_named(tmp_path, monkeypatch, arguments, options, error, words):
+def test_an_error_names_the_wrong_argument(tmp_path, monkeypatch, arguments, options, error, words):
     monkeypatch.chdir(sharded(tmp_path, SHARDS))
     with pytest.raises(error, match=words):
         load_weights(*arguments, **options)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hwcfg.device import ensure_on, load_weights, open_weights
+from hwcfg.device import _room, ensure_on, load_weights, open_weights
 from support import REPOSITORY
 from support.checkpoints import bits_by_safetensors, saved
 from support.disk import disk_bytes, evict
@@ -30,7 +30,7 @@ HELPERS = """
 
 @pytest.fixture
 def path(request, on_disk):
-    """A file that the page cache does not hold. Its parameter is the header's padding."""
+    """A checkpoint that is not in the page cache. The parameter is its header's padding."""
     padding = getattr(request, "param", 0)
     file = on_disk / f"{padding}.safetensors"
     if not file.exists():
@@ -53,7 +53,7 @@ def on_faulty_disk(tmp_path_factory):
     return run
 
 
-def share_from_disk(work):
+def fraction_from_disk(work):
     return pytest.approx(disk_bytes(work) / SIZE, abs=0.1)
 
 
@@ -61,25 +61,37 @@ def share_from_disk(work):
 def test_what_is_not_cached_is_read_directly(path):
     loads = []
     for _ in range(2):
-        assert share_from_disk(lambda: loads.append(load_weights(path, "cpu"))) == 1
+        assert fraction_from_disk(lambda: loads.append(load_weights(path, "cpu"))) == 1
     assert {name: array.tobytes() for name, array in loads[0].items()} == bits_by_safetensors(path)
-    assert share_from_disk(lambda: load_weights(path, "cpu")) == 0
+    assert fraction_from_disk(lambda: load_weights(path, "cpu")) == 0
 
 
 def test_a_partly_cached_file_is_read_both_ways(path):
     expected = bits_by_safetensors(path)
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 8 << 20, 0, os.POSIX_FADV_DONTNEED)
-    assert share_from_disk(lambda: load_weights(path, "cpu")) == 1 / 3
+    assert fraction_from_disk(lambda: load_weights(path, "cpu")) == 1 / 3
     assert load_weights(path, "cpu")["weight"].tobytes() == expected["weight"]
 
 
-def test_streaming_and_a_variable_use_the_cache(path, monkeypatch):
+def test_open_weights_and_direct_io_0_fill_the_page_cache(path, monkeypatch):
     weight = open_weights(path)["weight"]
-    assert [share_from_disk(lambda: ensure_on(weight, "cpu")) for _ in range(2)] == [1, 0]
+    assert [fraction_from_disk(lambda: ensure_on(weight, "cpu")) for _ in range(2)] == [1, 0]
     evict(path)
     monkeypatch.setenv("HWCFG_DIRECT_IO", "0")
-    assert [share_from_disk(lambda: load_weights(path, "cpu")) for _ in range(2)] == [1, 0]
+    assert [fraction_from_disk(lambda: load_weights(path, "cpu")) for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.parametrize(("free_memory", "second_read"), [(23 << 20, 1), (25 << 20, 0)])
+def test_open_weights_uses_direct_io_above_half_of_the_free_memory(
+    path, monkeypatch, free_memory, second_read
+):
+    """The file has 12 MiB. After direct I/O, the second read has to go to the disk again."""
+    with monkeypatch.context() as patch:
+        patch.setattr(_room, "available", lambda: free_memory)
+        weight = open_weights(path)["weight"]
+    assert fraction_from_disk(lambda: ensure_on(weight, "cpu")) == 1
+    assert fraction_from_disk(lambda: ensure_on(weight, "cpu")) == second_read
 
 
 @pytest.mark.parametrize(
@@ -94,27 +106,25 @@ def test_streaming_and_a_variable_use_the_cache(path, monkeypatch):
 def test_the_ranks_of_a_node_read_the_disk_once(path, monkeypatch, job, second_load):
     for name, value in job.items():
         monkeypatch.setenv(name, value)
-    assert share_from_disk(lambda: load_weights(path, "cpu")) == 1
-    assert share_from_disk(lambda: load_weights(path, "cpu")) == second_load
+    assert fraction_from_disk(lambda: load_weights(path, "cpu")) == 1
+    assert fraction_from_disk(lambda: load_weights(path, "cpu")) == second_load
 
 
 def test_ranks_that_were_spawned_without_variables_read_the_disk_once(path):
     rank = multiprocessing.get_context("spawn").Process(target=load_weights, args=(path, "cpu"))
     rank.start()
     rank.join()
-    assert rank.exitcode == 0 and share_from_disk(path.read_bytes) == 0
+    assert rank.exitcode == 0 and fraction_from_disk(path.read_bytes) == 0
 
 
-def test_a_cache_that_cannot_be_asked_is_read_through(path, on_faulty_disk):
+def test_reads_use_the_page_cache_if_it_cannot_be_queried(path, on_faulty_disk):
     code = """
         result = [disk_bytes(lambda: load("keeps the cache secret")) for _ in range(2)]
     """
     assert on_faulty_disk(path, code) == pytest.approx([SIZE, 0], abs=SIZE / 10)
 
 
-def test_file_systems_that_refuse_direct_reads_cut_them_short_or_hide_the_cache(
-    path, on_faulty_disk
-):
+def test_loads_survive_refused_direct_io_short_reads_and_a_hidden_cache(path, on_faulty_disk):
     code = """
         result = []
         for fault in ("refuses direct", "short reads"):
@@ -127,13 +137,14 @@ def test_file_systems_that_refuse_direct_reads_cut_them_short_or_hide_the_cache(
     """
     *checksums, from_disk = on_faulty_disk(path, code)
     assert checksums == [zlib.crc32(bits_by_safetensors(path)["weight"])] * 2
-    # Each probe caches a page, which the next one picks once in a thousand times.
+    # Each probe of the page cache caches one page, which the next probe picks once in a thousand
+    # times.
     assert from_disk[0] > SIZE / 2 and from_disk[1] > SIZE / 2 and from_disk[2] < SIZE / 10
 
 
-def test_a_bad_sector_ctrl_c_and_a_callback_stop_the_load_and_leave_nothing(path, on_faulty_disk):
+def test_a_bad_sector_ctrl_c_and_a_callback_stop_the_load_without_leaks(path, on_faulty_disk):
     code = """
-        def left():
+        def resources_in_use():
             os.environ["DISK_FAULT"] = ""
             for thread in set(threading.enumerate()) - {threading.main_thread()}:
                 thread.join()
@@ -147,15 +158,15 @@ def test_a_bad_sector_ctrl_c_and_a_callback_stop_the_load_and_leave_nothing(path
         signal.signal(signal.SIGINT, signal.default_int_handler)
         load("")
         tracemalloc.start()
-        result, before, signals = [], left(), []
+        result, before, signals = [], resources_in_use(), []
         stops = None, lambda *_: signals or interrupt(*_), lambda *_: 1 / 0
-        # A stalled read ends only in left(), so the exception has to come without waiting for it.
+        # A stalled read ends only in resources_in_use(), so the exception must not wait for it.
         for fault, progress in zip(("bad sector", "stalls", "stalls"), stops):
             try:
                 load(fault, progress=progress)
             except BaseException as error:
                 result.append(f"{type(error).__name__}: {error}")
-            assert left() == before
+            assert resources_in_use() == before
     """
     assert on_faulty_disk(path, code) == [
         f"OSError: [Errno 5] Input/output error: {str(path)!r}",

@@ -1,4 +1,4 @@
-"""Loads under limits on memory and on open files. tests/guest has those that need a cgroup."""
+"""Loads under limits on memory and on open files. Tests with a real cgroup are in tests/guest."""
 
 import os
 import time
@@ -21,7 +21,7 @@ def resident_bytes():
         return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def test_weights_between_biases_take_their_own_size_and_give_it_back(tmp_path):
+def test_weights_between_biases_use_only_their_size_and_are_freed(tmp_path):
     path = sparse(tmp_path / "w.safetensors", *[3 * MIB, 4096] * 40)
     for _ in range(2):
         before = resident_bytes()
@@ -31,15 +31,26 @@ def test_weights_between_biases_take_their_own_size_and_give_it_back(tmp_path):
         assert held - before < 130 * MIB and held - resident_bytes() > 115 * MIB
 
 
-def test_the_padding_of_scattered_tensors_counts(tmp_path, monkeypatch):
-    """Each wanted byte lies in a block of its own, so 2 kB of tensors take 8 MB."""
+def test_the_memory_check_counts_the_padding_of_scattered_tensors(tmp_path, monkeypatch):
+    """Each selected byte is in its own 4 KiB block, so 2 kB of tensors take 8 MB."""
     path = sparse(tmp_path / "w.safetensors", *[1, 4095] * 2000)
     monkeypatch.setattr(_room, "available", lambda: 4 * MIB)
     with pytest.raises(MemoryError, match=r"w\.safetensors: the weights need"):
         load_weights(path, lambda name: None if int(name[1:]) % 2 else "cpu")
 
 
-def test_a_streamed_tensor_needs_room_too(tmp_path, monkeypatch):
+def test_the_memory_check_counts_page_tables_and_a_reserve(monkeypatch):
+    """A page table has an entry of 8 bytes for each page of 4 KiB. The manual gives the reserve."""
+    size = 512 << 30
+    needed = size + size // 4096 * 8 + 32 * MIB
+    monkeypatch.setattr(_room, "available", lambda: needed)
+    _room.Demand("model", size).check()
+    monkeypatch.setattr(_room, "available", lambda: needed - 1)
+    with pytest.raises(MemoryError):
+        _room.Demand("model", size).check()
+
+
+def test_the_memory_check_covers_a_streamed_tensor(tmp_path, monkeypatch):
     weights = open_weights(sparse(tmp_path / "w.safetensors", 9 * MIB, 9))
     monkeypatch.setattr(_room, "available", lambda: 8 * MIB)
     assert not ensure_on(weights["w1"], "cpu").any()
@@ -51,12 +62,12 @@ def test_memory_that_another_rank_takes_during_the_load_stops_it(tmp_path, monke
     path, start = sparse(tmp_path / "w.safetensors", 200 * MIB), resident_bytes()
     taken = []
 
-    def room_beside_a_rank_as_fast(root):
-        time.sleep(0.2 * (len(taken) == 1))  # the readers must not run ahead of a late look
+    def available_while_another_rank_loads(root):
+        time.sleep(0.2 * (len(taken) == 1))  # the readers must not run ahead while a check is late
         taken.append(2 * (resident_bytes() - start))
         return 300 * MIB - taken[-1]
 
-    monkeypatch.setattr(_core, "resident_available", room_beside_a_rank_as_fast)
+    monkeypatch.setattr(_core, "resident_available", available_while_another_rank_loads)
     tracemalloc.start()
     try:
         with pytest.raises(MemoryError, match="took memory during the load") as caught:
@@ -78,7 +89,7 @@ def test_a_limit_on_address_space_counts_the_weights_once(tmp_path):
     assert evaluate(code) == ["w0"]
 
 
-def test_the_pinned_ring_needs_room(tmp_path):
+def test_the_memory_check_counts_the_pinned_ring(tmp_path):
     code = f"""
         hwcfg.device._room.available = lambda: 1 << 20
         try:
@@ -95,7 +106,7 @@ def many_shards(folder, count):
     return {name: data.hex() for name, data in expected.items()}
 
 
-def with_few_files(folder, limit, code, **options):
+def with_open_file_limit(folder, limit, code, **options):
     start = f"""
         import os, resource
         from hwcfg.device import ensure_on, load_weights, open_weights
@@ -109,7 +120,7 @@ def with_few_files(folder, limit, code, **options):
 
 
 @pytest.mark.parametrize(("shards", "limit"), [(127, 256), (300, 256), (127, 16)])
-def test_more_shards_than_may_be_open_at_once(tmp_path, shards, limit):
+def test_more_shards_than_the_open_file_limit_load_to_the_host(tmp_path, shards, limit):
     expected = many_shards(tmp_path, shards)
     code = """
         opened = [open_weights(".") for _ in range(3)]
@@ -118,30 +129,30 @@ def test_more_shards_than_may_be_open_at_once(tmp_path, shards, limit):
         programs_own = [open(os.devnull) for _ in range(limit // 4)]
         result.append(bits(opened[-1]))
     """
-    assert with_few_files(tmp_path, limit, code) == [expected] * 2
+    assert with_open_file_limit(tmp_path, limit, code) == [expected] * 2
 
 
-def test_no_more_threads_read_than_can_open_a_shard(tmp_path):
+def test_the_open_file_limit_caps_the_reader_threads(tmp_path):
     many_shards(tmp_path, 40)
     code = """
         read, result = hwcfg._tensor.read_to_host, []
         hwcfg._tensor.read_to_host = lambda *given: result.append(given[1]) or read(*given)
         load_weights(".", "cpu")
     """
-    (threads,) = with_few_files(tmp_path, 32, code)
+    (threads,) = with_open_file_limit(tmp_path, 32, code)
     assert 1 < threads <= 8  # each takes two of the 16 descriptors that are left
 
 
-def test_more_shards_than_may_be_open_go_to_a_gpu(tmp_path):
+def test_more_shards_than_the_open_file_limit_load_to_a_gpu(tmp_path):
     expected, env = many_shards(tmp_path, 127), sim.environment([sim.H100], runtime=True)
     code = """
         result = bits(load_weights(".", "cuda"))
     """
-    assert with_few_files(tmp_path, 64, code, env=env) == expected
+    assert with_open_file_limit(tmp_path, 64, code, env=env) == expected
 
 
-def test_a_shard_that_was_not_kept_open_may_not_be_replaced(tmp_path):
-    """The new file has the old one's size and time."""
+def test_replacing_a_shard_that_was_not_kept_open_is_detected(tmp_path):
+    """The new file has the same size and modification time as the old one."""
     many_shards(tmp_path, 20)
     code = """
         import shutil
@@ -152,4 +163,4 @@ def test_a_shard_that_was_not_kept_open_may_not_be_replaced(tmp_path):
         except ValueError as error:
             result = str(error)
     """
-    assert "019.safetensors: the file was replaced" in with_few_files(tmp_path, 32, code)
+    assert "019.safetensors: the file was replaced" in with_open_file_limit(tmp_path, 32, code)

@@ -1,4 +1,4 @@
-"""Placements, the dispatcher and the arguments of copies: all that needs no copy."""
+"""Tests of placements, the dispatcher and argument checks, which need no real GPU."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ CPU = DevicePlacement()
 ARRAY = np.zeros(3)
 
 
-def test_placements():
+def test_placements_normalize_and_are_frozen():
     assert DevicePlacement("cpu", 3).normalize() == DevicePlacement("cpu", -1) == CPU
     assert DevicePlacement("cuda").normalize() == DevicePlacement("cuda", 0)
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -87,7 +87,7 @@ def fitted(cards, layers="1, 1", before="", **settings):
     ],
     ids=["no runtime", "old driver", "mismatch", "no driver library"],
 )
-def test_fit_names_what_keeps_the_layers_off_two_gpus(settings, words):
+def test_fit_explains_why_it_cannot_use_the_gpus(settings, words):
     assert words in fitted([sim.H100] * 2, **settings)
 
 
@@ -110,7 +110,7 @@ def test_fit_uses_the_cpu_where_the_user_hid_the_gpus():
     assert fitted([sim.H100], CUDA_VISIBLE_DEVICES="", faults={"nvmlInit_v2": 18}) == [-1, -1]
 
 
-def test_fit_beside_other_vendors_gpus(tmp_path, monkeypatch):
+def test_fit_raises_on_an_amd_gpu_and_uses_the_cpu_on_a_mac(tmp_path, monkeypatch):
     stand_ins.amd(monkeypatch, tmp_path, kfd({}))
     with pytest.raises(hwcfg.DeviceError, match="only to NVIDIA GPUs"):
         DeviceDispatcher.fit([1])
@@ -119,7 +119,7 @@ def test_fit_beside_other_vendors_gpus(tmp_path, monkeypatch):
 
 
 def test_a_gpu_tensor_is_refused_while_torch_captures_a_graph():
-    """This torch is a stand-in, as a real one cannot use a simulated GPU."""
+    """torch is faked here, because the real one cannot use a simulated GPU."""
     code = """
         import contextlib, sys
         from types import SimpleNamespace
@@ -139,7 +139,7 @@ def test_a_gpu_tensor_is_refused_while_torch_captures_a_graph():
     assert "captures a CUDA graph" in evaluate(code, env=sim.environment([sim.H100], runtime=True))
 
 
-def test_the_cpu_needs_no_cache():
+def test_a_cpu_target_bypasses_the_cache():
     cache = WeightCache(5)
     assert ensure_on_cached(ARRAY, "cpu", cache, "w") is ARRAY
     assert ensure_on_cached(ARRAY, CPU, None, "w") is ARRAY and len(cache) == 0
@@ -168,6 +168,6 @@ def test_the_cpu_needs_no_cache():
         (lambda: DeviceDispatcher.fit([1, -1]), ValueError, r"layer_bytes\[1\]"),
     ],
 )
-def test_a_wrong_argument_is_named(call, error, words):
+def test_an_error_names_the_wrong_argument(call, error, words):
     with pytest.raises(error, match=words):
         call()

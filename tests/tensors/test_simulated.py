@@ -1,12 +1,12 @@
-"""Runs the GPU suites on the simulated runtime, in a child: a library cannot be unloaded."""
+"""Runs the GPU tests on the simulated runtime, in a child process because it cannot be unloaded."""
 
 from pathlib import Path
 
 from support import REPOSITORY, sim
 from support.process import run_python
 
-# Small chunks, several threads and a small pool, so that modest tensors go round the ring and
-# reuse each other's memory.
+# Small chunks, several threads and a small pool, so that even modest tensors wrap around the ring
+# and reuse each other's memory.
 SETTINGS = {"HWCFG_COPY_THREADS": 3, "HWCFG_COPY_CHUNK_KIB": 64, "HWCFG_POOL_KEEP_MIB": 32}
 
 

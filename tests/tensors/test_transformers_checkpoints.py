@@ -1,4 +1,4 @@
-"""The manual's recipe for loaded weights, on the kinds of checkpoint that transformers reads."""
+"""Runs the manual's `load_weights` recipe on each kind of checkpoint that transformers reads."""
 
 import json
 
@@ -16,8 +16,8 @@ TOKENS = {"input_ids": torch.tensor([[3, 1, 4]])}
 
 
 @pytest.fixture
-def by_recipe(tmp_path, monkeypatch):
-    """Runs the recipe word for word, with the download giving the test's folder."""
+def load_with_recipe(tmp_path, monkeypatch):
+    """Runs the recipe unchanged, with `snapshot_download` returning the test's folder."""
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(tmp_path))
 
     def run():
@@ -51,25 +51,29 @@ def vit():
     ],
     ids=["gpt2", "bert", "vit"],
 )
-def test_names_that_are_not_the_models_own(tmp_path, by_recipe, build, published_name, inputs):
+def test_checkpoint_names_that_differ_from_the_models_are_mapped(
+    tmp_path, load_with_recipe, build, published_name, inputs
+):
     model, path = build().eval(), tmp_path / "model.safetensors"
     for parameter in model.parameters():
-        torch.nn.init.normal_(parameter)  # so that a norm which is not loaded shows
+        torch.nn.init.normal_(parameter)  # so that a norm that fails to load changes the logits
     model.save_pretrained(tmp_path)
     saved = safetensors.load(path.read_bytes())
     safetensors.save_file({published_name(key): tensor for key, tensor in saved.items()}, path)
-    torch.testing.assert_close(by_recipe()(**inputs).logits, model(**inputs).logits)
+    torch.testing.assert_close(load_with_recipe()(**inputs).logits, model(**inputs).logits)
 
 
 @pytest.mark.parametrize("variant", [None, "fp16", "non_ema.v2"])
 @pytest.mark.parametrize("shard_size", ["2KB", "1GB"])
-def test_every_naming_of_save_pretrained(tmp_path, by_recipe, variant, shard_size):
+def test_every_file_layout_of_save_pretrained_loads(
+    tmp_path, load_with_recipe, variant, shard_size
+):
     model = gpt2().eval()
     model.save_pretrained(tmp_path, variant=variant, max_shard_size=shard_size)
-    torch.testing.assert_close(by_recipe()(**TOKENS).logits, model(**TOKENS).logits)
+    torch.testing.assert_close(load_with_recipe()(**TOKENS).logits, model(**TOKENS).logits)
 
 
-def test_an_overlay_gives_what_from_pretrained_gives(tmp_path, by_recipe):
+def test_an_overlay_shard_loads_as_in_from_pretrained(tmp_path, load_with_recipe):
     gpt2().save_pretrained(tmp_path, max_shard_size="2KB")
     path, key = tmp_path / "model.safetensors.index.json", "transformer.ln_f.bias"
     index = json.loads(path.read_text())
@@ -77,4 +81,8 @@ def test_an_overlay_gives_what_from_pretrained_gives(tmp_path, by_recipe):
     path.write_text(json.dumps(index))
     safetensors.save_file({key: torch.ones(8)}, tmp_path / index["weight_map"][key])
     plain = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
-    assert by_recipe().get_parameter(key).tolist() == plain.get_parameter(key).tolist() == [1] * 8
+    assert (
+        load_with_recipe().get_parameter(key).tolist()
+        == plain.get_parameter(key).tolist()
+        == [1] * 8
+    )

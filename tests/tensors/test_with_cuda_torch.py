@@ -26,7 +26,7 @@ def test_torch_reads_an_upload_on_its_own_stream_without_a_copy(torch):
     assert shared.data_ptr() == torch.as_tensor(tensor, device="cuda").data_ptr()
 
 
-def test_torchs_tensors_come_in_after_their_kernels(torch):
+def test_a_torch_tensor_is_read_only_after_its_kernels_finish(torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         product = torch.ones(4096, 4096, device="cuda", dtype=torch.bfloat16)
         product = product @ product

@@ -1,7 +1,7 @@
 #include "py/tensor/arrays.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
-#define NPY_TARGET_VERSION NPY_1_23_API_VERSION /* which 1.24 has too */
+#define NPY_TARGET_VERSION NPY_1_23_API_VERSION /* NumPy 1.24 has the same C API version */
 #include <numpy/arrayobject.h>
 
 #include <string.h>
@@ -31,7 +31,8 @@ bool hw_py_parse_dtype(PyObject *description, hw_dtype *dtype) {
     return false;
 }
 
-/* Remembered as the bytes of an hw_dtype, since a cache hit has no time to call Python. */
+/* Looks up an array's hw_dtype. Results are memoised as bytes objects, because calling Python would
+ * make a hit in the weight cache too slow. */
 static bool dtype_of(const hw_py_state *state, PyArrayObject *array, hw_dtype *dtype) {
     PyObject *key = (PyObject *)PyArray_DESCR(array);
     PyObject *known = PyDict_GetItemWithError(state->dtype_descriptions, key);
@@ -51,7 +52,8 @@ static bool dtype_of(const hw_py_state *state, PyArrayObject *array, hw_dtype *d
     return ok;
 }
 
-/* (file, offset, shape, description), which the header's reader has checked against the file. */
+/* Parses (file, offset, shape, dtype). _safetensors.py has already checked these against the
+ * file. */
 static bool parse_stored(const hw_py_state *state, PyObject *object, hw_source *source) {
     PyObject *file = NULL, *shape = NULL, *description = NULL;
     long long offset = 0;
@@ -142,26 +144,27 @@ static void free_pages(void *Py_UNUSED(context), void *pages, size_t size) {
     hw_pages_free(pages, size);
 }
 
-/* As NumPy's allocator, the pages are seen by tracemalloc, and belong to an ordinary array. */
+/* The pages are installed as NumPy's allocator, so that tracemalloc sees them and an ordinary array
+ * owns them. */
 PyObject *hw_py_allocate_pages(PyObject *Py_UNUSED(module), PyObject *size) {
     static PyDataMem_Handler pages = {
         "hwcfg_pages", 1, {NULL, new_pages, new_zeroed_pages, refuse_resize, free_pages}};
     npy_intp length = PyLong_AsSsize_t(size);
     PyObject *handler = PyErr_Occurred() ? NULL : PyCapsule_New(&pages, "mem_handler", NULL);
-    PyObject *usual = handler ? PyDataMem_SetHandler(handler) : NULL;
+    PyObject *previous = handler ? PyDataMem_SetHandler(handler) : NULL;
     Py_XDECREF(handler);
-    if (!usual)
+    if (!previous)
         return NULL;
     PyObject *array = PyArray_SimpleNew(1, &length, NPY_UINT8);
     PyObject *type = NULL, *value = NULL, *traceback = NULL;
     PyErr_Fetch(&type, &value, &traceback);
-    Py_XDECREF(PyDataMem_SetHandler(usual));
-    Py_DECREF(usual);
+    Py_XDECREF(PyDataMem_SetHandler(previous));
+    Py_DECREF(previous);
     PyErr_Restore(type, value, traceback);
     return array;
 }
 
-/* Takes over the reference to `dtype`, which may be NULL after an error. */
+/* Steals the reference to `dtype`, which may be NULL after an error. */
 static PyObject *new_array(PyObject *dtype, const hw_spec *spec, const int64_t *strides,
                            const void *data) {
     PyArray_Descr *descriptor = NULL;

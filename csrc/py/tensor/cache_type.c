@@ -7,18 +7,19 @@
 typedef struct {
     PyObject_HEAD hw_weight_cache *cache; /* NULL until _open */
     const hw_py_state *state;
-    hashfunc hash_text; /* str's own, which is cached, and which no subclass can change */
+    hashfunc hash_text; /* str's own hash, which is cached and which a subclass cannot override */
     int gpu;
 } cache_object;
 
-/* Releases the sources of finished prefetches. The prefetch thread cannot, as it has no GIL. */
+/* Releases the sources of finished prefetches. The prefetch thread cannot do that, because it does
+ * not hold the GIL. */
 static void release_sources(const cache_object *self) {
     for (void *owner = hw_weight_cache_take_finished(self->cache); owner;
          owner = hw_weight_cache_take_finished(self->cache))
         Py_DECREF((PyObject *)owner);
 }
 
-static cache_object *usable(PyObject *object) {
+static cache_object *checked_cache(PyObject *object) {
     cache_object *self = (cache_object *)object;
     hw_error error;
     if (!self->cache) {
@@ -50,7 +51,7 @@ static PyObject *open_cache(PyObject *object, PyTypeObject *defining_class, PyOb
                             size_t count, PyObject *keywords) {
     cache_object *self = (cache_object *)object;
     if (self->cache || count != 2 || keywords)
-        return PyErr_Format(PyExc_TypeError, "a WeightCache is initialised once");
+        return PyErr_Format(PyExc_TypeError, "a WeightCache can be initialised only once");
     long gpu = PyLong_AsLong(args[0]);
     size_t capacity = args[1] == Py_None ? SIZE_MAX : PyLong_AsSize_t(args[1]);
     if (PyErr_Occurred())
@@ -75,7 +76,7 @@ static void dealloc(PyObject *object) {
 }
 
 static PyObject *get(PyObject *object, PyObject *name) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     hw_key key;
     if (!self || !parse_key(self, name, &key))
         return NULL;
@@ -89,7 +90,7 @@ static PyObject *get(PyObject *object, PyObject *name) {
 }
 
 static PyObject *load(PyObject *object, PyObject *args) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     PyObject *name = NULL, *from = NULL;
     int replace = 0;
     hw_key key;
@@ -104,7 +105,7 @@ static PyObject *load(PyObject *object, PyObject *args) {
 }
 
 static PyObject *mark_prefetched(PyObject *object, PyObject *name) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     hw_key key;
     if (!self || !parse_key(self, name, &key))
         return NULL;
@@ -112,7 +113,7 @@ static PyObject *mark_prefetched(PyObject *object, PyObject *name) {
 }
 
 static PyObject *prefetch(PyObject *object, PyObject *args) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     PyObject *name = NULL, *from = NULL;
     hw_key key;
     hw_source source;
@@ -124,12 +125,14 @@ static PyObject *prefetch(PyObject *object, PyObject *args) {
     if (!hw_weight_cache_prefetch(self->cache, key, &source, from, &queued, &error))
         return hw_py_raise(self->state, &error);
     if (queued)
-        Py_INCREF(from); /* not too late: release_sources needs the GIL, which is held */
+        /* The prefetch may have finished by now. That is safe, because release_sources needs the
+         * GIL, which this thread holds. */
+        Py_INCREF(from);
     return Py_NewRef(Py_None);
 }
 
 static PyObject *clear(PyObject *object, PyObject *Py_UNUSED(unused)) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     if (!self)
         return NULL;
     HW_WITHOUT_GIL(hw_weight_cache_clear(self->cache));
@@ -141,7 +144,7 @@ static PyObject *clear(PyObject *object, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *stop(PyObject *object, PyObject *Py_UNUSED(unused)) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     if (!self)
         return NULL;
     HW_WITHOUT_GIL(hw_weight_cache_stop(self->cache));
@@ -149,7 +152,7 @@ static PyObject *stop(PyObject *object, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *stats(PyObject *object, PyObject *Py_UNUSED(unused)) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     if (!self)
         return NULL;
     hw_weight_cache_stats s = hw_weight_cache_statistics(self->cache);
@@ -161,12 +164,12 @@ static PyObject *stats(PyObject *object, PyObject *Py_UNUSED(unused)) {
 }
 
 static Py_ssize_t length(PyObject *object) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     return self ? (Py_ssize_t)hw_weight_cache_statistics(self->cache).entries : -1;
 }
 
 static int contains(PyObject *object, PyObject *name) {
-    const cache_object *self = usable(object);
+    const cache_object *self = checked_cache(object);
     hw_key key;
     return self && parse_key(self, name, &key) ? hw_weight_cache_contains(self->cache, key) : -1;
 }
@@ -184,8 +187,8 @@ static PyMethodDef methods[] = {
      "    DeviceError: This process was forked after CUDA started.\n"},
     {"clear", clear, METH_NOARGS,
      "clear($self, /)\n--\n\n"
-     "Forgets every weight, cancels prefetches, and returns unused GPU memory to the driver.\n\n"
-     "Tensors that are held elsewhere stay valid. This synchronises the GPU.\n\n"
+     "Removes every weight, cancels prefetches, and returns unused GPU memory to the driver.\n\n"
+     "Tensors still referenced elsewhere stay valid. This synchronises the GPU.\n\n"
      "Raises:\n"
      "    DeviceError: A CUDA call failed, or this process was forked after CUDA started.\n"},
     {"_open", HW_METHOD(open_cache), METH_METHOD | METH_FASTCALL | METH_KEYWORDS, NULL},

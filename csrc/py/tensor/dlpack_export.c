@@ -11,7 +11,8 @@
 #define LEGACY_DEFAULT_STREAM 1
 #define NO_STREAM (-1)
 
-/* Freed by the consumer, perhaps with no interpreter left, so it holds nothing of Python's. */
+/* The consumer frees this, possibly after the interpreter has shut down, so it refers to no Python
+ * object. */
 typedef struct {
     union {
         hw_dl_legacy legacy;
@@ -118,14 +119,15 @@ static const char *reason_to_refuse(const hw_tensor *tensor, const request *r) {
     if (r->device_type != HW_DL_CUDA && r->device_type != HW_DL_CPU)
         return "dl_device must be the CPU or a CUDA GPU";
     if (r->must_copy && !r->may_copy)
-        return "another device needs a copy, and copy is False";
+        return "exporting to another device needs a copy, but copy is False";
     if (tensor->external.read_only && !r->must_copy && !r->versioned)
-        return "it is read-only, which only DLPack 1.0 and later can say";
+        return "it is read-only, which only DLPack 1.0 and later can express";
     return NULL;
 }
 
 /* Runs without the GIL. */
-static bool fill(exported_tensor *out, hw_tensor *tensor, const request *r, hw_error *error) {
+static bool prepare_data(exported_tensor *out, hw_tensor *tensor, const request *r,
+                         hw_error *error) {
     if (r->device_type == HW_DL_CPU) {
         out->host_copy = malloc(hw_larger(tensor->size, 1));
         return out->host_copy ? hw_copy_to_host(tensor, out->host_copy, error)
@@ -141,7 +143,7 @@ static bool fill(exported_tensor *out, hw_tensor *tensor, const request *r, hw_e
                : hw_tensor_wait_until_filled(out->tensor, (hw_stream)(intptr_t)r->stream, error);
 }
 
-static void describe(exported_tensor *out, const hw_tensor *tensor, const request *r) {
+static void write_dlpack_struct(exported_tensor *out, const hw_tensor *tensor, const request *r) {
     int dimensions = tensor->spec.dimensions;
     int64_t *shape = out->shape_and_strides, *strides = shape + dimensions;
     uint64_t stride = 1;
@@ -179,10 +181,10 @@ PyObject *hw_py_export_dlpack(PyObject *self, PyObject *args, PyObject *keywords
         return PyErr_NoMemory();
     hw_error error;
     bool ok = false;
-    HW_WITHOUT_GIL(ok = fill(out, tensor, &r, &error));
+    HW_WITHOUT_GIL(ok = prepare_data(out, tensor, &r, &error));
     PyObject *capsule = NULL;
     if (ok) {
-        describe(out, tensor, &r);
+        write_dlpack_struct(out, tensor, &r);
         capsule =
             PyCapsule_New(out, r.versioned ? VERSIONED_CAPSULE : LEGACY_CAPSULE, destroy_capsule);
     }

@@ -1,4 +1,4 @@
-/* Making DLPack capsules. */
+/* Exports tensors as DLPack capsules. */
 #ifndef HW_PY_TENSOR_DLPACK_EXPORT_H
 #define HW_PY_TENSOR_DLPACK_EXPORT_H
 

@@ -1,4 +1,5 @@
-/* A capsule owns its tensor until it is renamed, so every refusal comes first and frees nothing. */
+/* A capsule owns its tensor until it is renamed. So all the checks come before the rename, and a
+ * failed check frees nothing. */
 #include "py/tensor/dlpack_import.h"
 
 #include <stdlib.h>
@@ -15,7 +16,9 @@ typedef struct {
     hw_external_memory external;
     hw_spec spec;
     int64_t strides[HW_MAX_DIMENSIONS]; /* in bytes */
-    int64_t before, span;               /* bytes reached before the first item, and in all */
+    /* The strides reach `span` bytes in total. Negative strides put `before` of them ahead of the
+     * first element. */
+    int64_t before, span;
 } imported_tensor;
 
 static void release_legacy(void *owner) {
@@ -31,7 +34,7 @@ static void release_versioned(void *owner) {
 }
 
 static bool refuse(const char *reason) {
-    PyErr_Format(PyExc_BufferError, "cannot take this DLPack tensor: %s", reason);
+    PyErr_Format(PyExc_BufferError, "cannot import this DLPack tensor: %s", reason);
     return false;
 }
 
@@ -60,7 +63,7 @@ static bool product_fits(int64_t a, int64_t b) {
     return a >= -LARGEST_SPAN && a <= LARGEST_SPAN && (b == 0 || llabs(a) <= LARGEST_SPAN / b);
 }
 
-static bool read_geometry(imported_tensor *in) {
+static bool read_shape_and_strides(imported_tensor *in) {
     const hw_dl_tensor *t = in->described;
     if (t->dimensions < 0 || t->dimensions > HW_MAX_DIMENSIONS || (t->dimensions > 0 && !t->shape))
         return refuse("it must have a shape of 0 to 64 dimensions");
@@ -79,7 +82,8 @@ static bool read_geometry(imported_tensor *in) {
         in->before += reach < 0 ? -reach : 0;
         items *= length > 0 ? length : 1;
     }
-    return t->data || hw_spec_size(&in->spec) == 0 || refuse("it has items but no address");
+    return t->data || hw_spec_size(&in->spec) == 0 ||
+           refuse("it has elements but a null data pointer");
 }
 
 static void release_owner(PyObject *capsule) {
@@ -88,7 +92,7 @@ static void release_owner(PyObject *capsule) {
     free(external);
 }
 
-static PyObject *take_from_host(PyObject *capsule, const imported_tensor *in) {
+static PyObject *import_from_host(PyObject *capsule, const imported_tensor *in) {
     hw_external_memory *external = malloc(sizeof *external);
     if (!external)
         return PyErr_NoMemory();
@@ -104,8 +108,9 @@ static PyObject *take_from_host(PyObject *capsule, const imported_tensor *in) {
     return view;
 }
 
-static hw_tensor *adopt(const hw_py_state *state, PyObject *capsule, const imported_tensor *in,
-                        const hw_spec *spec, hw_external_memory external) {
+static hw_tensor *wrap_gpu_memory(const hw_py_state *state, PyObject *capsule,
+                                  const imported_tensor *in, const hw_spec *spec,
+                                  hw_external_memory external) {
     hw_error error;
     hw_tensor *tensor = NULL;
     HW_WITHOUT_GIL(tensor =
@@ -117,13 +122,14 @@ static hw_tensor *adopt(const hw_py_state *state, PyObject *capsule, const impor
     return tensor;
 }
 
-/* hwcfg has no kernels, so a strided tensor is put in order on the host. */
+/* hwcfg has no CUDA kernels, so a non-contiguous tensor is copied to the host and reordered
+ * there. */
 static PyObject *download_strided(const hw_py_state *state, PyObject *capsule,
                                   const imported_tensor *in) {
     hw_spec bytes = {{"uint8", 1, {0, 0, 0}}, 1, &in->span};
     hw_external_memory external = in->external;
     external.data = (char *)external.data - in->before;
-    hw_tensor *span = adopt(state, capsule, in, &bytes, external);
+    hw_tensor *span = wrap_gpu_memory(state, capsule, in, &bytes, external);
     if (!span)
         return NULL;
     PyObject *view = NULL, *copy = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)in->span);
@@ -140,25 +146,26 @@ static PyObject *download_strided(const hw_py_state *state, PyObject *capsule,
     return view;
 }
 
-static PyObject *take_from_gpu(const hw_py_state *state, PyObject *capsule,
-                               const imported_tensor *in) {
+static PyObject *import_from_gpu(const hw_py_state *state, PyObject *capsule,
+                                 const imported_tensor *in) {
     hw_layout layout;
     hw_layout_init(&layout, NULL, in->spec.dtype.size, in->spec.dimensions, in->spec.shape,
                    in->strides);
     if (layout.axes > 0)
         return download_strided(state, capsule, in);
-    hw_tensor *tensor = adopt(state, capsule, in, &in->spec, in->external);
+    hw_tensor *tensor = wrap_gpu_memory(state, capsule, in, &in->spec, in->external);
     return tensor ? hw_py_wrap(state, tensor) : NULL;
 }
 
-static PyObject *take(const hw_py_state *state, PyObject *capsule, const imported_tensor *in) {
+static PyObject *import_tensor(const hw_py_state *state, PyObject *capsule,
+                               const imported_tensor *in) {
     switch (in->described->device_type) {
     case HW_DL_CPU:
     case HW_DL_PINNED:
-        return take_from_host(capsule, in);
+        return import_from_host(capsule, in);
     case HW_DL_CUDA:
     case HW_DL_MANAGED:
-        return take_from_gpu(state, capsule, in);
+        return import_from_gpu(state, capsule, in);
     default:
         refuse("it is neither on the host nor on a CUDA GPU");
         return NULL;
@@ -174,12 +181,12 @@ PyObject *hw_py_import_dlpack(PyObject *module, PyObject *args) {
     hw_dl_type type = in.described->type;
     PyObject *description =
         PyObject_CallFunction(describe, "iii", type.code, type.bits, type.lanes);
-    PyObject *taken =
-        description && hw_py_parse_dtype(description, &in.spec.dtype) && read_geometry(&in)
-            ? take(state, capsule, &in)
+    PyObject *source =
+        description && hw_py_parse_dtype(description, &in.spec.dtype) && read_shape_and_strides(&in)
+            ? import_tensor(state, capsule, &in)
             : NULL;
-    if (taken && !Py_IS_TYPE(taken, state->tensor_type))
-        return Py_BuildValue("NN", taken, description);
+    if (source && !Py_IS_TYPE(source, state->tensor_type))
+        return Py_BuildValue("NN", source, description);
     Py_XDECREF(description);
-    return taken;
+    return source;
 }

@@ -34,7 +34,7 @@ static bool read_once(hw_file *file, int64_t offset, size_t size, char *to, hw_e
     return ok;
 }
 
-/* read(offset, size) gives bytes, fewer at the end of the file. */
+/* read(offset, size) returns bytes, and fewer than `size` at the end of the file. */
 static PyObject *read_bytes(PyObject *self, PyObject *args) {
     hw_file *file = hw_py_unwrap_file(self);
     long long offset = 0, size = 0;

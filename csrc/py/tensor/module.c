@@ -1,4 +1,5 @@
-/* hwcfg._tensor: GPU tensors, copies and the weight cache, under hwcfg.device. */
+/* hwcfg._tensor, the C side of hwcfg.device: GPU tensors, copies, file reads and the weight
+ * cache. */
 #include "py/tensor/state.h"
 
 #include "cuda/bandwidth.h"
@@ -64,7 +65,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
         return NULL;
     if (threads < 1 || threads > HW_RING_MAX_THREADS || depth < 1 || depth > HW_RING_MAX_DEPTH ||
         chunk_bytes < (Py_ssize_t)HW_DIRECT_BLOCK || (size_t)chunk_bytes > HW_RING_MAX_CHUNK)
-        return PyErr_Format(PyExc_ValueError, "the ring's shape is out of range");
+        return PyErr_Format(PyExc_ValueError, "threads, chunk_bytes or depth is out of range");
     hw_error error;
     bool ok = hw_runtime_refuse_fork(&error);
     if (ok)

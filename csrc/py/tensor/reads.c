@@ -48,7 +48,8 @@ PyType_Spec hw_py_progress_type = {
     .slots = progress_slots,
 };
 
-/* Sets `tensor` to the destination. If `tensor` is NULL, the destination is an array. */
+/* Parses (file, offset, destination). If `tensor` is NULL, the destination must be an array.
+ * Otherwise it must be a CudaTensor, which is stored in `*tensor`. */
 static bool parse_range(const hw_py_state *state, PyObject *item, hw_file_range *range,
                         hw_tensor **tensor) {
     PyObject *file = NULL, *destination = NULL;

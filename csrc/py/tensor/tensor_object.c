@@ -7,7 +7,7 @@ void hw_py_release(hw_tensor *tensor) {
 
 PyObject *hw_py_wrap(const hw_py_state *state, hw_tensor *tensor) {
     if (tensor->wrapper) {
-        hw_tensor_drop_reference(tensor); /* never the last: the wrapper has one */
+        hw_tensor_drop_reference(tensor); /* never the last reference: the wrapper holds one */
         return Py_NewRef((PyObject *)tensor->wrapper);
     }
     hw_py_tensor *self = PyObject_New(hw_py_tensor, state->tensor_type);

@@ -1,4 +1,4 @@
-/* The one Python object that stands for an hw_tensor. */
+/* The Python object that wraps an hw_tensor. A tensor has at most one at a time. */
 #ifndef HW_PY_TENSOR_TENSOR_OBJECT_H
 #define HW_PY_TENSOR_TENSOR_OBJECT_H
 
@@ -14,7 +14,8 @@ static inline hw_tensor *hw_py_unwrap(PyObject *object) {
     return ((hw_py_tensor *)object)->tensor;
 }
 
-/* The tensor's object, made if need be. Takes over the reference, also when it fails. */
+/* Returns the tensor's Python object, creating it if necessary. Steals the reference to `tensor`,
+ * even on failure. */
 PyObject *hw_py_wrap(const hw_py_state *state, hw_tensor *tensor);
 void hw_py_dealloc_tensor(PyObject *self);
 /* hw_tensor_release for a caller that holds the GIL. */

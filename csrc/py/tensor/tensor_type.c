@@ -71,7 +71,7 @@ static PyObject *dlpack_device(PyObject *self, PyObject *Py_UNUSED(unused)) {
     return Py_BuildValue("ii", HW_DL_CUDA, hw_py_unwrap(self)->gpu->index);
 }
 
-/* Without this, np.asarray would quietly make an array of one object. */
+/* Raises TypeError. Without this method, np.asarray would silently make an object array. */
 static PyObject *refuse_array(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args),
                               PyObject *Py_UNUSED(keywords)) {
     return PyErr_Format(PyExc_TypeError,
@@ -92,7 +92,7 @@ static PyObject *repr(PyObject *self) {
 static PyGetSetDef attributes[] = {
     {"shape", get_shape, NULL, "The length of each dimension, as a tuple.", NULL},
     {"dtype", get_dtype, NULL,
-     "The NumPy dtype. Without ml_dtypes, bfloat16 and float8 are opaque.", NULL},
+     "The NumPy dtype. Without ml_dtypes, bfloat16 and float8 are placeholders.", NULL},
     {"nbytes", get_nbytes, NULL, "The size in bytes.", NULL},
     {"placement", get_placement, NULL, "The DevicePlacement of its GPU.", NULL},
     {"_dtype_name", get_dtype_name, NULL, NULL, NULL},
@@ -112,7 +112,7 @@ static PyMethodDef methods[] = {
     {"__array__", HW_METHOD(refuse_array), METH_VARARGS | METH_KEYWORDS, NULL},
     {"__dlpack__", HW_METHOD(hw_py_export_dlpack), METH_VARARGS | METH_KEYWORDS,
      "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
-     "A DLPack capsule that shares this memory. `torch.from_dlpack` calls this.\n\n"
+     "Returns a DLPack capsule that shares this memory. `torch.from_dlpack` calls this.\n\n"
      "Args:\n"
      "    stream: The consumer's stream, which is made to wait for the upload; -1 for no wait.\n"
      "    max_version: The consumer's newest DLPack version; None for the legacy capsule.\n"
@@ -127,7 +127,7 @@ static PyMethodDef methods[] = {
 PyDoc_STRVAR(type_doc,
              "Contiguous memory on one GPU, made by `ensure_on` or a `WeightCache`.\n\n"
              "Other libraries share it through DLPack or `__cuda_array_interface__`. It is freed\n"
-             "when its last holder, such a library included, lets go.\n\n"
+             "when neither your code nor such a library refers to it any more.\n\n"
              "Attributes:\n"
              "    shape: The length of each dimension.\n"
              "    dtype: The NumPy dtype.\n"

@@ -1,4 +1,4 @@
-"""Weights on the host and on NVIDIA GPUs: checkpoints, copies, a cache, and layers' placements."""
+"""Loads checkpoints, copies tensors to NVIDIA GPUs, caches weights and assigns layers to GPUs."""
 
 from typing import Any
 
@@ -28,10 +28,10 @@ __all__ = [
 _tensor.set_callbacks(
     device_error=errors.DeviceError,
     out_of_memory_error=errors.OutOfMemoryError,
-    placement_of_gpu=_placement.of_gpu,
+    placement_of_gpu=_placement.from_index,
     describe_dtype=_dtypes.describe,
     numpy_dtype=_dtypes.numpy_dtype,
-    type_string=_dtypes.type_string,
+    type_string=_dtypes.array_interface_typestr,
     with_dlpack=_host_array.with_dlpack,
 )
 
@@ -41,18 +41,18 @@ def ensure_on(tensor: Any, target: Target) -> Any:
 
     Args:
         tensor: A NumPy array, a CudaTensor, any DLPack producer or a value of `open_weights`, with
-            any strides and any fixed-width dtype. It may change once this returns.
+            any strides and any fixed-width dtype. You may modify it once this returns.
         target: A DevicePlacement, a string such as "cuda:1", a GPU's index or a torch.device.
 
     Returns:
-        `tensor` itself if it is on `target`, else a CudaTensor or NumPy array with the same bits.
-        `torch.from_dlpack` takes a result without a copy, bfloat16 and float8 included.
+        `tensor` itself if it is on `target`, and otherwise a CudaTensor or NumPy array with the
+        same bits. `torch.from_dlpack` wraps either without a copy, even in bfloat16 or float8.
 
     Raises:
-        TypeError: `tensor` is no tensor, or is an object, structured or masked array.
-        DeviceError: `target` is malformed or absent, or a CUDA call failed.
+        TypeError: `tensor` is not a tensor, or is an object, structured or masked array.
+        DeviceError: `target` is malformed or does not exist, or a CUDA call failed.
         OutOfMemoryError: The GPU is full.
-        MemoryError: `tensor` is in a file, and the host has no room for it.
+        MemoryError: `tensor` is in a file, and there is not enough host memory to read it.
         OSError, ValueError: `tensor` is in a file that cannot be read, or has changed.
 
     Example:
@@ -64,14 +64,18 @@ def ensure_on(tensor: Any, target: Target) -> Any:
         >>> ensure_on(on_gpu, "cpu").tolist()
         [0, 1, 2]
     """
-    gpu = _placement.gpu_of(target)
-    if _sources.gpu_of(tensor) == gpu:
+    gpu = _placement.device_index(target)
+    if _sources.device_index(tensor) == gpu:
         return tensor
-    return _tensor.to_gpu(_sources.source_of(tensor), gpu) if gpu >= 0 else _sources.to_host(tensor)
+    if gpu == _placement.CPU_INDEX:
+        return _sources.to_host(tensor)
+    return _tensor.to_gpu(_sources.as_source(tensor), gpu)
 
 
 def ensure_on_cached(tensor: Any, target: Target, cache: WeightCache | None, key: str) -> Any:
-    """Looks a weight up in a cache, and uploads it on a miss: once, however many threads ask.
+    """Returns a weight from a GPU's cache, and uploads it first if it is not cached.
+
+    If several threads ask for the same key at once, the weight is uploaded only once.
 
     Args:
         tensor: Anything that `ensure_on` takes. On a hit only its shape and dtype are read.
@@ -84,9 +88,9 @@ def ensure_on_cached(tensor: Any, target: Target, cache: WeightCache | None, key
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: `cache` is another GPU's, or has another shape or dtype under `key`.
-        DeviceError: `target` is malformed or absent, or a CUDA call failed.
-        OutOfMemoryError: The GPU is full even after evicting.
+        ValueError: `cache` belongs to another GPU, or has a different shape or dtype under `key`.
+        DeviceError: `target` is malformed or does not exist, or a CUDA call failed.
+        OutOfMemoryError: The GPU is full even after evicting cached weights.
 
     Example:
         >>> import numpy as np
@@ -96,22 +100,22 @@ def ensure_on_cached(tensor: Any, target: Target, cache: WeightCache | None, key
         >>> ensure_on_cached(weight, "cuda:0", cache, "blocks.0.attn") is first
         True
     """
-    gpu = _placement.gpu_of(target)
+    gpu = _placement.device_index(target)
     if cache is not None and not isinstance(cache, WeightCache):
         raise TypeError(f"cache must be a WeightCache or None, not {type(cache).__name__}")
-    if cache is None or gpu < 0:
+    if cache is None or gpu == _placement.CPU_INDEX:
         return ensure_on(tensor, target)
     if cache._gpu != gpu:
         raise ValueError(f"cache is for cuda:{cache._gpu}, but target is cuda:{gpu}")
     cached = cache.get(key)
     if cached is None:
-        tensor = _sources.source_of(tensor)
+        tensor = _sources.as_source(tensor)
         cached = cache._load(key, tensor, False)
-        given = _sources.spec_of_source(tensor)
+        given = _sources.source_shape_and_dtype(tensor)
     elif cached._matches(tensor):
         return cached
     else:
-        given = _sources.spec_of(tensor)
+        given = _sources.shape_and_dtype(tensor)
     if given != (cached.shape, cached._dtype_name):
         raise ValueError(
             f"the cache holds {key!r} as {cached._dtype_name} of shape {cached.shape}, but tensor "

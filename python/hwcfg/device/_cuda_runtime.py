@@ -24,12 +24,16 @@ _CUDA_12_WHEEL = os.path.join("nvidia", "cuda_runtime", "bin" if _WINDOWS else "
 _loaded = False
 
 
-def _candidates(driver_major: int, failures: list[str]) -> Iterator[str]:
-    """A system copy comes last: once loaded, it would stand in for the one that torch brings."""
+def _runtime_candidates(driver_major: int, failures: list[str]) -> Iterator[str]:
+    """Yields the names or paths of the runtime libraries to try, best first.
+
+    The system's copy comes last because, once it is loaded, torch would use it instead of the one
+    that torch ships. If cuda-pathfinder gives no path, the reason is appended to `failures`.
+    """
     names = [name for major, name in _NAMES.items() if major <= driver_major]
     yield from (name for name in names if _tensor.is_loaded(name.encode()))
     if driver_major == 12:
-        # cuda-pathfinder takes the newest runtime that is installed, whatever the driver.
+        # cuda-pathfinder picks the newest installed runtime, even if the driver is too old for it.
         wheels = (os.path.abspath(os.path.join(entry, _CUDA_12_WHEEL)) for entry in sys.path)
         yield from filter(os.path.isfile, wheels)
     try:
@@ -39,7 +43,7 @@ def _candidates(driver_major: int, failures: list[str]) -> Iterator[str]:
     except ImportError:
         failures.append("cuda-pathfinder is not installed")
     except (RuntimeError, OSError):
-        failures.append("cuda-pathfinder finds none")
+        failures.append("cuda-pathfinder found no runtime")
     else:
         if found:
             yield found
@@ -49,7 +53,7 @@ def _candidates(driver_major: int, failures: list[str]) -> Iterator[str]:
 def _open_runtime(driver_major: int) -> None:
     if driver_major < min(_NAMES):
         raise DeviceError(
-            f"the NVIDIA driver runs CUDA {driver_major} at most, and copies need CUDA 12; "
+            f"the NVIDIA driver supports CUDA {driver_major} at most, and copies need CUDA 12; "
             "update it to 525 or later"
         )
     if named := os.environ.get("HWCFG_CUDART"):
@@ -58,43 +62,48 @@ def _open_runtime(driver_major: int) -> None:
         except DeviceError as error:
             raise DeviceError(f"HWCFG_CUDART names no usable CUDA runtime: {error}") from None
     failures: list[str] = []
-    for library in _candidates(driver_major, failures):
+    for library in _runtime_candidates(driver_major, failures):
         try:
             return _tensor.open_runtime(os.fsencode(library))
         except DeviceError as error:
             failures.append(str(error))
     raise DeviceError(
         f"no usable CUDA runtime was found ({'; '.join(dict.fromkeys(failures))}). "
-        "pip install 'hwcfg[cuda]' brings CUDA 13's, and pip install nvidia-cuda-runtime-cu12 "
-        "brings one for drivers before 580; HWCFG_CUDART names another"
+        "Run pip install 'hwcfg[cuda]' for CUDA 13, or pip install nvidia-cuda-runtime-cu12 "
+        "for a driver older than 580, or set HWCFG_CUDART to the path of a runtime library"
     )
 
 
 def load() -> None:
-    """Makes copies possible, or raises DeviceError saying what is missing. Does not start CUDA."""
+    """Loads the CUDA Runtime without starting CUDA. Raises DeviceError if something is missing."""
     global _loaded
-    if _loaded and not _tensor.forked():  # in a fork, the calls below give the reason
+    # In a forked child, the calls below raise an error that explains why CUDA is unusable there.
+    if _loaded and not _tensor.forked():
         return
-    wanted = _settings.for_copies()
+    settings = _settings.for_copies()
     _open_runtime(_tensor.open_driver())
-    _tensor.configure(*wanted)
+    _tensor.configure(*settings)
     _loaded = True
 
 
 def measure_copies(gpu: int, mib: int, rounds: int) -> list[tuple[float, float, float]]:
-    """Each round's GB/s to the GPU, from it and within it. Starts CUDA."""
+    """Returns each round's host-to-device, device-to-host and on-device GB/s. Starts CUDA."""
     load()
     return _tensor.measure(gpu, mib, rounds)
 
 
 def copy_targets() -> "tuple[Gpu, ...]":
-    """The visible GPUs that the CUDA Runtime drives."""
+    """Returns the visible GPUs that hwcfg can copy to, which are NVIDIA's."""
     survey = detection.detect()
     return survey.copy_targets if survey else ()
 
 
-def required_targets() -> "tuple[Gpu, ...]":
-    """The same, ready for copies. Raises DeviceError where GPUs are here but take no copies."""
+def require_copy_targets() -> "tuple[Gpu, ...]":
+    """Returns the GPUs that hwcfg can copy to, and loads the CUDA Runtime if there are any.
+
+    Raises DeviceError if the machine has GPUs that hwcfg cannot copy to. The result is empty only
+    if this process was given no GPU, or on a Mac.
+    """
     survey = detection.detect_for_device(look_for_cards=False)
     if not survey:
         return ()
@@ -105,7 +114,8 @@ def required_targets() -> "tuple[Gpu, ...]":
         raise DeviceError(f"hwcfg copies only to NVIDIA GPUs. {' '.join(in_words(others))}")
     problems = diagnosis.problems(survey)
     if survey.vendor and not survey.vendor.supports_copies:
-        # Apple's GPU has no memory but the host's, so there the host is the right place.
+        # Apple's GPU shares the host's memory, so on a Mac it is right to leave weights on the
+        # host.
         if survey.device_type == "cuda":
             name = name_of(survey.usable[0])
             raise DeviceError(f"hwcfg copies only to NVIDIA GPUs, not to {name}")
@@ -118,11 +128,11 @@ def required_targets() -> "tuple[Gpu, ...]":
 
 
 def cuda_available() -> bool:
-    """Whether copies to a GPU can work. Does not start CUDA.
+    """Checks whether hwcfg can copy to a GPU. Does not start CUDA.
 
     Returns:
         True if there is a visible NVIDIA GPU and a CUDA Runtime that its driver can run, and this
-        process was not forked after a copy. Where it is False, a copy's error names the cause.
+        process was not forked after a copy. If it is False, try a copy: its error says why.
 
     Raises:
         ValueError: One of the HWCFG_COPY_* or HWCFG_POOL_* variables is malformed.

@@ -6,11 +6,12 @@ import sys
 if sys.platform != "win32":
     import resource
 
-_PER_FILE = 2  # one for direct reads and one for the page cache
-_FOR_OTHER_WORK = 4  # such as reading the memory limit during a load
+_DESCRIPTORS_PER_FILE = 2  # one for direct I/O and one for reads through the page cache
+_RESERVED_DESCRIPTORS = 4  # for other work, such as reading the memory limit during a load
 
 
 def _limit_and_unused() -> tuple[int, int]:
+    """Returns the limit on file descriptors, and how many more this process can open."""
     if sys.platform == "win32":
         return sys.maxsize, sys.maxsize
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -18,16 +19,19 @@ def _limit_and_unused() -> tuple[int, int]:
         return sys.maxsize, sys.maxsize
     try:
         return limit, limit - len(os.listdir("/dev/fd"))
-    except OSError:  # none is left to list them with, or /proc is not mounted
+    except OSError:  # no descriptor is left for the listing, or /proc is not mounted
         return limit, 0
 
 
-def files_to_keep_open() -> int:
-    """Half of the limit is left for the program, and for files that are opened for each read."""
+def max_files_kept_open() -> int:
+    """Returns how many checkpoint files may stay open.
+
+    Half of the limit is left for the user's program, and for files that are reopened for each read.
+    """
     limit, unused = _limit_and_unused()
-    return max(unused - limit // 2, 0) // _PER_FILE
+    return max(unused - limit // 2, 0) // _DESCRIPTORS_PER_FILE
 
 
-def files_to_open_briefly() -> int:
-    """How many threads may each open a file for one read."""
-    return max((_limit_and_unused()[1] - _FOR_OTHER_WORK) // _PER_FILE, 1)
+def max_reopening_threads() -> int:
+    """Returns how many threads can each reopen a file for one read at the same time."""
+    return max((_limit_and_unused()[1] - _RESERVED_DESCRIPTORS) // _DESCRIPTORS_PER_FILE, 1)

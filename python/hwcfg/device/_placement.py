@@ -12,20 +12,23 @@ if TYPE_CHECKING:
     import torch
 
 Target: TypeAlias = "DevicePlacement | str | int | torch.device"
+# Inside this package a device is an integer: the index of a GPU, or this value for the CPU.
+CPU_INDEX = -1
 
 
 @dataclass(frozen=True)
 class DevicePlacement:
     """The CPU, or the GPU that torch calls `cuda:gpu`.
 
-    Wherever one is taken, a string such as "cuda:1", a GPU's index and a torch.device work too.
+    Functions that take a DevicePlacement also take a string such as "cuda:1", a GPU's index or a
+    torch.device.
 
     Attributes:
         type: "cpu" or "cuda".
         gpu: The GPU's index. A negative one means GPU 0 for "cuda"; "cpu" ignores it.
 
     Raises:
-        TypeError: `type` is no string, or `gpu` is no whole number.
+        TypeError: `type` is not a string, or `gpu` is not a whole number.
         ValueError: `type` is neither "cpu" nor "cuda".
 
     Example:
@@ -47,12 +50,12 @@ class DevicePlacement:
         object.__setattr__(self, "gpu", whole_number("gpu", self.gpu))
 
     def normalize(self) -> "DevicePlacement":
-        """The same place, with gpu -1 for the CPU and 0 for "cuda" with no index."""
-        gpu = max(self.gpu, 0) if self.type == "cuda" else -1
+        """Returns this placement with `gpu` set to -1 for the CPU, and to at least 0 for "cuda"."""
+        gpu = max(self.gpu, 0) if self.type == "cuda" else CPU_INDEX
         return self if gpu == self.gpu else DevicePlacement(self.type, gpu)
 
     def to_dict(self) -> dict[str, Any]:
-        """Both fields by name, ready for JSON."""
+        """Returns both fields as a dict that can be written as JSON."""
         return asdict(self)
 
 
@@ -60,33 +63,33 @@ CPU = DevicePlacement()
 
 
 @functools.cache
-def of_gpu(gpu: int) -> DevicePlacement:
-    """The placement of a GPU's index. Inside this package, the index -1 stands for the CPU."""
+def from_index(gpu: int) -> DevicePlacement:
+    """Returns the placement for a GPU's index or for CPU_INDEX."""
     return DevicePlacement("cuda", gpu) if gpu >= 0 else CPU
 
 
-def checked_gpu(gpu: int) -> int:
+def checked_gpu_index(gpu: int) -> int:
     if gpu > device_string.MAX_INDEX:
         raise DeviceError(f"there is no cuda:{gpu}: the index is {device_string.MAX_INDEX} at most")
     return gpu
 
 
 @functools.cache
-def _gpu_of_text(text: str) -> int:
+def _parse_device_index(text: str) -> int:
     kind, index = device_string.parse(text)
     if kind not in ("cpu", "cuda"):
         raise DeviceError(f"tensors can be placed on 'cpu' or 'cuda', not on {text!r}")
-    return (index or 0) if kind == "cuda" else -1
+    return (index or 0) if kind == "cuda" else CPU_INDEX
 
 
-def gpu_of(place: object, name: str = "target") -> int:
-    """The GPU's index of a Target, or -1 for the CPU. Errors call the argument `name`."""
+def device_index(place: object, name: str = "target") -> int:
+    """Converts a Target to a GPU's index or CPU_INDEX. `name` is the argument's name in errors."""
     if isinstance(place, str):
-        return _gpu_of_text(place)
+        return _parse_device_index(place)
     if isinstance(place, DevicePlacement):
-        return checked_gpu(max(place.gpu, 0)) if place.type == "cuda" else -1
+        return checked_gpu_index(max(place.gpu, 0)) if place.type == "cuda" else CPU_INDEX
     try:
-        return _gpu_of_text(device_string.text_of(place))
+        return _parse_device_index(device_string.text_of(place))
     except TypeError:
         raise TypeError(
             f"{name} must be a DevicePlacement, a string such as 'cuda:0', a GPU's index or a "

@@ -1,4 +1,4 @@
-"""Memory for stored tensors, and running the C reads that fill it."""
+"""Allocates memory for a checkpoint's tensors, and runs the C readers that fill it."""
 
 import contextlib
 import threading
@@ -17,161 +17,178 @@ from hwcfg.device._host_array import Array, with_dlpack
 
 _BLOCK = _tensor.DIRECT_BLOCK
 _HUGE_PAGE = 2 << 20
-# Neighbours in a file share a buffer, which lives until all of them are dropped. Small tensors
-# share only with each other, so that keeping a model's biases does not keep its matrices.
+# Tensors that are adjacent in a file share a buffer, which is freed only when all of them are
+# dropped. Small tensors share only with each other, so that keeping a model's biases does not keep
+# its weight matrices in memory.
 _SHARED_BUFFER_BYTES = 32 << 20
 _SMALL_TENSOR_BYTES = 1 << 20
-_ARRAY_OBJECT_BYTES = 512  # an array, its shape and its place in the result
+_ARRAY_OBJECT_BYTES = 512  # Python's overhead for an array object, its shape and its dict entry
 _REPORT_SECONDS = 0.05
 _CANCEL_SECONDS = 0.05
 
 
-class Read(NamedTuple):
-    """Tensors that have their memory, and the call that fills them."""
+class PendingRead(NamedTuple):
+    """Tensors that are allocated but not yet filled, and the function that reads them."""
 
     tensors: dict[str, Any]
     run: Callable[[_tensor.Progress], None]
-    size: int  # what `run` counts up to, padding included
-    demand: _room.Demand | None = None  # on the host's memory
+    size: int  # the bytes that `run` reads, including padding
+    demand: _room.Demand | None = None  # the host memory that `run` fills; None for a GPU
 
 
-def _lead(first: StoredTensor) -> int:
-    """How far a buffer is shifted to align its first tensor. Old files have unpadded headers."""
-    return -first.entry.start % first.entry.description[1]
+def _alignment_shift(first: StoredTensor) -> int:
+    """Returns the bytes by which to shift a buffer so that its first tensor is aligned.
+
+    Old safetensors files do not pad their header, so their tensors can start at any offset.
+    """
+    return -first.header.start % first.header.dtype.itemsize
 
 
-def _shares_buffer(run: list[StoredTensor], tensor: StoredTensor) -> bool:
-    first, entry = run[0], tensor.entry
+def _can_share_buffer(group: list[StoredTensor], tensor: StoredTensor) -> bool:
+    first, header = group[0], tensor.header
     return (
         tensor.file is first.file
-        and entry.start == run[-1].entry.end
-        and entry.end - first.entry.start <= _SHARED_BUFFER_BYTES
+        and header.start == group[-1].header.end
+        and header.end - first.header.start <= _SHARED_BUFFER_BYTES
         and (tensor.nbytes < _SMALL_TENSOR_BYTES) == (first.nbytes < _SMALL_TENSOR_BYTES)
-        and (entry.start + _lead(first)) % entry.description[1] == 0
+        and (header.start + _alignment_shift(first)) % header.dtype.itemsize == 0
     )
 
 
-def _runs(tensors: Sequence[StoredTensor]) -> Iterator[list[StoredTensor]]:
-    run: list[StoredTensor] = []
+def _group_by_buffer(tensors: Sequence[StoredTensor]) -> Iterator[list[StoredTensor]]:
+    group: list[StoredTensor] = []
     for tensor in tensors:
-        if run and not _shares_buffer(run, tensor):
-            yield run
-            run = []
-        run.append(tensor)
-    if run:
-        yield run
+        if group and not _can_share_buffer(group, tensor):
+            yield group
+            group = []
+        group.append(tensor)
+    if group:
+        yield group
 
 
-def _blocks(run: list[StoredTensor]) -> tuple[int, int]:
-    """The offset and the size of the whole blocks that hold these neighbours."""
-    start, end = run[0].entry.start // _BLOCK * _BLOCK, run[-1].entry.end
+def _block_range(group: list[StoredTensor]) -> tuple[int, int]:
+    """Returns the group's offset and size in its file, widened to whole direct-I/O blocks."""
+    start, end = group[0].header.start // _BLOCK * _BLOCK, group[-1].header.end
     return start, end + -end % _BLOCK - start
 
 
-def _buffer(size: int, lead: int, *, streamed: bool) -> Array:
-    """Starts `lead` bytes past a page boundary.
+def _allocate_buffer(size: int, shift: int, *, streamed: bool) -> Array:
+    """Allocates `size` bytes that start `shift` bytes past a page boundary.
 
-    On the heap, huge pages can pad a large buffer by half, and its memory may never go back to the
-    OS. Only a streamed tensor goes there, since reusing the last one's memory is twice as fast.
+    A large buffer gets its own memory mapping. On the heap, huge pages could make it 50% larger,
+    and its memory might never return to the OS. A streamed tensor uses the heap anyway, because
+    reusing the previous tensor's memory is twice as fast.
     """
     if size >= _HUGE_PAGE and not streamed:
-        return _tensor.allocate_pages(lead + size)[lead:]
+        return _tensor.allocate_pages(shift + size)[shift:]
     boundary = _HUGE_PAGE if size >= _HUGE_PAGE else _BLOCK
-    memory = np.empty(size + boundary + lead, np.uint8)
-    start = -memory.__array_interface__["data"][0] % boundary + lead
+    memory = np.empty(size + boundary + shift, np.uint8)
+    start = -memory.__array_interface__["data"][0] % boundary + shift
     return memory[start : start + size]
 
 
-def for_host(stored: Sequence[StoredTensor], path: str, *, streamed: bool = False) -> Read:
-    """Each buffer mirrors whole blocks of its file, so that direct reads land in place.
+def prepare_host_read(
+    stored: Sequence[StoredTensor], path: str, *, streamed: bool = False
+) -> PendingRead:
+    """Allocates NumPy arrays for the tensors, without reading them yet.
 
-    Raises MemoryError, naming `path`, if the buffers cannot all be filled.
+    Each buffer covers whole blocks of its file, so direct I/O can read into it without a copy.
+    Raises MemoryError, with `path` in the message, if there is not enough host memory.
     """
-    runs = [(run, *_blocks(run)) for run in _runs(stored)]
-    held = sum(size + 2 * _BLOCK + len(run) * _ARRAY_OBJECT_BYTES for run, _, size in runs)
-    threads = min(_settings.read_threads(), _room.Demand(path, held).check())
-    if any(run[0].file.released for run, _, _ in runs):
-        threads = min(threads, _descriptors.files_to_open_briefly())
+    groups = [(group, *_block_range(group)) for group in _group_by_buffer(stored)]
+    needed_bytes = sum(
+        size + 2 * _BLOCK + len(group) * _ARRAY_OBJECT_BYTES for group, _, size in groups
+    )
+    threads = min(_settings.read_threads(), _room.Demand(path, needed_bytes).check())
+    if any(group[0].file.released for group, _, _ in groups):
+        threads = min(threads, _descriptors.max_reopening_threads())
     arrays, ranges = {}, []
-    for run, start, size in runs:
-        buffer = _buffer(size, _lead(run[0]), streamed=streamed)
-        if any(tensor.nbytes for tensor in run):
-            ranges.append((run[0].file, start, buffer))
-        for tensor in run:
+    for group, start, size in groups:
+        buffer = _allocate_buffer(size, _alignment_shift(group[0]), streamed=streamed)
+        if any(tensor.nbytes for tensor in group):
+            ranges.append((group[0].file, start, buffer))
+        for tensor in group:
             array: Array = np.ndarray(
-                tensor.shape, tensor.dtype, buffer, tensor.entry.start - start
+                tensor.shape, tensor.dtype, buffer, tensor.header.start - start
             )
-            arrays[tensor.entry.name] = with_dlpack(array)
+            arrays[tensor.header.name] = with_dlpack(array)
     size = sum(buffer.size for _, _, buffer in ranges)
     read = partial(_tensor.read_to_host, tuple(ranges), threads)
-    return Read(arrays, read, size, _room.Demand(path, size))
+    return PendingRead(arrays, read, size, _room.Demand(path, size))
 
 
-def source_of(tensor: StoredTensor) -> "_tensor.StoredSource":
-    return tensor.file, tensor.entry.start, tensor.shape, tensor.entry.description
+def as_source(tensor: StoredTensor) -> "_tensor.StoredSource":
+    return tensor.file, tensor.header.start, tensor.shape, tensor.header.dtype
 
 
-def for_gpu(stored: Sequence[StoredTensor], gpu: int) -> Read:
-    """The CUDA Runtime must be loaded."""
-    tensors = {t.entry.name: _tensor.allocate_like(source_of(t), gpu) for t in stored}
-    ranges = tuple((t.file, t.entry.start, tensors[t.entry.name]) for t in stored if t.nbytes)
-    return Read(tensors, partial(_tensor.read_to_gpu, ranges), sum(t.nbytes for t in stored))
+def prepare_gpu_read(stored: Sequence[StoredTensor], gpu: int) -> PendingRead:
+    """Allocates CudaTensors, without reading them yet. The CUDA Runtime must be loaded."""
+    tensors = {t.header.name: _tensor.allocate_like(as_source(t), gpu) for t in stored}
+    ranges = tuple((t.file, t.header.start, tensors[t.header.name]) for t in stored if t.nbytes)
+    return PendingRead(tensors, partial(_tensor.read_to_gpu, ranges), sum(t.nbytes for t in stored))
 
 
-def _fill_one(read: Read, report: Callable[[int], None]) -> None:
-    """Reads on another thread, so that this one can take Ctrl-C, watch the memory and report.
+def _run_read(read: PendingRead, report: Callable[[int], None]) -> None:
+    """Runs one read, and calls `report` with the bytes done from time to time.
 
-    That thread keeps the memory alive, so an interrupt need not wait for a slow disk.
+    The read runs on another thread, so that this one can handle Ctrl-C and watch the available
+    memory. The reading thread keeps the buffers alive, so an interrupt need not wait for a slow
+    disk.
     """
     progress, finished, failures = _tensor.Progress(), threading.Event(), []
     demand = read.demand
 
     def work(calls: list[Callable[[_tensor.Progress], None]]) -> None:
         try:
+            # Popping the call drops this thread's reference to the buffers as soon as it returns.
             calls.pop()(progress)
         except Exception as error:
             failures.append(error.with_traceback(None))
         finally:
             finished.set()
 
-    def pace() -> float:
-        return min(demand.pace(progress), _REPORT_SECONDS) if demand else _REPORT_SECONDS
+    def throttle() -> float:
+        return min(demand.throttle(progress), _REPORT_SECONDS) if demand else _REPORT_SECONDS
 
-    pause = pace()
+    pause = throttle()
     reader = threading.Thread(target=work, args=([read.run],), name="hwcfg reader", daemon=False)
     try:
         reader.start()
         while not finished.wait(pause):
             report(progress.bytes_done())
-            pause = pace()
+            pause = throttle()
     except BaseException as error:
         progress.cancel()
-        if reader.is_alive():  # whoever catches a MemoryError needs the memory back first
+        # After a MemoryError, wait for the reader: code that catches it needs the memory back.
+        if reader.is_alive():
             finished.wait(None if isinstance(error, MemoryError) else _CANCEL_SECONDS)
         raise
     if failures:
         raise failures.pop()
 
 
-def fill(reads: Sequence[Read], report: Callable[[float], object]) -> None:
-    """Runs the reads in turn. `report` gets the share that is done, about 20 times a second."""
-    size, before = sum(read.size for read in reads) or 1, 0
-    reported = time.monotonic()
+def run_reads(reads: Sequence[PendingRead], report: Callable[[float], object]) -> None:
+    """Runs the reads in order, and passes `report` the fraction done about 20 times a second."""
+    size, earlier_bytes = sum(read.size for read in reads) or 1, 0
+    last_report = time.monotonic()
 
     def report_if_due(done: int) -> None:
-        nonlocal reported
-        if time.monotonic() - reported >= _REPORT_SECONDS:
-            report((before + done) / size)
-            reported = time.monotonic()
+        nonlocal last_report
+        if time.monotonic() - last_report >= _REPORT_SECONDS:
+            report((earlier_bytes + done) / size)
+            last_report = time.monotonic()
 
     for read in reads:
-        _fill_one(read, report_if_due)
-        before += read.size
+        _run_read(read, report_if_due)
+        earlier_bytes += read.size
 
 
 @contextlib.contextmanager
 def releasing_on_error() -> Iterator[None]:
-    """A caller who keeps an exception, as a notebook does, must not keep the tensors with it."""
+    """Clears the local variables from the traceback of any exception that is raised inside.
+
+    Otherwise a caller that keeps the exception, as a notebook does, would keep the tensors alive.
+    """
     try:
         yield
     except BaseException as error:
@@ -179,13 +196,13 @@ def releasing_on_error() -> Iterator[None]:
         raise
 
 
-def _read_alone(tensor: StoredTensor) -> Array:
-    read = for_host([tensor], tensor.file.path, streamed=True)
-    _fill_one(read, lambda done: None)
-    array: Array = read.tensors[tensor.entry.name]
+def _read_single_tensor(tensor: StoredTensor) -> Array:
+    read = prepare_host_read([tensor], tensor.file.path, streamed=True)
+    _run_read(read, lambda done: None)
+    array: Array = read.tensors[tensor.header.name]
     return array
 
 
 def to_host(tensor: StoredTensor) -> Array:
     with releasing_on_error():
-        return _read_alone(tensor)
+        return _read_single_tensor(tensor)

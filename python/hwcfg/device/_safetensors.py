@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from hwcfg.device import _dtypes
 
 MAX_HEADER_BYTES = 100_000_000
-# Parsed JSON can take 25 times its size. A tensor has about eight values, so this allows 500,000.
+# Parsed JSON can take 25 times as much memory as its text. A tensor has about eight JSON values, so
+# this limit allows 500,000 tensors.
 MAX_HEADER_VALUES = 4_000_000
 MAX_DIMENSIONS = 32  # NumPy 1's limit
 _LARGEST_SIZE = 2**63 - 1
@@ -36,23 +37,23 @@ _TYPES = {
 }
 
 
-class Entry(NamedTuple):
-    """One tensor. Its bytes run from `start` to `end`, counted from the start of the file."""
+class TensorHeader(NamedTuple):
+    """What the header says about one tensor. `start` and `end` are byte offsets in the file."""
 
     start: int
     end: int
     name: str
     shape: tuple[int, ...]
-    description: _dtypes.Description
+    dtype: _dtypes.DtypeInfo
 
 
 def quoted(value: object) -> str:
-    """A value from a file, short and printable enough for a message."""
+    """Quotes a value from a file for an error message, escaped and shortened."""
     text = repr(value)
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         seen = set()
@@ -72,15 +73,15 @@ def _header_length(start: bytes, file_size: int) -> int:
             f"not a safetensors file: its header would be {length:,} bytes, and the limit is 100 MB"
         )
     if 8 + length > file_size:
-        raise ValueError(f"the file is cut short: it ends within its header, at byte {file_size:,}")
+        raise ValueError(f"the file is truncated: it ends within its header, at byte {file_size:,}")
     return length
 
 
-def _parse(header: bytes) -> dict[str, Any]:
+def _parse_json(header: bytes) -> dict[str, Any]:
     if sum(map(header.count, b",[{")) > MAX_HEADER_VALUES:
         raise ValueError(f"the header has more than the limit of {MAX_HEADER_VALUES:,} values")
     try:
-        fields = json.loads(header.decode(), object_pairs_hook=_without_repeats)
+        fields = json.loads(header.decode(), object_pairs_hook=_dict_without_duplicates)
     except RecursionError:
         raise ValueError("the header is nested too deeply") from None
     except ValueError as error:
@@ -90,64 +91,68 @@ def _parse(header: bytes) -> dict[str, Any]:
     return fields
 
 
-def _are_counts(value: object) -> bool:
+def _is_list_of_whole_numbers(value: object) -> bool:
     return type(value) is list and all(type(item) is int and item >= 0 for item in value)
 
 
-def _entry(name: str, fields: Any, data_start: int) -> Entry:
+def _parse_tensor(name: str, fields: Any, data_start: int) -> TensorHeader:
     if not isinstance(fields, dict):
         raise ValueError("is not a JSON object")
     dtype, shape, offsets = (fields.get(key, "") for key in ("dtype", "shape", "data_offsets"))
     if not isinstance(dtype, str) or dtype not in _TYPES:
         raise ValueError(f"has the unknown dtype {quoted(dtype)}")
-    if not _are_counts(shape) or len(shape) > MAX_DIMENSIONS:
+    if not _is_list_of_whole_numbers(shape) or len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"needs a shape of up to {MAX_DIMENSIONS} whole numbers")
-    if not _are_counts(offsets) or len(offsets) != 2:
+    if not _is_list_of_whole_numbers(offsets) or len(offsets) != 2:
         raise ValueError("needs data_offsets of two whole numbers")
     bits, type_name = _TYPES[dtype]
-    # NumPy computes strides even for an empty array, so a zero does not excuse the other lengths.
+    # NumPy computes strides even for an empty array, so the other dimensions must not overflow even
+    # if one of them is zero.
     if math.prod(filter(None, shape)) * max(bits // 8, 1) > _LARGEST_SIZE:
         raise ValueError("has a shape whose size overflows")
-    size, odd_bits = divmod(math.prod(shape) * bits, 8)
-    if odd_bits or size != offsets[1] - offsets[0]:
+    size, leftover_bits = divmod(math.prod(shape) * bits, 8)
+    if leftover_bits or size != offsets[1] - offsets[0]:
         raise ValueError(f"is {dtype} of shape {shape}, which does not fit {quoted(offsets)}")
     if bits == 4 and shape[-1] % 2 == 0:
-        shape[-1] //= 2  # torch's items are pairs
+        shape[-1] //= 2  # each element of torch's float4 dtype is a pair of values
     elif bits < 8:
         shape, type_name = [size], "uint8"  # torch has no such type
     start = data_start + offsets[0]
-    return Entry(start, start + size, name, tuple(shape), _dtypes.describe_name(type_name))
+    return TensorHeader(start, start + size, name, tuple(shape), _dtypes.describe_name(type_name))
 
 
-def _check_layout(entries: list[Entry], data_start: int, file_size: int) -> None:
-    """The tensors must cover the rest of the file exactly, as the format demands."""
+def _check_layout(tensors: list[TensorHeader], data_start: int, file_size: int) -> None:
+    """Checks that the tensors cover the rest of the file exactly, as the format requires."""
     end, previous = data_start, ""
-    for entry in entries:
-        if entry.end > file_size:
+    for tensor in tensors:
+        if tensor.end > file_size:
             raise ValueError(
-                f"tensor {quoted(entry.name)} lies past the end of the file, which has "
-                f"{file_size:,} bytes: the file is cut short, or its offsets are wrong"
+                f"tensor {quoted(tensor.name)} lies past the end of the file, which has "
+                f"{file_size:,} bytes: the file is truncated, or its offsets are wrong"
             )
-        if entry.start < end:
-            raise ValueError(f"tensors {quoted(previous)} and {quoted(entry.name)} overlap")
-        if entry.start > end:
-            raise ValueError(f"the bytes before tensor {quoted(entry.name)} belong to no tensor")
-        end, previous = entry.end, entry.name
+        if tensor.start < end:
+            raise ValueError(f"tensors {quoted(previous)} and {quoted(tensor.name)} overlap")
+        if tensor.start > end:
+            raise ValueError(f"the bytes before tensor {quoted(tensor.name)} belong to no tensor")
+        end, previous = tensor.end, tensor.name
     if end < file_size:
         raise ValueError(f"the last {file_size - end:,} bytes belong to no tensor")
 
 
-def read_header(read: Callable[[int, int], bytes], file_size: int) -> list[Entry]:
-    """The tensors in the file's order, or a ValueError. `read` takes an offset and a size."""
+def read_header(read: Callable[[int, int], bytes], file_size: int) -> list[TensorHeader]:
+    """Returns the tensors in file order. Raises ValueError if the file is malformed.
+
+    `read(offset, size)` must return those bytes of the file.
+    """
     length = _header_length(read(0, 64), file_size)
-    fields = _parse(read(8, length))
+    fields = _parse_json(read(8, length))
     fields.pop("__metadata__", None)
-    entries = []
-    for name, described in fields.items():
+    tensors = []
+    for name, tensor_fields in fields.items():
         try:
-            entries.append(_entry(name, described, 8 + length))
+            tensors.append(_parse_tensor(name, tensor_fields, 8 + length))
         except ValueError as error:
             raise ValueError(f"tensor {quoted(name)} {error}") from None
-    entries.sort()
-    _check_layout(entries, 8 + length, file_size)
-    return entries
+    tensors.sort()
+    _check_layout(tensors, 8 + length, file_size)
+    return tensors

@@ -1,4 +1,4 @@
-"""The weight cache's arguments and lifetime; its table, policy and uploads are in C."""
+"""The Python side of WeightCache. Its hash table, eviction policy and uploads are in C."""
 
 import atexit
 import sys
@@ -20,17 +20,18 @@ def checked_capacity(capacity_bytes: object) -> int | None:
 
 
 class WeightCache(_tensor.Cache):
-    """Weights on one GPU, by name, within a budget. Also supports `len` and `in`.
+    """Keeps weights on one GPU by name, within a memory budget. Supports `len` and `in`.
 
-    It is thread-safe, and making one does not start CUDA. Evicting or clearing never invalidates a
-    tensor that someone holds. Eviction expects the weights to be used in a cycle, as layers are.
+    The cache is thread-safe, and creating it does not start CUDA. Evicting or clearing never
+    invalidates a tensor that is still referenced. The eviction policy assumes that the weights are
+    used in the same order again and again, as a model's layers are.
 
     Args:
         gpu_id: The GPU's index.
-        capacity_bytes: The most that the cache keeps. With None it evicts when the GPU is full.
+        capacity_bytes: The budget in bytes. With None, weights are evicted only if the GPU is full.
 
     Raises:
-        TypeError: An argument is no whole number.
+        TypeError: An argument is not a whole number.
         ValueError: An argument is negative.
 
     Example:
@@ -45,7 +46,7 @@ class WeightCache(_tensor.Cache):
     __module__ = "hwcfg.device"
 
     def __init__(self, gpu_id: int, *, capacity_bytes: int | None = None) -> None:
-        gpu = _placement.checked_gpu(whole_number("gpu_id", gpu_id, minimum=0))
+        gpu = _placement.checked_gpu_index(whole_number("gpu_id", gpu_id, minimum=0))
         capacity = checked_capacity(capacity_bytes)
         self._open(gpu, None if capacity is None else min(capacity, sys.maxsize))
         self._gpu = gpu
@@ -58,27 +59,27 @@ class WeightCache(_tensor.Cache):
 
     @property
     def capacity_bytes(self) -> int | None:
-        """The most that the cache keeps, or None for no limit."""
+        """The budget in bytes, or None for no limit."""
         return self._capacity
 
     def put(self, key: str, tensor: Any) -> CudaTensor:
-        """Stores a weight in place of the key's old one, uploading it unless it is on this GPU.
+        """Stores a weight under `key`, replacing any old one. Uploads it if it is not on this GPU.
 
         Args:
             key: The weight's name.
             tensor: Anything that `ensure_on` takes.
 
         Returns:
-            The weight on the GPU. One that is larger than the whole budget is not kept. If the
-            upload fails, the key keeps its old weight.
+            The weight on the GPU. A weight larger than the whole budget is returned but not cached.
+            If the upload fails, the key keeps its old weight.
 
         Raises:
-            TypeError: `key` is no string, or `tensor` is no tensor.
-            DeviceError: The GPU is absent, or a CUDA call failed.
-            OutOfMemoryError: The GPU is full even after evicting.
+            TypeError: `key` is not a string, or `tensor` is not a tensor.
+            DeviceError: The GPU does not exist, or a CUDA call failed.
+            OutOfMemoryError: The GPU is full even after evicting cached weights.
         """
-        self.__contains__(key)  # a wrong key is reported before any work
-        return self._load(key, _sources.source_of(tensor), True)
+        self.__contains__(key)  # raises TypeError for a wrong key before any work is done
+        return self._load(key, _sources.as_source(tensor), True)
 
     def prefetch(self, key: str, tensor: Any) -> None:
         """Starts an upload in the background, unless the key is cached, and returns at once.
@@ -90,19 +91,20 @@ class WeightCache(_tensor.Cache):
             tensor: Anything that `ensure_on` takes. It must not change until the upload is done.
 
         Raises:
-            TypeError: `key` is no string, or `tensor` is no tensor.
+            TypeError: `key` is not a string, or `tensor` is not a tensor.
             DeviceError: There is no driver or runtime.
         """
         if not self._mark_prefetched(key):
             _prefetching[id(self)] = self
-            self._prefetch(key, _sources.source_of(tensor))
+            self._prefetch(key, _sources.as_source(tensor))
 
     def stats(self) -> dict[str, int]:
-        """What the cache has done, and what it holds.
+        """Returns the cache's counters.
 
         Returns:
-            `hits`, `misses`, `uploads`, `uploaded_bytes`, `evictions` and `prefetch_failures` since
-            it was made; and its present `entries`, `bytes` and `pending` uploads.
+            A dict. `hits`, `misses`, `uploads`, `uploaded_bytes`, `evictions` and
+            `prefetch_failures` are totals since the cache was created. `entries`, `bytes` and
+            `pending` (unfinished uploads) are current values.
         """
         return self._stats()
 
@@ -115,7 +117,7 @@ class WeightCache(_tensor.Cache):
 
 @atexit.register
 def _stop_prefetching() -> None:
-    """No thread may still be in CUDA, or reading an array, when the process tears them down."""
+    """Stops the prefetch threads, which must not use CUDA or an array while the process exits."""
     if not _tensor.forked():
         for cache in list(_prefetching.values()):
             cache._stop()

@@ -1,4 +1,4 @@
-"""Checkpoints as a source of weights: all at once, or one tensor at a time."""
+"""`load_weights` reads a whole checkpoint, and `open_weights` reads it one tensor at a time."""
 
 import contextlib
 import os
@@ -11,23 +11,26 @@ from hwcfg._base.errors import DeviceError
 from hwcfg._base.user_files import StrPath
 from hwcfg.device import _checkpoint, _cuda_runtime, _placement, _reading, _room, _settings
 from hwcfg.device._checkpoint import StoredTensor
-from hwcfg.device._placement import Target
+from hwcfg.device._placement import CPU_INDEX, Target
 
 
-def _load(
-    path: str, by_gpu: dict[int, list[StoredTensor]], report: Callable[[float], None]
+def _allocate_and_read(
+    path: str, by_device: dict[int, list[StoredTensor]], report: Callable[[float], None]
 ) -> dict[str, Any]:
-    """Allocates everything first, so that a device that is too small shows before any read.
+    """Allocates every tensor before reading any, so that a lack of memory is reported at once.
 
-    The host is filled last, when CUDA and the pinned rings have taken their part of its memory.
+    The host's tensors are read last, after CUDA and the pinned buffers have taken their host
+    memory.
     """
-    gpus = [gpu for gpu in by_gpu if gpu >= 0]
-    on_host = [_reading.for_host(by_gpu[-1], path)] if -1 in by_gpu else []
+    gpus = [gpu for gpu in by_device if gpu != CPU_INDEX]
+    on_host = (
+        [_reading.prepare_host_read(by_device[CPU_INDEX], path)] if CPU_INDEX in by_device else []
+    )
     if gpus:
         _cuda_runtime.load()
         _room.Demand(path, len(gpus) * _settings.for_copies().ring_bytes).check()
-    reads = [_reading.for_gpu(by_gpu[gpu], gpu) for gpu in gpus] + on_host
-    _reading.fill(reads, report)
+    reads = [_reading.prepare_gpu_read(by_device[gpu], gpu) for gpu in gpus] + on_host
+    _reading.run_reads(reads, report)
     return {name: tensor for read in reads for name, tensor in read.tensors.items()}
 
 
@@ -39,29 +42,30 @@ def load_weights(
 ) -> dict[str, Any]:
     """Reads a safetensors checkpoint into host or GPU memory, on several threads.
 
-    What the page cache holds is copied from there. A lone process reads the rest with direct I/O,
-    and a node's ranks read it through the cache, so that the disk is read once. On the way to a
-    GPU, the only host memory used is the ring of pinned buffers. Ctrl-C stops the load.
+    Data in the OS page cache is copied from there. A process that is alone on its node reads
+    the rest with direct I/O. Ranks that share a node read it through the page cache, so that the
+    disk is read only once. A load to a GPU uses no host memory but a few pinned staging buffers.
+    Ctrl-C stops the load.
 
     Args:
         path: A .safetensors file, a sharded model's index, or a folder that has either.
-        target: Where the tensors go, as for `ensure_on`. Or a function from a tensor's name to such
-            a place, or to None to skip the tensor.
-        progress: Called with the bytes done and the bytes in all, about 20 times a second and once
+        target: Where the tensors go, as for `ensure_on`. It can also be a function that takes a
+            tensor's name and returns its device, or None to skip the tensor.
+        progress: Called with the bytes done and the total bytes, about 20 times a second and once
             at the end, on the calling thread. An exception from it stops the load.
 
     Returns:
-        The tensors by name, in the files' order: NumPy arrays on the CPU and CudaTensors on a GPU.
-        `torch.from_dlpack` takes each without a copy, bfloat16 and float8 included.
+        The tensors by name, in file order: NumPy arrays on the CPU and CudaTensors on a GPU.
+        `torch.from_dlpack` wraps each without a copy, even in bfloat16 or float8.
 
     Raises:
         ValueError: The checkpoint is malformed or incomplete, or a file changed during the load.
         OSError: `path` does not exist, or a file cannot be read.
         TypeError: An argument has the wrong type.
-        MemoryError: The host has no room for the tensors placed on it, at the start or because
+        MemoryError: There is not enough host memory for the CPU's tensors, at the start or because
             other processes took memory during the load.
-        OutOfMemoryError: A GPU has no room for its tensors. Nothing has been read.
-        DeviceError: A placement is malformed or absent, or a CUDA call failed.
+        OutOfMemoryError: A GPU has too little free memory for its tensors. Nothing has been read.
+        DeviceError: A placement is malformed or does not exist, or a CUDA call failed.
 
     Example:
         >>> import tempfile, numpy as np, safetensors.numpy
@@ -76,26 +80,26 @@ def load_weights(
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be a function or None, not {type(progress).__name__}")
     if not callable(target):
-        _placement.gpu_of(target)  # a wrong target is reported even if there are no tensors
+        _placement.device_index(target)  # a wrong target is reported even if there are no tensors
     stored = _checkpoint.open_shards(
-        _checkpoint.find_shards(path), direct=_settings.direct_io(True)
+        _checkpoint.find_shards(path), direct=_settings.direct_io(preferred_when_alone=True)
     )
-    by_gpu: dict[int, list[StoredTensor]] = {}
+    by_device: dict[int, list[StoredTensor]] = {}
     for name, tensor in stored.items():
         if (place := target(name) if callable(target) else target) is not None:
-            gpu = _placement.gpu_of(place, f"the target of {name!r}")
-            by_gpu.setdefault(gpu, []).append(tensor)
-    total = sum(tensor.nbytes for tensors in by_gpu.values() for tensor in tensors)
+            gpu = _placement.device_index(place, f"the target of {name!r}")
+            by_device.setdefault(gpu, []).append(tensor)
+    total = sum(tensor.nbytes for tensors in by_device.values() for tensor in tensors)
 
-    def report(share: float) -> None:
+    def report(fraction: float) -> None:
         if progress is not None:
-            progress(min(int(share * total), total), total)
+            progress(min(int(fraction * total), total), total)
 
     try:
         with _reading.releasing_on_error():
-            loaded = _load(os.fsdecode(path), by_gpu, report)
+            loaded = _allocate_and_read(os.fsdecode(path), by_device, report)
     except Exception:
-        for gpu in by_gpu:
+        for gpu in by_device:
             with contextlib.suppress(DeviceError):
                 _tensor.trim(gpu)
         raise
@@ -107,15 +111,16 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
     """Opens a safetensors checkpoint and reads only its headers, so that it can be streamed.
 
     A tensor is read each time that `ensure_on`, `ensure_on_cached` or a WeightCache needs it. Reads
-    use the page cache, unless the checkpoint takes over half of the free memory and the process is
-    its node's only rank.
+    use the page cache, unless the checkpoint is larger than half of the free memory and the process
+    is the only rank on its node.
 
     Args:
         path: A .safetensors file, a sharded model's index, or a folder that has either.
 
     Returns:
-        A read-only mapping from the names that `load_weights` gives to tensors that are still on
-        disk, each with `shape`, `dtype` and `nbytes`. A file closes when its tensors are dropped.
+        A read-only mapping with the same keys as the result of `load_weights`. Its values are
+        tensors that are still on disk, each with `shape`, `dtype` and `nbytes`. A file is closed
+        when its tensors are dropped.
 
     Raises:
         ValueError: The checkpoint is malformed or incomplete.
@@ -132,5 +137,7 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
     """
     shards = _checkpoint.find_shards(path)
     # Streaming reads the same bytes on every pass, and direct I/O would never cache them.
-    too_large = 2 * sum(os.path.getsize(shard.path) for shard in shards) > (_room.available() or 0)
-    return MappingProxyType(_checkpoint.open_shards(shards, direct=_settings.direct_io(too_large)))
+    size = sum(os.path.getsize(shard.path) for shard in shards)
+    too_large_to_cache = 2 * size > (_room.available() or 0)
+    direct = _settings.direct_io(preferred_when_alone=too_large_to_cache)
+    return MappingProxyType(_checkpoint.open_shards(shards, direct=direct))

@@ -1,4 +1,4 @@
-"""What the recipes of docs/gpu-weights.md must leave behind."""
+"""Checks the results of the recipes in docs/gpu-weights.md."""
 
 
 def load_a_checkpoint(recipe):

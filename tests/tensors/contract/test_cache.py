@@ -23,7 +23,7 @@ def hits_in_a_pass(cache, count, model="a"):
     return cache.stats()["hits"] - before
 
 
-def test_put_get_and_the_counts():
+def test_put_get_and_stats():
     cache = WeightCache(0)
     assert cache.get("w") is None and "w" not in cache
     first = cache.put("w", WEIGHT)
@@ -53,14 +53,14 @@ def test_a_cycle_that_does_not_fit_still_hits(room, excess):
 
 
 @given(room=st.integers(1, 20), old=st.integers(1, 40), passes=st.integers(1, 4), data=st.data())
-def test_a_new_set_that_fits_is_cached_after_three_passes(room, old, passes, data):
+def test_a_new_working_set_that_fits_is_cached_after_three_passes(room, old, passes, data):
     cache, new = WeightCache(0, capacity_bytes=room * SIZE), data.draw(st.integers(1, room))
     for _ in range(passes):
         hits_in_a_pass(cache, old)
     assert [hits_in_a_pass(cache, new, "b") for _ in range(4)][-1] == new
 
 
-def test_prefetching_the_next_layer_spares_most_uploads():
+def test_prefetching_the_next_layer_avoids_misses_with_few_extra_uploads():
     cache = WeightCache(0, capacity_bytes=10 * SIZE)
     for step in range(20 * 6):
         ensure_on_cached(WEIGHT, "cuda", cache, f"{step % 20}")
@@ -104,7 +104,7 @@ def test_a_prefetch_keeps_its_source_only_while_it_needs_it():
 
 
 @pytest.mark.parametrize("other", [WEIGHT[:5], WEIGHT.view(np.int8), WEIGHT.reshape(2, -1)])
-def test_a_hit_of_another_shape_or_dtype(other):
+def test_a_hit_with_a_different_shape_or_dtype_raises(other):
     cache = WeightCache(0)
     cache.put("w", WEIGHT)
     for tensor in (other, ensure_on(other, "cuda")):

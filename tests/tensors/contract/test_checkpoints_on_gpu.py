@@ -18,7 +18,7 @@ def bits(tensors):
     return {name: ensure_on(tensor, "cpu").tobytes() for name, tensor in tensors.items()}
 
 
-def test_the_bits_are_those_that_safetensors_reads(tmp_path):
+def test_loaded_bytes_match_the_safetensors_library(tmp_path):
     path = tmp_path / "w.safetensors"
     for contents in checkpoints.random_files(80):
         path.unlink(missing_ok=True)
@@ -60,7 +60,7 @@ def test_a_prefetch_keeps_its_file_open(tmp_path):
     assert bits({name: cache.get(name) for name in LAYERS}) == bits_by_safetensors(path)
 
 
-def test_a_file_that_shrinks(tmp_path):
+def test_a_file_that_shrinks_fails_loads_and_prefetches(tmp_path):
     path, cache = saved(tmp_path / "w.safetensors", LAYERS), WeightCache(0)
     last = open_weights(path)["layers.7"]
     with pytest.raises(ValueError, match=r"w\.safetensors: the file shrank"):
@@ -71,7 +71,7 @@ def test_a_file_that_shrinks(tmp_path):
     assert cache.stats()["prefetch_failures"] == 1
 
 
-def test_a_download_of_bfloat16_goes_out_through_dlpack(tmp_path):
+def test_a_downloaded_bfloat16_array_exports_through_dlpack(tmp_path):
     tensor = load_weights(saved(tmp_path / "w.safetensors", LAYERS), "cuda")["layers.0"]
     for array in (ensure_on(tensor, "cpu"), tensor.numpy()):
         managed = dlpack.consume(array.__dlpack__())

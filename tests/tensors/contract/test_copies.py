@@ -18,7 +18,7 @@ MIB = 1 << 20
 
 @st.composite
 def arrays(draw):
-    """Random bits behind a view that is sliced, reversed, transposed and perhaps broadcast."""
+    """Draws a view of random bytes that may be sliced, reversed, transposed and broadcast."""
     dtype = np.dtype(draw(st.sampled_from(DTYPES)))
     shape = draw(st.lists(st.integers(0, 6), max_size=3)) + draw(st.sampled_from([[], [97, 41]]))
     size = int(np.prod(shape)) * dtype.itemsize
@@ -29,7 +29,7 @@ def arrays(draw):
 
 
 def bits(array):
-    """NumPy's own copy of a long double may skip its padding."""
+    """Returns the raw bytes. NumPy's own copy of a long double may skip its padding bytes."""
     return array.view(f"V{array.itemsize}").tobytes()
 
 
@@ -57,7 +57,7 @@ def test_the_source_may_change_once_the_call_returns(size):
     assert others[0].numpy().tobytes() == noise(size, 1).tobytes()
 
 
-def test_swapped_bytes_keep_their_values():
+def test_a_big_endian_array_keeps_its_values():
     assert ensure_on(np.array([1.5, -2], ">f4"), "cuda").numpy().tolist() == [1.5, -2]
 
 
@@ -83,7 +83,7 @@ def test_more_than_4_gib():
     assert np.array_equal(back[:, ::4093], np.broadcast_to(rows, (4200, 257)))
 
 
-def test_what_is_in_place_is_returned():
+def test_a_tensor_already_on_the_target_is_returned_as_it_is():
     array = np.float32([1, 2])
     tensor = ensure_on(array, DevicePlacement("cuda"))
     assert cuda_available() and isinstance(tensor, CudaTensor)
@@ -94,7 +94,7 @@ def test_what_is_in_place_is_returned():
         np.asarray(tensor)
 
 
-def test_a_copy_to_each_gpu_leaves_the_current_one_alone():
+def test_copies_do_not_change_the_current_gpu():
     source = noise(3 * MIB)
     tensor = ensure_on(source, "cuda")
     before = cuda.current_device(), cuda.fetch("cuCtxGetCurrent")
@@ -104,7 +104,7 @@ def test_a_copy_to_each_gpu_leaves_the_current_one_alone():
         assert (cuda.current_device(), cuda.fetch("cuCtxGetCurrent")) == before
 
 
-def test_an_absent_gpu_and_a_tensor_too_large():
+def test_a_missing_gpu_and_an_oversized_tensor_raise():
     with pytest.raises(hwcfg.DeviceError, match="there is no cuda:99"):
         ensure_on(noise(1), "cuda:99")
     with pytest.raises(hwcfg.OutOfMemoryError, match="cuda:0 is out of memory"):
@@ -119,7 +119,7 @@ def test_the_report_measures_copies_and_does_not_start_cuda():
         result = probes, ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
     """
     probes, status = evaluate(code, env={"CUDA_VISIBLE_DEVICES": hwcfg.gpus()[0].uuid})
-    assert status == 3  # not initialised
+    assert status == 3  # CUDA_ERROR_NOT_INITIALIZED
     for direction in ("host_to_device", "device_to_host", "on_device"):
         result = probes[f"gpu0_{direction}"]
         assert result["error"] is None and result["value"] > 0

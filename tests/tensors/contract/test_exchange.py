@@ -19,7 +19,7 @@ def address(tensor):
 
 
 @pytest.mark.parametrize("version", [None, (0, 8), (1, 0), (2, 0)])
-def test_the_form_follows_the_consumers_version(version):
+def test_the_capsule_is_versioned_only_if_the_consumer_supports_it(version):
     tensor = ensure_on(np.zeros((2, 3), ml_dtypes.bfloat16), "cuda")
     managed = dlpack.consume(tensor.__dlpack__(max_version=version))
     assert isinstance(managed, dlpack.Versioned) == (version in ((1, 0), (2, 0)))
@@ -49,7 +49,7 @@ def test_a_consumers_write_shows_in_the_next_download():
     dlpack.release(managed)
 
 
-def test_memory_is_not_reused_under_a_consumer_that_let_go_early():
+def test_memory_is_not_reused_while_a_consumers_queued_work_reads_it():
     source, seen, stream = noise(SIZE), np.zeros(SIZE, np.uint8), cuda.new_stream()
     managed = dlpack.consume(ensure_on(source, "cuda").__dlpack__(stream=stream))
     cuda.queue_copy(seen.ctypes.data, managed.tensor.data, SIZE, cuda.TO_HOST, stream)
@@ -70,10 +70,10 @@ def test_a_consumer_outlives_the_tensor_and_the_cache():
     dlpack.release(managed)
 
 
-def test_copies_on_request():
+def test_dlpack_copies_when_copy_or_dl_device_asks_for_it():
     source = noise(100)
     tensor = ensure_on(source, "cuda")
-    tensor.__dlpack__()  # nobody takes this one, and it must not leak
+    tensor.__dlpack__()  # this capsule is never consumed, and must not leak
     managed = dlpack.consume(tensor.__dlpack__(copy=True, max_version=(1, 0)))
     assert managed.flags == 2 and managed.tensor.data != address(tensor)
     assert cuda.read(managed.tensor.data, 100, 1) == source.tobytes()
@@ -146,7 +146,7 @@ def test_a_malformed_producer_is_refused(shape):
         ensure_on(dlpack.Producer(8, shape), "cpu")
 
 
-def test_torchs_host_tensors():
+def test_torch_cpu_tensors_can_be_uploaded():
     torch = pytest.importorskip("torch")
     values = torch.arange(-6.0, 6.0).reshape(3, 4)
     for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.float32):

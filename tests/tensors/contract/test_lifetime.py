@@ -1,4 +1,4 @@
-"""Forks, shutdown and contexts, each in a process of its own."""
+"""Tests of forks, interpreter shutdown and CUDA contexts. Each runs in its own process."""
 
 import textwrap
 
@@ -41,7 +41,7 @@ def test_only_the_gpu_in_use_gains_a_context():
 
 
 @pytest.mark.busy_fork
-def test_a_forked_child_gets_errors_and_the_parent_goes_on():
+def test_a_forked_child_gets_errors_and_the_parent_still_works():
     code = """
         cache = WeightCache(0)
         tensor = cache.put("w", weight)
@@ -83,7 +83,7 @@ def test_a_fork_just_after_the_first_prefetch():
     assert printed(code) == ["True", "0", "True"]
 
 
-def test_a_consumer_lets_go_after_the_interpreter_has_shut_down():
+def test_a_consumer_can_release_a_tensor_after_interpreter_shutdown():
     code = """
         cache = WeightCache(0)
         managed = dlpack.consume(cache.put("w", weight).__dlpack__())

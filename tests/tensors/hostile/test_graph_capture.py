@@ -33,7 +33,7 @@ def on_another_thread(work):
         return pool.submit(work).result()
 
 
-def test_the_simulator_knows_the_rules():
+def test_the_simulator_enforces_cudas_capture_rules():
     runtime, event = cuda.runtime(), c_void_p(cuda.fetch("cudaEventCreateWithFlags", 2))
     with capturing(INVALIDATED):
         status = on_another_thread(lambda: runtime.cudaMalloc(byref(c_void_p()), c_size_t(1)))
@@ -61,12 +61,12 @@ def test_copies_and_loads_leave_a_capture_intact(tmp_path, run):
     assert cache.stats()["evictions"] and not cache.stats()["prefetch_failures"]
 
 
-def test_the_threads_capture_mode_is_put_back():
+def test_the_threads_capture_mode_is_restored():
     ensure_on(noise(MIB), "cuda")
     assert cuda.fetch("cudaThreadExchangeStreamCaptureMode", kind=c_int) == 0
 
 
-def test_a_captured_stream_gets_a_weight_that_is_still_on_its_way():
+def test_a_weight_still_being_uploaded_can_be_exported_to_a_capturing_stream():
     source = noise(MIB)
     tensor = ensure_on(source, "cuda")
     with capturing() as stream:
@@ -89,12 +89,12 @@ def test_dropping_tensors_and_caches_does_not_synchronise(simulator):
     with capturing():
         del cache, held
     assert simulator.ledger("device bytes") >= 48 * MIB
-    ensure_on(noise(1), "cuda")  # which returns what is beyond the 32 MiB that the pool keeps
+    ensure_on(noise(1), "cuda")  # this upload frees whatever exceeds the 32 MiB that the pool keeps
     assert simulator.ledger("device bytes") <= 32 * MIB
 
 
-def test_what_still_fails_a_capture():
-    """Both have to wait for streams that hwcfg has never seen, as the manual says."""
+def test_clear_and_downloading_a_shared_tensor_invalidate_a_capture():
+    """Both must synchronise the whole GPU to wait for other libraries, as the manual says."""
     tensor = ensure_on(noise(MIB), "cuda")
     tensor.__dlpack__()
     with capturing(INVALIDATED), pytest.raises(hwcfg.DeviceError, match="900"):

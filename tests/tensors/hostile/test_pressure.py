@@ -1,4 +1,4 @@
-"""What only a simulator can arrange or count."""
+"""Tests that need the simulator, to fill the GPU, to fail or block CUDA calls, or to count them."""
 
 import threading
 from pathlib import Path
@@ -16,7 +16,7 @@ from support.process import evaluate
 MIB = 1 << 20
 
 
-def test_the_simulator_shows_a_missing_wait():
+def test_the_simulator_exposes_a_missing_wait():
     source = noise(MIB)
     tensor = ensure_on(source, "cuda")
     managed = dlpack.consume(tensor.__dlpack__(stream=-1))
@@ -34,7 +34,7 @@ def test_small_weights_share_allocations_and_the_ring_is_pinned_once(simulator):
 
 
 @pytest.mark.parametrize("size", [4096, 2 * MIB])
-def test_small_and_pinned_sources_go_direct(simulator, size):
+def test_small_and_pinned_sources_bypass_the_ring(simulator, size):
     source = noise(2 * MIB)
     with cuda.pinned(source[size % MIB :]):
         before = simulator.calls("cudaMemcpyAsync")
@@ -80,7 +80,7 @@ def test_a_checkpoint_too_large_for_the_gpu_is_refused_before_any_read(simulator
 
 
 def test_a_load_to_a_gpu_takes_no_host_memory_but_the_ring(tmp_path):
-    """The simulator keeps zeros without storing them, so any growth is hwcfg's."""
+    """The simulator does not store zeros, so any growth in host memory is caused by hwcfg."""
 
     def peak():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
@@ -151,14 +151,14 @@ def fail_each_call(code, folder, threads, step=1):
     return set(evaluate(program, env=env, cwd=REPOSITORY / "tests", timeout=400))
 
 
-def test_calls_fail_while_other_threads_copy(tmp_path):
-    """The order of the calls differs from run to run, so a sample of them will do."""
+def test_hwcfg_recovers_from_failed_calls_while_other_threads_copy(tmp_path):
+    """The order of the calls differs from run to run, so only every third call is failed."""
     assert "cudaMemcpyAsync" in fail_each_call(999, tmp_path, threads=3, step=3)
 
 
 @pytest.mark.parametrize("code", [2, 999], ids=["out of memory", "unknown"])
-def test_each_call_fails_in_turn(code, tmp_path):
-    """With one thread the calls come in one order, so none is missed."""
+def test_hwcfg_recovers_from_the_failure_of_each_cuda_call(code, tmp_path):
+    """With one thread the calls always come in the same order, so every call is failed once."""
     assert fail_each_call(code, tmp_path, threads=1) >= {
         *("cudaGetDeviceCount", "cuDevicePrimaryCtxRetain", "cudaStreamCreateWithFlags"),
         *("cudaMalloc", "cudaFree", "cudaHostAlloc", "cudaEventCreateWithFlags", "cudaEventRecord"),

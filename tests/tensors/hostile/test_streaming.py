@@ -1,4 +1,7 @@
-"""examples/stream_weights.py and the GPU race. Here, so that transformers is imported once."""
+"""Tests of examples/stream_weights.py, and of the checkpoint benchmark in scripts/gpu_checks.
+
+They share a file so that transformers is imported only once.
+"""
 
 import json
 import runpy
@@ -17,15 +20,15 @@ def example():
     return runpy.run_path(str(REPOSITORY / "examples" / "stream_weights.py"))
 
 
-def test_it_runs_offline_in_bfloat16(example, monkeypatch, capsys):
-    monkeypatch.setattr(hwcfg, "bind", lambda: None)  # it would bind the tests' own process
+def test_the_example_runs_offline_in_bfloat16(example, monkeypatch, capsys):
+    monkeypatch.setattr(hwcfg, "bind", lambda: None)  # bind() would pin the test process itself
     monkeypatch.setattr("sys.argv", ["stream_weights.py", "--random"])
     example["main"]()
     assert "bfloat16 in 9 layers, on cpu.\nThe logits equal plain" in capsys.readouterr().out
 
 
-def test_the_race_of_gpu_check_runs_and_verifies(example, tmp_path, monkeypatch):
-    """Its figures mean nothing here. torch has no GPU, so the tensors end on the host."""
+def test_the_gpu_checkpoint_benchmark_runs_and_verifies_the_bytes(example, tmp_path, monkeypatch):
+    """The timings mean nothing here. torch has no GPU, so the tensors are copied to the host."""
     import torch
 
     monkeypatch.syspath_prepend(REPOSITORY / "scripts")
@@ -49,7 +52,7 @@ def test_the_race_of_gpu_check_runs_and_verifies(example, tmp_path, monkeypatch)
 
 
 def test_shards_with_tied_weights_stream_through_two_gpus(example, tmp_path, monkeypatch):
-    """torch cannot compute on a simulated GPU, so each weight comes back to the host for that."""
+    """torch cannot compute on a simulated GPU, so each weight is copied back to the host."""
     import torch
     import transformers
 
@@ -86,7 +89,7 @@ def change_config(folder, **changes):
     [{}, {"dtype": "float32"}, {"dtype": None}, {"tie_word_embeddings": True}],
     ids=["saved buffers", "another type", "no type", "a head of its own"],
 )
-def test_the_streamed_model_is_the_one_that_from_pretrained_gives(example, tmp_path, changes):
+def test_the_streamed_model_matches_from_pretrained(example, tmp_path, changes):
     """Apertus saves two buffers of its activation function."""
     import torch
     import transformers
