@@ -1,4 +1,4 @@
-"""Runs a language model from its checkpoint, a layer at a time, with GPU room for half of it.
+"""Runs a language model from its checkpoint, one layer at a time, keeping half of it on the GPU.
 
     python examples/stream_weights.py                                       # distilgpt2, in float32
     python examples/stream_weights.py HuggingFaceTB/SmolLM2-135M-Instruct   # in bfloat16
@@ -24,13 +24,13 @@ from hwcfg.device import DeviceDispatcher, ensure_on, ensure_on_cached, open_wei
 
 
 def empty_model(folder: str) -> Any:
-    """The model's modules, with parameters that take no memory."""
+    """Builds the model with its parameters on the meta device, where they take no memory."""
     config = AutoConfig.from_pretrained(folder)
-    if config.dtype is None:  # from_pretrained then goes by the first floating-point weight
+    if config.dtype is None:  # like from_pretrained, use the first float weight's dtype
         stored = (torch.from_dlpack(ensure_on(w, "cpu")) for w in open_weights(folder).values())
         config.dtype = next(tensor.dtype for tensor in stored if tensor.is_floating_point())
     if getattr(config, "quantization_config", None):
-        raise ValueError(f"{folder} is quantized, and only plain weights can be streamed")
+        raise ValueError(f"{folder} is quantized, and only unquantized weights can be streamed")
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(config)
     model.tie_weights()
@@ -38,7 +38,7 @@ def empty_model(folder: str) -> Any:
 
 
 def layers_of(module: Any) -> Iterator[Any]:
-    """Each transformer block, and each embedding, norm or head outside them."""
+    """Yields each transformer block, and each embedding, norm or head outside the blocks."""
     for child in module.children():
         if isinstance(child, torch.nn.ModuleList):
             yield from child
@@ -49,29 +49,29 @@ def layers_of(module: Any) -> Iterator[Any]:
 
 
 def stored_names(model: Any, weights: Mapping[str, Any]) -> dict[str, str]:
-    """The checkpoint's name for each parameter and saved buffer of the model."""
+    """Maps each of the model's parameters and saved buffers to its key in the checkpoint."""
     state = model.state_dict(keep_vars=True)
     # Some files omit the model's prefix.
-    own = {
+    found = {
         name: key
         for name in state
         for key in (name.removeprefix(f"{model.base_model_prefix}."), name)
         if key in weights
     }
-    # A tied parameter is stored under one of its names, unless it was trained apart.
-    tied = {state[name]: key for name, key in own.items()}
+    # A tied parameter is stored under only one of its names, unless it was trained untied.
+    tied = {state[name]: key for name, key in found.items()}
     if absent := [name for name, tensor in state.items() if tensor not in tied]:
         raise ValueError(
             f"the checkpoint has no {absent[0]}. It is incomplete, or transformers renames or "
-            "merges this model's weights as it loads them, which this example does not"
+            "merges this model's weights as it loads them, which this example cannot do"
         )
-    return {name: own.get(name, tied[tensor]) for name, tensor in state.items()}
+    return {name: found.get(name, tied[tensor]) for name, tensor in state.items()}
 
 
 def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher) -> None:
-    """Makes each layer fetch its weights before it runs, and let go of them afterwards."""
+    """Makes each layer fetch its weights before it runs, and release them afterwards."""
     stored_as = stored_names(model, weights)
-    for name, buffer in model.named_buffers():  # they are small, and stay in memory
+    for name, buffer in model.named_buffers():  # buffers are small, so they stay in memory
         if name in stored_as:
             buffer.copy_(torch.from_dlpack(ensure_on(weights[stored_as[name]], "cpu")))
     layers = list(layers_of(model))
@@ -94,10 +94,10 @@ def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher)
         for name, key in keys[i].items():
             tensor = torch.from_dlpack(ensure_on_cached(weights[key], place, cache, key))
             assign(layer, name, tensor.to(layer.get_parameter(name).dtype))
-        if dispatcher.is_layer_on_gpu(i + 1):  # its upload overlaps this layer's work
-            ahead = dispatcher.get_weight_cache(dispatcher.layer_placement(i + 1).gpu)
+        if dispatcher.is_layer_on_gpu(i + 1):  # upload the next layer while this one computes
+            next_cache = dispatcher.get_weight_cache(dispatcher.layer_placement(i + 1).gpu)
             for key in keys[i + 1].values():
-                ahead.prefetch(key, weights[key])
+                next_cache.prefetch(key, weights[key])
 
     def release(layer: Any, inputs: Any, output: Any) -> None:
         for name, parameter in list(layer.named_parameters()):
@@ -148,8 +148,10 @@ def main() -> None:
     hwcfg.bind()
     parser = argparse.ArgumentParser(description="Run a model through hwcfg's weight cache.")
     parser.add_argument("model", nargs="?", default="distilbert/distilgpt2", help="folder or name")
-    parser.add_argument("--random", action="store_true", help="make a small model up instead")
-    parser.add_argument("--no-check", action="store_true", help="never load the whole model")
+    parser.add_argument("--random", action="store_true", help="use a small random model")
+    parser.add_argument(
+        "--no-check", action="store_true", help="skip the comparison, which loads the whole model"
+    )
     args = parser.parse_args()
 
     if args.random:

@@ -5,8 +5,8 @@
     srun -n 2 python examples/train_loop.py [CONFIG]
     mpirun -n 2 python examples/train_loop.py [CONFIG]
 
-It teaches a new model to count. The global batch is the same however many ranks share it, so all
-these commands print the same losses.
+It trains a randomly initialised model to count. The global batch is the same for any number of
+ranks, so all these commands print the same losses.
 """
 
 import argparse
@@ -44,11 +44,12 @@ def distribute(model: Any, plan: hwcfg.Plan, device: Any) -> Any:
     mesh = dist.device_mesh.init_device_mesh(plan.device, (plan.world_size,))
     policy = MixedPrecisionPolicy(param_dtype=AUTOCAST_TYPES.get(plan.precision))
     layers = [m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)]
-    # The units that the plan counts on: each layer, and each end that has weights of its own.
+    # The plan assumes these FSDP units: each layer, and the embedding and head if untied.
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    ends = [] if embedding.weight is head.weight else [embedding, head]
-    for module in (*layers, *ends, model):
-        reshard = plan.zero == 3 and module not in (head, model)  # backward starts with those two
+    untied = [] if embedding.weight is head.weight else [embedding, head]
+    for module in (*layers, *untied, model):
+        # The backward pass starts with the head and the root, so they are not resharded.
+        reshard = plan.zero == 3 and module not in (head, model)
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     return model
 
@@ -56,12 +57,14 @@ def distribute(model: Any, plan: hwcfg.Plan, device: Any) -> Any:
 def main() -> None:
     binding = hwcfg.bind()
     parser = argparse.ArgumentParser(description="Train with the settings of hwcfg.plan().")
-    parser.add_argument("config", nargs="?", help="a config.json or its folder (a tiny Llama)")
+    parser.add_argument(
+        "config", nargs="?", help="a config.json or its folder (default: a tiny Llama)"
+    )
     parser.add_argument("--seq-len", type=int, default=32)
     parser.add_argument("--global-batch-tokens", type=int, default=512)
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--micro-batch", type=int, help="pin the micro batch")
-    parser.add_argument("--zero", type=int, help="pin the sharding stage")
+    parser.add_argument("--micro-batch", type=int, help="use this micro batch size")
+    parser.add_argument("--zero", type=int, help="use this ZeRO sharding stage")
     args = parser.parse_args()
 
     if args.config:
@@ -72,7 +75,7 @@ def main() -> None:
         config,
         seq_len=args.seq_len,
         global_batch_tokens=args.global_batch_tokens,
-        attention_mask=False,  # every sequence is full
+        attention_mask=False,  # no sequence is padded
         micro_batch=args.micro_batch,
         zero=args.zero,
     )
@@ -110,32 +113,32 @@ def main() -> None:
     )
 
     step_loss = torch.zeros((), device=device)
-    for passes, batch in enumerate(loader, start=1):
-        ends_step = passes % plan.grad_accum == 0
-        # FSDP has no no_sync(): it reduces after every pass, which keeps gradients sharded.
-        defer = not ends_step and hasattr(model, "no_sync")
-        with model.no_sync() if defer else contextlib.nullcontext():
+    for micro_step, batch in enumerate(loader, start=1):
+        is_last_micro_step = micro_step % plan.grad_accum == 0
+        # FSDP2 has no no_sync(). It reduces after every backward, which keeps gradients sharded.
+        skip_sync = not is_last_micro_step and hasattr(model, "no_sync")
+        with model.no_sync() if skip_sync else contextlib.nullcontext():
             tokens = batch.to(device, non_blocking=True)
             with torch.autocast(device.type, autocast_type, enabled=autocast_type is not None):
-                # Keeping the whole output would keep its logits through backward.
+                # Keep only the loss. The output object would keep the logits alive during backward.
                 loss = model(tokens, labels=tokens, use_cache=False).loss / plan.grad_accum
             scaler.scale(loss).backward()
         step_loss += loss.detach() / plan.world_size
-        if ends_step:
+        if is_last_micro_step:
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
             if plan.world_size > 1:
                 dist.all_reduce(step_loss)
             if launch.rank == 0:
-                print(f"step {passes // plan.grad_accum}: loss {step_loss.item():.4f}")
+                print(f"step {micro_step // plan.grad_accum}: loss {step_loss.item():.4f}")
             step_loss.zero_()
 
 
 if __name__ == "__main__":
     main()
     if dist.is_initialized():
-        # The model goes first. As the group's last owner, DDP would join gloo's threads while
-        # holding the GIL that they may be waiting for.
+        # Free the model first. If DDP were the process group's last owner, it would join gloo's
+        # threads while holding the GIL, which those threads may be waiting for.
         gc.collect()
         dist.destroy_process_group()

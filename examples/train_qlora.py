@@ -1,10 +1,10 @@
-"""A QLoRA fine-tune in which every setting that bears on memory comes from hwcfg.plan().
+"""A QLoRA fine-tune in which every setting that affects memory comes from hwcfg.plan().
 
     pip install 'hwcfg[hub]' torch transformers accelerate peft bitsandbytes
     python examples/train_qlora.py [MODEL]
 
-It teaches SmolLM2-135M one habit, to answer sums in a fixed form. That takes about a minute on
-a CPU, where bitsandbytes runs too.
+It trains SmolLM2-135M to answer sums in a fixed format. bitsandbytes also runs on a CPU, where this
+takes about a minute.
 """
 
 import argparse
@@ -23,7 +23,7 @@ def main() -> None:
     launch = hwcfg.launch()
     if launch.world_size != 1:
         os.environ.update(launch.torch_environ())  # Trainer needs these under srun and mpirun
-    parser = argparse.ArgumentParser(description="Fine-tune with QLoRA from a plan alone.")
+    parser = argparse.ArgumentParser(description="Run QLoRA with the settings of hwcfg.plan().")
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()

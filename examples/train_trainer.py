@@ -1,11 +1,11 @@
-"""transformers' Trainer, given TrainingArguments(**plan.hf_args()).
+"""Trains with the Hugging Face Trainer, configured by TrainingArguments(**plan.hf_args()).
 
     python examples/train_trainer.py [CONFIG]
     torchrun --nproc-per-node 2 examples/train_trainer.py [CONFIG]
     srun -n 2 python examples/train_trainer.py [CONFIG]
     mpirun -n 2 python examples/train_trainer.py [CONFIG]
 
-It teaches a new model to count.
+It trains a randomly initialised model to count.
 """
 
 import argparse
@@ -34,7 +34,9 @@ def main() -> None:
     if launch.world_size != 1:
         os.environ.update(launch.torch_environ())  # Trainer needs these under srun and mpirun
     parser = argparse.ArgumentParser(description="Run Trainer with the settings of hwcfg.plan().")
-    parser.add_argument("config", nargs="?", help="a config.json or its folder (a tiny Qwen3)")
+    parser.add_argument(
+        "config", nargs="?", help="a config.json or its folder (default: a tiny Qwen3)"
+    )
     parser.add_argument("--seq-len", type=int, default=32)
     parser.add_argument("--global-batch-tokens", type=int, default=512)
     parser.add_argument("--steps", type=int, default=10)

@@ -1,6 +1,6 @@
-"""A made-up checkpoint and the libraries that load it, for the races to the host and to a GPU.
+"""A synthetic checkpoint, and the loaders that the host and GPU benchmarks compare on it.
 
-The peers are not among hwcfg's extras: pip install runai-model-streamer fastsafetensors
+hwcfg's extras omit the other libraries: pip install runai-model-streamer fastsafetensors
 """
 
 import contextlib
@@ -26,7 +26,11 @@ TWO_GB = [EMBEDDING, *BLOCK * 13]
 
 @contextlib.contextmanager
 def checkpoint(shapes: list[tuple[int, ...]]) -> Iterator[str]:
-    """A file of random bf16 tensors, in BENCH_FOLDER or else in build/: /tmp may be in memory."""
+    """Writes a temporary file of random bf16 tensors, and yields its path.
+
+    The file is in BENCH_FOLDER, or else in build/, because the default temporary folder may be a
+    tmpfs.
+    """
     import torch
     from safetensors.torch import save_file
 
@@ -48,8 +52,11 @@ def warm(path: str) -> None:
 
 
 def _touch_free_memory(size: int) -> None:
-    """A VM's host takes back pages that lie free, and getting them again can be slower than the
-    disk. Without this, a loader's rate would depend on which one had just freed its memory."""
+    """Makes the hypervisor back this much free memory before a load is timed.
+
+    A VM's host reclaims free pages, and getting them back can be slower than reading the disk.
+    Without this, a loader's rate would depend on which loader had just freed its memory.
+    """
     np.ones(size, np.uint8)
 
 
@@ -68,7 +75,7 @@ def safetensors(path: str, device: str) -> dict[str, Any]:
 
 
 def runai(path: str, device: str) -> dict[str, Any]:
-    """Its tensors are views of one buffer, which it does not reuse for a file this small."""
+    """The streamer's tensors are views of one buffer, which is not reused for a file this small."""
     from runai_model_streamer import SafetensorsStreamer
 
     with SafetensorsStreamer() as streamer:
@@ -96,7 +103,7 @@ def installed_peers() -> dict[str, Loader]:
 
 
 def rate(load: Loader, path: str, device: str, prepare: Callable[[str], None]) -> float:
-    """GB/s until every tensor is usable. The bytes are compared with the file's afterwards."""
+    """Returns a loader's GB/s, timed until every tensor is usable, and then verifies the bytes."""
     import torch
 
     prepare(path)
@@ -111,7 +118,7 @@ def rate(load: Loader, path: str, device: str, prepare: Callable[[str], None]) -
 
 
 def _verify(tensors: dict[str, Any], path: str) -> None:
-    """Each tensor's first and last row, which is enough to catch a buffer that was reused."""
+    """Compares each tensor's first and last row, which is enough to catch a reused buffer."""
     import torch
     from safetensors import safe_open
 

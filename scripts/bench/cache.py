@@ -1,4 +1,7 @@
-"""A cache hit against a locked dict. A hit calls nothing in CUDA, so a simulated GPU will do."""
+"""Times a WeightCache hit against a lookup in a dict under a lock.
+
+A hit makes no CUDA call, so a simulated GPU is used if there is no real one.
+"""
 
 from collections.abc import Iterator
 

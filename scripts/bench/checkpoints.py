@@ -1,6 +1,7 @@
-"""Loading 2 GB into host memory, from the disk and from the page cache. Needs Linux and fio.
+"""Times loading 2 GB into host memory, from the disk and from the page cache.
 
-Each figure is the best of its rounds: other users of the disk or the host only ever slow one down.
+Needs Linux and fio. Each figure is the best of its rounds, because other users of the disk or the
+host can only slow a round down.
 """
 
 import json
@@ -20,9 +21,10 @@ ROUNDS = 7
 
 
 def _fio(path: str, *, huge_pages: bool) -> float:
-    """Direct and sequential. It reuses its buffers, so unlike a loader it clears no new memory.
+    """Returns fio's GB/s for sequential direct reads.
 
-    On ordinary pages a request is split into many pieces, which some disks serve far more slowly.
+    fio reuses its buffers, so unlike a loader it has no new memory to zero. On ordinary pages the
+    kernel splits each request into many pieces, which some disks serve far more slowly.
     """
     evict(path)
     options = "--rw=read --direct=1 --ioengine=libaio --bs=4M --iodepth=32 --readonly"
@@ -33,35 +35,39 @@ def _fio(path: str, *, huge_pages: bool) -> float:
 
 
 def _as_one_of_two_ranks(path: str, device: str) -> dict[str, Any]:
-    """The first of a node's ranks to load, which fills the page cache for the others."""
+    """Loads as the first of a node's ranks does, which fills the page cache for the others."""
     job = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     with mock.patch.dict(os.environ, job):
         return ours(path, device)
 
 
-def _row(measure: str, mine: float, peers: dict[str, float], target: float) -> Row:
+def _vs_best_peer(measure: str, mine: float, peers: dict[str, float], target: float) -> Row:
     name = max(peers, key=peers.__getitem__)
     peer = f"{name} {peers[name]:.2f} GB/s"
     return at_least(measure, f"{mine:.2f} GB/s", peer, mine / peers[name], target)
 
 
 def rows() -> Iterator[Row]:
-    race = partial(alternate, rounds=ROUNDS, summary=max)
+    best_rates = partial(alternate, rounds=ROUNDS, summary=max)
     with checkpoint(TWO_GB) as path:
-        evict(path)  # so that writing it back slows no round
+        evict(path)  # so that the file's write-back does not slow a round
         loaders = [partial(rate, load, path, "cpu") for load in (ours, *PEERS.values())]
-        mine, *others = race(*(partial(load, warm) for load in loaders))
-        yield _row("Load 2 GB, page cache warm", mine, dict(zip(PEERS, others, strict=True)), 1)
+        mine, *others = best_rates(*(partial(load, warm) for load in loaders))
+        yield _vs_best_peer(
+            "Load 2 GB, page cache warm", mine, dict(zip(PEERS, others, strict=True)), 1
+        )
 
         fio = [partial(_fio, path, huge_pages=huge) for huge in (False, True)]
         loaders.insert(0, partial(rate, _as_one_of_two_ranks, path, "cpu"))
         cold = (partial(load, evict) for load in loaders)
-        plain, on_huge_pages, of_two_ranks, mine, *others = race(*fio, *cold)
+        plain, on_huge_pages, of_two_ranks, mine, *others = best_rates(*fio, *cold)
         peers = dict(zip(PEERS, others, strict=True))
         safetensors = {"safetensors": peers.pop("safetensors")}
-        yield _row("Load 2 GB, cold", mine, safetensors, 1.7)
-        yield _row("The same", mine, peers, 1.3)
-        yield _row("The same", mine, {"fio": plain}, 0.9)
-        yield _row("The same", mine, {"fio on huge pages": on_huge_pages}, 0.9)
-        shared = _row("The same, as one of a node's ranks", of_two_ranks, safetensors, 0)
+        yield _vs_best_peer("Load 2 GB, cold", mine, safetensors, 1.7)
+        yield _vs_best_peer("Load 2 GB, cold", mine, peers, 1.3)
+        yield _vs_best_peer("Load 2 GB, cold", mine, {"fio": plain}, 0.9)
+        yield _vs_best_peer("Load 2 GB, cold", mine, {"fio on huge pages": on_huge_pages}, 0.9)
+        shared = _vs_best_peer(
+            "Load 2 GB, cold, as one of a node's ranks", of_two_ranks, safetensors, 0
+        )
         yield replace(shared, target="", met=None)

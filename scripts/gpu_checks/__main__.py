@@ -11,7 +11,8 @@ import hwcfg
 from gpu_checks import _runner
 from hwcfg import _core
 
-USUAL_PARTS = ("detection", "health", "tests", "nccl", "planning", "copies")  # most telling first
+# The most informative parts run first.
+DEFAULT_PARTS = ("detection", "health", "tests", "nccl", "planning", "copies")
 
 
 def main() -> int:
@@ -19,22 +20,22 @@ def main() -> int:
     parser = argparse.ArgumentParser("gpu_check.sh", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="a part, row or pattern; default: all but sweep")
-    add("--list", action="store_true", help="name the rows, and run none")
+    add("--list", action="store_true", help="list the rows without running them")
     default = Path(__file__).parents[2] / "build" / "gpu_check"
     add("--out", type=Path, default=default, metavar="FOLDER", help="default: build/gpu_check")
-    add("--minutes", type=float, default=limits.whole / 60, help="for all; default: %(default)g")
+    add("--minutes", type=float, default=limits.whole / 60, help="time limit; default: %(default)g")
     add("--spent", type=float, default=0, help=argparse.SUPPRESS)
     args = parser.parse_intermixed_args()
     if not args.minutes > 0:
         parser.error("--minutes must be above 0")
 
-    every = {
+    all_checks = {
         f"{part}/{name}": check
-        for part in (*USUAL_PARTS, "sweep")
+        for part in (*DEFAULT_PARTS, "sweep")
         for name, check in importlib.import_module(f"gpu_checks.{part}").checks().items()
     }
     try:
-        chosen = _runner.choose(every, args.rows or (["*"] if args.list else USUAL_PARTS))
+        chosen = _runner.choose(all_checks, args.rows or (["*"] if args.list else DEFAULT_PARTS))
         if args.list:
             print(*chosen, sep="\n")
             return 0
@@ -44,7 +45,7 @@ def main() -> int:
     if "nvidia" not in _core.gpu_vendors():
         parser.exit(1, "This machine has no NVIDIA driver, so no row was run.\n")
     os.environ.update(HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
-    compileall.compile_dir(hwcfg.__path__[0], quiet=1)  # as pip does, for the cold timings
+    compileall.compile_dir(hwcfg.__path__[0], quiet=1)  # as pip would, for the cold-start timings
     return _runner.run(chosen, args.out, limits._replace(whole=60 * args.minutes), args.spent)
 
 

@@ -1,7 +1,7 @@
-"""Runs rows under deadlines, and writes each outcome down as it comes. For Linux.
+"""Runs rows (checks) with time limits, and logs each outcome as soon as it is known. Linux only.
 
-A part's rows share a worker, so that torch is imported once. A row that raises, crashes or hangs
-may leave CUDA unusable, so the next one gets a new worker. This process never calls a driver.
+A part's rows share a worker process, so that torch is imported once. A row that raises, crashes or
+hangs may leave CUDA unusable, so the next row gets a new worker. This process never calls a driver.
 """
 
 import contextlib
@@ -24,14 +24,15 @@ from typing import NamedTuple
 
 from bench.harness import Row
 
-Checks = Mapping[str, Callable[[], Iterable[Row]]]  # by "part/row", or within a part by "row"
+# The keys are "part/row", or only "row" in the result of a part's checks().
+Checks = Mapping[str, Callable[[], Iterable[Row]]]
 RESULTS, LOG = "results.txt", "log.txt"
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 5
 
 
 class Limits(NamedTuple):
-    """In seconds. A part and the whole stop `reserve` early, to clear up within their time."""
+    """Time limits in seconds. A part and the whole run stop `reserve` seconds early to clean up."""
 
     whole: float = 20 * 60
     part: float = 8 * 60
@@ -40,12 +41,12 @@ class Limits(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    word: str
+    status: str
     reason: str = ""
 
     @property
-    def bad(self) -> bool:
-        return self.word in ("FAILED", "CUT OFF", "NOT RUN")
+    def is_failure(self) -> bool:
+        return self.status in ("FAILED", "CUT OFF", "NOT RUN")
 
 
 class Skipped(Exception):
@@ -59,7 +60,7 @@ def require(*packages: str) -> None:
 
 
 def choose(checks: Checks, patterns: Sequence[str]) -> Checks:
-    """The rows that a pattern names or leads to, in the order of `checks`."""
+    """Returns the rows whose name or prefix matches a pattern, in the order of `checks`."""
     chosen: set[str] = set()
     for pattern in patterns:
         found = fnmatch.filter(checks, pattern) + fnmatch.filter(checks, f"{pattern}/*")
@@ -79,9 +80,11 @@ def _children() -> list[int]:
 
 
 def _kill_descendants() -> None:
-    """torchrun gives each rank a session of its own, so a process group would not reach them.
+    """Kills every process that the rows started.
 
-    This process adopts the orphans instead. One that is stuck in the kernel is left behind.
+    Killing a process group would miss torchrun's ranks, as each has its own session. Instead this
+    process is a subreaper, so orphans become its children and are killed in turn. A process that is
+    stuck in the kernel is left behind.
     """
     deadline = time.monotonic() + _KILL_SECONDS
     while (children := _children()) and time.monotonic() < deadline:
@@ -92,8 +95,11 @@ def _kill_descendants() -> None:
             os.waitpid(pid, os.WNOHANG)
 
 
-def _serve(checks: Checks, pipe: Connection) -> None:
-    """Answers each name with the row's lines, and then an Outcome, or None if it ran to its end."""
+def _worker_loop(checks: Checks, pipe: Connection) -> None:
+    """Runs each row that the parent names, and sends back its result lines.
+
+    The last message for a row is None if it ran to its end, and otherwise an Outcome.
+    """
     while True:
         name, seconds = pipe.recv()
         print(f"\n==== {name}", flush=True)
@@ -129,7 +135,7 @@ class _Worker:
                     os.dup2(log.fileno(), 1)
                     os.dup2(log.fileno(), 2)
                 faulthandler.enable()
-                _serve(self._checks, theirs)
+                _worker_loop(self._checks, theirs)
             finally:
                 os._exit(1)
         theirs.close()
@@ -151,41 +157,45 @@ class _Worker:
             while (left := deadline - time.monotonic()) > 0 and pipe.poll(left):
                 message = pipe.recv()
                 if message is None:
-                    return _judged(verdicts)
+                    return _outcome_of(verdicts)
                 if isinstance(message, Outcome):
                     outcome = message
                     break
                 verdicts.append(message.met)
-                write(_text(message))
+                write(_format_line(message))
         except (EOFError, OSError):
             outcome = Outcome("FAILED", "its process died")
-        if outcome.bad:
+        if outcome.is_failure:
             self.stop()
         elif False in verdicts:
-            return _judged(verdicts)
+            return _outcome_of(verdicts)
         return outcome
 
 
-def _judged(verdicts: list[bool | None]) -> Outcome:
+def _outcome_of(verdicts: list[bool | None]) -> Outcome:
     if not verdicts:
         return Outcome("FAILED", "it found nothing to check")
     if False in verdicts:
-        return Outcome("FAILED", f"{verdicts.count(False)} of its lines missed")
+        return Outcome("FAILED", f"{verdicts.count(False)} of its lines missed their target")
     return Outcome("passed" if any(verdicts) else "measured")
 
 
-def _text(line: Row) -> str:
+def _format_line(line: Row) -> str:
     mark = {True: "yes", False: "NO", None: ""}[line.met]
     cells = (line.ours, line.peer, line.result, line.target and f"target: {line.target}")
     return f"  {mark:3} {' | '.join(filter(None, (line.measure, *cells)))}"
 
 
-def _sentence(outcome: Outcome) -> str:
-    return ": ".join(filter(None, (outcome.word, " ".join(outcome.reason.split())[:400])))
+def _format_outcome(outcome: Outcome) -> str:
+    return ": ".join(filter(None, (outcome.status, " ".join(outcome.reason.split())[:400])))
 
 
 def run(checks: Checks, folder: Path, limits: Limits, spent: float = 0) -> int:
-    """Gives the exit status. The set-up has `spent` seconds of the whole and of the first part."""
+    """Runs the rows, and returns the exit status.
+
+    `spent` is the seconds already used by the build. They count against the limits of the whole run
+    and of the first part.
+    """
     began = time.monotonic() - spent
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -201,7 +211,7 @@ def run(checks: Checks, folder: Path, limits: Limits, spent: float = 0) -> int:
     try:
         for name in checks:
             if not name.startswith(f"{part}/"):
-                worker.stop()  # the next part finds the GPUs empty
+                worker.stop()  # so that the next part starts with empty GPUs
                 part, part_began = name.partition("/")[0], time.monotonic()
             start = time.monotonic()
             left = min(began + limits.whole, part_began + limits.part) - limits.reserve - start
@@ -211,19 +221,19 @@ def run(checks: Checks, folder: Path, limits: Limits, spent: float = 0) -> int:
             write(name)
             outcomes[name] = Outcome("CUT OFF", "the run was interrupted")
             outcomes[name] = worker.run(name, min(left, limits.row), write)
-            write(f"  {_sentence(outcomes[name])} ({time.monotonic() - start:.0f} s)")
+            write(f"  {_format_outcome(outcomes[name])} ({time.monotonic() - start:.0f} s)")
     except KeyboardInterrupt:
         unreached = (name for name in checks if name not in outcomes)
         outcomes |= dict.fromkeys(unreached, Outcome("NOT RUN", "the run was interrupted"))
     finally:
         worker.stop()
 
-    counts = Counter(outcome.word for outcome in outcomes.values())
-    tally = ", ".join(f"{count} {word.lower()}" for word, count in counts.items())
+    counts = Counter(outcome.status for outcome in outcomes.values())
+    tally = ", ".join(f"{count} {status.lower()}" for status, count in counts.items())
     write(
         f"\nAfter {time.monotonic() - began:.0f} s: {tally}. The rows' output is in {folder / LOG}."
     )
-    bad = {name: outcome for name, outcome in outcomes.items() if outcome.bad}
-    for name, outcome in bad.items():
-        write(f"{name} {_sentence(outcome)}")
-    return int(bool(bad) or counts["skipped"] == len(checks))
+    failures = {name: outcome for name, outcome in outcomes.items() if outcome.is_failure}
+    for name, outcome in failures.items():
+        write(f"{name} {_format_outcome(outcome)}")
+    return int(bool(failures) or counts["skipped"] == len(checks))

@@ -1,4 +1,4 @@
-"""The timed transfers that the targets and the sweep share. Each waits for its bytes."""
+"""Test data and timing code for GPU copies, shared by copies.py and sweep.py."""
 
 import functools
 import time
@@ -19,14 +19,14 @@ def large_array() -> Any:
 
 @functools.cache
 def weights() -> list[Any]:
-    """1,000 arrays from 4 kB to 64 MB, evenly spread in the logarithm and shuffled."""
+    """Returns 1,000 arrays of 4 kB to 64 MB, with log-spaced sizes in random order."""
     draw = np.random.default_rng(0)
     sizes = draw.permutation(np.geomspace(4e3, 64e6, 1000).astype(int))
     return [np.frombuffer(bytearray(draw.bytes(size)), np.uint8) for size in sizes]
 
 
 def rate(move: Callable[[Any], Any], sources: Sequence[Any], expected: Sequence[Any] = ()) -> float:
-    """GB/s. Afterwards, what arrived is compared with `expected`, if that is given."""
+    """Returns the GB/s of `move`, and then compares its results with `expected` if given."""
     import torch
 
     torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""Copy rates against torch and checkpoint loaders, with the bytes verified, and the cache's hit."""
+"""Times GPU copies against torch, checkpoint loads against other libraries, and a cache hit."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -21,14 +21,14 @@ def _row(measure: str, ours: float, peer_name: str, peer: float, target: float) 
 
 
 def checkpoint_rows(shapes: list[tuple[int, ...]] = _loaders.TWO_GB) -> Iterator[Row]:
-    """The race of bench/checkpoints.py, to a GPU. It has no target until a card has run it."""
+    """Runs the comparison of bench/checkpoints.py to a GPU. No GPU has run it to set a target."""
     require("torch", "safetensors")
     peers = _loaders.installed_peers()
     with _loaders.checkpoint(shapes) as path:
         for state, prepare in (("warm", _loaders.warm), ("cold", evict)):
             loaders = (_loaders.ours, *peers.values())
-            races = (partial(_loaders.rate, load, path, "cuda:0", prepare) for load in loaders)
-            ours, *others = alternate(*races, rounds=3)
+            contenders = (partial(_loaders.rate, load, path, "cuda:0", prepare) for load in loaders)
+            ours, *others = alternate(*contenders, rounds=3)
             measure = f"Load a checkpoint to the GPU, page cache {state}"
             for name, peer in zip(peers, others, strict=True):
                 yield Row(
@@ -60,7 +60,7 @@ def large_upload() -> Iterator[Row]:
         rounds=ROUNDS,
     )
     yield _row("Upload 1 GiB", ours, "torch", pageable, 2)
-    yield _row("The same", ours, "pinned cudaMemcpy", ceiling, 0.85)
+    yield _row("Upload 1 GiB", ours, "pinned cudaMemcpy", ceiling, 0.85)
 
 
 def large_download() -> Iterator[Row]:
@@ -84,7 +84,7 @@ def many_uploads() -> Iterator[Row]:
 
 
 def cache_hit() -> Iterator[Row]:
-    if not cuda_available():  # the benchmark would take a simulated GPU instead
+    if not cuda_available():  # the benchmark would fall back to a simulated GPU
         raise RuntimeError("hwcfg cannot use CUDA here")
     yield from cache.rows()
 

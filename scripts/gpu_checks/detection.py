@@ -1,4 +1,4 @@
-"""hwcfg against torch and the CUDA driver. CUDA is started only in children."""
+"""Compares GPU detection with torch and the CUDA driver. Only child processes start CUDA."""
 
 import importlib.metadata
 import os
@@ -16,7 +16,7 @@ from hwcfg._gpu.vendors.nvidia import ask_nvml
 from support import masks
 
 MIB = 1 << 20
-TOTALS_MIB = 2  # the agreement that docs/platforms.md states
+TOTALS_MIB = 2  # the tolerance that docs/platforms.md states
 TORCH_GPUS = """
     import torch
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -43,14 +43,14 @@ START_UP = """
 """
 
 
-def _same(measure: str, ours: object, peer: object, name: str) -> Row:
+def _equal_row(measure: str, ours: object, peer: object, name: str) -> Row:
     return Row(measure, str(ours), f"{name} {peer}", "", "equal", ours == peer)
 
 
-def _close(measure: str, ours: int | None, peer: int, name: str) -> Row:
-    apart = "" if ours is None else f"{(ours - peer) / MIB:+.2f} MiB"
+def _close_row(measure: str, ours: int | None, peer: int, name: str) -> Row:
+    difference = "" if ours is None else f"{(ours - peer) / MIB:+.2f} MiB"
     met = ours is not None and abs(ours - peer) <= TOTALS_MIB * MIB
-    return Row(measure, str(ours), f"{name} {peer}", apart, f"within {TOTALS_MIB} MiB", met)
+    return Row(measure, str(ours), f"{name} {peer}", difference, f"within {TOTALS_MIB} MiB", met)
 
 
 def _drivers_gpus(**env: str) -> list[dict[str, Any]]:
@@ -59,7 +59,7 @@ def _drivers_gpus(**env: str) -> list[dict[str, Any]]:
 
 
 def machine() -> Iterator[Row]:
-    """What the other rows' figures were taken on."""
+    """Reports the software and hardware that the other rows are measured on."""
     yield Row("Python", platform.python_version(), "", "", "", None)
     for name in ("torch", "transformers", "accelerate", "peft"):
         for package in importlib.metadata.distributions(name=name):
@@ -70,11 +70,11 @@ def machine() -> Iterator[Row]:
 
 
 def totals() -> Iterator[Row]:
-    """That NVML's total less its reserved memory is CUDA's total is not promised by NVIDIA."""
+    """Checks that NVML's total minus reserved is CUDA's total, which NVIDIA does not promise."""
     by_nvml = {entry["uuid"]: entry["total_bytes"] for entry in ask_nvml()["gpus"]}
     for index, gpu in enumerate(_drivers_gpus()):
         measure = f"GPU {index}: NVML's total less reserved"
-        yield _close(measure, by_nvml.get(gpu["uuid"]), gpu["total_bytes"], "cuDeviceTotalMem")
+        yield _close_row(measure, by_nvml.get(gpu["uuid"]), gpu["total_bytes"], "cuDeviceTotalMem")
 
 
 def under_masks() -> Iterator[Row]:
@@ -90,13 +90,13 @@ def under_masks() -> Iterator[Row]:
 def against_torch() -> Iterator[Row]:
     require("torch")
     gpus, theirs = hwcfg.require_gpus(), result_of(TORCH_GPUS)
-    yield _same("GPU count", len(gpus), len(theirs), "torch")
+    yield _equal_row("GPU count", len(gpus), len(theirs), "torch")
     for gpu, (name, capability, total) in zip(gpus, theirs, strict=False):
-        yield _same(f"GPU {gpu.index}: name", gpu.name, name, "torch")
-        yield _same(
+        yield _equal_row(f"GPU {gpu.index}: name", gpu.name, name, "torch")
+        yield _equal_row(
             f"GPU {gpu.index}: capability", gpu.compute_capability, tuple(capability), "torch"
         )
-        yield _close(f"GPU {gpu.index}: total memory", gpu.total_bytes, total, "torch")
+        yield _close_row(f"GPU {gpu.index}: total memory", gpu.total_bytes, total, "torch")
 
 
 def fork() -> Iterator[Row]:

@@ -1,4 +1,7 @@
-"""Copy rates for each ring in SWEEP_THREADS, SWEEP_CHUNK_KIB and SWEEP_DEPTH."""
+"""Measures copy rates for each combination of the ring's settings. See docs/gpu-tuning.md.
+
+SWEEP_THREADS, SWEEP_CHUNK_KIB and SWEEP_DEPTH list the values to try, separated by spaces.
+"""
 
 import itertools
 import os
@@ -19,7 +22,7 @@ def ring(threads: int, chunk_kib: int, depth: int) -> Iterator[Row]:
     one = [large_array()]
     on_gpu = [upload(one[0])]
     _tensor.configure(threads, chunk_kib << 10, depth, _settings.for_copies().pool_keep_bytes)
-    rate(upload, one, one)  # pins the new ring, and proves it
+    rate(upload, one, one)  # allocates the new ring, and verifies a copy through it
     jobs = {"up": (upload, one), "down": (download, on_gpu), "weights": (upload, weights())}
     best = (f"{name} {max(rate(*job), rate(*job)):.1f}" for name, job in jobs.items())
     yield Row("GB/s", ", ".join(best), "", "", "", None)

@@ -1,4 +1,4 @@
-"""The tests marked `gpu`, a row for each file, and the example that streams weights."""
+"""Runs examples/stream_weights.py, and the tests marked `gpu` with one row for each file."""
 
 import subprocess
 import sys
@@ -38,11 +38,11 @@ def pytest_file(path: Path) -> Iterator[Row]:
 
 
 def stream_weights() -> Iterator[Row]:
-    """The example fails if its logits are not plain torch's, but it would settle for the CPU."""
+    """The example checks its own logits. This also checks that it did not fall back to the CPU."""
     require("torch", "transformers", "accelerate")
     command = [sys.executable, str(REPOSITORY / "examples" / "stream_weights.py"), "--random"]
-    said = " ".join(subprocess.check_output(command, text=True).split())
-    yield Row("The example", said, "", "", "on cuda:0", "on cuda:0" in said)
+    output = " ".join(subprocess.check_output(command, text=True).split())
+    yield Row("The example", output, "", "", "on cuda:0", "on cuda:0" in output)
 
 
 def checks() -> Checks:
