@@ -92,6 +92,22 @@ def test_mixed_cards_come_in_cudas_order(survey):
     assert (by_uuid.uuids, by_uuid.children) == ([uuid_of(0)], 0)
 
 
+def test_cards_that_differ_only_in_their_pci_device_id_count_as_mixed(on, tmp_path):
+    """Two models can have one name and different speeds, and CUDA puts the faster one first."""
+    code = """
+        from hwcfg import _core
+        real_nvml_gpus = _core.nvml_gpus
+        def with_two_device_ids(library):
+            listing = real_nvml_gpus(library)
+            listing["gpus"][1]["device_id"] += 1
+            return listing
+        _core.nvml_gpus = with_two_device_ids
+        result = len(hwcfg.gpus())
+    """
+    assert on([H100] * 2, code, log=tmp_path / "calls") == 2
+    assert len(sim.calls(tmp_path / "calls", "cuInit")) == 1
+
+
 def test_cuda_orders_by_bus_where_nvml_does_not(survey):
     assert survey([H100.but(bus=0xA0), H100.but(bus=0x0B)]).uuids == [uuid_of(1), uuid_of(0)]
 
@@ -109,6 +125,29 @@ def test_mig_without_a_mask_shows_what_the_driver_exposes(survey):
     found = survey([SLICED] * 8)
     assert found.uuids == [uuid_of(0, 0)]
     assert "1 of the 16 slices" in found.problems
+
+
+def test_a_slice_that_an_old_driver_reports_under_its_cards_uuid(on):
+    """The slice must not get the card's UUID or the card's free memory."""
+    code = f"""
+        from hwcfg._base import child
+        real_call = child.call
+        def call_old_driver(*arguments, **keywords):
+            listing = real_call(*arguments, **keywords)
+            listing["gpus"][0].update(uuid={uuid_of(0)!r}, mig=False)
+            return listing
+        child.call = call_old_driver
+        result = [(gpu.mig, gpu.uuid, gpu.total_bytes, gpu.free_bytes) for gpu in hwcfg.gpus()]
+    """
+    assert on([SLICED], code) == [[True, None, 20096 * MIB, None]]
+
+
+@pytest.mark.parametrize(("mask", "shown"), [(None, 0), ("0", 0), (uuid_of(0, 1), 1)])
+def test_nvml_alone_gives_the_same_mig_slice_as_the_cuda_driver(on, mask, shown):
+    code = "result = [gpu.uuid for gpu in hwcfg.gpus()]"
+    without_child = f"import sys; sys.executable = '/nonexistent/python'; {code}"
+    assert on([SLICED], code, CUDA_VISIBLE_DEVICES=mask) == [uuid_of(0, shown)]
+    assert on([SLICED], without_child, CUDA_VISIBLE_DEVICES=mask) == [uuid_of(0, shown)]
 
 
 def test_mig_mode_with_no_slice(survey):

@@ -145,6 +145,16 @@ def test_without_amd_smi_the_specs_come_from_sysfs(monkeypatch, tmp_path):
     assert (unknown.vram, unknown.sclk, unknown.mclk) == ("0.00 GiB", "", "")
 
 
+@pytest.mark.linux
+def test_every_partition_of_an_mi300_has_the_cards_vbios(monkeypatch, tmp_path):
+    """Partitions are PCI functions of one card, and only the first has the card's sysfs files."""
+    partitions = [{"gfx_target_version": 90402, "location_id": 0x1000 + n} for n in range(2)]
+    vbios = {"sys/class/drm/renderD128/device/vbios_version": "113-M3000100"}
+    stand_ins.amd(monkeypatch, tmp_path, kfd(*partitions) | vbios)
+    found = [specs.get_machine_specs(n, tmp_path / "absent").vbios for n in range(2)]
+    assert found == ["113-M3000100"] * 2
+
+
 def test_the_module_prints_gpu_0_from_nvml():
     done = run_python("-m", "hwcfg.specs", env=sim.environment([sim.H100], PATH=""))
     assert (done.returncode, done.stderr) == (0, "")
