@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 from hwcfg import _core
-from hwcfg._measure import probes, suite
+from hwcfg._machine import host
+from hwcfg._measure import gpu_copies, probes, suite
 from hwcfg._measure.series import Series, measurement, spread_of
 
 
@@ -77,3 +78,38 @@ def test_each_probe_is_sampled_throughout_the_time_budget(monkeypatch, fast, sec
     for one_probe in set(calls):
         moments = [0, *(n for n, call in enumerate(calls) if call == one_probe), len(calls)]
         assert max(b - a for a, b in itertools.pairwise(moments)) * 0.004 < 0.12, one_probe
+
+
+@pytest.mark.parametrize(("cpu_share", "flags"), [(1.0, []), (0.5, ["busy"])])
+def test_sleeping_threads_are_flagged_busy_only_if_running_threads_lost_cpu_time(
+    monkeypatch, cpu_share, flags
+):
+    """Sleeping threads get little CPU time even on an idle machine, so theirs proves nothing."""
+    running, sleeping = burst(1, 1, cpu_ns=int(cpu_share * 1e9)), burst(1, 1, cpu_ns=0)
+    monkeypatch.setattr(_core, "probe_bandwidth", lambda *_: running)
+    monkeypatch.setattr(_core, "probe_latency", lambda *_: running)
+    monkeypatch.setattr(_core, "probe_ping_pong", lambda _, spin, __: running if spin else sleeping)
+    monkeypatch.setattr(host, "throttled_ns", lambda: None)
+    results = suite.run({}, fast=True, progress=probes.silent)["probes"]
+    assert results["sync_block"]["flags"] == flags
+
+
+def test_one_thread_samples_a_cache_in_tens_of_microseconds_and_several_take_one_long_sample():
+    """Only short samples fit into another tenant's pauses, and only long ones overlap."""
+    total_ns = 5_000_000
+    count, sample_ns = probes.split_into_samples(24 * 1024, 1, total_ns)
+    assert 10_000 <= sample_ns < 100_000
+    assert count * sample_ns == pytest.approx(total_ns, abs=sample_ns)
+    assert probes.split_into_samples(24 * 1024, 8, total_ns) == (1, total_ns)
+
+
+def test_each_gpu_copy_direction_gets_the_median_of_its_own_rates(monkeypatch):
+    # Each round has the rates to the GPU, from it and within it.
+    rounds = [(50, 41, 900), (20, 40, 1500), (51, 45, 1400)]
+    monkeypatch.setattr(gpu_copies.child, "call_all", lambda calls: [rounds for _ in calls])
+    results = gpu_copies.measure_all([3], fast=True)
+    assert {key: result["value"] for key, result in results.items()} == {
+        "gpu3_host_to_device": 50,
+        "gpu3_device_to_host": 41,
+        "gpu3_on_device": 1400,
+    }

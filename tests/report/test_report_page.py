@@ -68,6 +68,12 @@ def test_bars_are_in_proportion(stored, page):
     assert second == first // 2
 
 
+def test_plus_or_minus_is_half_of_the_spread(stored, page):
+    """Quartiles of 92 and 108 around 100 are a spread of 16%, and lie 8% to either side."""
+    stored["probes"]["bandwidth_l2"] |= {"value": 100, "spread": 0.16, "flags": []}
+    assert re.search(r"100\.0 [±~]8% ", line_with(page(stored), "  L2  "))
+
+
 def test_flags_and_failures_are_explained(stored, page):
     stored["probes"]["bandwidth_l2"] |= {"value": 12.3, "flags": ["throttled"]}
     stored["probes"]["bandwidth_l3"] = measurement(None, "GB/s", "", error="no room")

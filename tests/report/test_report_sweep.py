@@ -116,6 +116,16 @@ def test_the_plot_takes_any_machine_and_any_name(stored, tmp_path, cpus):
     assert r"$\nonsense{$" in (tmp_path / "sweep.svg").read_text(encoding="utf-8")
 
 
+def test_the_plot_shows_round_trips_in_nanoseconds(stored, tmp_path):
+    pytest.importorskip("matplotlib")
+    from hwcfg._cli.render import plot
+
+    stored["sweep"]["pairs"] = [{"cpus": [0, 1], "round_trip": measurement(0.137, "us", "")}]
+    plot.draw(stored, tmp_path / "sweep.svg")
+    # matplotlib writes each label into the SVG as a comment. The pair has two cells in the grid.
+    assert (tmp_path / "sweep.svg").read_text(encoding="utf-8").count("<!-- 137 -->") == 2
+
+
 class TestRefusedBeforeMeasuring:
     @pytest.fixture(autouse=True)
     def no_probes(self, monkeypatch, tmp_path):
