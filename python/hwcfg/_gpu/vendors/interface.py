@@ -155,7 +155,7 @@ class Vendor:
         return []
 
     def health_for_capture(self) -> dict[str, str]:
-        """Extra files, as text by path, that a capture must include for `replay_health`."""
+        """Extra files, as text by path, that a capture needs for `replay` or `replay_health`."""
         return {}
 
     @classmethod
