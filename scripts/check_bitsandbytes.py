@@ -7,10 +7,8 @@ from typing import Any
 
 import hwcfg
 from check_sharding import live_bytes_counter
-from hwcfg._cost.step import Step
-from hwcfg._model.settings import read_settings
 from hwcfg._model.sources import describe
-from trace_memory import train, training_batch
+from trace_memory import estimate_of, train, training_batch
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 CONFIG = {
@@ -63,21 +61,20 @@ def _weights(model: Any) -> int:
 def _qlora_step(model: Any) -> tuple[int, int]:
     """The estimated and the real peak, with the CPU's kernels."""
     case = {"seq_len": 64, "micro_batch": 2}
-    settings = read_settings(
-        seq_len=case["seq_len"],
-        precision="bf16-true",
-        quantization="nf4-double",
-        lora_dropout=0.1,
-        device="cpu",
-        lora_rank=8,
-        lora_targets=TARGETS,
-    )
+    settings = {
+        "precision": "bf16-true",
+        "quantization": "nf4-double",
+        "lora_dropout": 0.1,
+        "device": "cpu",
+        "lora_rank": 8,
+        "lora_targets": TARGETS,
+    }
     batch = training_batch(case, padded=True)
     with live_bytes_counter() as counter:
         for parameter in model.parameters():
             counter.count(parameter.untyped_storage())
         train(model, batch)
-    return Step(describe(CONFIG), settings).peak_bytes(case["micro_batch"]), counter.peak
+    return estimate_of(describe(CONFIG), case | settings).peak_bytes, counter.peak
 
 
 def _optimizer_state(model: Any, folder: str, name: str) -> int:

@@ -15,8 +15,9 @@ import torch
 import transformers
 
 import _forked
-from hwcfg._cost.step import Step
-from hwcfg._model.settings import read_settings
+from hwcfg._cost.estimate import estimate_step
+from hwcfg._cost.step import TrainingStep
+from hwcfg._cost.workload import read_workload
 from hwcfg._model.tracing.tracer import Tracer
 from trace_memory import allocator_peak, traced_model, train
 
@@ -209,7 +210,9 @@ class Trial:
         self.name, self.described = name, traced_model(shrunken(name))
         if settings.get("lora_rank"):
             settings = settings | {"lora_targets": LORA_TARGETS.get(name, "all-linear")}
-        self.settings = read_settings(seq_len=SEQ_LEN, device="cpu", **settings)
+        self.settings = read_workload(
+            self.described, {"seq_len": SEQ_LEN, "device": "cpu", **settings}
+        )
         self.dtype = torch.bfloat16 if settings["precision"] == "bf16-true" else torch.float32
         self.autocast = settings["precision"] == "bf16-mixed"
         self.sample = Tracer(shrunken(name), None).sample(SEQ_LEN, padded=True).inputs
@@ -222,7 +225,7 @@ class Trial:
         has_linears = any(p.role == "linear" for b in described.blocks for p in b.parameters)
         if settings.checkpointing and not described.can_checkpoint:
             return False
-        return has_linears or not settings.lora_rank
+        return has_linears or not settings.recipe.lora_rank
 
     def model(self) -> Any:
         config = transformers.AutoConfig.for_model(**shrunken(self.name))
@@ -231,7 +234,7 @@ class Trial:
         assert model.num_parameters() == self.described.parameters
         if self.settings.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if rank := self.settings.lora_rank:
+        if rank := self.settings.recipe.lora_rank:
             import peft
 
             targets = LORA_TARGETS.get(self.name, "all-linear")
@@ -257,7 +260,7 @@ def error_of(name: str, settings: dict[str, Any]) -> float | None:
     trial = Trial(name, settings)
     if not trial.is_possible():
         return None
-    estimate = Step(trial.described, trial.settings).estimate(MICRO_BATCH)
+    estimate = estimate_step(TrainingStep(trial.described, trial.settings), MICRO_BATCH)
 
     def work() -> None:
         model = trial.model()
@@ -273,7 +276,7 @@ def evaluation_error_of(name: str, settings: dict[str, Any]) -> float | None:
     trial = Trial(name, settings)
     if not trial.is_possible():
         return None
-    run = Step(trial.described, trial.settings)._run
+    run = trial.settings.pass_settings(trial.described)
     model = trial.model()
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(

@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import hwcfg
-from hwcfg._cost.step import Step
+from hwcfg._cost.estimate import estimate_step
+from hwcfg._cost.step import TrainingStep
+from hwcfg._cost.workload import read_workload
 from hwcfg._model.description import Model
-from hwcfg._model.settings import Settings, read_settings
 from hwcfg._model.sources import describe
 from hwcfg._model.tracing import trace_model
 
@@ -94,11 +95,15 @@ def train(model: Any, batch: dict[str, Any], *, autocast: bool = False) -> None:
         optimizer.zero_grad(set_to_none=False)
 
 
+def step_of(model: Model, settings: Case) -> TrainingStep:
+    """`settings` has estimate_memory()'s keywords, and may have a `device`."""
+    return TrainingStep(model, read_workload(model, settings))
+
+
 def estimate_of(model: Model, case: Case) -> hwcfg.MemoryEstimate:
     kernels: Case = {"eager": {"attn_implementation": "eager"}, "cpu": {"device": "cpu"}}
-    given = {name: case[name] for name in Settings._fields if name in case}
-    settings = read_settings(**kernels.get(case.get("kernels", ""), {}) | given)
-    return Step(model, settings).estimate(case["micro_batch"])
+    step = step_of(model, kernels.get(case.get("kernels", ""), {}) | case)
+    return estimate_step(step, case["micro_batch"])
 
 
 def estimate(config: dict[str, Any], case: Case) -> hwcfg.MemoryEstimate:

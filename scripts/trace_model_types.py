@@ -15,9 +15,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import _forked
-from hwcfg._cost.step import Step
-from hwcfg._model.settings import read_settings
-from trace_memory import traced_model
+from trace_memory import estimate_of, traced_model
 
 LEAST_SHARE = 0.9
 SHORTCUT_TOLERANCE = 0.01
@@ -66,10 +64,10 @@ def moving_bytes(model: Any, **settings: Any) -> int:
     """The peak without the model's states, which would hide an error in the rest."""
     said = " ".join(model.assumptions)
     length = next((length for words, length in OTHER_LENGTHS.items() if words in said), SEQ_LEN)
-    length = min(length, model.positions or length)
+    length = min(length, model.max_positions or length)
     usual = "sdpa" if "sdpa" in model.attn_implementations else "eager"
     settings["attn_implementation"] = usual
-    estimate = Step(model, read_settings(seq_len=length, **settings)).estimate(MICRO_BATCH)
+    estimate = estimate_of(model, {"seq_len": length, "micro_batch": MICRO_BATCH, **settings})
     return sum(estimate.breakdown[part] for part in ("activations", "logits", "buffers"))
 
 

@@ -19,8 +19,8 @@ from unittest import mock
 
 import hwcfg
 from hwcfg._cost.headroom import FIXED_HEADROOM
-from hwcfg._plan.host_ram import ONE_RANK_UPCASTS
-from hwcfg._plan.versions import planned_for
+from hwcfg._cost.host_ram import ONE_RANK_UPCASTS
+from hwcfg._cost.library_versions import installed_version
 
 RECIPES: dict[str, dict[str, Any]] = {
     "mixed": {"precision": "bf16-mixed", "checkpointing": True},
@@ -130,7 +130,7 @@ def faults_of(run: Run, expected: Run, plan: hwcfg.Plan) -> Iterator[str]:
     dtype = "float32" if plan.lora_rank else plan.dtype_name
     if run.trained_dtypes != {f"torch.{dtype}"}:
         yield f"the trained weights and their moments are {run.trained_dtypes}, not {dtype}"
-    upcasting = plan.world_size if planned_for("accelerate") < ONE_RANK_UPCASTS else 1
+    upcasting = plan.world_size if installed_version("accelerate") < ONE_RANK_UPCASTS else 1
     upcasting *= plan.precision.endswith("mixed") and not plan.lora_rank
     if run.upcasting_ranks != upcasting:
         yield f"{run.upcasting_ranks} ranks made a float32 copy of the model, not {upcasting}"

@@ -187,14 +187,14 @@ def test_the_dump_of_a_power9_with_six_cards(machines, tmp_path):
 
 
 def test_a_plan_has_the_cards_memory_once(root):
+    from hwcfg._plan.hardware.keywords import read_hardware
     from hwcfg._plan.hardware.machine import describe_machine
-    from hwcfg._plan.hardware.node import read_hardware
 
     sysroot = root(gh200() | card(9, 1))
     gpu = {"vendor": "nvidia", "name": "NVIDIA GH200 480GB", "total_bytes": 95 * GIB}
     gpu |= {"index": 0, "arch": "sm_90", "compute_capability": [9, 0], "unified_memory": False}
     sysroot.write_text(json.dumps(json.loads(sysroot.read_text()) | {"nvidia_gpus": [gpu]}))
-    machine = describe_machine(read_hardware(sysroot=sysroot))
+    machine = describe_machine(read_hardware({"sysroot": sysroot}))
     assert (machine.capacity_bytes, machine.ram.shared_bytes) == (95 * GIB, 480 * GIB)
     job = {"seq_len": 128, "global_batch_tokens": 1024, "sysroot": sysroot}
     assert hwcfg.plan(1, device="cpu", **job).capacity_bytes == 480 * GIB

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from hwcfg._plan import host_ram
+from hwcfg._cost import host_ram
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def installed(monkeypatch, tmp_path):
 @pytest.fixture
 def only_loading(monkeypatch):
     """Leaves a checkpoint's saving out of `host_bytes`, where it would hide the loading."""
-    monkeypatch.setattr(host_ram, "_saved_bytes", lambda *_: 0)
+    monkeypatch.setattr(host_ram, "_saving_bytes", lambda *_: 0)
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import hwcfg
-from hwcfg._cost.step import Step
-from hwcfg._model.settings import read_settings
+from hwcfg._cost.estimate import estimate_step
+from hwcfg._model.kernel_rules import liger_kernels
 from hwcfg._model.sources import describe
 from support.models import CONFIGS, GIB, SHARDED, TRACES, script
 
@@ -243,7 +243,7 @@ def test_experts_are_not_packed():
         quantization="nf4",
     )
     assert estimate.breakdown["weights"] > 2 * 32 * 8 * 3 * 4096 * 14336
-    assert any("unpacked" in assumption for assumption in estimate.assumptions)
+    assert any("unquantized" in assumption for assumption in estimate.assumptions)
 
 
 SETTINGS = {
@@ -269,10 +269,12 @@ TUNINGS = [{}, {"lora_rank": 1}, {"lora_rank": 256}, {"lora_rank": 8, "quantizat
     **SETTINGS,
 )
 def test_breakdown_adds_up_and_grows_with_the_batch(model, micro_batch, loss, tuning, **settings):
-    step = Step(describe(model), read_settings(**settings, **loss, **tuning))
-    estimate = step.estimate(micro_batch)
+    model = describe(model)
+    assume(loss.get("loss", "plain") in ("plain", *liger_kernels(model.model_type).losses))
+    step = script("trace_memory").step_of(model, settings | loss | tuning)
+    estimate = estimate_step(step, micro_batch)
     assert all(type(size) is int and size >= 0 for size in estimate.breakdown.values())
-    assert sum(estimate.breakdown.values()) == estimate.peak_bytes >= step.least_bytes
+    assert sum(estimate.breakdown.values()) == estimate.peak_bytes >= step.lower_bound_bytes()
     if estimate.peak_moment != "loading":
         assert step.peak_bytes(micro_batch + 1) > estimate.peak_bytes
         assert step.largest_micro_batch(estimate.peak_bytes) == micro_batch

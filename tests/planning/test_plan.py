@@ -315,7 +315,7 @@ def test_the_hosts_ram_counts_once_a_node(only_loading):
     assert plan(llama, ram_gib=48).fits
     short = plan(llama, ram_gib=32)
     assert not short.fits and "too little RAM" in lines(short, "fits=False")[0]
-    assert lines(short, "would fit")[-1] == "43 GiB of RAM a node"
+    assert lines(short, "would fit")[-1] == "43 GiB of RAM per node"
     assert plan(llama, ram_gib=43).fits and not plan(llama, ram_gib=42).fits
 
 
@@ -344,7 +344,7 @@ def test_the_host_needs_room_to_save_a_checkpoint():
     short = plan(llama, ram_gib=48)
     assert short.host_bytes == 8 * short.memory.parameters + 8 * GIB
     assert not short.fits and "too little RAM to save" in lines(short, "fits=False")[0]
-    assert lines(short, "would fit")[-1] == "76 GiB of RAM a node"
+    assert lines(short, "would fit")[-1] == "76 GiB of RAM per node"
     assert plan(llama, ram_gib=76).fits and not plan(llama, ram_gib=75).fits
     unsharded = plan(CONFIGS["llama-3b"], gpus=1)
     assert unsharded.host_bytes == 4 * unsharded.memory.parameters + GIB

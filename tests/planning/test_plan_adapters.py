@@ -31,7 +31,7 @@ def lora(plan):
 def test_its_settings_are_the_defaults(adapter, capsys):
     plan = hwcfg.plan(adapter(), gpu="H100")
     assert lora(plan) == (16, ("q_proj", "v_proj"), 0.05) and plan.precision == "bf16-true"
-    assert lines(plan, "lora_rank=16") == ["the saved adapter's"]
+    assert lines(plan, "lora_rank=16") == ["from the saved adapter"]
     assert plan.memory.trainable_parameters == 2 * 2 * 16 * (128 + 128)
     main(["plan", str(adapter()), "--gpu", "H100", "--json"])
     assert json.loads(capsys.readouterr().out).items() >= plan.to_dict().items()

@@ -48,8 +48,8 @@ def test_a_card_answers_to_its_names(text, name):
         ("A100-96GB", "nearest are A100-"),
         ("RTX 4090 Laptop", "nearest are RTX 4090"),
         ("H100 MIG 1g.10gb", "H100"),
-        ("", "known are RTX 2080 Ti"),
-        ("?" * 10**6, "known are RTX 2080 Ti"),
+        ("", "known cards are RTX 2080 Ti"),
+        ("?" * 10**6, "known cards are RTX 2080 Ti"),
     ],
     ids=lambda text: text[:16],
 )

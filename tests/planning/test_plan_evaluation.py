@@ -5,8 +5,7 @@ import gc
 import pytest
 
 import hwcfg
-from hwcfg._cost.step import Step
-from hwcfg._model.settings import read_settings
+from hwcfg._cost.evaluation import forward_bytes
 from hwcfg._model.sources import describe
 from support.models import CONFIGS, GIB, script, tiny
 from support.plans import lines
@@ -36,7 +35,7 @@ def test_with_no_room_for_logits_only_the_loss_is_evaluated(installed):
     assert plan.fits and plan.hf_args()["prediction_loss_only"] is True
     assert "prediction_loss_only" in lines(plan, "evaluation")[0]
     installed("5.10.1")  # its Trainer does not tell Liger to leave the logits out
-    with pytest.raises(RuntimeError, match=r"without whole logits needs transformers 5\.17"):
+    with pytest.raises(RuntimeError, match=r"without the full logits needs transformers 5\.17"):
         plan.hf_args()
 
 
@@ -86,5 +85,5 @@ def test_the_real_trainer_evaluates_in_what_was_counted(
     plan = hwcfg.plan(WIDE, **job, micro_batch=2)
     peak, predictions = evaluated(plan, tmp_path)
     assert predictions.shape == (8, SEQ_LEN)
-    counted = Step(describe(WIDE), read_settings(**job)).evaluation_bytes(plan.eval_batch)
+    counted = forward_bytes(script("trace_memory").step_of(describe(WIDE), job), plan.eval_batch)
     assert counted == pytest.approx(peak, rel=0.02)

@@ -10,9 +10,9 @@ def test_a_fork_inherits_no_lock_from_a_plan_in_progress():
     """The thread is held inside the search's deepest lazy value while the process forks."""
     code = """
         import os, signal, threading
-        from hwcfg._cost.step import Step
+        from hwcfg._cost.step import TrainingStep
 
-        inside, forked, peak_bytes = threading.Event(), threading.Event(), Step.peak_bytes
+        inside, forked, peak_bytes = threading.Event(), threading.Event(), TrainingStep.peak_bytes
 
         def held(self, micro_batch):
             if threading.current_thread().name == "planner":
@@ -20,7 +20,7 @@ def test_a_fork_inherits_no_lock_from_a_plan_in_progress():
                 forked.wait()
             return peak_bytes(self, micro_batch)
 
-        Step.peak_bytes = held
+        TrainingStep.peak_bytes = held
         threading.Thread(target=lambda: hwcfg.plan(1, gpu="H100"), name="planner").start()
         inside.wait()
         if not os.fork():

@@ -180,7 +180,7 @@ def test_cpu_ranks_share_usable_ram_and_cpus(host, monkeypatch):
 def test_cpu_ranks_on_unknown_nodes_are_taken_to_share_this_one(host, monkeypatch):
     set_variables(monkeypatch, {"RANK": 3, "WORLD_SIZE": 4})
     plan = hwcfg.plan(0.125, **JOB)
-    assert plan.capacity_bytes == 8 * GIB and "taken to have 4" in lines(plan, "world_size=4")[0]
+    assert plan.capacity_bytes == 8 * GIB and "assumed to have 4" in lines(plan, "world_size=4")[0]
 
 
 def test_a_resource_limit_is_each_ranks_own(host, monkeypatch, only_loading):
@@ -188,7 +188,7 @@ def test_a_resource_limit_is_each_ranks_own(host, monkeypatch, only_loading):
     host["own_bytes"] = 6 * GIB
     assert hwcfg.plan(0.125, **JOB).capacity_bytes == 6 * GIB
     loading = hwcfg.plan(3, **JOB, gpu="H100", zero=3)
-    assert not loading.fits and "ulimit holds to 6.0 GiB" in lines(loading, "host RAM")[0]
+    assert not loading.fits and "ulimit allows 6.0 GiB" in lines(loading, "host RAM")[0]
     assert lines(loading, "would fit")[-1] == "ulimit -v and -d of at least 13 GiB"
 
 
@@ -250,7 +250,7 @@ def test_a_capture_is_planned_with_a_rank_on_each_gpu(tmp_path, monkeypatch):
     plan = hwcfg.plan(1, **JOB, sysroot=root)
     assert (plan.world_size, plan.capacity_bytes, plan.precision) == (2, 24 * GIB, "bf16-mixed")
     assert (plan.num_threads, plan.dataloader_workers) == (1, 2)
-    assert "which has 64.0 GiB" in lines(plan, "host RAM")[0]
+    assert "a node has 64.0 GiB" in lines(plan, "host RAM")[0]
     assert hwcfg.plan(1, **JOB, sysroot=root, device="cpu").capacity_bytes == 64 * GIB
 
 

@@ -49,7 +49,7 @@ def test_a_plan_that_the_first_release_pickled_prints_and_gives_its_arguments():
 
 def test_what_a_plan_assumes_is_printed_and_in_its_json():
     plan = hwcfg.plan(1, gpu="H100", gpu_count=8, world_size=16)
-    for words in ("transformers' Trainer", "torch.compile", "every node has like cards"):
+    for words in ("transformers' Trainer", "torch.compile", "every node has the same GPUs"):
         (assumption,) = (text for text in plan.assumptions if words in text)
         assert assumption in " ".join(str(plan).split())
         assert assumption in plan.to_dict()["assumptions"]

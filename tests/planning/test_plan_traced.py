@@ -7,7 +7,7 @@ import pytest
 
 import hwcfg
 from hwcfg._cli import main
-from hwcfg._model import tracing
+from hwcfg._model.tracing import traced_model
 from support.models import tiny
 from support.plans import lines
 
@@ -21,7 +21,7 @@ VIT = tiny("vit", architectures=["ViTForImageClassification"], image_size=64)
 
 @pytest.fixture
 def traces():
-    model = tracing.TracedModel
+    model = traced_model.TracedModel
     with mock.patch.object(model, "moments", autospec=True, side_effect=model.moments) as calls:
         yield calls
 
@@ -78,6 +78,6 @@ def test_a_module_is_planned_from_an_example():
 
 def test_the_command_names_a_missing_extra_in_one_line(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(VIT))
-    with mock.patch.object(tracing, "_missing", return_value=["torch"]):
+    with mock.patch.object(traced_model, "_missing", return_value=["torch"]):
         assert main(["plan", str(tmp_path), "--method", "trace"]) == 2
     assert "'trace' extra" in capsys.readouterr().err

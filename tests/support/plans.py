@@ -14,9 +14,9 @@ def plan(model, gpus=8, gib=80, seq_len=2048, sequences=1024, **keywords):
 
 def remedy_changes(make_plan):
     """The keywords of each remedy of the plan that `make_plan()` makes."""
-    with mock.patch.object(planner, "explain", wraps=planner.explain) as explain:
+    with mock.patch.object(planner, "list_reasons", wraps=planner.list_reasons) as spy:
         make_plan()
-    return [remedy.changes for remedy in explain.call_args.args[0].remedies]
+    return [remedy.changes for remedy in spy.call_args.args[0].remedies]
 
 
 def lines(result, name):

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from hwcfg._model import tracing
+from hwcfg._model.tracing import traced_model
 
 
 @pytest.fixture(autouse=True)
@@ -18,4 +18,4 @@ def one_thread():
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
     """A GPU build of torch would trace in another, where these tests could see nothing."""
-    monkeypatch.setattr(tracing, "_would_start_cuda", lambda: False)
+    monkeypatch.setattr(traced_model, "_would_start_cuda", lambda: False)

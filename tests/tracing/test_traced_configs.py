@@ -9,9 +9,8 @@ from unittest import mock
 import pytest
 
 import hwcfg
-from hwcfg._cost.step import Step
+from hwcfg._model.description import PassSettings
 from hwcfg._model.formulas.families import FAMILIES
-from hwcfg._model.settings import read_settings
 from hwcfg._model.sources import describe
 from support.models import CONFIGS, PUBLISHED, TRACES, script, tiny
 
@@ -62,7 +61,7 @@ def test_evaluation_makes_whole_logits_even_with_ligers_loss():
     model = trace_memory.traced_model(tiny("llama", vocab_size=50_000))
     logits = 4 * 128 * 50_000 * 4
     for loss, copies in (("plain", 2), ("chunked", 2), ("fused", 1)):
-        run = Step(model, read_settings(seq_len=128, precision="32-true", loss=loss))._run
+        run = PassSettings(seq_len=128, loss=loss)
         assert model.evaluation_bytes(run, 4) == pytest.approx(copies * logits, rel=0.01)
 
 

@@ -9,8 +9,7 @@ import threading
 import pytest
 
 import hwcfg
-from hwcfg._model import tracing
-from hwcfg._model.tracing import worker
+from hwcfg._model.tracing import traced_model, worker
 from support.models import tiny
 from support.process import evaluate
 
@@ -35,7 +34,7 @@ class Net(torch.nn.Linear):
 
 @pytest.fixture(autouse=True)
 def with_a_gpu_build(in_this_process, monkeypatch):
-    monkeypatch.setattr(tracing, "_would_start_cuda", lambda: True)
+    monkeypatch.setattr(traced_model, "_would_start_cuda", lambda: True)
     yield
     worker.stop()
 
@@ -224,8 +223,8 @@ def test_a_caller_without_torch_shares_one_child_until_a_file_of_its_code_change
     )
     program = f"""
         import os, time
-        from hwcfg._model import tracing
-        tracing._would_start_cuda, tracing._missing = lambda: True, lambda *_: []
+        from hwcfg._model.tracing import traced_model
+        traced_model._would_start_cuda, traced_model._missing = lambda: True, lambda *_: []
         def child():
             return tracing.trace_model({{"model_type": "bert"}}).summary
         result = [os.getpid(), child(), child()]

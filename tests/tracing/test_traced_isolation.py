@@ -14,8 +14,7 @@ import numpy
 import pytest
 
 import hwcfg
-from hwcfg._model import tracing
-from hwcfg._model.tracing import worker
+from hwcfg._model.tracing import traced_model, worker
 from support import sim
 from support.models import script
 from support.process import evaluate
@@ -193,7 +192,7 @@ def operate():
 @pytest.mark.parametrize("in_child", [False, True])
 @pytest.mark.parametrize("endless", [spin, operate])
 def test_ctrl_c_stops_a_trace(endless, in_child, monkeypatch):
-    monkeypatch.setattr(tracing, "_would_start_cuda", lambda: in_child)
+    monkeypatch.setattr(traced_model, "_would_start_cuda", lambda: in_child)
     parent = os.getpid()
 
     def interrupted():
@@ -258,8 +257,8 @@ def test_a_waiting_fork_does_not_hold_up_the_import_that_it_waits_for(tmp_path):
 def test_a_gpu_build_is_known_without_importing_it(tmp_path):
     code = """
         import sys
-        from hwcfg._model import tracing
-        result = tracing._would_start_cuda(), "torch" in sys.modules
+        from hwcfg._model.tracing import traced_model
+        result = traced_model._would_start_cuda(), "torch" in sys.modules
     """
     for cuda in ("13.0", None):
         env = sim.torch_build(tmp_path / str(cuda), cuda=cuda)

@@ -5,34 +5,34 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from hwcfg import _plan as planning
 from hwcfg._base.keyword_error import KeywordError, field
 from hwcfg._cli.render.terminal import write_json
-from hwcfg._model.settings import (
-    ALL_LINEAR,
-    ATTENTION_IMPLEMENTATIONS,
-    DEVICES,
-    LOSSES,
-    METHODS,
-    OPTIMIZERS,
-    QUANTIZATIONS,
+from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, DEVICES
+from hwcfg._model.recipe import ALL_LINEAR, LOSSES, OPTIMIZERS, QUANTIZATIONS
+from hwcfg._model.sources import METHODS
+from hwcfg._plan.batch import DEFAULT_GLOBAL_BATCH
+from hwcfg._plan.choices.settings import DEFAULT_SEQ_LEN
+from hwcfg._plan.compare_gpus import compare_gpus
+from hwcfg._plan.hardware.keywords import HARDWARE_KEYWORDS
+from hwcfg._plan.planner import plan
+from hwcfg._plan.request import PLANNED_PRECISIONS, read_request
+
+EXAMPLES = (
+    ("hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct", "Plan full training on this machine."),
+    (
+        "hwcfg plan 8B --gpu H100 --gpu-count 8 --seq-len 8K",
+        "Plan for a node of eight H100s that you do not have yet.",
+    ),
+    ("hwcfg plan 8B --gpu T4 --lora-rank 16 --quantization nf4", "See whether QLoRA fits on a T4."),
+    ("hwcfg plan 8B --compare-gpus", "List how many GPUs of each kind the job would need."),
 )
-from hwcfg._model.sources import describe
-from hwcfg._plan.choices.batch import DEFAULT_GLOBAL_BATCH, Batch, read_batch
-from hwcfg._plan.choices.comparison import compare_cards
-from hwcfg._plan.choices.decision import DEFAULT_SEQ_LEN, PLANNED_PRECISIONS, Pins
-from hwcfg._plan.planner import RECIPE
 
 _SCHEMA_VERSION = 1
 _WITH_SUFFIX = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?|\.[0-9]{1,15}) *([km])", re.IGNORECASE)
-_HARDWARE = (
-    *("gpu", "gpu_count", "gpu_memory_gib", "ram_gib", "cpu_count", "sysroot"),
-    *("device", "world_size"),
-)
 
 
 def _tokens(text: str) -> int:
-    """K and M are powers of two, as lengths and batches are."""
+    """Reads a count, in which K and M are powers of two, as lengths and batches usually are."""
     try:
         suffixed = _WITH_SUFFIX.fullmatch(text.strip())
         if not suffixed:
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size: dict[str, Any] = {"type": float, "metavar": "GIB"}
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
-    add = parser.add_argument
+    add = parser.add_argument_group("the job").add_argument
     add(
         "model",
         metavar="MODEL",
@@ -65,17 +65,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--global-batch",
         **tokens,
-        help=f"sequences in a step, over all ranks (default {DEFAULT_GLOBAL_BATCH})",
+        help=f"sequences in an optimizer step, over all ranks (default {DEFAULT_GLOBAL_BATCH})",
     )
-    add("--global-batch-tokens", **tokens, help="the same in tokens; 4M is 4,194,304")
-    add("--method", choices=METHODS, default="auto", help="how the model's memory is worked out")
-    add("--compare-gpus", action="store_true", help="list the fewest of each card that fit")
-    add("--json", action="store_true", help="print one JSON object")
+    add("--global-batch-tokens", **tokens, help="the global batch in tokens; 4M is 4,194,304")
+    add("--method", choices=METHODS, help="how the model's memory is estimated (default auto)")
 
     add = parser.add_argument_group("how the model is trained").add_argument
-    add("--optimizer", choices=OPTIMIZERS, default="adamw")
-    add("--loss", choices=LOSSES, default="plain", help="the last two are Liger's kernels")
-    add("--keep-logits", action="store_true", help="the loop holds the output during backward")
+    add("--optimizer", choices=OPTIMIZERS, help="the default is fused adamw")
+    add("--loss", choices=LOSSES, help="the default is plain; the others are Liger's kernels")
+    add("--keep-logits", action="store_true", help="the loop keeps the output during backward")
     add(
         "--no-attention-mask",
         dest="attention_mask",
@@ -90,69 +88,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help=f"the modules to adapt, such as q_proj,v_proj (default {ALL_LINEAR})",
     )
-    add("--lora-dropout", type=float, metavar="P")
-    add("--quantization", choices=QUANTIZATIONS, help="pack the frozen weights, as QLoRA does")
+    add("--lora-dropout", type=float, metavar="P", help="the adapters' dropout (default 0)")
+    add("--quantization", choices=QUANTIZATIONS, help="quantize the frozen weights, as QLoRA does")
 
-    add = parser.add_argument_group("hardware to plan for, in place of this node's").add_argument
+    add = parser.add_argument_group("hardware to plan for, instead of this node's").add_argument
     add("--gpu", metavar="NAME", help="a card, such as H100, T4, 'rtx 4090' or A100-40GB")
     add("--gpu-count", **number, help="GPUs in a node, each with one rank; 0 for none")
-    add("--gpu-memory-gib", **size, help="memory of each GPU, in place of --gpu")
+    add("--gpu-memory-gib", **size, help="the memory of each GPU, instead of --gpu")
     add("--ram-gib", **size, help="a node's RAM")
     add("--cpu-count", **number, help="a node's CPUs")
-    add("--sysroot", metavar="PATH", help="a file from 'hwcfg capture'")
+    add("--sysroot", metavar="PATH", help="a machine that 'hwcfg capture' saved")
 
-    add = parser.add_argument_group("choices to pin").add_argument
-    add("--device", choices=DEVICES)
+    add = parser.add_argument_group("choices to pin, which the plan otherwise makes").add_argument
+    add("--device", choices=DEVICES, help="the type of device to train on")
     add("--world-size", **number, help="ranks on all nodes")
-    add("--precision", choices=PLANNED_PRECISIONS)
-    add("--zero", type=int, choices=range(4), help="the sharding stage; FSDP is 3")
-    add("--checkpointing", **switch, help="recompute each layer's activations")
+    add("--precision", choices=PLANNED_PRECISIONS, help="the types of weights and arithmetic")
+    add("--zero", type=int, choices=range(4), help="the ZeRO stage; FSDP's full sharding is 3")
+    add("--checkpointing", **switch, help="recompute each layer's activations in backward")
     add("--micro-batch", **number, help="sequences in one pass on one rank")
-    add("--grad-accum", **number, help="passes in a step")
+    add("--grad-accum", **number, help="micro batches in an optimizer step")
     add("--eval-batch", **number, help="sequences in one pass of an evaluation on one rank")
-    add("--attn-implementation", choices=ATTENTION_IMPLEMENTATIONS)
-    add("--num-threads", **number)
-    add("--dataloader-workers", **number)
+    add("--attn-implementation", choices=ATTENTION_IMPLEMENTATIONS, help="the attention kernel")
+    add("--num-threads", **number, help="torch's CPU threads on each rank")
+    add("--dataloader-workers", **number, help="the data loader's workers on each rank")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--compare-gpus", action="store_true", help="list the fewest of each known card that fit")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
-    keywords = {k: v for k, v in vars(args).items() if k not in ("compare_gpus", "json", "run")}
+    keywords = {
+        name: value
+        for name, value in vars(args).items()
+        if value is not None and name not in ("compare_gpus", "json", "run")
+    }
     if args.lora_targets:
         keywords["lora_targets"] = [name for names in args.lora_targets for name in names]
     try:
         return (_compare if args.compare_gpus else _plan)(keywords, as_json=args.json)
     except KeywordError as error:
-        raise ValueError(error.worded(lambda name: f"--{name.replace('_', '-')}")) from None
-    except ImportError as error:  # it names the extra to install
+        raise ValueError(error.message(lambda name: f"--{name.replace('_', '-')}")) from None
+    except ImportError as error:  # Its message names the extra to install.
         raise ValueError(str(error)) from None
 
 
 def _plan(keywords: dict[str, Any], *, as_json: bool) -> int:
-    plan = planning.plan(**keywords)
+    result = plan(**keywords)
     if as_json:
-        write_json({"schema_version": _SCHEMA_VERSION, **plan.to_dict()})
+        write_json({"schema_version": _SCHEMA_VERSION, **result.to_dict()})
     else:
         from hwcfg._cli.render.plan import show_plan
 
-        show_plan(plan)
-    return 0 if plan.fits else 1
+        show_plan(result)
+    return 0 if result.fits else 1
 
 
 def _compare(keywords: dict[str, Any], *, as_json: bool) -> int:
-    for name in _HARDWARE:
-        if keywords[name] is not None:
+    for name in HARDWARE_KEYWORDS:
+        if name in keywords:
             raise KeywordError(
                 f"{field('compare_gpus')} contradicts {field(name)}: it tries every card and count"
             )
-    job, cards = compare_cards(
-        describe(keywords["model"], method=keywords["method"], example=None),
-        read_batch(**{name: keywords[name] for name in Batch._fields}),
-        Pins(**{name: keywords[name] for name in Pins._fields}),
-        {name: keywords[name] for name in RECIPE},
-    )
+    job, cards = compare_gpus(read_request(keywords))
     if as_json:
-        about = {"model": job.model.summary, "seq_len": job.settings.seq_len}
-        rows = [card.to_dict() for card in cards]
+        about = {"model": job.model.summary, "seq_len": job.workload.seq_len}
+        rows = [card._asdict() for card in cards]
         write_json({"schema_version": _SCHEMA_VERSION, **about, "gpus": rows})
     else:
         from hwcfg._cli.render.plan import show_comparison

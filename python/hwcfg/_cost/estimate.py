@@ -1,20 +1,71 @@
-"""estimate_memory(): the most that tensors hold on one device during a training step."""
+"""estimate_memory(), and the MemoryEstimate that it returns."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
-from hwcfg._cost.step import MemoryEstimate, Step
-from hwcfg._model.checks import count
-from hwcfg._model.settings import (
-    Attention,
-    Loss,
-    Method,
-    Optimizer,
-    Precision,
-    Quantization,
-    read_settings,
-)
-from hwcfg._model.sources import describe, with_model_defaults
+from hwcfg._base import Record
+from hwcfg._base.arguments import count
+from hwcfg._base.migrations import pickles
+from hwcfg._cost.step import TrainingStep
+from hwcfg._cost.terms import breakdown
+from hwcfg._cost.workload import Precision, read_workload
+from hwcfg._model.kernel_rules import Attention
+from hwcfg._model.recipe import Loss, Optimizer, Quantization
+from hwcfg._model.sources import Method, describe
+
+
+class MemoryEstimate(Record):
+    """One device's memory at the worst moment of a training step.
+
+    Attributes:
+        model: The model in words, with its main dimensions.
+        parameters: The number of the model's own parameters, without LoRA's adapters.
+        trainable_parameters: The parameters that get gradients: all of them, or LoRA's adapters.
+        peak_bytes: The most that tensors hold, as `torch.cuda.max_memory_allocated()` counts it.
+        peak_moment: When that is: "forward", "loss", "backward", "embedding" (the end of the
+            backward pass), "optimizer", or "loading" (of a quantized model, before sharding).
+        breakdown: The bytes of "weights", "gradients", "optimizer", "activations", "logits" and
+            "buffers" at that moment. They add up to `peak_bytes`.
+        method: "formula" or "trace", whichever described the model.
+        assumptions: What the estimate takes for granted, such as even routing among experts.
+
+    Example:
+        >>> import hwcfg
+        >>> estimate = hwcfg.estimate_memory("1B", seq_len=2048, micro_batch=4)
+        >>> estimate.method, estimate.breakdown["weights"]
+        ('formula', 4000000000)
+    """
+
+    __module__ = "hwcfg"
+
+    model: str
+    parameters: int
+    trainable_parameters: int
+    peak_bytes: int
+    peak_moment: str
+    breakdown: dict[str, int]
+    method: str
+    assumptions: tuple[str, ...]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickles.upgrade_estimate(state))
+
+    def __hash__(self) -> int:
+        return hash((self.model, self.peak_bytes))
+
+
+def estimate_step(step: TrainingStep, micro_batch: int) -> MemoryEstimate:
+    moment, terms = step.at_peak(micro_batch)
+    return MemoryEstimate(
+        model=step.model.summary,
+        parameters=step.model.parameters,
+        trainable_parameters=step.states.counts.trained,
+        peak_bytes=step.peak_bytes(micro_batch),
+        peak_moment=moment,
+        breakdown=breakdown(terms),
+        method=step.model.method,
+        assumptions=tuple(step.assumptions()),
+    )
 
 
 def estimate_memory(
@@ -40,7 +91,7 @@ def estimate_memory(
     method: Method = "auto",
     example: Mapping[str, object] | None = None,
 ) -> MemoryEstimate:
-    """The most that tensors hold on one GPU during a training step with these settings.
+    """Estimates the most that tensors hold on one GPU during a training step.
 
     Args:
         model: A Hugging Face config (a dict, a config.json, its folder, a name on the hub or an
@@ -49,21 +100,23 @@ def estimate_memory(
         micro_batch: Samples in one forward pass on one GPU.
         precision: "32-true", "bf16-true" or "16-true" for weights of that type; "bf16-mixed" or
             "16-mixed" for float32 weights and 16-bit arithmetic. With `quantization`, it
-            describes all that is not packed.
+            applies to everything that is not quantized.
         checkpointing: Whether each layer's forward pass is run again during backward.
         zero: The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the
             weights too. Stages 2 and 3 have FSDP's buffers.
         world_size: The number of GPUs that train together.
-        fsdp_version: 2 for FSDP2, which plans use. Otherwise sharded LoRA with checkpointing is
-            also charged for the hidden states that FSDP1 can keep.
+        fsdp_version: 2 for FSDP2, which plans use, or 1 for FSDP1. The default allows for
+            either: for FSDP2's padding, and for the hidden states that FSDP1 can keep under LoRA
+            with checkpointing.
         grad_accum: Micro batches in a step. 1 means no accumulation, so that gradients appear
-            only as backward goes. None stands for any number above 1.
+            only as backward goes. None means any number above 1.
         optimizer: "adamw" (fused or `foreach=False`), "adamw-foreach" (torch's default on a
             GPU), "adamw-8bit" (bitsandbytes') or "adafactor" (transformers').
-        loss: "plain"; "fused" for one kernel over whole logits; "chunked" for no whole logits.
-            The last two as Liger runs them, with fused norms and rotations.
+        loss: "plain"; "fused" for one kernel over the full logits; "chunked" to never build them.
+            The last two are Liger's, with its fused norms and rotary embeddings, and are refused
+            for a model that Liger does not support.
         keep_logits: Whether the loop holds the model's output during backward.
-        lora_rank: The rank of LoRA's adapters, or None to train every weight. Where `model` is
+        lora_rank: The rank of LoRA's adapters, or None to train every weight. If `model` is
             a saved adapter, its own rank, targets and dropout are the defaults.
         lora_targets: "all-linear", the default, or module names such as `["q_proj", "v_proj"]`.
         lora_dropout: The adapters' dropout probability. The default is 0.
@@ -93,27 +146,7 @@ def estimate_memory(
         >>> estimate.peak_bytes < 10 * 2**30
         True
     """
+    keywords = dict(locals())
     description = describe(model, method, example)
-    usual = "sdpa" if "sdpa" in description.attn_implementations else "eager"
-    recipe = {
-        "lora_rank": lora_rank,
-        "lora_targets": lora_targets,
-        "lora_dropout": lora_dropout,
-        "quantization": quantization,
-    }
-    settings = read_settings(
-        seq_len=seq_len,
-        precision=precision,
-        checkpointing=checkpointing,
-        zero=zero,
-        world_size=world_size,
-        fsdp_version=fsdp_version,
-        grad_accum=grad_accum,
-        optimizer=optimizer,
-        loss=loss,
-        keep_logits=keep_logits,
-        **with_model_defaults(description, recipe),
-        attention_mask=attention_mask,
-        attn_implementation=usual if attn_implementation is None else attn_implementation,
-    )
-    return Step(description, settings).estimate(count("micro_batch", micro_batch))
+    step = TrainingStep(description, read_workload(description, keywords))
+    return estimate_step(step, count("micro_batch", micro_batch))

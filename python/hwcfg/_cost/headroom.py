@@ -1,12 +1,15 @@
-"""How much of a device's memory a plan leaves free. The check holds other jobs' use against it."""
+"""How much of a device's memory a plan leaves free.
 
-# For the CUDA context and libraries' workspaces, or for Python and torch themselves in RAM.
+`hwcfg check` reports a card as occupied once other jobs hold more than this.
+"""
+
+# This covers the CUDA context and the libraries' workspaces, or Python and torch themselves in RAM.
 FIXED_HEADROOM = 1 << 30
-GPU_HEADROOM_PERCENT = 10  # the caching allocator's fragmentation
-RAM_HEADROOM_PERCENT = 25  # that, the system and the loaders
-HOST_HEADROOM_PERCENT = 10  # the system, while a GPU's weights pass through RAM
+GPU_HEADROOM_PERCENT = 10  # for fragmentation in the caching allocator
+RAM_HEADROOM_PERCENT = 25  # for fragmentation, the system and the data loaders
+HOST_HEADROOM_PERCENT = 10  # for the system, while a GPU's weights pass through RAM
 
 
 def budget_of(capacity_bytes: int, headroom_percent: int) -> int:
-    """The most that a plan's tensors may take of so much memory."""
+    """Returns the most that a plan's tensors may take on a device with this capacity."""
     return max(capacity_bytes * (100 - headroom_percent) // 100 - FIXED_HEADROOM, 0)

@@ -1,4 +1,4 @@
-"""GPUs by name, to plan for cards that are not in this machine."""
+"""The table of known GPUs, for planning on cards that are not in this machine."""
 
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ class Card(NamedTuple):
     advertised_gb: int
     total_mib: int
     arch: str
-    formats: tuple[str, ...]  # the native ones, of bf16, tf32 and fp8
-    source: str  # of total_mib
+    formats: tuple[str, ...]  # which of bf16, tf32 and fp8 it runs natively
+    source: str  # where total_mib comes from
 
     def as_gpu(self) -> Gpu:
         number = self.arch.removeprefix("sm_")
@@ -80,13 +80,13 @@ CARDS = (
     Card("MI355X", 288, 294891, "gfx950", ("bf16", "fp8"), _OUT_OF_MEMORY),
 )
 
-# Words of a product's full name that do not tell it from another card here.
+# These words of a product's full name do not distinguish any two cards in the table.
 _BRANDS = ("nvidia", "geforce", "tesla", "amd", "instinct", "radeon", "rtx", "rx")
 _DETAILS = ("generation", "blackwell", "workstation", "server", "edition", "pcie", "hbm3e", "hbm3")
 _SOCKETS = ("sxm", "sxm2", "sxm4", "sxm5")
 
 
-def _squeezed(name: str) -> str:
+def _normalized(name: str) -> str:
     text = "".join(filter(str.isalnum, name.lower()))
     for word in (*_BRANDS, *_DETAILS):
         text = text.replace(word, "")
@@ -95,20 +95,20 @@ def _squeezed(name: str) -> str:
 
 def _spellings(card: Card) -> list[str]:
     size = card.advertised_gb
-    product = _squeezed(card.name.removesuffix(f"-{size}GB"))
+    product = _normalized(card.name.removesuffix(f"-{size}GB"))
     return [product, f"{product}{size}gb", f"{product}{size}g", f"{product}{size}"]
 
 
-# The smallest card comes last, and so answers to a name that leaves out the size.
+# The smallest card is added last, so it is the one that a name without a size refers to.
 _BY_SPELLING = {text: card for card in reversed(CARDS) for text in _spellings(card)}
 
 
 def card_named(name: object) -> Card:
-    """Case, separators and brands do not matter."""
+    """Looks a card up by its name, ignoring case, separators and brands."""
     if not isinstance(name, str):
         raise TypeError(f"gpu must be a card's name, such as 'H100', not {type(name).__name__}")
     name = name[:_LONGEST_NAME]
-    text = _squeezed(name)
+    text = _normalized(name)
     for socket in _SOCKETS:
         if card := _BY_SPELLING.get(text.replace(socket, "")):
             return card
@@ -123,6 +123,6 @@ def card_named(name: object) -> Card:
         "{gpu} {name!r} is not a known card; {which} are {names}. "
         "For any other, give {gpu_memory_gib}",
         name=name,
-        which="the nearest" if nearest else "those known",
+        which="the nearest" if nearest else "the known cards",
         names=", ".join(nearest or (card.name for card in CARDS)),
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hwcfg._model.description import Model
-from hwcfg._model.settings import ALL_LINEAR
+from hwcfg._model.recipe import ALL_LINEAR
 
 AdapterConfig = Mapping[str, Any]
 
@@ -73,7 +73,7 @@ def _targets(adapter: AdapterConfig, model: Model) -> str | list[str]:
     names = {re.sub(r"^.*\b\d+\.", "", name) for name in _names(adapter, "target_modules")}
     parameters = model.distinct_parameters
     for name in sorted(names):
-        if not any(parameter.answers_to(name) for parameter in parameters):
+        if not any(parameter.matches_target(name) for parameter in parameters):
             raise BadAdapter(f"its 'target_modules' has {name[:60]!r}, which is no linear layer")
     # peft saves the targets among experts and routers as the names of bare tensors.
     bare = {(p.role == "experts", len(p.lora_names)): p.lora_names for p in parameters}

@@ -1,189 +1,308 @@
-"""One description of a model, which formulas and traces both give.
+"""The description of a model: its parameters, and what its forward and backward passes keep.
 
-It holds the parameters by role, and what the forward and backward passes keep. Optimizers,
-accumulation, sharding and the states of LoRA and NF4 are added on top of it, in memory/.
+Formulas and traces both produce one, and nothing above this package can tell which did. The
+optimizer, gradient accumulation and sharding are added on top of it in hwcfg._cost.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from hwcfg._base.lazy import lazy_attribute
-from hwcfg._model.settings import (
-    ALL_LINEAR,
-    ATTENTION_IMPLEMENTATIONS,
-    Attention,
-    Device,
-    LoraTargets,
-    Loss,
-    Quantization,
-)
+from hwcfg._model import kernel_rules
+from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, Attention, Device
+from hwcfg._model.recipe import ALL_LINEAR, Lora, Loss, Quantization
 
-FLOAT32 = 4
+FLOAT32 = 4  # bytes per element
+TOKEN_BYTES = 16  # an int64 token id and its int64 label
+
+_Value = TypeVar("_Value")
 
 Role = Literal[
-    "linear",  # a Linear's or Conv1D's matrix: adapted by "all-linear", and packed by NF4
-    "head",  # the matrix that gives vocabulary logits: adapted only by name, and never packed
-    "classifier",  # a new head's tensor, which is trained whole beside LoRA's adapters
+    "linear",  # The matrix of a Linear or Conv1D. "all-linear" adapts it, and NF4 quantizes it.
+    "head",  # The matrix that produces vocabulary logits. It is adapted only if it is named.
+    "classifier",  # A tensor of a new head, which is trained in full beside LoRA's adapters.
     "embedding",
-    "experts",  # a stack of matrices, one for each expert
-    "other",  # norms, biases, convolutions, routers
+    "experts",  # A stack of matrices, one for each expert.
+    "other",  # Norms, biases, convolutions and routers.
 ]
 
 
 class Parameter(NamedTuple):
-    module: str  # the dotted name of its module, which lora_targets matches by its end
+    """One parameter tensor.
+
+    Attributes:
+        module: The dotted name of its module. A LoRA target matches the end of this name.
+        role: What the tensor is for.
+        shape: Its shape, which is (outputs, inputs) for a "linear" or a "head".
+        tied: Whether it shares another parameter's tensor, and so takes no memory of its own.
+        frozen: Whether it gets no gradient even in full training.
+        lora_names: For experts and routers, which peft adapts as bare tensors, the target names of
+            the matrices in the tensor. The adapter's rank is multiplied by the number of names.
+    """
+
+    module: str
     role: Role
-    shape: tuple[int, ...]  # (outputs, inputs) for "linear" and "head"
-    tied: bool = False  # it is another parameter's tensor, and so adds nothing to the count
-    frozen: bool = False  # it takes no gradient even in full training
-    # peft adapts experts and routers as bare tensors, under the names of the matrices in them.
-    # "all-linear" takes them in, and the rank is multiplied by the number of names.
+    shape: tuple[int, ...]
+    tied: bool = False
+    frozen: bool = False
     lora_names: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
+        """The number of elements that it adds to the model."""
         return 0 if self.tied else math.prod(self.shape)
 
-    def answers_to(self, target: str) -> bool:
-        """peft's rule for a name in a list of targets."""
+    def matches_target(self, target: str) -> bool:
+        """Whether peft would match this parameter to a name in `target_modules`."""
         if self.role in ("linear", "head"):
             return f".{self.module}".endswith(f".{target}")
         return target in self.lora_names
 
+    def is_adapted_by(self, lora: Lora | None) -> bool:
+        if not lora:
+            return False
+        if lora.targets == ALL_LINEAR:
+            return self.role == "linear" or bool(self.lora_names)
+        return any(map(self.matches_target, lora.targets))
+
+    def is_trained_with(self, lora: Lora | None) -> bool:
+        """Whether the tensor itself gets a gradient, as opposed to an adapter on it."""
+        return self.role == "classifier" if lora else not self.frozen
+
     def adapter_shapes(self, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Returns the shapes of LoRA's matrices A and B for this parameter."""
         *experts, outputs, inputs = self.shape
         rank *= math.prod(experts) * max(len(self.lora_names), 1)
         return (rank, inputs), (outputs, rank)
 
 
 class Block(NamedTuple):
-    """A run of like layers. Each layer is one unit of sharding and of checkpointing."""
+    """A run of identical layers. Each layer is one unit of sharding and of checkpointing."""
 
     layers: int
     parameters: tuple[Parameter, ...]  # of one layer
 
 
-class Pass(NamedTuple):
-    """How forward and backward are run. Sizes are bytes per element."""
+class PassSettings(NamedTuple):
+    """Everything that decides which tensors a forward and a backward pass allocate.
 
-    seq_len: int | None
-    weight: int  # of the model's own weights as the passes see them: 2 or 4
-    trained: int  # of a trained parameter and of its gradient: the weights, or LoRA's adapters
-    autocast: bool
-    checkpointing: bool
-    lora_rank: int  # 0 for full training
-    lora_targets: LoraTargets
-    lora_dropout: float
-    packed: bool  # "linear" weights are NF4: unpacked for each product, and never kept
-    loss: Loss
-    keep_logits: bool
-    attention_mask: bool
-    attn_implementation: Attention
-    device: Device
-    flash_sdpa: bool
+    Attributes:
+        seq_len: Tokens in a sequence, or None if the inputs have no length to set.
+        weight_itemsize: Bytes per element of the model's own weights, as the passes see them.
+        trainable_itemsize: Bytes per element of a trained parameter and of its gradient. Under
+            LoRA, those are the adapters.
+        autocast: Whether the passes run under 16-bit autocast.
+        checkpointing: Whether each layer's forward pass is run again during backward.
+        lora: The adapters, or None if every weight is trained.
+        quantized: Whether the "linear" weights are NF4, which is dequantized for each matmul.
+        loss, keep_logits, attention_mask, attn_implementation, device: As in plan().
+        ampere_or_later: Whether the GPU has the kernels that NVIDIA's have had since Ampere.
+    """
+
+    seq_len: int | None = None
+    weight_itemsize: int = FLOAT32
+    trainable_itemsize: int = FLOAT32
+    autocast: bool = False
+    checkpointing: bool = False
+    lora: Lora | None = None
+    quantized: bool = False
+    loss: Loss = "plain"
+    keep_logits: bool = False
+    attention_mask: bool = True
+    attn_implementation: Attention = "sdpa"
+    device: Device = "cuda"
+    ampere_or_later: bool = True
 
     @property
-    def compute(self) -> int:
-        """Of a matrix product's result."""
-        return 2 if self.autocast else self.weight
+    def compute_itemsize(self) -> int:
+        """Bytes per element of a matmul's output."""
+        return 2 if self.autocast else self.weight_itemsize
 
-    def adapts(self, parameter: Parameter) -> bool:
-        """Whether LoRA puts an adapter on it."""
-        if not self.lora_rank:
-            return False
-        if self.lora_targets == ALL_LINEAR:
-            return parameter.role == "linear" or bool(parameter.lora_names)
-        return any(map(parameter.answers_to, self.lora_targets))
+    @property
+    def sdpa_has_flash_kernel(self) -> bool:
+        return kernel_rules.sdpa_has_flash_kernel(
+            self.device, ampere_or_later=self.ampere_or_later, itemsize=self.compute_itemsize
+        )
+
+    @property
+    def liger_accumulates_in_place(self) -> bool:
+        return kernel_rules.liger_accumulates_in_place(
+            self.device, ampere_or_later=self.ampere_or_later, itemsize=self.compute_itemsize
+        )
+
+
+MomentName = Literal["forward", "loss", "backward", "embedding"]
 
 
 class Moment(NamedTuple):
-    """A point of one micro batch's passes that can be the peak, and the bytes alive there.
+    """A point in the passes over one micro batch that could be the peak, and what is alive then.
 
-    They leave out the parameters and the gradients that are in `.grad`. A new gradient that has
-    not got there yet is among the `buffers`.
+    The parameters are left out, and so are the gradients that have reached `.grad`.
+
+    Attributes:
+        name: The part of the passes. Backward starts at "loss" and ends at "embedding".
+        layer: The layer that is running, counted through all blocks. It is -1 before the first
+            layer, and the number of layers after the last.
+        activations: Bytes of activations for each sample.
+        logits: Bytes of logits for each sample.
+        buffers: Bytes that do not depend on the batch, such as autocast's copies of the weights,
+            or a new gradient that is on its way to `.grad`.
+        gradient_elements: The elements that this backward pass has put in `.grad` so far.
+        chunk_row_bytes: Bytes for each row in the chunk of logits that a chunked loss holds.
     """
 
-    # "loss" and "embedding" are the two ends of the backward pass. A Step adds the last two.
-    name: Literal["forward", "loss", "backward", "embedding", "optimizer", "loading"]
-    layer: int  # counted through all blocks; -1 before the first, and their number after the last
-    activations: int  # for each sample
-    logits: int  # for each sample
-    buffers: int  # whatever the batch
-    gradients: int  # elements that this backward pass has put in `.grad` so far
-    chunk: Callable[[int], int] | None = None  # more logits, from the micro batch; never falling
+    name: MomentName
+    layer: int
+    activations: int
+    logits: int
+    buffers: int
+    gradient_elements: int
+    chunk_row_bytes: int = 0
+
+
+class PassProfile:
+    """What a model keeps in memory during its passes, for one choice of PassSettings.
+
+    Attributes:
+        moments: Those outside the layers, and those in the first and last layer of each block.
+        input_bytes: The bytes of one sample's inputs, which outlive the passes.
+        buffer_bytes: The bytes of the modules' own buffers, which outlive them too.
+        chunk_rows: For a micro batch, the rows in a chunked loss's chunk of logits. They never
+            shrink as the batch grows.
+    """
+
+    def __init__(
+        self,
+        moments: Sequence[Moment],
+        *,
+        input_bytes: int,
+        buffer_bytes: int = 0,
+        chunk_rows: Callable[[int], int] | None = None,
+    ) -> None:
+        self.moments, self.chunk_rows = moments, chunk_rows
+        self.input_bytes, self.buffer_bytes = input_bytes, buffer_bytes
 
 
 class Model:
-    """A subclass sets the attributes and gives the moments."""
+    """A subclass sets the attributes, and implements profile() and evaluation_bytes().
 
-    summary: str  # such as "llama with 32 layers, hidden size 4096, ..."
+    Attributes:
+        summary: The model in words, such as "llama with 32 layers, hidden size 4096, ...".
+        method: How the description was made. It is only for showing to the user.
+        assumptions: What the description takes for granted.
+        blocks: The layers, in forward order.
+        outer: The parameters that are in no layer: the embeddings, the last norm and the head.
+        max_positions: The longest sequence that runs at all, if the model has a position table.
+        trained_positions: The config's max_position_embeddings, which is not a hard limit.
+        model_type: transformers' name for the model's family.
+        stored_dtype: The checkpoint's type, such as "bfloat16", if the config gives it.
+        loaded_dtype: The type of most of the weights, if the model is a loaded module.
+        task: peft's task_type, such as "CAUSAL_LM" or "SEQ_CLS".
+        attn_implementations: The attention implementations that the model supports.
+        can_checkpoint: Whether it supports gradient checkpointing.
+        grouped_keys: Whether its attention has fewer key heads than query heads.
+        needs_seq_len: False if an example, an image or an audio clip fixes the size of the inputs.
+        training_bounds_evaluation: Whether an evaluation is known to hold no more than a training
+            pass with the same batch and loss.
+        quantization: The 4-bit format that the checkpoint is already in, if any.
+        quant_storage_dtype: The type of the tensors that hold those 4-bit weights.
+        dequantize: Whether the checkpoint is MXFP4, which has to be dequantized to be trained.
+        overflows_float16: The name of the model's family, if that cannot run in float16.
+        recipe_defaults: The recipe's keywords that the config or a saved adapter gives.
+    """
+
+    summary: str
     method: Literal["formula", "trace"]
-    assumptions: tuple[str, ...] = ()  # such as "tokens are routed evenly"
-    blocks: tuple[Block, ...]  # in forward order
-    outer: tuple[Parameter, ...]  # those in no block: embeddings, the last norm, the head
-    positions: int | None = None  # the longest sequence that runs, if a table of positions ends
-    trained_positions: int | None = None  # the config's max_position_embeddings: no hard limit
-    model_type: str | None = None  # transformers' name for its family
-    stored_dtype: str | None = None  # of its checkpoint, such as "bfloat16", if the config says
-    loaded_dtype: str | None = None  # of most of its weights, if it is a module that holds them
-    task: str | None = None  # peft's task_type, such as "CAUSAL_LM" or "SEQ_CLS"
-    attn_implementations: tuple[Attention, ...] = ATTENTION_IMPLEMENTATIONS  # those it has
+    assumptions: tuple[str, ...] = ()
+    blocks: tuple[Block, ...]
+    outer: tuple[Parameter, ...]
+    max_positions: int | None = None
+    trained_positions: int | None = None
+    model_type: str | None = None
+    stored_dtype: str | None = None
+    loaded_dtype: str | None = None
+    task: str | None = None
+    attn_implementations: tuple[Attention, ...] = ATTENTION_IMPLEMENTATIONS
     can_checkpoint: bool = True
-    grouped_keys: bool = False  # attention has fewer heads of keys than of queries
-    needs_seq_len: bool = True  # False where an example, an image or a clip fixes the inputs
-    quantization: Quantization | None = None  # what its config asks for
-    packed_dtype: str | None = None  # the type of the words that hold its packed weights, if any
-    dequantize: bool = False  # its checkpoint is MXFP4, which is trained only once it is unpacked
-    overflows_float16: str | None = None  # its family's name, if that cannot run in float16
-    lora_defaults: Mapping[str, Any] | None = None  # the keywords that a saved adapter gives
+    grouped_keys: bool = False
+    needs_seq_len: bool = True
+    training_bounds_evaluation: bool = False
+    quantization: Quantization | None = None
+    quant_storage_dtype: str | None = None
+    dequantize: bool = False
+    overflows_float16: str | None = None
+    recipe_defaults: Mapping[str, Any] = {}
+
+    def profile(self, settings: PassSettings, micro_batch: int) -> PassProfile:
+        """Returns a profile that is exact at this micro batch, and a good guess at any other.
+
+        Raises ValueError if the model cannot run with these settings.
+        """
+        raise NotImplementedError
+
+    def is_profile_cheap(self, settings: PassSettings, micro_batch: int) -> bool:
+        """Whether profile() would return at once, rather than in seconds."""
+        return True
+
+    def evaluation_bytes(self, settings: PassSettings, batch: int) -> int:
+        """Returns the most that Trainer's evaluation of one batch holds beside the parameters.
+
+        Raises ValueError if the model cannot run with these settings.
+        """
+        raise NotImplementedError
+
+    def describable_length(self, seq_len: int) -> int:
+        """Returns the longest sequence, up to `seq_len`, that profile() accepts."""
+        return seq_len
+
+    @property
+    def headline(self) -> str:
+        """The model in words, with its size."""
+        return f"{self.parameters:,} parameters, {self.summary}"
 
     @lazy_attribute
     def parameters(self) -> int:
+        """The number of elements in all parameters."""
         in_blocks = sum(block.layers * p.size for block in self.blocks for p in block.parameters)
         return in_blocks + sum(parameter.size for parameter in self.outer)
 
+    @lazy_attribute
+    def layer_count(self) -> int:
+        return sum(block.layers for block in self.blocks)
+
     @property
     def distinct_parameters(self) -> tuple[Parameter, ...]:
-        """Those of one layer of each block, and then those outside the layers."""
+        """The parameters of one layer of each block, and then those outside the layers."""
         return (*(p for block in self.blocks for p in block.parameters), *self.outer)
 
     @lazy_attribute
     def largest_tensor(self) -> int:
-        """In elements."""
+        """The number of elements in the largest parameter."""
         return max(parameter.size for parameter in self.distinct_parameters)
 
     @property
     def vocabulary(self) -> int:
-        """The logits for each token; 0 for a model that predicts no tokens."""
+        """The number of logits for each token, or 0 for a model that predicts no tokens."""
         return next((p.shape[0] for p in self.outer if p.role == "head"), 0)
 
     @lazy_attribute
     def expert_stacks(self) -> list[tuple[int, Parameter]]:
-        """Each with the number of layers that have it."""
+        """Each stack of experts, paired with the number of layers that have one."""
         return [(b.layers, p) for b in self.blocks for p in b.parameters if p.role == "experts"]
 
     @property
     def experts(self) -> int:
-        """In a layer that has them; 0 for a dense model."""
+        """The number of experts in a layer, or 0 for a dense model."""
         return min((stack.shape[0] for _, stack in self.expert_stacks), default=0)
 
     @lazy_attribute
-    def cache(self) -> dict[object, Any]:
-        """What a Step has worked out already, as a search asks for much the same many times."""
+    def _memo(self) -> dict[object, Any]:
         return {}
 
-    def moments(self, run: Pass, micro_batch: int) -> Sequence[Moment]:
-        """Those outside the layers, and those of the first and the last layer of each block.
-
-        A formula's hold for any micro batch. A trace's are exact at `micro_batch`, and a good
-        guess at others. Raises ValueError for a pass that the model cannot run.
-        """
-        raise NotImplementedError
-
-    def evaluation_bytes(self, run: Pass, batch: int) -> int:
-        """The most that Trainer's evaluation of one batch holds, beside the parameters.
-
-        Raises ValueError for a pass that the model cannot run.
-        """
-        raise NotImplementedError
+    def memoized(self, key: object, compute: Callable[[], _Value]) -> _Value:
+        """Computes a value once for this model, since a plan's search asks for it many times."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        value: _Value = self._memo[key]
+        return value

@@ -6,17 +6,16 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 from hwcfg._base import no_fork
-from hwcfg._base.arguments import finite_number
+from hwcfg._base.arguments import finite_number, one_of
 from hwcfg._model.adapter import (
     AdapterConfig,
     BadAdapter,
     lora_defaults,
     with_adapters_head,
 )
-from hwcfg._model.checks import one_of
 from hwcfg._model.description import Model
 from hwcfg._model.float16 import overflowing_family
 from hwcfg._model.formulas import (
@@ -27,7 +26,10 @@ from hwcfg._model.formulas import (
     typical_decoder,
 )
 from hwcfg._model.formulas.config import head_task
-from hwcfg._model.settings import METHODS, Method, Quantization
+from hwcfg._model.recipe import Quantization
+
+Method = Literal["auto", "formula", "trace"]
+METHODS: tuple[Method, ...] = get_args(Method)
 
 _SIZE = r"(?ia)\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([KMBT]?)\s*"
 _BILLIONS = {"K": 1e-6, "M": 1e-3, "B": 1, "": 1, "T": 1e3}
@@ -66,7 +68,7 @@ def describe(model: object, method: object = "auto", example: object = None) -> 
         stored = _quantization(config)
         description = _from_config(_unquantized(config), chosen, example)
         if adapter is not None:
-            description.lora_defaults = lora_defaults(adapter, description)
+            description.recipe_defaults = lora_defaults(adapter, description)
             if description.task in ("SEQ_CLS", "TOKEN_CLS"):
                 description.assumptions += ("the head has as many labels as the base config says",)
     except (BadConfig, NoFormula) as cause:
@@ -74,7 +76,12 @@ def describe(model: object, method: object = "auto", example: object = None) -> 
     except BadAdapter as cause:
         advice = "For plain LoRA, give its base model and a lora_rank"
         raise ValueError(f"the adapter {model} cannot be planned: {cause}. {advice}") from None
-    description.quantization, description.packed_dtype, description.dequantize = stored
+    description.quantization, description.quant_storage_dtype, description.dequantize = stored
+    if description.quantization:
+        description.recipe_defaults = {
+            **description.recipe_defaults,
+            "quantization": description.quantization,
+        }
     if description.dequantize:
         description.assumptions += ("the MXFP4 weights are unpacked, as only so are they trained",)
     description.model_type = str(config.get("model_type")).strip().lower()
@@ -82,12 +89,6 @@ def describe(model: object, method: object = "auto", example: object = None) -> 
     dtype = config.get("dtype") or config.get("torch_dtype")
     description.stored_dtype = str(dtype).removeprefix("torch.") if dtype else None
     return description
-
-
-def with_model_defaults(model: Model, keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords, with what the model's config or adapter says in place of each that is None."""
-    own = {"quantization": model.quantization, **(model.lora_defaults or {})}
-    return keywords | {name: value for name, value in own.items() if keywords[name] is None}
 
 
 def _from_module(module: Any, example: Mapping[str, object] | None) -> Model:

@@ -1,13 +1,11 @@
-"""Training settings that fit a model and a machine. Only a trace needs torch.
+"""Chooses training settings that fit a model and a machine.
 
-sources.py gets a Model from formulas/ or tracing/. memory/ turns that and the Settings into a peak.
-choices/ searches for settings whose peak fits what hardware/ found, and wording/ explains them.
-hugging_face.py, trainer_ranks.py, host_ram.py and versions.py hold what is known of the libraries
-that will run the plan.
+A plan flows one way. request.py validates the caller's keywords, and hardware/ describes the
+machine. choices/ searches for a workload whose memory fits, and gives each choice with its reason.
+wording/ lays the result out, and hugging_face.py turns it into arguments for other libraries.
 """
 
-from hwcfg._cost.estimate import estimate_memory
-from hwcfg._cost.step import MemoryEstimate
+from hwcfg._cost.estimate import MemoryEstimate, estimate_memory
 from hwcfg._plan.planner import plan
 from hwcfg._plan.result import Plan
 

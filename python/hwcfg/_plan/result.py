@@ -1,23 +1,18 @@
-"""What plan() returns."""
+"""The Plan that plan() returns."""
 
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from hwcfg._base import Record, no_fork
-from hwcfg._cost.step import MemoryEstimate
-from hwcfg._model.settings import (
-    Attention,
-    Device,
-    LoraTargets,
-    Loss,
-    Optimizer,
-    Precision,
-    Quantization,
-)
+from hwcfg._base.migrations import pickles
+from hwcfg._cost.estimate import MemoryEstimate
+from hwcfg._cost.workload import Precision, weight_dtype_name
+from hwcfg._model.kernel_rules import Attention, Device
+from hwcfg._model.recipe import LoraTargets, Loss, Optimizer, Quantization
 from hwcfg._plan import hugging_face
-from hwcfg._plan.trainer_ranks import require_planned_ranks, wraps_a_lone_rank
-from hwcfg._plan.wording.reasons import Line
+from hwcfg._plan.trainer_checks import require_trainer_runs_plan
+from hwcfg._plan.wording.reasons import Reason
 
 if TYPE_CHECKING:
     import torch
@@ -35,29 +30,29 @@ class Plan(Record):
             RAM to load the model and to save it, and the model takes sequences of this length.
         device: "cuda" (AMD's GPUs too), "mps" or "cpu".
         precision: "32-true", "bf16-true", "bf16-mixed" or "16-mixed".
-        micro_batch: Sequences in one pass on one rank.
-        grad_accum: Passes in a step.
+        micro_batch: Sequences in one forward and backward pass on one rank.
+        grad_accum: Micro batches in an optimizer step.
         world_size: Ranks on all nodes.
         checkpointing: Whether each layer's activations are recomputed in backward.
         zero: The ZeRO stage: 0 shards nothing, 2 the optimizer's state and the gradients, and 3
-            the weights too. It is 1 only where that was pinned.
+            the weights too. It is 1 only if that was pinned.
         attn_implementation: transformers' name for the attention kernel.
-        num_threads: For `torch.set_num_threads()`.
-        dataloader_workers: For each rank's DataLoader.
+        num_threads: The argument for `torch.set_num_threads()`.
+        dataloader_workers: The `num_workers` of each rank's DataLoader.
         capacity_bytes: A rank's memory: its GPU's total or limit, or its share of RAM.
-        budget_bytes: What tensors may take of that.
+        budget_bytes: How much of that the tensors may take.
         memory: The estimate of the peak.
         reasons: A line for each choice, warning and assumption, and if the plan does not fit,
             what would.
         seq_len: Tokens in a sequence, or None for a model whose inputs have no length to set.
         optimizer, loss, keep_logits, attention_mask: As plan() was given them.
-        lora_rank, lora_targets, lora_dropout, quantization: As given too, or as a saved adapter
-            or the model's config says.
+        lora_rank, lora_targets, lora_dropout, quantization: As plan() was given them, or else as
+            a saved adapter or the model's config has them.
         task_type: peft's name for the model's head, such as "CAUSAL_LM", or None.
         host_bytes: The RAM that a node needs to load the model onto its GPUs and to save a
-            checkpoint. None where training itself runs in RAM.
-        prequantized: Whether the checkpoint is packed already, by its config's account.
-        dequantize: Whether the checkpoint is MXFP4, which is unpacked as it is loaded.
+            checkpoint. It is None if training itself runs in RAM.
+        prequantized: Whether the checkpoint is already quantized, according to its config.
+        dequantize: Whether the checkpoint is MXFP4, which is dequantized as it is loaded.
         eval_batch: Sequences in one pass of an evaluation on one rank.
         eval_loss_only: Whether an evaluation has room only for the loss, and not for logits.
         described: Whether the plan is for a machine that was described or captured, and not for
@@ -90,25 +85,27 @@ class Plan(Record):
     budget_bytes: int
     memory: MemoryEstimate
     reasons: tuple[str, ...]
-    # A pickle may be older than these.
-    seq_len: int | None = None
-    optimizer: Optimizer = "adamw"
-    loss: Loss = "plain"
-    keep_logits: bool = False
-    attention_mask: bool = True
-    lora_rank: int | None = None
-    lora_targets: LoraTargets = "all-linear"
-    lora_dropout: float = 0.0
-    quantization: Quantization | None = None
-    task_type: str | None = None
-    host_bytes: int | None = None
-    prequantized: bool = False
-    dequantize: bool = False
-    eval_batch: int = 1
-    eval_loss_only: bool = False
-    described: bool = True
-    ddp: bool = False
-    assumptions: tuple[str, ...] = ()
+    seq_len: int | None
+    optimizer: Optimizer
+    loss: Loss
+    keep_logits: bool
+    attention_mask: bool
+    lora_rank: int | None
+    lora_targets: LoraTargets
+    lora_dropout: float
+    quantization: Quantization | None
+    task_type: str | None
+    host_bytes: int | None
+    prequantized: bool
+    dequantize: bool
+    eval_batch: int
+    eval_loss_only: bool
+    described: bool
+    ddp: bool
+    assumptions: tuple[str, ...]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickles.upgrade_plan(state))
 
     @property
     def global_batch(self) -> int:
@@ -118,7 +115,7 @@ class Plan(Record):
     @property
     def dtype_name(self) -> str:
         """The type to hold the weights in: "bfloat16" for bf16-true, and else "float32"."""
-        return hugging_face.dtype_name(self.precision)
+        return weight_dtype_name(self.precision)
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -147,30 +144,19 @@ class Plan(Record):
                 GPUs for one rank, or it cannot shard here. Or the plan is sharded, and
                 transformers is older than 5.17 or accelerate than 1.15.
         """
-        require_planned_ranks(self.world_size, self.device, described=self.described)
-        if self.zero and self.device != "cuda" and not self.described:
-            raise RuntimeError(f"this plan has zero={self.zero}, and Trainer shards only on GPUs")
-        if self.fits and not self.ddp and self.world_size == 1 and wraps_a_lone_rank(self.device):
-            element = 2 if self.precision == "bf16-true" and not self.lora_rank else 4
-            peak = self.memory.peak_bytes + element * self.memory.trainable_parameters
-            if peak > self.budget_bytes:
-                raise RuntimeError(
-                    "LOCAL_RANK was set after this plan was made, so Trainer would keep a second "
-                    "copy of the gradients, for which there is no room. Call plan() after "
-                    "os.environ.update(hwcfg.launch().torch_environ())"
-                )
+        require_trainer_runs_plan(self)
         if not self.fits:
             warnings.warn("this plan does not fit; see its reasons", RuntimeWarning, stacklevel=2)
-        return hugging_face.training_arguments(self._asdict())
+        return hugging_face.training_arguments(self)
 
     def model_args(self) -> dict[str, Any]:
         """Keywords for `from_pretrained`: the type, the attention kernel and any quantization.
 
         They keep each rank from holding its own copy of the model in RAM. An unsharded model goes
         straight to this rank's GPU, and a sharded one is mapped from its files. For an MXFP4
-        checkpoint this imports transformers, to make the object that asks for unpacking it.
+        checkpoint this imports transformers, to make the object that asks for dequantizing it.
         """
-        return hugging_face.model_arguments(self._asdict())
+        return hugging_face.model_arguments(self)
 
     def lora_args(self) -> dict[str, Any]:
         """Keywords for `peft.LoraConfig`: the rank, the targets, the dropout and the task.
@@ -178,7 +164,7 @@ class Plan(Record):
         Raises:
             ValueError: The plan has no `lora_rank`.
         """
-        return hugging_face.lora_arguments(self._asdict())
+        return hugging_face.lora_arguments(self)
 
     def __str__(self) -> str:
         return page_of(self).text(_PRINTED_WIDTH)
@@ -187,11 +173,12 @@ class Plan(Record):
         return page_of(self).html()
 
 
-def explained(lines: Iterable[Line], **fields: Any) -> Plan:
-    """A plan that keeps its reasons' parts for its page, as plain tuples that any version loads."""
-    parts = tuple(map(tuple, lines))
-    plan = Plan(reasons=tuple(Line._make(line).sentence() for line in parts), **fields)
-    vars(plan)["_lines"] = parts
+def plan_with_reasons(reasons: Iterable[Reason], **fields: Any) -> Plan:
+    """Makes a plan that also keeps the parts of each reason, so that its page can lay them out."""
+    listed = list(reasons)
+    plan = Plan(reasons=tuple(reason.sentence() for reason in listed), **fields)
+    # The parts are pickled with the plan, so they are plain tuples, and the key is fixed.
+    vars(plan)["_lines"] = tuple(map(tuple, listed))
     return plan
 
 
@@ -199,7 +186,6 @@ def page_of(plan: Plan) -> "Page":
     with no_fork:
         from hwcfg._plan.wording.page import Page
 
-    lines = [*map(Line._make, vars(plan).get("_lines", ()))]
-    # A plan from an old pickle, or one made by hand, has only the sentences.
-    lines = lines or [Line("fact", "", "", reason) for reason in plan.reasons]
-    return Page(lines, plan.memory, plan.budget_bytes, plan.fits)
+    # A plan that plan() did not make has only the sentences.
+    parts = vars(plan).get("_lines") or [("fact", "", "", text) for text in plan.reasons]
+    return Page([*map(Reason._make, parts)], plan.memory, plan.budget_bytes, plan.fits)

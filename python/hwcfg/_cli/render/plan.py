@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from hwcfg._cli.render.terminal import bar, console, write
-from hwcfg._cost.step import whole_experts
-from hwcfg._plan.choices.comparison import CardCount
+from hwcfg._cost.fsdp2 import expert_sharding_note
+from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.remedies import MOST_GPUS
-from hwcfg._plan.choices.search import Job
-from hwcfg._plan.hardware.node import GIB
+from hwcfg._plan.compare_gpus import CardResult
+from hwcfg._plan.hardware.keywords import GIB
 from hwcfg._plan.result import Plan, page_of
 from hwcfg._plan.wording.page import Row, wrapped
-from hwcfg._plan.wording.reasons import about_model
 
 _STYLES = {
     "label": "dim",
@@ -37,19 +36,19 @@ def show_plan(plan: Plan) -> None:
     _show(page_of(plan).rows(console().width, bar))
 
 
-def show_comparison(job: Job, cards: list[CardCount]) -> None:
-    width, seq_len = console().width, job.settings.seq_len
+def show_comparison(job: Job, cards: list[CardResult]) -> None:
+    width, seq_len = console().width, job.workload.seq_len
     least = f"a micro batch of {job.batch.micro_batch or 1}"
-    least = "the micro batch that --grad-accum leaves" if job.batch.grad_accum else least
+    least = "the micro batch that follows from --grad-accum" if job.batch.grad_accum else least
     note = (
-        f"The peak is for {least}{f' and {seq_len:,} tokens a sequence' if seq_len else ''}. "
+        f"The peak is for {least}{f' and {seq_len:,} tokens per sequence' if seq_len else ''}. "
         "The batch is the global one, rounded up to divide among the GPUs. "
         f"'none' means that not even {MOST_GPUS:,} would do. Plan with --gpu and --gpu-count "
         "for the rest, such as the RAM that a node needs."
     )
     model = job.model
-    assumptions = (*model.assumptions, whole_experts(model)) if model.experts else model.assumptions
-    about = "; ".join((about_model(model), *assumptions))
+    experts = [expert_sharding_note(model)] if model.experts else []
+    about = "; ".join((model.headline, *model.assumptions, *experts))
     _show(
         [
             *wrapped([("model: ", "strong")], about, width, 2),
@@ -61,7 +60,7 @@ def show_comparison(job: Job, cards: list[CardCount]) -> None:
     )
 
 
-def _cells(card: CardCount) -> tuple[str, ...]:
+def _cells(card: CardResult) -> tuple[str, ...]:
     name = (card.gpu, f"{card.total_bytes / GIB:.1f}")
     if not card.gpu_count or not card.peak_bytes:
         return (*name, "none")
@@ -74,7 +73,7 @@ def _table(rows: list[tuple[str, ...]], width: int) -> Iterator[Row]:
         max(len(row[column]) for row in (_COLUMNS, *rows) if column < len(row))
         for column in range(len(_COLUMNS))
     ]
-    if sum(widths) + 2 * (len(widths) - 1) > width:  # a paragraph for each card loses nothing
+    if sum(widths) + 2 * (len(widths) - 1) > width:  # Print a paragraph for each card.
         for name, *cells in rows:
             pairs = zip(_COLUMNS[1:], cells, strict=False)
             text = ", ".join(f"{title} {cell}" for title, cell in pairs)

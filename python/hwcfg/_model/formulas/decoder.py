@@ -1,16 +1,24 @@
 """A decoder's passes: its runs of like layers, between the embedding and the loss."""
 
-import functools
 from collections.abc import Iterator
 
-from hwcfg._model.description import FLOAT32, Block, Model, Moment, Pass
+from hwcfg._model.description import (
+    FLOAT32,
+    TOKEN_BYTES,
+    Block,
+    Model,
+    Moment,
+    PassProfile,
+    PassSettings,
+)
 from hwcfg._model.formulas.operations import DecoderLayer, Stage, Value
 from hwcfg._model.formulas.shape import Layer, Shape, head_matrix, outer_parameters
-
-_TOKEN_BYTES = 16  # an int64 token and its label
+from hwcfg._model.kernel_rules import liger_chunk_rows
 
 
 class Decoder(Model):
+    training_bounds_evaluation = True
+
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         # Layers of a kind are taken together, the costlier last, where backward starts.
@@ -20,7 +28,10 @@ class Decoder(Model):
         self.outer = tuple(outer_parameters(shape))
         self.method, self.summary = "formula", shape.summary()
         self.task, self.grouped_keys = shape.task, shape.key_heads < shape.heads
-        self.positions, self.trained_positions = shape.positions or None, shape.trained_positions
+        self.max_positions, self.trained_positions = (
+            shape.positions or None,
+            shape.trained_positions,
+        )
         if shape.family == "gemma2":  # SDPA cannot cap the scores
             self.attn_implementations = tuple(a for a in self.attn_implementations if a != "sdpa")
         if shape.sparse_layers:
@@ -29,10 +40,11 @@ class Decoder(Model):
                 "on how evenly tokens are routed",
             )
 
-    def moments(self, run: Pass, micro_batch: int) -> list[Moment]:
-        return _Passes(self, run).moments
+    def profile(self, run: PassSettings, micro_batch: int) -> PassProfile:
+        """A formula's profile is exact at every micro batch."""
+        return self.memoized(run, lambda: _Passes(self, run).profile())
 
-    def evaluation_bytes(self, run: Pass, batch: int) -> int:
+    def evaluation_bytes(self, run: PassSettings, batch: int) -> int:
         assert run.seq_len is not None
         shape, (outputs, inputs) = self.shape, head_matrix(self.shape).shape
         layers = [
@@ -42,32 +54,32 @@ class Decoder(Model):
         # Without gradients a layer keeps nothing, so this bounds what it holds at once.
         in_layer = max(layer.kept + layer.largest_temporary for _, layer in layers)
         # The logits and their float32 copy. The plain loss adds the log-probabilities.
-        copies = (run.compute != FLOAT32) + (run.loss == "plain")
-        at_loss = outputs * (run.compute + FLOAT32 * copies)
+        copies = (run.compute_itemsize != FLOAT32) + (run.loss == "plain")
+        at_loss = outputs * (run.compute_itemsize + FLOAT32 * copies)
         casts = sum(count * layer.cached_weights for count, layer in layers)
-        casts += run.compute * outputs * inputs * run.autocast
-        each_token = _TOKEN_BYTES + run.weight * shape.hidden + max(in_layer, at_loss)
+        casts += run.compute_itemsize * outputs * inputs * run.autocast
+        each_token = TOKEN_BYTES + run.weight_itemsize * shape.hidden + max(in_layer, at_loss)
         return batch * run.seq_len * each_token + casts
 
 
 class _Passes:
     """Goes forward through the model, noting what backward will find at each place."""
 
-    def __init__(self, decoder: Decoder, run: Pass) -> None:
+    def __init__(self, decoder: Decoder, run: PassSettings) -> None:
         assert run.seq_len is not None
         self.shape = shape = decoder.shape
         self.run, self.seq_len, self.head = run, run.seq_len, head_matrix(shape)
-        self.stream = run.weight * shape.hidden
+        self.stream = run.weight_itemsize * shape.hidden
         self.moments: list[Moment] = []
-        self.kept = _TOKEN_BYTES
+        self.kept = TOKEN_BYTES
         self.copied_weights = self.cached_weights = 0
         # accelerate hands back an autocast model's logits in float32.
-        self.held_logits = run.keep_logits * run.weight * self.head.shape[0]
+        self.held_logits = run.keep_logits * run.weight_itemsize * self.head.shape[0]
 
         runs = list(self._runs(decoder))
         outputs, inputs = self.head.shape
-        self.head_trained = not run.lora_rank or self.head.role == "classifier"
-        self.head_gradient = run.trained * outputs * inputs * self.head_trained
+        self.head_trained = not run.lora or self.head.role == "classifier"
+        self.head_gradient = run.trainable_itemsize * outputs * inputs * self.head_trained
         # A shared head's gradient waits for the embedding's.
         self.waiting = self.head_gradient * shape.tied
         self.after_head = outputs * inputs * (self.head_trained and not shape.tied)
@@ -79,6 +91,18 @@ class _Passes:
             self._layers(start, length, layer)
             start += length
         self._head()
+
+    def profile(self) -> PassProfile:
+        seq_len, (vocabulary, hidden) = self.seq_len, self.head.shape
+
+        def chunk_rows(micro_batch: int) -> int:
+            return liger_chunk_rows(seq_len * micro_batch, vocabulary, hidden)
+
+        return PassProfile(
+            self.moments,
+            input_bytes=TOKEN_BYTES * seq_len,
+            chunk_rows=chunk_rows if self.run.loss == "chunked" else None,
+        )
 
     def _note(self, name: str, layer: int, kept: int, logits: int, buffers: int, done: int) -> None:
         moment = Moment(name, layer, self.seq_len * kept, self.seq_len * logits, buffers, done)  # type: ignore[arg-type]
@@ -106,17 +130,17 @@ class _Passes:
         shape, run = self.shape, self.run
         entry = Stage(shape, run, self.seq_len)
         # Checkpointing makes a frozen embedding's output need a gradient.
-        if not run.lora_rank or run.checkpointing:
-            entry.dropout(Value(shape.hidden, run.weight), shape.embedding_dropout)
+        if not run.lora or run.checkpointing:
+            entry.dropout(Value(shape.hidden, run.weight_itemsize), shape.embedding_dropout)
         self.kept += entry.kept
-        gradient = 0 if run.lora_rank else run.trained * shape.vocabulary * shape.hidden
+        gradient = 0 if run.lora else run.trainable_itemsize * shape.vocabulary * shape.hidden
         # Shared, the head's gradient and the embedding's are summed into a third.
         tables = gradient * (3 if shape.tied else 1)
         self._note("embedding", -1, self.kept + self.stream, self.held_logits, tables, self.above)
         if run.checkpointing:  # the layers keep the masks that they were called with
             masks = 2 if 0 < shape.window_layers < shape.layers else 1
             if run.attn_implementation == "eager":
-                self.kept += masks * run.weight * self.seq_len
+                self.kept += masks * run.weight_itemsize * self.seq_len
             elif run.attn_implementation == "sdpa" and run.attention_mask:
                 self.kept += masks * self.seq_len
 
@@ -125,7 +149,7 @@ class _Passes:
         each, copies = (stream, 0) if run.checkpointing else (layer.kept, layer.copied_weights)
         # A checkpointed layer's input is kept anyway, and is not counted again with its tensors.
         own_input = stream if run.checkpointing and not layer.keeps_input else 0
-        if run.lora_rank and not run.checkpointing and not start:
+        if run.lora and not run.checkpointing and not start:
             self.kept -= layer.first_norm  # nothing before it needs a gradient
         logits = seq_len * self.held_logits
         moments = layer.possible_peaks()
@@ -151,7 +175,7 @@ class _Passes:
     def _head(self) -> None:
         shape, run, top = self.shape, self.run, self.shape.layers
         stage = Stage(shape, run, self.seq_len)
-        hidden = stage.norm(Value(shape.hidden, run.weight))
+        hidden = stage.norm(Value(shape.hidden, run.weight_itemsize))
         buffers = self.waiting + self.copied_weights
         for size, _, _ in stage.moments:
             self._note("backward", top, self.kept + size, self.held_logits, buffers, self.above)
@@ -163,7 +187,7 @@ class _Passes:
         stage.linear(hidden, self.head)
         kept, buffers = self.kept + stage.kept, self.copied_weights + stage.copied_weights
         width, held = self.head.shape[0], self.held_logits
-        logits, floats = run.compute * width, FLOAT32 * width
+        logits, floats = run.compute_itemsize * width, FLOAT32 * width
         capped = logits if shape.logit_cap and shape.task == "CAUSAL_LM" else 0
         self._note(
             "backward", top, kept + self.stream, held + logits, buffers + self.head_gradient, 0
@@ -173,7 +197,7 @@ class _Passes:
         copies = 3 if run.loss == "plain" else 2
         self._note("loss", top, kept, held + capped + copies * floats, buffers, 0)
         # The logits, their float32 copy and the log-probabilities; or accelerate's copy of them.
-        copies = (run.compute != FLOAT32) + (run.loss == "plain" or run.autocast)
+        copies = (run.compute_itemsize != FLOAT32) + (run.loss == "plain" or run.autocast)
         cached = max(self.cached_weights, self.copied_weights) + stage.copied_weights
         self._note("forward", top, kept + self.stream, capped + logits + copies * floats, cached, 0)
 
@@ -183,17 +207,12 @@ class _Passes:
         table = vocabulary * hidden
         buffers = max(self.cached_weights, self.copied_weights) + self.head_gradient
         if run.autocast:
-            buffers += run.compute * table
-        in_place = run.device == "cuda" and run.flash_sdpa and run.compute != FLOAT32
+            buffers += run.compute_itemsize * table
+        in_place = run.liger_accumulates_in_place
         if self.head_trained and not in_place:  # a chunk's gradient, and that in float32
-            buffers += table * (FLOAT32 + (run.compute if run.compute != FLOAT32 else 0))
-        chunk = functools.partial(chunk_bytes, self.seq_len, vocabulary, hidden, run.compute)
+            buffers += table * (
+                FLOAT32 + (run.compute_itemsize if run.compute_itemsize != FLOAT32 else 0)
+            )
+        row = vocabulary * run.compute_itemsize
         activations = self.seq_len * (kept + 2 * self.stream)
-        self.moments.append(Moment("forward", self.shape.layers, activations, 0, buffers, 0, chunk))
-
-
-def chunk_bytes(seq_len: int, vocabulary: int, hidden: int, element: int, micro_batch: int) -> int:
-    """Liger's chunk is about as large as the hidden states, in a power of two of rows."""
-    tokens = seq_len * micro_batch
-    rows = -(-tokens // -(-vocabulary // hidden))
-    return min(1 << (rows - 1).bit_length(), tokens) * vocabulary * element
+        self.moments.append(Moment("forward", self.shape.layers, activations, 0, buffers, 0, row))

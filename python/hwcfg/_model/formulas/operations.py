@@ -2,12 +2,12 @@
 
 import operator
 
-from hwcfg._model.description import FLOAT32, Parameter, Pass
+from hwcfg._model.description import FLOAT32, Parameter, PassSettings
 from hwcfg._model.formulas.families import ACTIVATIONS
 from hwcfg._model.formulas.shape import Layer, Shape
+from hwcfg._model.kernel_rules import LARGEST_FLASH_HEAD_DIM
 
 _INDEX = 8  # an int64
-_LARGEST_GROUPED_HEAD = 256  # transformers repeats the keys of wider heads
 
 
 class Value:
@@ -31,8 +31,8 @@ class Stage:
     was kept up to there and that operation's own temporaries: one entry of `moments`.
     """
 
-    def __init__(self, shape: Shape, run: Pass, seq_len: int) -> None:
-        self.shape, self.run, self.seq_len, self.compute = shape, run, seq_len, run.compute
+    def __init__(self, shape: Shape, run: PassSettings, seq_len: int) -> None:
+        self.shape, self.run, self.seq_len, self.compute = shape, run, seq_len, run.compute_itemsize
         self.fused = run.loss != "plain" and shape.norm != "layer"  # Liger's norms and rotations
         self.kept = 0
         self.copied_weights = 0  # autocast's casts, and experts merged with their adapters
@@ -61,11 +61,11 @@ class Stage:
         # one is the residual's gradient where that is float32 too.
         alive = 4 if x.element == FLOAT32 else 5
         self.add(x.keep() if x.element == FLOAT32 else FLOAT32 * width, alive * FLOAT32 * width)
-        product = FLOAT32 if kind == "rms-float32" else run.weight
-        if not run.lora_rank:
+        product = FLOAT32 if kind == "rms-float32" else run.weight_itemsize
+        if not run.lora:
             normalized = FLOAT32 if kind == "rms-float32" else x.element
             self.add(normalized * width, 3 * product * width)
-        return Value(width, x.element if kind == "rms-float32" else run.weight)
+        return Value(width, x.element if kind == "rms-float32" else run.weight_itemsize)
 
     def linear(
         self, x: Value, matrix: Parameter, *, ends_branch: bool = False, last: bool = False
@@ -76,45 +76,46 @@ class Stage:
         """
         run, element = self.run, self.compute
         outputs, inputs = matrix.shape
-        packed = run.packed and matrix.role == "linear"
+        packed = run.quantized and matrix.role == "linear"
         # bitsandbytes returns its input's type, under autocast too.
         result = Value(outputs, x.element if packed else element)
         cast = element * inputs * outputs if run.autocast and not packed else 0
         self.copied_weights += cast
         gradients = element * inputs + (0 if ends_branch else result.element * outputs)
-        if run.adapts(matrix):
+        if matrix.is_adapted_by(run.lora):
             self._adapter(x, result, matrix, packed=packed, last=last)
-        elif run.lora_rank and matrix.role != "classifier":
+        elif run.lora and matrix.role != "classifier":
             self.add(0, gradients + (0 if x.kept else x.element * inputs))
         else:
             self.trained += inputs * outputs
             self.cached_weights += cast
             kept = x.keep() if x.element == element else element * inputs
-            self.add(kept, gradients, run.trained * inputs * outputs + cast)
+            self.add(kept, gradients, run.trainable_itemsize * inputs * outputs + cast)
         return result
 
     def _adapter(
         self, x: Value, result: Value, matrix: Parameter, *, packed: bool, last: bool
     ) -> None:
         run, inputs, outputs = self.run, x.width, result.width
-        size = run.lora_rank * (inputs + outputs)
+        assert run.lora
+        size = run.lora.rank * (inputs + outputs)
         self.trained += size
         if run.autocast:
             self.copied_weights += self.compute * size
             self.cached_weights += self.compute * size
-        adapter = self.compute if run.autocast else run.trained
+        adapter = self.compute if run.autocast else run.trainable_itemsize
         # peft converts the input to the adapter's type, and each conversion is a new copy.
-        converted = x.element if packed and run.autocast else run.trained
-        copied = not x.element == converted == adapter or run.lora_dropout > 0
-        kept = adapter * run.lora_rank + (adapter * inputs if copied else x.keep())
+        converted = x.element if packed and run.autocast else run.trainable_itemsize
+        copied = not x.element == converted == adapter or run.lora.dropout > 0
+        kept = adapter * run.lora.rank + (adapter * inputs if copied else x.keep())
         # Forward holds the frozen result, the adapter's and its scaled copy.
         # A checkpointed layer is rerun only as far as its last kept tensor.
         results = result.element + (0 if last and run.checkpointing else 2 * adapter)
         forward = results * outputs + (x.element * inputs if copied and not x.kept else 0)
-        if run.lora_dropout:
+        if run.lora.dropout:
             kept += inputs * (1 if run.device == "cuda" else converted)
             forward += converted * inputs if converted != adapter else 0
-        if converted != x.element and (run.lora_dropout or converted != adapter):
+        if converted != x.element and (run.lora.dropout or converted != adapter):
             forward += converted * inputs
         for value in self.held:
             forward += 0 if value.kept or value is x else value.width * value.element
@@ -136,7 +137,7 @@ class Stage:
                 self.norm(projected)
         kernel = attention_kernel(shape, self.run)
         # With a mask, transformers repeats grouped keys and values for SDPA.
-        repeats = kernel != "flash" and (masked or shape.head_dim > _LARGEST_GROUPED_HEAD)
+        repeats = kernel != "flash" and (masked or shape.head_dim > LARGEST_FLASH_HEAD_DIM)
         if kernel in ("math", "eager") or (
             kernel == "ungrouped" and keys < queries and not repeats
         ):
@@ -200,11 +201,11 @@ class Stage:
 
     def experts(self, x: Value, layer: Layer) -> Value:
         """transformers' grouped products, which autocast leaves in the weights' type."""
-        shape, element, active = self.shape, self.run.weight, self.shape.active_experts
+        shape, element, active = self.shape, self.run.weight_itemsize, self.shape.active_experts
         rows, wide = element * active * shape.hidden, element * active * shape.expert_mlp
         inner, alive, _ = ACTIVATIONS[shape.activation]
         routing = FLOAT32 * (shape.experts + 2 * active) + 3 * _INDEX * active
-        if not self.run.lora_rank or self.run.adapts(layer.router):
+        if not self.run.lora or layer.router.is_adapted_by(self.run.lora):
             routing += x.keep() if x.element == self.compute else self.compute * shape.hidden
         self.add(routing, rows + 2 * element * shape.hidden)
         self._grouped_product(layer.mlp_inputs[0], rows, 2 * wide)
@@ -216,18 +217,18 @@ class Stage:
 
     def _grouped_product(self, stack: Parameter, inputs: int, outputs: int) -> None:
         run, size = self.run, stack.size
-        if not run.lora_rank:
+        if not run.lora:
             self.trained += size
-        elif run.adapts(stack):  # peft adds the adapters to a copy of the stack
-            self.trained += sum(a * b for a, b in stack.adapter_shapes(run.lora_rank))
-            self.copied_weights += run.weight * size
+        elif stack.is_adapted_by(run.lora):  # peft adds the adapters to a copy of the stack
+            self.trained += sum(a * b for a, b in stack.adapter_shapes(run.lora.rank))
+            self.copied_weights += run.weight_itemsize * size
         else:
             self.add(0, inputs + outputs)
             return
-        self.add(inputs, inputs + outputs, run.weight * size)
+        self.add(inputs, inputs + outputs, run.weight_itemsize * size)
 
 
-def attention_kernel(shape: Shape, run: Pass) -> str:
+def attention_kernel(shape: Shape, run: PassSettings) -> str:
     """ "math" and "eager" keep whole score matrices, and "flash" and SDPA's "fused" do not.
 
     "ungrouped" is CUDA's SDPA without its flash kernel: fused, but math for grouped keys.
@@ -235,23 +236,23 @@ def attention_kernel(shape: Shape, run: Pass) -> str:
     if run.attn_implementation != "sdpa":
         return "eager" if run.attn_implementation == "eager" else "flash"
     if run.device == "cuda":
-        return "fused" if run.flash_sdpa and run.compute != FLOAT32 else "ungrouped"
+        return "fused" if run.sdpa_has_flash_kernel else "ungrouped"
     # The CPU's fused kernel takes no dropout, and mps has none for backward.
     return "math" if run.device == "mps" or shape.attention_dropout else "fused"
 
 
 class DecoderLayer(Stage):
     def __init__(
-        self, shape: Shape, run: Pass, seq_len: int, layer: Layer, *, masked: bool
+        self, shape: Shape, run: PassSettings, seq_len: int, layer: Layer, *, masked: bool
     ) -> None:
         super().__init__(shape, run, seq_len)
         last = not (shape.post_norms or shape.residual_dropout or layer.sparse)
-        if run.checkpointing and last and run.adapts(layer.mlp_output):
+        if run.checkpointing and last and layer.mlp_output.is_adapted_by(run.lora):
             # The last adapter's gradient is converted and scaled before it needs a kept tensor.
-            adapter = self.compute if run.autocast else run.trained
+            adapter = self.compute if run.autocast else run.trainable_itemsize
             converted = self.compute if run.autocast or adapter != self.compute else 0
             self.early_gradients = (adapter + converted) * shape.hidden
-        stream = Value(shape.hidden, run.weight)
+        stream = Value(shape.hidden, run.weight_itemsize)
         x = self._start_branch(stream)
         self.first_norm = self.kept
         x = self.attention(x, layer, masked=masked)
@@ -259,7 +260,7 @@ class DecoderLayer(Stage):
         self.keeps_input = stream.kept
 
         x = self._start_branch(
-            stream if shape.parallel_residual else Value(shape.hidden, run.weight)
+            stream if shape.parallel_residual else Value(shape.hidden, run.weight_itemsize)
         )
         if shape.family in ("gpt2", "gpt_neox"):  # attention's result has a variable of its own
             self.held.append(Value(shape.hidden, self.compute))
@@ -283,7 +284,7 @@ class DecoderLayer(Stage):
             per_token, weights, without_gradient = moment
             # For one sample: where gradients are there all along, and where they come as it goes.
             size = self.seq_len * per_token + weights
-            growing = size - self.run.trained * without_gradient
+            growing = size - self.run.trainable_itemsize * without_gradient
             for other, other_growing in sizes:
                 if other >= size and other_growing >= growing:
                     break

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hwcfg._model.description import Pass
-from hwcfg._model.settings import Attention
+from hwcfg._model.description import PassSettings
+from hwcfg._model.kernel_rules import Attention, default_attention
 from hwcfg._model.tracing import patches
 from hwcfg._model.tracing.kernels import FusedAttention
 from hwcfg._model.tracing.parameters import pretrained
@@ -51,14 +51,14 @@ def implementations(model: Any, *, is_built: bool = False) -> tuple[Attention, .
 
 
 @contextlib.contextmanager
-def chosen(configs: list[tuple[Any, Any]], run: Pass, *, is_built: bool) -> Iterator[None]:
+def chosen(configs: list[tuple[Any, Any]], run: PassSettings, *, is_built: bool) -> Iterator[None]:
     """A part that lacks the planned one runs SDPA or else its eager code, as it does by default."""
     before = [config._attn_implementation for config, _ in configs]
     offered = [implementations(owner, is_built=is_built) for _, owner in configs]
     for (config, _), name, own in zip(configs, before, offered, strict=True):
         if is_built and not _is_replaceable(str(name)):
             continue  # it is eager code, or a function of the user's
-        usual = "sdpa" if "sdpa" in own else "eager"
+        usual = default_attention(own)
         is_offered = run.attn_implementation in own
         config._attn_implementation_internal = _registered(run) if is_offered else usual
     try:
@@ -76,7 +76,7 @@ def _is_replaceable(name: str) -> bool:
     return bool(_REPLACEABLE.search(name)) and (not function or patches.is_from_library(function))
 
 
-def _registered(run: Pass) -> str:
+def _registered(run: PassSettings) -> str:
     if not run.attn_implementation.startswith("flash"):
         return run.attn_implementation
     from transformers import AttentionInterface

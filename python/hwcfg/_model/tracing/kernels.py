@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hwcfg._model.description import Pass
+from hwcfg._model.description import PassSettings
+from hwcfg._model.kernel_rules import LARGEST_FLASH_HEAD_DIM, sdpa_has_flash_kernel
 from hwcfg._model.tracing.autocast import Autocast
 from hwcfg._model.tracing.weightless import mapped
 
@@ -24,7 +25,6 @@ _INTO_FLOAT32 = frozenset(
     """softmax log_softmax softmin cumprod cumsum prod sum linalg_norm linalg_vector_norm
     linalg_matrix_norm special_softmax special_log_softmax""".split()  # noqa: SIM905
 )
-_LARGEST_FLASH_HEAD = 256
 _ALIGNMENT = 8  # elements, in a head for the flash kernel and in a mask's row for the other
 
 # A mode does not see the calls that a function of torch's makes once it has handed that function
@@ -39,7 +39,7 @@ _multi_head_attention = types.FunctionType(
 class Kernels(TorchFunctionMode):  # type: ignore[misc]
     """Also keeps code that names a GPU from starting it."""
 
-    def __init__(self, run: Pass, autocast: Autocast) -> None:
+    def __init__(self, run: PassSettings, autocast: Autocast) -> None:
         super().__init__()
         self._run, self._autocast = run, autocast
 
@@ -124,8 +124,10 @@ class Kernels(TorchFunctionMode):  # type: ignore[misc]
         if any(t is not None and t.stride(-1) != 1 for t in (query, key, value, mask)):
             return False
         widths, element = {query.shape[-1], value.shape[-1]}, query.element_size()
-        flash = self._run.flash_sdpa and element == 2 and mask is None
-        if flash and len(widths) == 1 and max(widths) <= _LARGEST_FLASH_HEAD:
+        flash = mask is None and sdpa_has_flash_kernel(
+            "cuda", ampere_or_later=self._run.ampere_or_later, itemsize=element
+        )
+        if flash and len(widths) == 1 and max(widths) <= LARGEST_FLASH_HEAD_DIM:
             return True
         aligned = all(width * element % 16 == 0 for width in widths)
         return bool(aligned and element <= 4 and query.shape[1] == key.shape[1])

@@ -11,26 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from hwcfg._model.description import Pass
-from hwcfg._model.formulas.decoder import chunk_bytes
+from hwcfg._model.description import PassSettings
+from hwcfg._model.kernel_rules import liger_chunk_rows, liger_kernels
 from hwcfg._model.tracing.kernels import FusedNorm
 from hwcfg._model.tracing.parameters import head_of
 from hwcfg._model.tracing.weightless import Refused
-
-# The types that liger-kernel 0.8.7 patches, from its MODEL_TYPE_TO_APPLY_LIGER_FN and those
-# functions' defaults, December 2026. Trainer passes over any other type without an error.
-_WITH_ROTATION = frozenset(
-    """exaone4 falcon_h1 gemma gemma2 gemma3 gemma3_text gpt_oss granite hunyuan_v1_dense
-    hunyuan_v1_moe llama llama4 llama4_text ministral mistral mixtral mllama mllama_text_model
-    muse_glimmer olmo2 olmo3 paligemma phi3 qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_vl qwen2_vl_text
-    qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_vl qwen3_vl_moe
-    qwen3_vl_moe_text qwen3_vl_text smollm3""".split()  # noqa: SIM905
-)
-_WITH_NORMS = _WITH_ROTATION | frozenset(
-    """deepseek_v2 deepseek_v3 deepseek_v4 gemma4 gemma4_text glm4 glm4v glm4v_moe internvl
-    qwen3_next smolvlm""".split()  # noqa: SIM905
-)
-_WITH_LOSS = _WITH_NORMS | {"llava", "nemotron"}
 
 
 class LossReached(Exception):
@@ -40,23 +25,21 @@ class LossReached(Exception):
         self.loss = loss
 
 
-def apply(model: Any, modules: list[nn.Module], run: Pass, *, training: bool) -> None:
+def apply(model: Any, modules: list[nn.Module], run: PassSettings, *, training: bool) -> None:
     """In evaluation the chunked loss gives way to the plain one, as metrics need the logits."""
     head = head_of(model) if model is not None else None
-    if head is None or model.config.model_type not in _WITH_LOSS:
+    if head is None:
         raise Refused(
             f"loss={run.loss!r} needs a language model of a type that Liger has kernels for; "
             "this one can only be planned with loss='plain'"
         )
+    kernels = liger_kernels(model.config.model_type)
     for module in modules:
         weight = module._parameters.get("weight")
         is_norm = type(module).__name__.endswith("RMSNorm") and weight is not None
-        if is_norm and model.config.model_type in _WITH_NORMS:
+        if is_norm and kernels.rms_norm:
             module.forward = functools.partial(_norm, weight)
-        elif (
-            type(module).__name__.endswith("Attention")
-            and model.config.model_type in _WITH_ROTATION
-        ):
+        elif type(module).__name__.endswith("Attention") and kernels.rotary:
             _rotate_in_place(module)
     if run.loss == "fused":
         model.loss_function = functools.partial(_fused_loss, run.autocast and training)
@@ -111,19 +94,22 @@ def _fused_loss(autocast: bool, logits: Any, *_: Any, **__: Any) -> Any:
     return loss
 
 
-def _chunked_loss(weight: Any, run: Pass, hidden: Any) -> None:
+def _chunked_loss(weight: Any, run: PassSettings, hidden: Any) -> None:
     vocabulary, width = weight.shape
-    compute = torch.float32 if run.compute == 4 else torch.bfloat16
+    compute = torch.float32 if run.compute_itemsize == 4 else torch.bfloat16
     with torch.no_grad():
         gradients = [
             torch.empty_like(hidden),
             torch.empty_like(weight) if weight.requires_grad else None,
         ]
         temporaries = [weight.to(compute)]
-        size = chunk_bytes(hidden.numel() // width, vocabulary, width, run.compute, 1)
-        temporaries.append(hidden.new_empty(size // vocabulary, vocabulary, dtype=torch.uint8))
-        accumulates_in_place = run.device == "cuda" and run.flash_sdpa and run.compute != 4
-        if weight.requires_grad and not accumulates_in_place:  # a chunk's gradient, and in float32
+        rows = liger_chunk_rows(hidden.numel() // width, vocabulary, width)
+        temporaries.append(
+            hidden.new_empty(rows * run.compute_itemsize, vocabulary, dtype=torch.uint8)
+        )
+        if (
+            weight.requires_grad and not run.liger_accumulates_in_place
+        ):  # a chunk's gradient, and in float32
             temporaries += [
                 torch.empty_like(weight, dtype=dtype) for dtype in {compute, torch.float32}
             ]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hwcfg._model.description import FLOAT32, Parameter, Pass
+from hwcfg._model.description import FLOAT32, Parameter, PassSettings
 from hwcfg._model.tracing import adapters, attention, parameters, patches
 from hwcfg._model.tracing.building import is_compiled
 from hwcfg._model.tracing.layers import find_layers, kind_of
@@ -74,27 +74,25 @@ class Subject:
             for module, fields in zip(self.modules, originals, strict=True):
                 object.__setattr__(module, "__dict__", fields)
 
-    def dress(self, run: Pass, tape: Tape) -> None:
+    def dress(self, run: PassSettings, tape: Tape) -> None:
         """Gives the modules weightless parameters, buffers and adapters."""
         strict = tuple(getattr(self.pretrained, "_keep_in_fp32_modules_strict", None) or ())
         # Where only some weights have 16 bits, as under peft's adapters, the rest stay as they are.
         types = {parameter.dtype for parameter in self.module.parameters()}
         is_mixed = bool(types & {torch.float16, torch.bfloat16})
-        dtype, wider_bytes = dtype_of(run.weight), 0
+        dtype, wider_bytes = dtype_of(run.weight_itemsize), 0
         made: dict[int, Any] = {}
         for module, name, parameter in self.parameters:
             original: Any = module._parameters[name]
             if id(original) not in made:
-                trained = not parameter.frozen and (
-                    not run.lora_rank or parameter.role == "classifier"
-                )
+                trained = not parameter.frozen and parameter.is_trained_with(run.lora)
                 own = dtype if original.is_floating_point() else original.dtype
                 if original.dtype == torch.float32 and (
                     is_mixed or any(word in f"{parameter.module}.{name}" for word in strict)
                 ):
                     own = torch.float32
                 made[id(original)] = _weight(original.shape, own, trained)
-                more = max(own.itemsize - run.weight, 0) * original.numel()
+                more = max(own.itemsize - run.weight_itemsize, 0) * original.numel()
                 wider_bytes += more * (_TRAINED_COPIES if trained else 1)
             module._parameters[name] = made[id(original)]
             _adapt(module, name, parameter, run)
@@ -166,16 +164,16 @@ def _buffer(original: torch.Tensor, dtype: torch.dtype, tape: Tape) -> Any:
     return buffer
 
 
-def _adapt(module: nn.Module, name: str, parameter: Parameter, run: Pass) -> None:
-    is_packed = run.packed and parameter.role == "linear"
+def _adapt(module: nn.Module, name: str, parameter: Parameter, run: PassSettings) -> None:
+    is_packed = run.quantized and parameter.role == "linear"
     if is_packed:
-        module.forward = adapters.packed(parameter.shape[0], dtype_of(run.compute))
-    if run.adapts(parameter):
-        shapes = parameter.adapter_shapes(run.lora_rank)
-        down, up = (_weight(shape, dtype_of(run.trained), True) for shape in shapes)
+        module.forward = adapters.packed(parameter.shape[0], dtype_of(run.compute_itemsize))
+    if run.lora and parameter.is_adapted_by(run.lora):
+        shapes = parameter.adapter_shapes(run.lora.rank)
+        down, up = (_weight(shape, dtype_of(run.trainable_itemsize), True) for shape in shapes)
         if parameter.lora_names:
             module.forward = adapters.merged(module, name, down, up)
         else:
             module.forward = adapters.adapted(
-                module.forward, down, up, run.lora_dropout, is_packed=is_packed
+                module.forward, down, up, run.lora.dropout, is_packed=is_packed
             )

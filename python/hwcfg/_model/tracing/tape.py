@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from hwcfg._model.settings import Device
+from hwcfg._model.kernel_rules import Device
 from hwcfg._model.tracing.autocast import Autocast
 from hwcfg._model.tracing.results import GROUPED_MM, Result, Results, infer, operation
 from hwcfg._model.tracing.threads import stop_if_asked

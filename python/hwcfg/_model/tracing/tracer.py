@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import functional
 
-from hwcfg._model.description import FLOAT32, Moment, Pass
+from hwcfg._model.description import Moment, PassSettings
 from hwcfg._model.tracing import (
     assumptions,
     attention,
@@ -27,23 +27,7 @@ from hwcfg._model.tracing.tape import Tape
 from hwcfg._model.tracing.weightless import SampleFailed, Untraceable, tensors_in
 
 _Value = TypeVar("_Value")
-_PROBE = Pass(
-    seq_len=None,
-    weight=FLOAT32,
-    trained=FLOAT32,
-    autocast=False,
-    checkpointing=False,
-    lora_rank=0,
-    lora_targets="all-linear",
-    lora_dropout=0.0,
-    packed=False,
-    loss="plain",
-    keep_logits=False,
-    attention_mask=True,
-    attn_implementation="sdpa",
-    device="cuda",
-    flash_sdpa=True,
-)
+_PROBE = PassSettings()
 _PROBE_TOKENS = 64
 _SMALLER_IMAGE = 0.95
 
@@ -121,18 +105,20 @@ class Tracer:
                 width = features[0].shape[-1]
             return int(sum(tensor.numel() for tensor in features) // width)
 
-    def _probe(self, run: Pass) -> None:
+    def _probe(self, run: PassSettings) -> None:
         """Whatever fails in float32 may yet run under autocast, or in the module's own 16 bits."""
         sample = self._sample(run.seq_len, self._media, self._placeholders, padded=True)
 
-        def trial(run: Pass) -> None:
+        def trial(run: PassSettings) -> None:
             subject, generators = self._subject, chance.Generators()
             with (
                 generators.in_this_thread(),
                 self._running(subject, run, whole=False) as tape,
                 _autocast(subject, run, tape),
             ):
-                output = subject.module(**batch_of(sample, 2, dtype_of(run.weight), tape.counted))
+                output = subject.module(
+                    **batch_of(sample, 2, dtype_of(run.weight_itemsize), tape.counted)
+                )
                 loss = _own_loss(output)
                 results = _results(output) if loss is None else [loss]
                 found = {
@@ -144,7 +130,10 @@ class Tracer:
                 }
             self._probed = [words for words, applies in found.items() if applies]
 
-        others = [run._replace(autocast=True), run._replace(weight=2, trained=2)]
+        others = [
+            run._replace(autocast=True),
+            run._replace(weight_itemsize=2, trainable_itemsize=2),
+        ]
         runs = [run, *others] if self._subject.is_built else [run]
         _first_that_runs(runs, lambda run: self._with_either_buffers(lambda: trial(run)))
 
@@ -211,13 +200,13 @@ class Tracer:
             "attn_implementations": attention.implementations(model, is_built=self._config is None),
         }
         if model is not None and facts["needs_seq_len"]:
-            facts["positions"], facts["trained_positions"] = parameters.positions_of(model)
+            facts["max_positions"], facts["trained_positions"] = parameters.positions_of(model)
         if "sdpa" not in facts["attn_implementations"]:
             why = "it was built with that" if model._supports_sdpa else "it has no SDPA"
             said.append(f"attention is the model's own eager code, as {why}")
         return facts | {"assumptions": tuple(said)}
 
-    def moments(self, run: Pass, micro_batch: int, whole: bool = False) -> list[Moment]:
+    def moments(self, run: PassSettings, micro_batch: int, whole: bool = False) -> list[Moment]:
         """`whole` traces every layer."""
 
         def peak(moments: list[Moment]) -> int:
@@ -225,12 +214,16 @@ class Tracer:
 
         return max(self._traces(self._moments, run, micro_batch, whole), key=peak)
 
-    def evaluation_bytes(self, run: Pass, batch: int, whole: bool = False) -> int:
-        run = run._replace(checkpointing=False, lora_dropout=0.0)
+    def evaluation_bytes(self, run: PassSettings, batch: int, whole: bool = False) -> int:
+        run = run._replace(checkpointing=False, lora=run.lora and run.lora._replace(dropout=0.0))
         return max(self._traces(self._evaluation_bytes, run, batch, whole))
 
     def _traces(
-        self, trace: Callable[[Pass, int, bool], _Value], run: Pass, batch: int, whole: bool
+        self,
+        trace: Callable[[PassSettings, int, bool], _Value],
+        run: PassSettings,
+        batch: int,
+        whole: bool,
     ) -> list[_Value]:
         """One, or one for each lean where the model draws from Python's or NumPy's generator."""
         results, errors, draws = [], [], 0
@@ -258,7 +251,7 @@ class Tracer:
             raise errors[0]
         return results
 
-    def _subject_for(self, run: Pass) -> Subject:
+    def _subject_for(self, run: PassSettings) -> Subject:
         if run.attn_implementation != "eager" or self._config is None:
             return self._subject
         # Older models choose their attention's class as they are built.
@@ -267,15 +260,15 @@ class Tracer:
         )
         return self._eager
 
-    def _sample_for(self, run: Pass) -> Sample:
+    def _sample_for(self, run: PassSettings) -> Sample:
         if self._example and run.seq_len:
             check_length(self._example, run.seq_len)
         return self.sample(run.seq_len, padded=run.attention_mask)
 
-    def _evaluation_bytes(self, run: Pass, size: int, whole: bool) -> int:
+    def _evaluation_bytes(self, run: PassSettings, size: int, whole: bool) -> int:
         subject, sample = self._subject_for(run), self._sample_for(run)
         with self._running(subject, run, whole=whole, training=False) as tape, torch.no_grad():
-            batch = batch_of(sample, size, dtype_of(run.weight), tape.counted)
+            batch = batch_of(sample, size, dtype_of(run.weight_itemsize), tape.counted)
             with _autocast(subject, run, tape):
                 output = subject.module(**batch)
                 if _own_loss(output) is None:
@@ -286,7 +279,7 @@ class Tracer:
                 raise NeedsEveryLayer
             return tape.timeline.peak()
 
-    def _moments(self, run: Pass, micro_batch: int, whole: bool) -> list[Moment]:
+    def _moments(self, run: PassSettings, micro_batch: int, whole: bool) -> list[Moment]:
         subject, sample = self._subject_for(run), self._sample_for(run)
         with self._running(subject, run, whole=whole) as tape:
             timeline = tape.timeline
@@ -294,7 +287,7 @@ class Tracer:
                 head.register_forward_pre_hook(
                     lambda *_: setattr(timeline, "vocabulary", head.out_features)
                 )
-            batch = batch_of(sample, micro_batch, dtype_of(run.weight), tape.counted)
+            batch = batch_of(sample, micro_batch, dtype_of(run.weight_itemsize), tape.counted)
             with _autocast(subject, run, tape):
                 try:
                     output = subject.module(**batch)
@@ -328,7 +321,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def _running(
-        self, subject: Subject, run: Pass, *, whole: bool, training: bool = True
+        self, subject: Subject, run: PassSettings, *, whole: bool, training: bool = True
     ) -> Iterator[Tape]:
         tape = Tape(self._inferred, run.device)
         with subject.lent(), attention.chosen(subject.configs, run, is_built=self._config is None):
@@ -338,7 +331,7 @@ class Tracer:
             if run.loss != "plain":
                 liger.apply(subject.pretrained, subject.modules, run, training=training)
             kinds: list[object] = [
-                None if whole or kind is None else (kind, *map(run.adapts, own))
+                None if whole or kind is None else (kind, *(p.is_adapted_by(run.lora) for p in own))
                 for kind, own in zip(subject.kinds, subject.of_layers, strict=True)
             ]
             # Evaluation keeps so little that what one layer leaves to the next is a large share.
@@ -369,7 +362,9 @@ def _own_loss(output: Any) -> Any:
     return loss if torch.is_tensor(loss) and loss.numel() == 1 else None
 
 
-def _autocast(subject: Subject, run: Pass, tape: Tape) -> contextlib.AbstractContextManager[None]:
+def _autocast(
+    subject: Subject, run: PassSettings, tape: Tape
+) -> contextlib.AbstractContextManager[None]:
     if not run.autocast:
         return contextlib.nullcontext()
     # transformers' own code names its tensors' device.

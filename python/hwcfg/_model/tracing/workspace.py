@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hwcfg._model.settings import Device
+from hwcfg._model.kernel_rules import Device
 
 aten = torch.ops.aten
 

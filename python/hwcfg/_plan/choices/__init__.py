@@ -1,1 +1,1 @@
-"""The settings that a plan chooses, and what would make a job fit. Records, with no words."""
+"""The search for settings that fit, and for remedies if none do."""

@@ -1,4 +1,4 @@
-"""Changes to a job that does not fit, each of which is enough, from the cheapest to the dearest."""
+"""Finds changes that would each make a job fit, from the cheapest to the most expensive."""
 
 import bisect
 import functools
@@ -6,40 +6,51 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from hwcfg._cost.headroom import HOST_HEADROOM_PERCENT
-from hwcfg._model.settings import Loss, contradiction
-from hwcfg._plan.choices.batch import Batch
+from hwcfg._model.kernel_rules import liger_kernels
+from hwcfg._model.recipe import Recipe
+from hwcfg._plan.batch import Batch
 from hwcfg._plan.choices.evaluation import choose_evaluation
-from hwcfg._plan.choices.search import Job, Option, fewest_gpus, leanest, search
-from hwcfg._plan.hardware.node import GIB
-from hwcfg._plan.hugging_face import has_liger_loss
+from hwcfg._plan.choices.job import Job
+from hwcfg._plan.choices.search import Option, fewest_gpus, leanest_option, search
+from hwcfg._plan.hardware.keywords import GIB
 
 MOST_GPUS = 1024
-ULIMIT_GIB = "ulimit_gib"  # the one change that is no keyword of plan()
-_LORA_RANK = 16
-_SHORTEST_LENGTH = 128
+ULIMIT_GIB = "ulimit_gib"  # This is the only change that is not a keyword of plan().
+_SUGGESTED_LORA_RANK = 16
+_SHORTEST_SUGGESTED_LENGTH = 128
 
 Changes = dict[str, Any]
 
 
 class Remedy(NamedTuple):
+    """A change that is enough by itself.
+
+    Attributes:
+        kind: What sort of change it is. "spare_gpus" uses the GPUs that this node leaves idle.
+        changes: The keywords to give to plan().
+        fewest: For "spare_gpus", the fewest of them that would be enough.
+        keeps_batch: Whether the global batch can stay exactly as it was given.
+    """
+
     kind: Literal["settings", "spare_gpus", "more_gpus", "larger_gpus", "ram"]
-    changes: Changes  # keywords of plan()
-    fewest: int = 0  # of the spare GPUs that would do
+    changes: Changes
+    fewest: int = 0
     keeps_batch: bool = True
 
 
-def remedies(closest: Option) -> list[Remedy]:
+def find_remedies(closest: Option) -> list[Remedy]:
+    """`closest` is what search() returned for a job that does not fit."""
     job = closest.job
     if job.too_long:
-        shorter = {"seq_len": job.model.positions}
+        shorter = {"seq_len": job.model.max_positions}
         option = search(_changed(job, shorter))
-        found = [Remedy("settings", {})] if option.fits else remedies(option)
+        found = [Remedy("settings", {})] if option.fits else find_remedies(option)
         return [remedy._replace(changes=shorter | remedy.changes) for remedy in found]
-    if closest.fits_device:
-        return [*_unsharded(job), *_changed_settings(job), Remedy("ram", _ram_for(closest))]
+    if closest.fits_device:  # Only the host's RAM is too small.
+        return [*_unsharded(job), *_changed_settings(job), Remedy("ram", _host_ram_needs(closest))]
     spare = [*_spare_gpus(job)]
     return [
-        *_lifted_pins(job),
+        *_without_pins(job),
         *spare,
         *_changed_settings(job),
         *(() if spare else _more_gpus(job)),
@@ -48,20 +59,23 @@ def remedies(closest: Option) -> list[Remedy]:
 
 
 def evaluation_remedies(option: Option, peak_bytes: int) -> list[Remedy]:
-    """For a job whose training fits, and whose evaluation would peak at so much."""
+    """Finds remedies for a job whose training fits, but whose evaluation has this peak."""
     unpinned = choose_evaluation(option, None)
-    smaller = [] if unpinned.excess_bytes else [Remedy("settings", {"eval_batch": unpinned.batch})]
-    return [*smaller, _more_memory(option, peak_bytes)]
+    smaller = Remedy("settings", {"eval_batch": unpinned.batch.value})
+    return [*([] if unpinned.excess_peak_bytes else [smaller]), _more_memory(option, peak_bytes)]
 
 
 def _changed(job: Job, changes: Changes) -> Job:
-    return job._replace(settings=job.settings._replace(**changes))
+    in_recipe = {name: value for name, value in changes.items() if name in Recipe._fields}
+    others = {name: value for name, value in changes.items() if name not in in_recipe}
+    recipe = job.workload.recipe._replace(**in_recipe)
+    return job._replace(workload=job.workload._replace(recipe=recipe, **others))
 
 
-def _lifted_pins(job: Job) -> Iterator[Remedy]:
-    eager = job.settings.attn_implementation == "eager" and "sdpa" in job.model.attn_implementations
+def _without_pins(job: Job) -> Iterator[Remedy]:
+    eager = job.workload.attn_implementation == "eager" and "sdpa" in job.model.attn_implementations
     attention = {"attn_implementation": "sdpa"} if eager else {}
-    if not (eager or job.pinned_micro_batch or (job.zero, job.checkpointing) != (None, None)):
+    if not (eager or job.forced_micro_batch() or (job.zero, job.checkpointing) != (None, None)):
         return
     batch = Batch(global_batch=job.per_rank * job.machine.world_size)
     option = search(_changed(job, attention)._replace(zero=None, checkpointing=None, batch=batch))
@@ -72,102 +86,102 @@ def _lifted_pins(job: Job) -> Iterator[Remedy]:
 
 
 def _unsharded(job: Job) -> Iterator[Remedy]:
-    """A sharded model passes through RAM whole, and so does its optimizer's state."""
+    """Only a sharded model, and its optimizer's state, have to pass through RAM whole."""
     if (option := search(job._replace(zero=0))).fits:
         yield Remedy("settings", {"zero": 0, "checkpointing": option.checkpointing})
 
 
-def _candidates(job: Job) -> Iterator[list[Changes]]:
-    """Each list is one idea and then that idea with more help. They are in order of cost.
+def _ideas(job: Job) -> Iterator[list[Changes]]:
+    """Yields one list for each idea: the idea alone, and then the idea with more help.
 
-    First come those that leave the arithmetic alone, then other kernels, then other numerics, and
-    last those that change what is learned.
+    The ideas that leave the arithmetic alone come first. Then come other kernels, then other
+    numerics, and last the ideas that change what the model learns.
     """
-    settings, machine, model = job.settings, job.machine, job.model
+    workload, recipe, machine, model = job.workload, job.workload.recipe, job.machine, job.model
     on_gpu = machine.device == "cuda"
-    if settings.keep_logits:
+    if recipe.keep_logits:
         yield [{"keep_logits": False}]
-    if settings.optimizer == "adamw-foreach":
+    if recipe.optimizer == "adamw-foreach":
         yield [{"optimizer": "adamw"}]
-    if settings.attention_mask and model.needs_seq_len:
+    if recipe.attention_mask and model.needs_seq_len:
         yield [{"attention_mask": False}]
 
     liger: Changes = {}
-    loss: Loss = "chunked" if has_liger_loss(model, "chunked") else "fused"
-    if (
-        on_gpu
-        and model.task == "CAUSAL_LM"
-        and has_liger_loss(model, loss)
-        and settings.loss != loss
-    ):
-        liger = {"loss": loss} | ({"keep_logits": False} if settings.keep_logits else {})
+    losses = liger_kernels(model.model_type).losses if on_gpu and model.task == "CAUSAL_LM" else ()
+    leanest_loss = "chunked" if "chunked" in losses else "fused"
+    if leanest_loss in losses and recipe.loss != leanest_loss:
+        liger = {"loss": leanest_loss} | ({"keep_logits": False} if recipe.keep_logits else {})
         yield [liger]
 
-    def helped(changes: Changes) -> list[Changes]:
+    def alone_and_with_liger(changes: Changes) -> list[Changes]:
         return [changes, changes | liger] if liger else [changes]
 
-    lean = {"precision": "bf16-true"} if machine.bf16 and settings.precision != "bf16-true" else {}
-    if on_gpu and settings.optimizer in ("adamw", "adamw-foreach") and not settings.lora_rank:
-        yield helped({"optimizer": "adamw-8bit"})
-    if lean:
-        yield helped(lean)
-    if settings.optimizer != "adafactor" and not settings.lora_rank:
-        yield helped({"optimizer": "adafactor"})
-    lora = lean if settings.lora_rank else {"lora_rank": _LORA_RANK} | lean
-    if not settings.lora_rank:
-        yield helped(lora)
-    if machine.device != "mps" and not settings.quantization:
-        packed = helped(lora | {"quantization": "nf4"})
-        yield [*packed, packed[-1] | {"quantization": "nf4-double"}]
-    elif settings.quantization == "nf4" and not model.quantization:
+    bf16 = {"precision": "bf16-true"} if machine.bf16 and workload.precision != "bf16-true" else {}
+    if on_gpu and recipe.optimizer in ("adamw", "adamw-foreach") and not recipe.lora_rank:
+        yield alone_and_with_liger({"optimizer": "adamw-8bit"})
+    if bf16:
+        yield alone_and_with_liger(bf16)
+    if recipe.optimizer != "adafactor" and not recipe.lora_rank:
+        yield alone_and_with_liger({"optimizer": "adafactor"})
+    lora = bf16 if recipe.lora_rank else {"lora_rank": _SUGGESTED_LORA_RANK} | bf16
+    if not recipe.lora_rank:
+        yield alone_and_with_liger(lora)
+    if machine.device != "mps" and not recipe.quantization:
+        qlora = alone_and_with_liger(lora | {"quantization": "nf4"})
+        yield [*qlora, qlora[-1] | {"quantization": "nf4-double"}]
+    elif recipe.quantization == "nf4" and not model.quantization:
         yield [{"quantization": "nf4-double"}]
 
 
 def _changed_settings(job: Job) -> Iterator[Remedy]:
     offered: list[Changes] = []
-    for ideas in _candidates(job):
-        new = (i for i in ideas if not any(cheaper.items() <= i.items() for cheaper in offered))
-        if remedy := next(filter(None, (_tried(job, changes) for changes in new)), None):
-            yield remedy
-            if remedy.changes.keys() != {"precision"}:  # LoRA changes that too, at no cost
-                offered.append(remedy.changes)
-    yield from _shorter(job)
+    for variants in _ideas(job):
+        for changes in variants:
+            includes_cheaper = any(cheaper.items() <= changes.items() for cheaper in offered)
+            if not includes_cheaper and (remedy := _try_changes(job, changes)):
+                yield remedy
+                # LoRA includes bf16-true at no further cost, so it is offered even if that fits.
+                if remedy.changes.keys() != {"precision"}:
+                    offered.append(remedy.changes)
+                break
+    yield from _shorter_sequences(job)
 
 
-def _shorter(job: Job) -> Iterator[Remedy]:
-    """The length halved as few times as will do."""
-    seq_len = job.settings.seq_len if job.model.needs_seq_len else None
-    halvings = range(1, ((seq_len or 0) // _SHORTEST_LENGTH).bit_length())
+def _shorter_sequences(job: Job) -> Iterator[Remedy]:
+    """Halves the length as few times as possible."""
+    seq_len = (job.workload.seq_len or 0) if job.model.needs_seq_len else 0
+    halvings = range(1, (seq_len // _SHORTEST_SUGGESTED_LENGTH).bit_length())
 
     @functools.cache
     def halved(times: int) -> Remedy | None:
-        return _tried(job, {"seq_len": (seq_len or 0) >> times})
+        return _try_changes(job, {"seq_len": seq_len >> times})
 
     first = bisect.bisect_left(halvings, True, key=lambda times: bool(halved(times)))
     if first < len(halvings) and (remedy := halved(halvings[first])):
         yield remedy
 
 
-def _tried(job: Job, changes: Changes) -> Remedy | None:
+def _try_changes(job: Job, changes: Changes) -> Remedy | None:
     changed = _changed(job, changes)
-    settings = changed.settings
-    if contradiction(settings) or (job.zero and changed.unshardable):
+    if job.zero and changed.sharding_obstacle():
         return None
     try:
-        option = leanest(changed)
-        pin = _pin_for_ram(option) if option.fits_device else None
-    except ValueError:  # this model cannot be run that way
+        option = leanest_option(changed)
+        pins = _pins_to_fit_host(option) if option.fits_device else None
+    except ValueError:  # The changes contradict another setting, or the model cannot run them.
         return None
-    if pin is None:
+    if pins is None:
         return None
-    kept = changed.batch.keeps(settings.seq_len, job.machine.world_size)
-    return Remedy("settings", changes | pin, keeps_batch=kept)
+    return Remedy("settings", changes | pins, keeps_batch=changed.keeps_global_batch)
 
 
-def _pin_for_ram(leanest: Option) -> Changes | None:
-    """What else a job that fits the device needs to fit the host; None if nothing will do."""
+def _pins_to_fit_host(leanest: Option) -> Changes | None:
+    """For a job that fits the device, returns what to pin so that it fits the host's RAM too.
+
+    Returns None if no pin is enough.
+    """
     job = leanest.job
-    if len(job.stages()) == 1:
+    if job.forced_zero():
         return {} if leanest.fits_host else None
     if leanest.fits_host and Option(job, 0, leanest.checkpointing).fits_host:
         return {}
@@ -176,22 +190,19 @@ def _pin_for_ram(leanest: Option) -> Changes | None:
     return {"zero": 0} if search(job._replace(zero=0)).fits else None
 
 
-def _ram_for(option: Option) -> Changes:
-    """Nothing, if the option has the RAM that it needs."""
-    machine, (node, rank, _) = option.job.machine, option.host_ram
-    needs: Changes = {}
-    if node > (machine.host_budget_bytes or node):
-        needs["ram_gib"] = -(-node * 100 // ((100 - HOST_HEADROOM_PERCENT) * GIB))
-    if rank > (machine.ram.own_bytes or rank):
-        needs[ULIMIT_GIB] = -(-rank // GIB)
+def _host_ram_needs(option: Option) -> Changes:
+    """Returns no changes if the option already has the RAM that it needs."""
+    needs, (node_bytes, rank_bytes, _) = {}, option.host_ram
+    if option.exceeds_node_ram:
+        needs["ram_gib"] = -(-node_bytes * 100 // ((100 - HOST_HEADROOM_PERCENT) * GIB))
+    if option.exceeds_ulimit:
+        needs[ULIMIT_GIB] = -(-rank_bytes // GIB)
     return needs
 
 
-def _with_gpus(kind: Literal["spare_gpus", "more_gpus"], option: Option, fewest: int) -> Remedy:
-    job = option.job
-    world_size = job.machine.world_size
-    kept = job.batch.keeps(job.settings.seq_len, world_size)
-    return Remedy(kind, {"world_size": world_size} | _ram_for(option), fewest, kept)
+def _with_gpus(kind: Literal["spare_gpus", "more_gpus"], option: Option, fewest: int = 0) -> Remedy:
+    changes = {"world_size": option.job.machine.world_size} | _host_ram_needs(option)
+    return Remedy(kind, changes, fewest, option.job.keeps_global_batch)
 
 
 def _spare_gpus(job: Job) -> Iterator[Remedy]:
@@ -199,28 +210,28 @@ def _spare_gpus(job: Job) -> Iterator[Remedy]:
     if not machine.spare_cards or not machine.node_gpus:
         return
     if fewest := fewest_gpus(job, machine.world_size + 1, machine.node_gpus):
-        whole_node = leanest(job._replace(machine=machine.with_world(machine.node_gpus)))
-        yield _with_gpus("spare_gpus", whole_node, fewest.job.machine.world_size)
+        whole_node = job._replace(machine=machine.with_world_size(machine.node_gpus))
+        yield _with_gpus("spare_gpus", leanest_option(whole_node), fewest.job.machine.world_size)
 
 
 def _more_gpus(job: Job) -> Iterator[Remedy]:
     machine = job.machine
     if machine.device != "cuda":
         return
-    # Up to a node's GPUs any number can be had, and beyond that whole nodes.
+    # Within one node any number of GPUs can be had. Beyond that, they come in whole nodes.
     node, least = machine.node_gpus or 1, machine.world_size + 1
-    option = fewest_gpus(job, least, node) or fewest_gpus(job, least, MOST_GPUS, step=node)
-    if option:
-        yield _with_gpus("more_gpus", option, option.job.machine.world_size)
+    if option := fewest_gpus(job, least, node) or fewest_gpus(job, least, MOST_GPUS, multiple=node):
+        yield _with_gpus("more_gpus", option)
 
 
 def _more_memory(closest: Option, peak_bytes: int) -> Remedy:
     machine = closest.job.machine
     capacity = machine.capacity_for(peak_bytes)
-    if machine.device != "cuda":
-        needs = {"ram_gib": -(-capacity * machine.local_ranks // GIB)}
-        if machine.ram.own_bytes and capacity > machine.ram.own_bytes:
-            enough = capacity * machine.local_ranks <= (machine.ram.shared_bytes or 0)
-            needs = ({} if enough else needs) | {ULIMIT_GIB: -(-capacity // GIB)}
-        return Remedy("ram", needs)
-    return Remedy("larger_gpus", {"gpu_memory_gib": -(-capacity // GIB)} | _ram_for(closest))
+    if machine.device == "cuda":
+        changes = {"gpu_memory_gib": -(-capacity // GIB)} | _host_ram_needs(closest)
+        return Remedy("larger_gpus", changes)
+    needs = {"ram_gib": -(-capacity * machine.local_ranks // GIB)}
+    if machine.ram.own_bytes and capacity > machine.ram.own_bytes:
+        has_enough_ram = capacity * machine.local_ranks <= (machine.ram.shared_bytes or 0)
+        needs = ({} if has_enough_ram else needs) | {ULIMIT_GIB: -(-capacity // GIB)}
+    return Remedy("ram", needs)

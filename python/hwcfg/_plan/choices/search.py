@@ -1,192 +1,166 @@
-"""Finds the least costly sharding and checkpointing that fit, and then the largest micro batch."""
-
-from typing import NamedTuple
+"""Finds the cheapest sharding and checkpointing that fit, and then the largest micro batch."""
 
 from hwcfg._base.lazy import lazy_attribute
-from hwcfg._cost.headroom import FIXED_HEADROOM
-from hwcfg._cost.step import Step
-from hwcfg._model.description import Model
-from hwcfg._model.settings import Settings
-from hwcfg._plan.choices.batch import Batch, largest_divisor
-from hwcfg._plan.hardware.machine import Machine
-from hwcfg._plan.host_ram import HostRam, host_ram
-from hwcfg._plan.hugging_face import keeps_from_sharding
+from hwcfg._base.units import counted
+from hwcfg._cost.host_ram import HostRam, host_ram
+from hwcfg._cost.step import TrainingStep
+from hwcfg._plan.batch import largest_divisor
+from hwcfg._plan.choice import Choice
+from hwcfg._plan.choices.job import Job
 
-# Trainer runs stage 1 as stage 2, so it is never chosen.
-_STAGES = (0, 2, 3)
-
-
-class Job(NamedTuple):
-    """What is settled before the search. `zero` and `checkpointing` are None unless pinned."""
-
-    model: Model
-    machine: Machine
-    settings: Settings  # but for the stage, checkpointing, the world and accumulation
-    batch: Batch
-    zero: int | None
-    checkpointing: bool | None
-
-    @property
-    def per_rank(self) -> int:
-        return self.batch.per_rank(self.settings.seq_len, self.machine.world_size)
-
-    @property
-    def pinned_micro_batch(self) -> int | None:
-        grad_accum = self.batch.grad_accum
-        return self.batch.micro_batch or (self.per_rank // grad_accum if grad_accum else None)
-
-    @property
-    def too_long(self) -> bool:
-        """Whether sequences run past the end of the model's table of positions."""
-        return 0 < (self.model.positions or 0) < (self.settings.seq_len or 0)
-
-    @property
-    def can_shard(self) -> bool:
-        return self.machine.world_size > 1 and self.machine.device == "cuda"
-
-    @property
-    def unshardable(self) -> tuple[str, ...]:
-        """The keywords whose values FSDP cannot run."""
-        return keeps_from_sharding(self.model, self.settings)
-
-    def settings_at(self, zero: int, checkpointing: bool, *, accumulates: bool = True) -> Settings:
-        # A trace would fail past the model's positions, as training would.
-        shortened = self.too_long and self.model.method == "trace"
-        return self.settings._replace(
-            seq_len=self.model.positions if shortened else self.settings.seq_len,
-            zero=2 if zero == 1 else zero,
-            checkpointing=checkpointing,
-            world_size=self.machine.world_size,
-            grad_accum=None if accumulates else 1,
-        )
-
-    def stages(self) -> tuple[int, ...]:
-        if self.zero is not None:
-            return (self.zero,)
-        return _STAGES if self.can_shard and not self.unshardable else (0,)
-
-    def checkpointing_choices(self) -> tuple[bool, ...]:
-        if self.checkpointing is not None:
-            return (self.checkpointing,)
-        return (False, True) if self.model.can_checkpoint else (False,)
+_WHY_THIS_STAGE = {
+    0: "a full copy of the model fits on each GPU",
+    2: "the lowest stage that fits; it shards the optimizer's state and the gradients",
+    3: "the lowest stage that fits; it shards the optimizer's state, gradients and weights",
+}
+_NOTHING_FITS = "nothing fits, and this needs the least memory"
 
 
 class Option:
-    """A job with one choice of sharding and checkpointing, at the least micro batch it may have."""
+    """A job with one choice of sharding and checkpointing.
 
-    def __init__(self, job: Job, zero: int, checkpointing: bool) -> None:
+    Unless a micro batch is given or pinned, the option has the smallest one.
+    """
+
+    def __init__(self, job: Job, zero: int, checkpointing: bool, micro_batch: int = 0) -> None:
         self.job, self.zero, self.checkpointing = job, zero, checkpointing
-        self.micro_batch = job.pinned_micro_batch or 1
+        forced = job.forced_micro_batch()
+        self.micro_batch: int = micro_batch or (forced.value if forced else 1)
         accumulates = self.micro_batch < job.per_rank
-        self.settings = job.settings_at(zero, checkpointing, accumulates=accumulates)
-        self.step = Step(job.model, self.settings)
+        self.workload = job.workload_with(zero, checkpointing, accumulates=accumulates)
+        self.step = TrainingStep(job.model, self.workload)
 
     @lazy_attribute
     def peak_bytes(self) -> int:
         return self.step.peak_bytes(self.micro_batch)
 
-    @property
-    def is_hopeless(self) -> bool:
-        """Whether the states alone are too large, which is known without tracing the model."""
-        return self.step.least_bytes > self.job.machine.budget_bytes
+    @lazy_attribute
+    def states_are_too_large(self) -> bool:
+        """Whether the model states alone exceed the budget. Finding out needs no trace."""
+        return self.step.lower_bound_bytes() > self.job.machine.budget_bytes
 
     @property
-    def is_beyond_sharding(self) -> bool:
-        """Whether a sharded step's activations alone are too large, so that no more GPUs help."""
-        if not self.zero or self.is_hopeless or self.job.batch.grad_accum:
+    def more_gpus_cannot_help(self) -> bool:
+        """Whether the option is sharded, and its activations alone exceed the budget."""
+        # With grad_accum pinned, more GPUs would also shrink the micro batch.
+        if not self.zero or self.states_are_too_large or self.job.batch.grad_accum:
             return False
-        return self.step.batch_bytes(self.micro_batch) > self.job.machine.budget_bytes
+        return self.step.unshardable_bytes(self.micro_batch) > self.job.machine.budget_bytes
 
     @property
     def fits_device(self) -> bool:
-        return not self.is_hopeless and self.peak_bytes <= self.job.machine.budget_bytes
+        return not self.states_are_too_large and self.peak_bytes <= self.job.machine.budget_bytes
 
     @lazy_attribute
     def host_ram(self) -> HostRam:
-        """The RAM that loading and saving take, with the processes' own."""
+        """The RAM that loading and saving take. It is zero if training itself runs in RAM."""
         machine = self.job.machine
-        if machine.in_ram:
-            return HostRam(0, 0)
-        node, rank, moment = host_ram(self.job.model, self.step, self.settings, machine.local_ranks)
-        return HostRam(node + machine.local_ranks * FIXED_HEADROOM, rank + FIXED_HEADROOM, moment)
+        return HostRam(0, 0) if machine.in_ram else host_ram(self.step, machine.local_ranks)
+
+    @property
+    def exceeds_node_ram(self) -> bool:
+        limit = self.job.machine.host_budget_bytes
+        return bool(limit and self.host_ram.node_bytes > limit)
+
+    @property
+    def exceeds_ulimit(self) -> bool:
+        limit = self.job.machine.ram.own_bytes
+        return bool(limit and self.host_ram.rank_bytes > limit)
 
     @property
     def fits_host(self) -> bool:
-        machine, (node, rank, _) = self.job.machine, self.host_ram
-        shared, own = machine.host_budget_bytes, machine.ram.own_bytes
-        return node <= (shared or node) and rank <= (own or rank)
+        return not (self.exceeds_node_ram or self.exceeds_ulimit)
 
     @property
     def fits(self) -> bool:
         return self.fits_host and self.fits_device
 
+    def zero_choice(self) -> Choice:
+        reason = _WHY_THIS_STAGE.get(self.zero, "") if self.fits_device else _NOTHING_FITS
+        return self.job.forced_zero() or Choice(self.zero, reason)
+
+    def checkpointing_choice(self) -> Choice:
+        if not self.fits_device:
+            reason = _NOTHING_FITS
+        elif self.checkpointing:
+            reason = "nothing fits without it; it costs a second forward pass"
+        else:
+            reason = "the activations fit without it"
+        return self.job.forced_checkpointing() or Choice(self.checkpointing, reason)
+
 
 def search(job: Job) -> Option:
-    """The first option that fits the device, or else the one that needs least.
+    """Returns the first option that fits the device, or else the one that needs the least.
 
-    Sharding costs traffic, which mostly overlaps with computing; checkpointing costs a second
-    forward pass. So every stage is tried before checkpointing. The host's RAM has no say, since
-    nodes differ in it and all must make the same choice.
+    Sharding costs traffic, which mostly overlaps with computing, while checkpointing costs a second
+    forward pass. So every stage is tried before checkpointing is. The host's RAM is ignored here,
+    because it may differ between nodes, and all of them must make the same choice.
     """
     tried = []
-    for checkpointing in job.checkpointing_choices():
-        options = [Option(job, zero, checkpointing) for zero in job.stages()]
+    for checkpointing in job.checkpointing_candidates():
+        options = [Option(job, zero, checkpointing) for zero in job.zero_candidates()]
         for option in options:
-            # Stage 2 holds all that stage 3 does.
+            # Stage 2 holds everything that stage 3 does, so it cannot fit if stage 3 does not.
             if option.zero == 2 and option is not options[-1] and not options[-1].fits_device:
                 continue
             if option.fits_device:
                 return option
             tried.append(option)
-    hopeful = [option for option in tried if not option.is_hopeless] or tried[-1:]
-    return min(hopeful, key=lambda option: option.peak_bytes)
+    plausible = [option for option in tried if not option.states_are_too_large] or tried[-1:]
+    return min(plausible, key=lambda option: option.peak_bytes)
 
 
-def leanest(job: Job) -> Option:
-    """The last option of the search, which is enough to tell that a job fits."""
-    return Option(job, job.stages()[-1], job.checkpointing_choices()[-1])
+def leanest_option(job: Job) -> Option:
+    """Returns the last option that search() would try. If that one fits, the job fits."""
+    return Option(job, job.zero_candidates()[-1], job.checkpointing_candidates()[-1])
 
 
-def largest_micro_batch(option: Option) -> tuple[Option, int]:
-    """The option at the largest micro batch that fits and keeps the global batch.
+def choose_micro_batch(option: Option) -> tuple[Option, Choice]:
+    """Returns the option at the largest micro batch that fits and divides a rank's share."""
+    job, per_rank = option.job, option.job.per_rank
+    if forced := job.forced_micro_batch():
+        return option, forced
+    if not option.fits_device:
+        return option, Choice(1, _NOTHING_FITS)
+    most = option.step.largest_micro_batch(job.machine.budget_bytes, most=per_rank)
 
-    Beside it is the most that fit, divisor or not; 0 where that was not looked for.
-    """
-    job = option.job
-    if job.pinned_micro_batch or not option.fits_device:
-        return option, 0
-    most = option.step.largest_micro_batch(job.machine.budget_bytes, most=job.per_rank)
+    # Without accumulation there are no gradients during the forward pass, so a rank's whole share
+    # may fit even if `most` is smaller. That chance is not worth seconds of work to find out.
+    sizes = [largest_divisor(per_rank, most)]
+    if job.model.is_profile_cheap(option.step.states.settings, per_rank):
+        sizes.insert(0, per_rank)
+    larger = (Option(job, option.zero, option.checkpointing, size) for size in sizes)
+    chosen = next((candidate for candidate in larger if candidate.fits_device), option)
 
-    def at(micro_batch: int) -> Option:
-        pinned = job._replace(batch=job.batch._replace(micro_batch=micro_batch))
-        return Option(pinned, option.zero, option.checkpointing)
-
-    # With no accumulation, no gradients are there during the forward pass, so more may fit.
-    # That is not worth a trace.
-    sizes = [job.per_rank] if job.model.method == "formula" else []
-    sizes.append(largest_divisor(job.per_rank, max(most, 1)))
-    return next((larger for larger in map(at, sizes) if larger.fits_device), option), most
+    size, noun = chosen.micro_batch, "sequence" if job.workload.seq_len else "sample"
+    if size == per_rank:
+        return chosen, Choice(size, "a rank's whole share of the global batch fits at once")
+    reason = f"only {counted(most, noun)} {'fits' if most == 1 else 'fit'} at a time"
+    if size < most:
+        reason += f", and this is the most that divides a rank's share of {per_rank:,}"
+    return chosen, Choice(size, reason)
 
 
-def fewest_gpus(job: Job, least: int, most: int, *, step: int = 1) -> Option | None:
-    """With the fewest GPUs that hold the job, of the multiples of `step` from `least` to `most`."""
+def fewest_gpus(job: Job, least: int, most: int, *, multiple: int = 1) -> Option | None:
+    """Returns the leanest option on the fewest GPUs that fit, from `least` to `most` of them."""
 
-    def with_steps(steps: int) -> Option:
-        return leanest(job._replace(machine=job.machine.with_world(steps * step)))
+    def on_gpus(multiples: int) -> Option:
+        machine = job.machine.with_world_size(multiples * multiple)
+        return leanest_option(job._replace(machine=machine))
 
-    low, limit = -(-least // step), most // step
+    low, limit = -(-least // multiple), most // multiple
     if low > limit:
         return None
-    # More GPUs can need more: one holds nothing for sharding, and many pad a few experts. So the
-    # count goes up by powers of two, which pad least, and is then narrowed down.
+    # More GPUs can need more memory each: a single GPU has no buffers for sharding, and many GPUs
+    # pad a few experts. So the count first goes up by powers of two, which pad the least.
     high = low
-    while not (found := with_steps(high)).fits_device:
-        if high == limit or found.is_beyond_sharding:
+    while not (found := on_gpus(high)).fits_device:
+        if high == limit or found.more_gpus_cannot_help:
             return None
         low, high = high, min(1 << high.bit_length(), limit)
     while high - low > 1:
         middle = (low + high) // 2
-        if (option := with_steps(middle)).fits_device:
+        if (option := on_gpus(middle)).fits_device:
             high, found = middle, option
         else:
             low = middle

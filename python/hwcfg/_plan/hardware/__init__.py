@@ -1,1 +1,1 @@
-"""What a rank may count on, whether its node is detected, captured or described."""
+"""The machine that a plan is for, whether it is detected, captured or described."""

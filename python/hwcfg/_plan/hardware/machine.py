@@ -1,10 +1,14 @@
-"""What one rank may count on. It goes by totals and not by what is free, so that ranks agree."""
+"""The memory and the CPUs that one rank can count on.
+
+These are totals and not what is free right now, so that all of a job's ranks reach the same plan.
+"""
 
 import itertools
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from hwcfg import _core
 from hwcfg._base.keyword_error import KeywordError
+from hwcfg._base.units import counted
 from hwcfg._cost.headroom import (
     FIXED_HEADROOM,
     GPU_HEADROOM_PERCENT,
@@ -14,41 +18,63 @@ from hwcfg._cost.headroom import (
 )
 from hwcfg._gpu.records import Gpu
 from hwcfg._machine.host import MemoryLimits
-from hwcfg._machine.launcher import Rank, this_rank
+from hwcfg._machine.launcher import this_rank
+from hwcfg._machine.rank import ALONE, Rank
 from hwcfg._machine.share import cpu_share
-from hwcfg._model.settings import Device
-from hwcfg._plan.hardware.node import Gpus, Hardware, Source, alike, find_gpus
+from hwcfg._model.kernel_rules import Device
+from hwcfg._plan.choice import AS_GIVEN, Choice, as_given
+from hwcfg._plan.hardware.available_gpus import (
+    AvailableGpus,
+    are_interchangeable,
+    find_gpus,
+    without_gpus,
+)
+from hwcfg._plan.hardware.keywords import GivenHardware, format_gib
 from hwcfg._runtime.launch import gpu_for
 
-# Of a node that is described and not detected.
+# These are assumed for a node that is described and not detected.
 ASSUMED_NODE_GPUS = 8
 ASSUMED_CPUS_PER_GPU = 8
 
-_NO_LAUNCHER = Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1)
-
-WorldSource = Literal["given", "launcher", "gpu_count", "capture", "alone"]
-
 
 class Machine(NamedTuple):
-    device: Device
-    source: Source
-    cards: tuple[Gpu, ...]  # those that this node's ranks use
-    own_card: Gpu | None  # this rank's, if it was detected
-    spare_cards: tuple[Gpu, ...]  # detected, and used by no rank
-    visible_gpus: int  # 0 where they are described
-    node_gpus: int | None  # how many like those in use a node has, if that is known
-    rank: Rank  # as its launcher states it
+    """A node as one of its ranks sees it.
+
+    Attributes:
+        gpus: The device, and all the GPUs that are available.
+        cards: The GPUs that this node's ranks use.
+        own_card: This rank's GPU, if it was detected.
+        spare_cards: The detected GPUs that no rank uses.
+        node_gpus: How many GPUs of the model in use a node has, if that is known.
+        rank: This process, as its launcher describes it.
+        world_size: The ranks on all nodes.
+        local_ranks: The ranks on this node.
+        cpus: The number of CPUs for this rank, with the reason.
+        capacity_bytes: The memory for this rank.
+        in_ram: Whether that memory is the host's RAM.
+        described: Whether that memory was given or captured, and is not this machine's.
+        ram: The host's RAM. Nothing in it is set for a described node whose RAM was not given.
+        choices: The device and the world size, with their reasons.
+    """
+
+    gpus: AvailableGpus
+    cards: tuple[Gpu, ...]
+    own_card: Gpu | None
+    spare_cards: tuple[Gpu, ...]
+    node_gpus: int | None
+    rank: Rank
     world_size: int
-    world_source: WorldSource
     local_ranks: int
-    cpus: int  # this rank's share
-    cpus_assumed: bool
-    capacity_bytes: int  # this rank's
-    limits_known: bool  # whether the cards' limit_bytes could be read
-    captured_problems: tuple[str, ...]
+    cpus: Choice
+    capacity_bytes: int
     in_ram: bool
-    described: bool  # its memory is not this machine's, but was given or captured
-    ram: MemoryLimits  # with nothing in it for a described node whose RAM was not given
+    described: bool
+    ram: MemoryLimits
+    choices: dict[str, Choice]
+
+    @property
+    def device(self) -> Device:
+        return self.gpus.device
 
     @property
     def bf16(self) -> bool:
@@ -69,29 +95,31 @@ class Machine(NamedTuple):
         return shared and shared * (100 - HOST_HEADROOM_PERCENT) // 100
 
     def capacity_for(self, tensor_bytes: int) -> int:
-        """The least capacity whose budget holds so much."""
+        """Returns the least capacity whose budget has room for these tensors."""
         return -(-(tensor_bytes + FIXED_HEADROOM) * 100 // (100 - self.headroom_percent))
 
-    def with_world(self, world_size: int) -> "Machine":
-        """So many GPUs like these, in nodes like this one."""
+    def with_world_size(self, world_size: int) -> "Machine":
+        """Returns a cluster with this many of the same GPUs, in nodes of the same size."""
         local_ranks = min(world_size, self.node_gpus or ASSUMED_NODE_GPUS)
         return self._replace(world_size=world_size, local_ranks=local_ranks)
 
 
-def describe_machine(hardware: Hardware, *, heed_launcher: bool = True) -> Machine:
+def describe_machine(hardware: GivenHardware, *, use_launcher: bool = True) -> Machine:
     gpus = find_gpus(hardware)
-    live = heed_launcher and hardware.root is None
-    rank = this_rank(gpus.visible or hardware.gpu_count or None) if live else _NO_LAUNCHER
-    world_size, world_source = _world(hardware, rank, gpus)
+    is_live = use_launcher and hardware.root is None
+    rank = this_rank(gpus.visible or hardware.gpu_count or None) if is_live else ALONE
+    world = _choose_world_size(hardware, rank, gpus)
+    world_size: int = world.value
     if gpus.device == "mps" and world_size > 1 and not hardware.device:
-        gpus = Gpus("cpu", "mps-ranks")
+        gpus = without_gpus("torch.distributed has no backend for mps")
     local_ranks = _local_ranks(hardware, rank, gpus, world_size)
 
     own_card = gpu_for(rank, gpus.usable) if gpus.source == "detected" else None
     cards = gpus.usable[:local_ranks]
     if own_card and own_card not in cards:
         cards += (own_card,)
-    # GPUs that are not in this machine are not beside its CPUs and RAM either.
+    spare_cards = gpus.usable[local_ranks:] if own_card else ()
+    # If the GPUs are not in this machine, then neither are the CPUs and the RAM beside them.
     described = gpus.source in ("named", "sized") or (hardware.gpu_count or 0) > gpus.visible > 0
     elsewhere = described and hardware.root is None and rank.world_size == 1
     if hardware.ram_bytes or (elsewhere and not any(card.unified_memory for card in cards)):
@@ -103,56 +131,80 @@ def describe_machine(hardware: Hardware, *, heed_launcher: bool = True) -> Machi
     if in_ram:
         capacity = _ram_capacity(ram, local_ranks, cards if gpus.device == "cuda" else ())
     else:
-        # launch() deals surplus ranks out over the cards. A rank that sees one may have its own.
-        crowded = rank.world_size != 1 and gpus.visible > 1 and world_size == rank.world_size
-        capacity = _gpu_capacity(cards) // (-(-local_ranks // len(gpus.usable)) if crowded else 1)
-    # This limit binds each process alone, so ranks that share a card do not divide it.
+        capacity = _gpu_capacity(cards)
+        # launch() spreads surplus ranks over the cards, so they share them. A rank that sees only
+        # one card may well have been given that card for itself.
+        if rank.world_size != 1 and world_size == rank.world_size and gpus.visible > 1:
+            capacity //= -(-local_ranks // len(gpus.usable))
+    # This limit applies to each process separately, so ranks that share a card do not divide it.
     capacity = min((capacity, *(card.limit_bytes for card in cards if card.limit_bytes)))
 
+    device = Choice(gpus.device, gpus.reason or _describe_cards(gpus, cards, len(spare_cards)))
     return Machine(
-        device=gpus.device,
-        source=gpus.source,
+        gpus=gpus,
         cards=cards,
         own_card=own_card,
-        spare_cards=gpus.usable[local_ranks:] if own_card else (),
-        visible_gpus=gpus.visible,
+        spare_cards=spare_cards,
         node_gpus=hardware.gpu_count or _node_gpus(gpus, rank, local_ranks),
         rank=rank,
         world_size=world_size,
-        world_source=world_source,
         local_ranks=local_ranks,
         cpus=_cpus(hardware, local_ranks, elsewhere=elsewhere),
-        cpus_assumed=elsewhere and not hardware.cpu_count,
         capacity_bytes=capacity,
-        limits_known=gpus.limits_known,
-        captured_problems=gpus.problems,
         in_ram=in_ram,
         described=described or hardware.root is not None or bool(in_ram and hardware.ram_bytes),
         ram=ram,
+        choices={"device": device, "world_size": world},
     )
 
 
-def _world(hardware: Hardware, rank: Rank, gpus: Gpus) -> tuple[int, WorldSource]:
+def _describe_cards(gpus: AvailableGpus, cards: tuple[Gpu, ...], spare_count: int) -> str:
+    smallest = min(cards, key=lambda card: card.total_bytes or 0)
+    name = smallest.name or smallest.arch or "GPU"
+    if gpus.source in ("named", "sized"):
+        return f"{name} with {format_gib(smallest.total_bytes or 0)}, {AS_GIVEN}"
+    if not all(are_interchangeable(card, smallest) for card in cards):
+        name += f" is the smallest of the {len(cards)} GPUs in use"
+    if gpus.source == "captured":
+        return f"{name}, in the capture"
+    if gpus.visible > len(cards) + spare_count:
+        return f"{name}; torch cannot drive every visible GPU, see hwcfg.gpu_problems()"
+    return name
+
+
+def _choose_world_size(hardware: GivenHardware, rank: Rank, gpus: AvailableGpus) -> Choice:
     if hardware.world_size:
-        return hardware.world_size, "given"
+        return as_given(hardware.world_size)
     if rank.world_size is None:
         raise KeywordError(
             "the launcher ({launcher}) does not say how many ranks it started, and the global "
             "batch depends on that; give {world_size}, or set WORLD_SIZE",
             launcher=rank.launcher,
         )
-    # gpu_count describes one node, and a job may have many.
+    # gpu_count describes only one node, so a launcher's several ranks come before it.
     if rank.world_size > 1:
-        return rank.world_size, "launcher"
+        local_ranks = _local_ranks(hardware, rank, gpus, rank.world_size)
+        verb = "has" if rank.local_world_size else "is assumed to have"
+        reason = f"from {rank.launcher}; this node {verb} {local_ranks} of them"
+        if rank.world_size > local_ranks:
+            reason += ", and the other nodes must have as many"
+        return Choice(rank.world_size, reason)
     if hardware.gpu_count:
-        return hardware.gpu_count, "gpu_count"
+        return Choice(hardware.gpu_count, "one rank for each GPU given")
     if gpus.source == "captured":
-        return len(gpus.usable), "capture"
-    return 1, "launcher" if rank.launcher else "alone"
+        return Choice(len(gpus.usable), "one rank for each GPU in the capture")
+    if rank.launcher:
+        return Choice(1, f"from {rank.launcher}")
+    reason = "there is no launcher"
+    if (same_model := _same_model_count(gpus)) > 1:
+        reason += f"; to use all {same_model} GPUs, run torchrun --nproc-per-node {same_model}"
+    if gpus.visible > 1:
+        reason += "; to use one GPU, hide the others from Trainer"
+    return Choice(1, reason)
 
 
-def _local_ranks(hardware: Hardware, rank: Rank, gpus: Gpus, world_size: int) -> int:
-    """Where nothing says, the most that there could be."""
+def _local_ranks(hardware: GivenHardware, rank: Rank, gpus: AvailableGpus, world_size: int) -> int:
+    """If nothing says how many ranks the node has, this assumes as many as it could have."""
     stated = rank.local_world_size if rank.world_size != 1 else None
     if stated and world_size == rank.world_size:
         return stated
@@ -160,15 +212,20 @@ def _local_ranks(hardware: Hardware, rank: Rank, gpus: Gpus, world_size: int) ->
     return min(hardware.gpu_count or stated or most or world_size, world_size)
 
 
-def _node_gpus(gpus: Gpus, rank: Rank, local_ranks: int) -> int | None:
+def _same_model_count(gpus: AvailableGpus) -> int:
+    """Counts the GPUs that ranks would take before they reach one of another model."""
+    usable = gpus.usable
+    return len([*itertools.takewhile(lambda gpu: are_interchangeable(gpu, usable[0]), usable)])
+
+
+def _node_gpus(gpus: AvailableGpus, rank: Rank, local_ranks: int) -> int | None:
     if not gpus.visible:
         return local_ranks if rank.world_size != 1 else None
-    leading = itertools.takewhile(lambda gpu: alike(gpu, gpus.usable[0]), gpus.usable)
-    return max(len([*leading]), local_ranks)
+    return max(_same_model_count(gpus), local_ranks)
 
 
 def _shares_ram(card: Gpu, root: object) -> bool:
-    """An integrated GPU that has more than the host has it set aside by the firmware."""
+    """If an integrated GPU has more memory than the host, the firmware has set that aside."""
     if not card.unified_memory:
         return False
     host_bytes = _core.memory(root).total_bytes
@@ -188,9 +245,15 @@ def _gpu_capacity(cards: tuple[Gpu, ...]) -> int:
     raise KeywordError("a GPU's memory cannot be read; give it as {gpu_memory_gib}")
 
 
-def _cpus(hardware: Hardware, local_ranks: int, *, elsewhere: bool) -> int:
+def _cpus(hardware: GivenHardware, local_ranks: int, *, elsewhere: bool) -> Choice:
     if hardware.cpu_count:
-        return max(hardware.cpu_count // local_ranks, 1)
-    if hardware.root is not None:
-        return max((_core.cpu(hardware.root, None).usable or 1) // local_ranks, 1)
-    return ASSUMED_CPUS_PER_GPU if elsewhere else cpu_share(local_ranks)
+        cpus = max(hardware.cpu_count // local_ranks, 1)
+    elif hardware.root is not None:
+        cpus = max((_core.cpu(hardware.root, None).usable or 1) // local_ranks, 1)
+    elif elsewhere:
+        reason = f"{ASSUMED_CPUS_PER_GPU} CPUs per GPU are assumed, since cpu_count is not given"
+        return Choice(ASSUMED_CPUS_PER_GPU, reason)
+    else:
+        cpus = cpu_share(local_ranks)
+    who = f"each of the {local_ranks} local ranks" if local_ranks > 1 else "this process"
+    return Choice(cpus, f"{who} may use {counted(cpus, 'CPU')}")

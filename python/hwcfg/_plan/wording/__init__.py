@@ -1,1 +1,1 @@
-"""A plan in words: its reasons and its page."""
+"""The verdict, warnings, assumptions and remedies of a plan, and the page that shows them."""

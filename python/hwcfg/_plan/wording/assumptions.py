@@ -1,19 +1,21 @@
-"""What a plan takes for granted about the job and the machine, beyond what its estimate does."""
+"""What a plan assumes about the job and the machine, beyond what its memory estimate assumes."""
 
 from collections.abc import Iterator
 
+from hwcfg._cost.host_ram import ONE_RANK_UPCASTS
+from hwcfg._cost.library_versions import installed_version, release_name
+from hwcfg._cost.workload import weight_dtype_name
+from hwcfg._model.kernel_rules import FLASH_ATTENTION_KERNELS
 from hwcfg._plan.choices.decision import Decision
-from hwcfg._plan.host_ram import ONE_RANK_UPCASTS
-from hwcfg._plan.hugging_face import dtype_name
-from hwcfg._plan.versions import named, planned_for
+from hwcfg._plan.choices.job import Job
 
 
-def assumptions_of(decision: Decision) -> tuple[str, ...]:
-    return (*decision.memory.assumptions, *_of_the_job(decision), *_of_the_machine(decision))
+def list_assumptions(decision: Decision) -> tuple[str, ...]:
+    return (*_about_the_job(decision), *_about_the_machine(decision.option.job))
 
 
-def _of_the_job(decision: Decision) -> Iterator[str]:
-    model, settings = decision.job.model, decision.job.settings
+def _about_the_job(decision: Decision) -> Iterator[str]:
+    model, workload = decision.option.job.model, decision.option.job.workload
     yield (
         "the trainer is transformers' Trainer or a plain loop; TRL's trainers, generation and "
         "resuming from a checkpoint are not counted"
@@ -21,29 +23,30 @@ def _of_the_job(decision: Decision) -> Iterator[str]:
     yield "torch.compile is not used"
     if not model.loaded_dtype:
         yield "the model is loaded with model_args()"
-    elif model.loaded_dtype != dtype_name(settings.precision):
-        yield f"the module's {model.loaded_dtype} weights are converted by its to(plan.dtype)"
-    if settings.seq_len:
-        yield f"no sample is longer than {settings.seq_len:,} tokens"
-    if settings.quantization and settings.precision == "bf16-true":
-        yield "prepare_model_for_kbit_training is not called, as it converts weights to float32"
-    if decision.evaluation.outputs != "loss" and model.vocabulary:
+    elif model.loaded_dtype != weight_dtype_name(workload.precision):
+        yield f"the module's {model.loaded_dtype} weights are converted with its to(plan.dtype)"
+    if workload.seq_len:
+        yield f"no sample is longer than {workload.seq_len:,} tokens"
+    if workload.recipe.quantization and workload.precision == "bf16-true":
+        yield "prepare_model_for_kbit_training, which converts weights to float32, is not called"
+    if model.vocabulary and not decision.evaluation.loss_only:
         yield "the predictions that Trainer collects for compute_metrics fit in RAM"
-    if decision.option.zero and planned_for("accelerate") >= ONE_RANK_UPCASTS:
-        yield f"the job has {named('accelerate', ONE_RANK_UPCASTS)} or later"
+    if decision.option.zero and installed_version("accelerate") >= ONE_RANK_UPCASTS:
+        yield f"the job has {release_name('accelerate', ONE_RANK_UPCASTS)} or later"
 
 
-def _of_the_machine(decision: Decision) -> Iterator[str]:
-    machine, kernel = decision.job.machine, decision.job.settings.attn_implementation
+def _about_the_machine(job: Job) -> Iterator[str]:
+    machine, kernel = job.machine, job.workload.attn_implementation
     if machine.world_size > 1:
-        cards = "like cards and " if machine.device == "cuda" else ""
-        yield f"every node has {cards}as much RAM"
-    if machine.source == "sized":
-        yield "the GPUs have native bfloat16" + f" and run {kernel}" * kernel.startswith("flash")
-    yield f"no other job holds the {'RAM' if machine.in_ram else 'memory of the GPUs'}"
-    for problem in machine.captured_problems:
-        yield f"this problem of the captured machine is mended: {problem.removesuffix('.')}"
-    if not machine.limits_known:
-        yield "the MPS daemon, which nvidia-cuda-mps-control could not ask, sets no memory limit"
+        gpus = "the same GPUs and " if machine.device == "cuda" else ""
+        yield f"every node has {gpus}the same amount of RAM"
+    if machine.gpus.source == "sized":
+        runs_kernel = f" and can run {kernel}" if kernel in FLASH_ATTENTION_KERNELS else ""
+        yield f"the GPUs have native bfloat16{runs_kernel}"
+    yield "no other job is using the RAM" if machine.in_ram else "no other job is using the GPUs"
+    for problem in machine.gpus.captured_problems:
+        yield f"this problem of the captured machine has been fixed: {problem.removesuffix('.')}"
+    if not machine.gpus.limits_known:
+        yield "the MPS daemon, which nvidia-cuda-mps-control could not reach, sets no memory limit"
     if not machine.in_ram and not machine.ram.shared_bytes:
-        yield "a node has the host RAM that the job takes"
+        yield "each node has enough host RAM for the job"

@@ -5,58 +5,57 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from hwcfg._cost.step import MemoryEstimate
-from hwcfg._plan.hardware.node import GIB
-from hwcfg._plan.wording.reasons import Line
+from hwcfg._base.printable import plain
+from hwcfg._cost.estimate import MemoryEstimate
+from hwcfg._plan.hardware.keywords import GIB
+from hwcfg._plan.wording.reasons import Reason
 
 _WIDEST_BAR = 48
-_NARROWEST_REASON = 28  # below this, a reason goes under its choice
+_NARROWEST_REASON = 28  # With fewer columns than this, a reason goes below its choice.
 _MOMENTS = {
     "forward": "in the forward pass",
-    "loss": "in the loss's gradient",
+    "loss": "at the start of backward, in the loss",
     "backward": "in the backward pass",
-    "embedding": "in the embedding's gradient",
+    "embedding": "at the end of backward, in the embedding",
     "optimizer": "in the optimizer's step",
-    "loading": "in loading, before the weights are sharded",
+    "loading": "while loading, before the weights are sharded",
 }
-_LISTS = {"remedy": "Any one of these would fit, cheapest first:", "assumption": "It assumes that:"}
+_LIST_TITLES = {
+    "remedy": "Any one of these changes would make it fit, cheapest first:",
+    "assumption": "The plan assumes that:",
+}
 
 Style = Literal["", "label", "strong", "part", "good", "bad", "warning"]
 Row = list[tuple[str, Style]]
-Bar = Callable[[float, int], str]  # of a fraction and a width
+Bar = Callable[[float, int], str]  # It draws a fraction of a width.
 
 
 def _ascii_bar(fraction: float, width: int) -> str:
     return "#" * max(round(fraction * width), fraction > 0)
 
 
-def _visible(text: str) -> str:
-    """A config or a capture may hold characters that a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def wrapped(lead: Row, text: str, width: int, indent: int, style: Style = "") -> Iterator[Row]:
-    """`lead` and then `text`, whose later rows are indented. Nothing is cut off."""
+    """Yields `lead` followed by `text`, wrapped into rows that are indented after the first."""
     used = sum(len(piece) for piece, _ in lead)
     rows = textwrap.wrap(
-        _visible(text),
+        plain(text),
         max(width, max(used, indent) + 1),
         initial_indent=" " * used,
         subsequent_indent=" " * indent,
         break_on_hyphens=False,
     )
-    yield [*lead, (rows[0][used:], style)]
+    yield [*lead, (rows[0][used:] if rows else "", style)]
     yield from ([(row, style)] for row in rows[1:])
 
 
 class Page(NamedTuple):
-    lines: Sequence[Line]
+    reasons: Sequence[Reason]
     memory: MemoryEstimate
     budget_bytes: int
     fits: bool
 
-    def _of(self, *kinds: str) -> list[Line]:
-        return [line for line in self.lines if line.kind in kinds]
+    def _of_kind(self, kind: str) -> list[Reason]:
+        return [reason for reason in self.reasons if reason.kind == kind]
 
     def _sizes(self) -> list[tuple[str, int, Style]]:
         return [
@@ -68,58 +67,67 @@ class Page(NamedTuple):
     def _memory_title(self) -> str:
         return f"Memory on each rank, at its peak {_MOMENTS[self.memory.peak_moment]}"
 
-    def _conclusions(self) -> Iterator[tuple[str, Style, str]]:
-        """Each as its label, the label's style, and its text."""
-        for line in self._of("verdict"):
-            yield (
-                ("Fits: ", "good", line.text) if self.fits else ("Does not fit: ", "bad", line.text)
-            )
-        for line in self._of("fact", "warning"):
-            label = line.name and f"{line.name}: "
-            yield label, "warning" if line.kind == "warning" else "label", line.text
+    def _verdict(self) -> tuple[str, str]:
+        """Returns the verdict's label and its text."""
+        label = "Fits" if self.fits else "Does not fit"
+        texts = [reason.text for reason in self._of_kind("verdict")]
+        return (f"{label}: ", texts[0]) if texts else (label, "")
 
-    def _lists(self) -> list[tuple[str, list[Line]]]:
-        return [(title, lines) for kind, title in _LISTS.items() if (lines := self._of(kind))]
+    def _notes(self, kind: str) -> list[tuple[str, str]]:
+        """Returns the label and the text of each reason of one kind."""
+        prefix = "Warning about " if kind == "warning" else ""
+        return [(r.name and f"{prefix}{r.name}: ", r.text) for r in self._of_kind(kind)]
 
     def rows(self, width: int, bar: Bar = _ascii_bar) -> Iterator[Row]:
-        for line in self._of("model"):
-            yield from wrapped([(f"{line.name}: ", "strong")], line.text, width, 2)
-            yield []
-        yield from self._choice_rows(width)
-        yield from wrapped([], self._memory_title(), width, 0, "strong")
-        yield from self._memory_rows(width, bar)
-        yield []
-        for label, style, text in self._conclusions():
-            yield from wrapped([(label, style)], text, width, 2)
-        for title, lines in self._lists():
-            yield []
-            yield from wrapped([], title, width, 0, "strong")
-            for line in lines:
-                yield from wrapped([("  - ", "label")], line.text, width, 4)
+        """Yields the verdict first, and then the other sections with a blank row before each."""
+
+        def notes(kind: str, style: Style) -> Iterator[Row]:
+            for label, text in self._notes(kind):
+                yield from wrapped([(label, style)], text, width, 2)
+
+        def bullets(kind: str) -> Iterator[Row]:
+            if reasons := self._of_kind(kind):
+                yield from wrapped([], _LIST_TITLES[kind], width, 0, "strong")
+            for reason in reasons:
+                yield from wrapped([("  - ", "label")], reason.text, width, 4)
+
+        label, text = self._verdict()
+        yield from wrapped([(label, "good" if self.fits else "bad")], text, width, 2)
+        for section in (
+            bullets("remedy"),
+            notes("warning", "warning"),
+            notes("model", "strong"),
+            self._choice_rows(width),
+            self._memory_rows(width, bar),
+            notes("fact", "label"),
+            bullets("assumption"),
+        ):
+            if rows := list(section):
+                yield from ([], *rows)
 
     def _choice_rows(self, width: int) -> Iterator[Row]:
-        choices = self._of("choice")
+        choices = self._of_kind("choice")
         if not choices:
             return
-        names = max(len(line.name) for line in choices) + 2
-        values = max(len(line.value) for line in choices) + 2
-        for line in choices:
+        names = max(len(choice.name) for choice in choices) + 2
+        values = max(len(choice.value) for choice in choices) + 2
+        for choice in choices:
             if width - names - values >= _NARROWEST_REASON:
                 lead: Row = [
-                    (line.name.ljust(names), "label"),
-                    (line.value.ljust(values), "strong"),
+                    (choice.name.ljust(names), "label"),
+                    (choice.value.ljust(values), "strong"),
                 ]
-                yield from wrapped(lead, line.text, width, names + values)
+                yield from wrapped(lead, choice.text, width, names + values)
                 continue
-            if len(line.name) + 1 + len(line.value) <= width:
-                yield [(f"{line.name} ", "label"), (line.value, "strong")]
+            if len(choice.name) + 1 + len(choice.value) <= width:
+                yield [(f"{choice.name} ", "label"), (choice.value, "strong")]
             else:
-                yield [(line.name, "label")]
-                yield [(f"  {line.value}", "strong")]
-            yield from wrapped([("  ", "")], line.text, width, 2)
-        yield []
+                yield [(choice.name, "label")]
+                yield [(f"  {choice.value}", "strong")]
+            yield from wrapped([("  ", "")], choice.text, width, 2)
 
     def _memory_rows(self, width: int, bar: Bar) -> Iterator[Row]:
+        yield from wrapped([], self._memory_title(), width, 0, "strong")
         scale = max(self.memory.peak_bytes, self.budget_bytes)
         digits = len(f"{scale / GIB:,.2f}")
         for name, size, style in self._sizes():
@@ -133,7 +141,7 @@ class Page(NamedTuple):
 
     def html(self) -> str:
         def safe(text: str) -> str:
-            return html.escape(_visible(text))
+            return html.escape(plain(text))
 
         def table(rows: Iterator[Sequence[str]]) -> str:
             cell = '<td style="text-align:left">{}</td>'
@@ -144,15 +152,23 @@ class Page(NamedTuple):
             scale = max(self.memory.peak_bytes, self.budget_bytes)
             return f'<meter value="{size / scale:.3f}" style="width:20em"></meter>'
 
-        def items(lines: list[Line]) -> str:
-            return "".join(f"<li>{safe(line.text)}</li>" for line in lines)
+        def notes(pairs: list[tuple[str, str]]) -> str:
+            return "".join(f"<p><b>{safe(label)}</b>{safe(text)}</p>" for label, text in pairs)
 
-        parts = (
-            *(f"<p><b>{line.name}:</b> {safe(line.text)}</p>" for line in self._of("model")),
-            table((c.name, f"<b>{safe(c.value)}</b>", safe(c.text)) for c in self._of("choice")),
+        def bullets(kind: str) -> str:
+            items = "".join(f"<li>{safe(reason.text)}</li>" for reason in self._of_kind(kind))
+            return items and f"<p><b>{_LIST_TITLES[kind]}</b></p><ol>{items}</ol>"
+
+        choices = self._of_kind("choice")
+        sections = (
+            notes([self._verdict()]),
+            bullets("remedy"),
+            notes(self._notes("warning")),
+            notes(self._notes("model")),
+            table((c.name, f"<b>{safe(c.value)}</b>", safe(c.text)) for c in choices),
             f"<p><b>{self._memory_title()}</b></p>",
             table((name, f"{size / GIB:,.2f} GiB", meter(size)) for name, size, _ in self._sizes()),
-            *(f"<p><b>{label}</b>{safe(text)}</p>" for label, _, text in self._conclusions()),
-            *(f"<p><b>{title}</b></p><ol>{items(lines)}</ol>" for title, lines in self._lists()),
+            notes(self._notes("fact")),
+            bullets("assumption"),
         )
-        return "\n".join(parts)
+        return "\n".join(filter(None, sections))

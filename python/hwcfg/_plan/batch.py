@@ -1,28 +1,26 @@
 """Splits the global batch exactly: micro_batch * grad_accum * world_size sequences."""
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from hwcfg._base import Record
+from hwcfg._base.arguments import optional_count
 from hwcfg._base.keyword_error import KeywordError, field
-from hwcfg._model.checks import count
+from hwcfg._plan.choice import Choice, as_given
 
 DEFAULT_GLOBAL_BATCH = 64
 
 
-class Batch(Record):
-    """What the caller said of the batch. The rest is None."""
+class Batch(NamedTuple):
+    """The caller's keywords about the batch. Those that were not given are None."""
 
     global_batch: int | None = None
     global_batch_tokens: int | None = None
     micro_batch: int | None = None
     grad_accum: int | None = None
 
-    @property
-    def is_given(self) -> bool:
-        return bool(self.global_batch or self.global_batch_tokens)
-
     def per_rank(self, seq_len: int | None, world_size: int) -> int:
-        """A rank's sequences in a step, rounded up to what the pins allow."""
+        """Returns one rank's sequences in a step, rounded up to a multiple of what is pinned."""
         pinned = (self.micro_batch or 1) * (self.grad_accum or 1)
         if self.micro_batch and self.grad_accum:
             return pinned
@@ -31,15 +29,29 @@ class Batch(Record):
             sequences = -(-self.global_batch_tokens // seq_len)
         return -(-sequences // (world_size * pinned)) * pinned
 
-    def keeps(self, seq_len: int | None, world_size: int) -> bool:
-        """Whether the global batch comes out as it was given."""
+    def global_choice(self, seq_len: int | None, world_size: int) -> Choice:
+        """Returns the global batch in sequences, with its reason."""
+        sequences = self.per_rank(seq_len, world_size) * world_size
+        if self.global_batch:
+            return as_given(sequences)
+        if self.global_batch_tokens:
+            return Choice(sequences, "follows from global_batch_tokens")
+        if self.micro_batch and self.grad_accum:
+            return Choice(sequences, "follows from micro_batch and grad_accum")
+        if sequences == DEFAULT_GLOBAL_BATCH:
+            return Choice(sequences, "the default")
+        reason = f"the default of {DEFAULT_GLOBAL_BATCH}, rounded up to divide evenly"
+        return Choice(sequences, reason)
+
+    def is_exact(self, seq_len: int | None, world_size: int) -> bool:
+        """Whether the global batch comes out exactly as it was given."""
         sequences = self.per_rank(seq_len, world_size) * world_size
         tokens = seq_len and sequences * seq_len
         return self.global_batch in (None, sequences) and self.global_batch_tokens in (None, tokens)
 
-    def require_kept(self, seq_len: int | None, world_size: int) -> None:
-        """Raises an error that names the nearest global batches that can be kept."""
-        if self.keeps(seq_len, world_size):
+    def require_exact(self, seq_len: int | None, world_size: int) -> None:
+        """Unless the global batch is exact, raises an error that names the nearest that are."""
+        if self.is_exact(seq_len, world_size):
             return
         tokens = self.global_batch_tokens
         if tokens and not seq_len:
@@ -79,12 +91,12 @@ def _not_a_multiple(name: str, total: int, factors: dict[str, int | None]) -> Ke
     )
 
 
-def read_batch(**given: object) -> Batch:
-    return Batch(**{name: count(name, value) for name, value in given.items() if value is not None})
+def read_batch(keywords: Mapping[str, object]) -> Batch:
+    return Batch._make(optional_count(name, keywords.get(name)) for name in Batch._fields)
 
 
 def largest_divisor(number: int, limit: int) -> int:
-    """The largest divisor of `number` that is at most `limit`, which is at least 1."""
+    """Returns the largest divisor of `number` that is at most `limit`, or else 1."""
     best = 1
     for small in range(1, min(limit, math.isqrt(number)) + 1):
         if number % small == 0:

@@ -1,14 +1,19 @@
-"""Holds the ranks that Trainer would run in this process to those that were planned.
+"""Checks that Trainer would run a plan in this process the way that it was planned.
 
 Trainer reads only torchrun's variables, and on the CPU those of MPI too. Under any other launcher
 each rank trains alone, and with no launcher Trainer takes every visible GPU for DataParallel.
 """
 
 import sys
+from typing import TYPE_CHECKING
 
+from hwcfg._cost.library_versions import upgrade_needed
 from hwcfg._gpu.survey import Survey
 from hwcfg._machine.launcher import TORCH_VARIABLES, text_of, this_rank
-from hwcfg._model.settings import Device
+from hwcfg._model.kernel_rules import Device
+
+if TYPE_CHECKING:
+    from hwcfg._plan.result import Plan
 
 _NEEDED_TO_JOIN = tuple(name for name in TORCH_VARIABLES if name != "LOCAL_WORLD_SIZE")
 # accelerate reads these when it trains on the CPU, and then fills in all but MASTER_ADDR.
@@ -19,7 +24,7 @@ def _is_set(name: str) -> bool:
     return text_of(name) not in ("", "-1")
 
 
-def wraps_a_lone_rank(device: Device) -> bool:
+def wraps_one_rank_in_ddp(device: Device) -> bool:
     """Whether accelerate uses DistributedDataParallel even for one rank."""
     return device == "cpu" and _is_set("LOCAL_RANK")
 
@@ -31,14 +36,40 @@ def _process_group_size() -> int | None:
     return None
 
 
-def require_planned_ranks(world_size: int, device: Device, *, described: bool) -> None:
-    """Raises RuntimeError where Trainer would not keep the plan's global batch.
+def unsupported_versions(zero: int, *, eval_loss_only: bool) -> str | None:
+    """Returns why the installed libraries are too old for a plan, or None if they are not."""
+    if zero and (needs := upgrade_needed("transformers", "accelerate")):
+        return f"a sharded plan (zero={zero}) {needs}"
+    if eval_loss_only and (needs := upgrade_needed("transformers")):
+        return f"an evaluation without the full logits {needs}"
+    return None
+
+
+def require_trainer_runs_plan(plan: "Plan") -> None:
+    """Raises a RuntimeError that says what Trainer would do differently, if anything."""
+    _require_planned_ranks(plan.world_size, plan.device, described=plan.described)
+    if plan.zero and plan.device != "cuda" and not plan.described:
+        raise RuntimeError(f"this plan has zero={plan.zero}, and Trainer shards only on GPUs")
+    if plan.fits and not plan.ddp and plan.world_size == 1 and wraps_one_rank_in_ddp(plan.device):
+        itemsize = 2 if plan.precision == "bf16-true" and not plan.lora_rank else 4
+        if plan.memory.peak_bytes + itemsize * plan.memory.trainable_parameters > plan.budget_bytes:
+            raise RuntimeError(
+                "LOCAL_RANK was set after this plan was made, so Trainer would keep a second "
+                "copy of the gradients, for which there is no room. Call plan() after "
+                "os.environ.update(hwcfg.launch().torch_environ())"
+            )
+    if cause := unsupported_versions(plan.zero, eval_loss_only=plan.eval_loss_only):
+        raise RuntimeError(cause)
+
+
+def _require_planned_ranks(world_size: int, device: Device, *, described: bool) -> None:
+    """Raises RuntimeError if Trainer would not keep the plan's global batch.
 
     A plan for a `described` machine may be meant for another process, unless this is one of
     several ranks.
     """
     rank, group_size = this_rank(), _process_group_size()
-    started = group_size or rank.world_size  # None where the launcher does not say
+    started = group_size or rank.world_size  # It is None if the launcher does not say.
     if described and started == 1:
         return
     reads_mpi = device == "cpu" and any(map(_is_set, _CPU_SIZES))

@@ -1,0 +1,178 @@
+"""The model states on one rank under FSDP2, which runs ZeRO stages 2 and 3.
+
+The breakdown follows the ZeRO paper, in which mixed precision has 16-bit weights and gradients, and
+the optimizer owns the float32 precision. FSDP2 stores its shards of both in float32, so 16 bits of
+each element count as weights or gradients, and the other 16 count toward the optimizer.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from hwcfg._cost.fsdp_schedule import Schedule, ShardedMoment, Unit
+from hwcfg._cost.model_states import ModelStates
+from hwcfg._cost.terms import Term
+from hwcfg._cost.workload import Workload
+from hwcfg._model.description import Model, Moment, PassProfile
+
+
+class Fsdp2:
+    """A Placement in which each rank has a shard of every tensor."""
+
+    def __init__(self, model: Model, states: ModelStates, workload: Workload) -> None:
+        self._model, self._states, self._workload = model, states, workload
+        self._ranks = workload.world_size
+        settings, trained = states.settings, states.counts.trained
+
+        units, frozen_padding, trained_padding = [], 0, 0
+        for repeats, group in states.counts.groups:
+            frozen_extra, trained_extra = group.padding(self._ranks) if self._pads() else (0, 0)
+            gathered_bytes = states.weight_bytes_of(group)
+            gathered_bytes += settings.weight_itemsize * frozen_extra
+            gathered_bytes += settings.trainable_itemsize * trained_extra
+            unit = Unit(gathered_bytes, group.trained, group.trained + trained_extra)
+            units.append((repeats, unit))
+            frozen_padding += repeats * frozen_extra
+            trained_padding += repeats * trained_extra
+        self._units = tuple(units)
+        self._padded_trained = trained + trained_padding
+
+        self._weight_shard, master_bytes, stored_extra_bytes = self._split_shard(
+            states.weight_bytes,
+            (states.updated_itemsize - settings.trainable_itemsize) * trained,
+            (states.stored_itemsize - settings.weight_itemsize) * states.counts.frozen
+            + states.stored_itemsize * frozen_padding
+            + states.updated_itemsize * trained_padding,
+        )
+        self._stored_shard = self._weight_shard + master_bytes + stored_extra_bytes
+        state_bytes, state_padding_bytes = self._split_shard(
+            states.optimizer.state, states.optimizer.state * trained_padding // (trained or 1)
+        )
+        self._persistent = [
+            Term("weights", "NF4's scales", states.nf4_scale_bytes),
+            Term("optimizer", "the trained weights' float32 precision", master_bytes),
+            Term("optimizer", "the optimizer's state", state_bytes),
+            Term("buffers", "the weights' padding and frozen float32 bits", stored_extra_bytes),
+            Term("buffers", "the padding of the optimizer's state", state_padding_bytes),
+        ]
+
+    def _pads(self) -> bool:
+        return True
+
+    def _split_shard(self, *sizes: int) -> list[int]:
+        """Returns this rank's share of each size. The shares add up to the total's, rounded up."""
+        shares, total, shared = [], 0, 0
+        for size in sizes:
+            total += size
+            shares.append(-(-total // self._ranks) - shared)
+            shared += shares[-1]
+        return shares
+
+    def _weight_terms(self, gathered: Sequence[int]) -> list[Term]:
+        """At stage 3 only the shard counts as weights. At stage 2, one copy of each weight does."""
+        most = self._weight_shard if self._workload.zero == 3 else self._states.weight_bytes
+        room = most - self._weight_shard
+        return [
+            Term("weights", "the shard of the weights", self._weight_shard),
+            Term("weights", "gathered weights", [min(size, room) for size in gathered]),
+            Term("buffers", "further gathered weights", [max(size - room, 0) for size in gathered]),
+        ]
+
+    def _gradient_shares(self, elements: int, padded: int, reducing: int) -> list[int]:
+        """Returns the bytes that count as gradients, toward the optimizer, and as buffers."""
+        pass_itemsize = self._states.settings.trainable_itemsize
+        stored_itemsize = self._states.updated_itemsize
+        # A shard is reduced in the passes' type, and then converted to the stored one.
+        converted_itemsize = stored_itemsize if stored_itemsize != pass_itemsize else 0
+        return self._split_shard(
+            pass_itemsize * elements,
+            (stored_itemsize - pass_itemsize) * elements,
+            stored_itemsize * (padded - elements) + (pass_itemsize + converted_itemsize) * reducing,
+        )
+
+    def _gradient_terms(self, counts: Sequence[tuple[int, int, int]]) -> list[Term]:
+        """`counts` has the arguments of _gradient_shares() for each moment."""
+        sizes = {count: self._gradient_shares(*count) for count in set(counts)}
+        gradients, precision, extra = zip(*map(sizes.get, counts), strict=True)
+        return [
+            Term("gradients", "the shard of the gradients", gradients),
+            Term("optimizer", "the gradients' float32 precision", precision),
+            Term("buffers", "the gradients' padding, and the shard being reduced", extra),
+        ]
+
+    def _schedule(self, schedule: Schedule) -> list[ShardedMoment]:
+        return schedule.sharded_moments()
+
+    def _sharded_moments(self, profile: PassProfile) -> list[ShardedMoment]:
+        reshard = self._workload.zero == 3
+
+        def place() -> list[ShardedMoment]:
+            schedule = Schedule(
+                profile.moments,
+                self._units,
+                gradient_itemsize=self._states.settings.trainable_itemsize,
+                tied_head=self._states.counts.has_tied_head,
+                reshard=reshard,
+            )
+            return self._schedule(schedule)
+
+        return self._model.memoized((type(self), profile, self._units, reshard), place)
+
+    def during_passes(self, profile: PassProfile) -> tuple[Sequence[Moment], list[Term]]:
+        moments, gathered, collectives, reduced, reducing = zip(
+            *self._sharded_moments(profile), strict=True
+        )
+        if self._workload.accumulates:
+            trained = self._states.counts.trained
+            counts = [(trained, self._padded_trained, elements) for elements in reducing]
+        else:
+            counts = [*zip(reduced, reduced, reducing, strict=True)]
+        return moments, [
+            *self._persistent,
+            *self._weight_terms(gathered),
+            *self._gradient_terms(counts),
+            Term("buffers", "the collectives' buffers and unreduced gradients", collectives),
+        ]
+
+    def during_optimizer_step(self) -> list[Term]:
+        states, temporaries = self._states, self._states.optimizer.temporaries
+        if self._workload.recipe.optimizer == "adamw-foreach":  # Its temporaries are padded too.
+            temporaries = states.updated_itemsize * self._padded_trained
+        return [
+            *self._persistent,
+            *self._weight_terms([0]),
+            *self._gradient_terms([(states.counts.trained, self._padded_trained, 0)]),
+            Term("buffers", "the optimizer's temporaries", -(-temporaries // self._ranks)),
+        ]
+
+    def during_loading(self) -> list[Term]:
+        """Each rank quantizes the whole model on its GPU, and keeps it until it is sharded."""
+        if not self._workload.recipe.quantization:
+            return []
+        return [
+            Term("weights", "the whole quantized model", self._states.loaded_bytes),
+            Term("weights", "the shard that is copied out of it", self._stored_shard),
+        ]
+
+    def during_evaluation(self, profile: PassProfile) -> list[Term]:
+        at_head = [
+            sharded
+            for sharded in self._sharded_moments(profile)
+            if (sharded.moment.name, sharded.moment.layer) == ("forward", self._model.layer_count)
+        ]
+        size = max((m.gathered_bytes + m.collective_bytes for m in at_head), default=0)
+        return [*self._persistent, *self._weight_terms([size])]
+
+    def least_during_passes(self) -> list[Term]:
+        largest_unit = max(unit.gathered_bytes for _, unit in self._units)
+        return [*self._persistent, *self._weight_terms([largest_unit])]
+
+    def assumptions(self) -> Iterator[str]:
+        experts = self._model.experts
+        if self._pads() and (experts % self._ranks or experts == self._ranks):
+            yield expert_sharding_note(self._model)
+
+
+def expert_sharding_note(model: Model) -> str:
+    return (
+        f"FSDP2 does not split an expert, so {model.experts} experts are spread over at most "
+        f"{model.experts} GPUs"
+    )

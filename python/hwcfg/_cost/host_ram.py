@@ -1,0 +1,65 @@
+"""The host RAM that a job on GPUs takes while Trainer loads the model and saves a checkpoint."""
+
+from typing import Literal, NamedTuple
+
+from hwcfg._cost.headroom import FIXED_HEADROOM
+from hwcfg._cost.library_versions import installed_version
+from hwcfg._cost.step import TrainingStep
+from hwcfg._cost.workload import is_mixed, weight_dtype_name
+from hwcfg._model.description import FLOAT32
+
+# From this release of accelerate on, only the first rank makes FSDP's float32 weights.
+ONE_RANK_UPCASTS = (1, 16)
+_LARGEST_SAVED_FILE = 50 * 10**9  # save_pretrained brings one file's tensors to the host at a time.
+
+
+class HostRam(NamedTuple):
+    node_bytes: int  # for all of a node's ranks together
+    rank_bytes: int  # for the rank that takes the most
+    moment: Literal["loading", "upcasting", "saving"] = "loading"  # when the node needs the most
+
+
+def host_ram(step: TrainingStep, local_ranks: int) -> HostRam:
+    """Returns the peak of the tensors, plus a fixed amount for each rank's own process."""
+    loading, saving = _loading(step, local_ranks), _saving_bytes(step)
+    return HostRam(
+        max(loading.node_bytes, saving) + local_ranks * FIXED_HEADROOM,
+        max(loading.rank_bytes, saving) + FIXED_HEADROOM,
+        loading.moment if loading.node_bytes >= saving else "saving",
+    )
+
+
+def loads_in_stored_dtype(zero: int, precision: str, quantization: str | None) -> bool:
+    """Whether the model is loaded in its checkpoint's type, for FSDP to convert to float32.
+
+    from_pretrained maps a checkpoint that it does not have to convert, so a node's ranks share it.
+    """
+    return bool(zero) and is_mixed(precision) and not quantization
+
+
+def _loading(step: TrainingStep, local_ranks: int) -> HostRam:
+    model, workload, recipe = step.model, step.workload, step.workload.recipe
+    if recipe.quantization or not workload.zero:  # Each tensor goes straight on to the GPU.
+        largest = FLOAT32 * model.largest_tensor
+        return HostRam(local_ranks * largest, largest)
+    stored_dtype, model_bytes = model.stored_dtype or "bfloat16", step.states.loaded_bytes
+    if loads_in_stored_dtype(workload.zero, workload.precision, recipe.quantization):
+        upcasts = stored_dtype != "float32" and not recipe.lora_rank
+        if upcasts and installed_version("accelerate") < ONE_RANK_UPCASTS:
+            return HostRam(local_ranks * model_bytes, model_bytes, "upcasting")
+    elif stored_dtype != weight_dtype_name(workload.precision):  # Every rank converts its own copy.
+        return HostRam(local_ranks * model_bytes, model_bytes)
+    # A checkpoint stores each expert separately, so every rank stacks its own copy of them.
+    stacked = sum(layers * stack.size for layers, stack in model.expert_stacks)
+    stacked_bytes = stacked * (FLOAT32 if stored_dtype == "float32" else 2)
+    return HostRam(model_bytes + (local_ranks - 1) * stacked_bytes, model_bytes)
+
+
+def _saving_bytes(step: TrainingStep) -> int:
+    states = step.states
+    trained_bytes = states.updated_itemsize * states.counts.trained
+    if not step.workload.zero:
+        return min(trained_bytes, _LARGEST_SAVED_FILE)
+    # FSDP gathers the whole model on the first rank, and after that the optimizer's whole state.
+    adapter_bytes = trained_bytes if step.workload.recipe.lora_rank else 0
+    return max(states.loaded_bytes + adapter_bytes, states.optimizer.state)

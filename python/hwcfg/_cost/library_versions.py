@@ -1,0 +1,49 @@
+"""The installed releases of transformers and accelerate, and the oldest that plans support."""
+
+import functools
+import os
+from typing import Literal
+
+from hwcfg._base import no_fork
+from hwcfg._gpu.software import constants, find, version_numbers
+
+Library = Literal["transformers", "accelerate"]
+Version = tuple[int, ...]
+
+# scripts/trainer_check.py and check_sharding.py run sharded plans with both of these pairs.
+_OLDEST: dict[Library, Version] = {"transformers": (5, 17), "accelerate": (1, 15)}
+_NEWEST: dict[Library, Version] = {"transformers": (5, 27), "accelerate": (1, 16)}
+
+
+def installed_version(library: Library) -> Version:
+    """Reads the installed release without importing the library.
+
+    If it is not installed, the plan must be for another machine, which is assumed to have the
+    newest release.
+    """
+    with no_fork:
+        spec = find(library)
+    path = spec.origin if spec and spec.origin else ""
+    found = _version_in(path, os.stat(path).st_mtime_ns) if os.path.exists(path) else ()
+    return found or _NEWEST[library]
+
+
+@functools.lru_cache(maxsize=8)
+def _version_in(path: str, _modified_ns: int) -> Version:
+    """Reading transformers' long __init__.py each time would take as long as a whole plan."""
+    return version_numbers(constants(path).get("__version__"))
+
+
+def release_name(library: Library, version: Version) -> str:
+    return f"{library} {'.'.join(map(str, version))}"
+
+
+def upgrade_needed(*libraries: Library) -> str | None:
+    """Returns a clause that names the needed and the installed releases, if any is too old."""
+    installed = {library: installed_version(library) for library in libraries}
+    old = [library for library in libraries if installed[library] < _OLDEST[library]]
+    if not old:
+        return None
+    needed = " and ".join(f"{release_name(name, _OLDEST[name])} or later" for name in old)
+    found = " and ".join(release_name(name, installed[name]) for name in old)
+    return f"needs {needed}; {found} {'are' if len(old) > 1 else 'is'} installed"

@@ -1,0 +1,95 @@
+"""Memory as labelled terms, and the sums over them that give a peak and its breakdown."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+Category = Literal["weights", "gradients", "optimizer", "activations", "logits", "buffers"]
+CATEGORIES: tuple[Category, ...] = get_args(Category)
+
+Scale = Callable[[int], int]
+
+
+def per_sample(batch: int) -> int:
+    """The scale of a term that is needed once for each sample."""
+    return batch
+
+
+def _once(batch: int) -> int:
+    return 1
+
+
+class Term(NamedTuple):
+    """A labelled number of bytes.
+
+    Attributes:
+        category: The line of the breakdown that it counts toward.
+        label: What the bytes are, in a few words.
+        size: One number that holds through a whole phase, or one for each of the phase's moments.
+        scale: How many times `size` is needed for a given batch size. It must not shrink as the
+            batch grows.
+    """
+
+    category: Category
+    label: str
+    size: int | Sequence[int]
+    scale: Scale = _once
+
+    def bytes_at(self, moment: int, batch: int) -> int:
+        return self.scale(batch) * (self.size if isinstance(self.size, int) else self.size[moment])
+
+
+class Phase:
+    """A stretch of a job, such as the optimizer's step, with its moments and the terms that count.
+
+    Attributes:
+        moments: The name of each moment, as MemoryEstimate.peak_moment gives it.
+        terms: Everything that is in memory at any of those moments.
+    """
+
+    def __init__(self, moments: Sequence[str], terms: Iterable[Term]) -> None:
+        self.moments, self.terms = moments, tuple(terms)
+        # A search asks for many batch sizes, so terms that scale alike are added up only once.
+        columns: dict[Scale, list[Sequence[int]]] = {_once: []}
+        constants: dict[Scale, int] = {}
+        for _, _, size, scale in self.terms:
+            group = columns.setdefault(scale, [])
+            if isinstance(size, int):
+                constants[scale] = constants.get(scale, 0) + size
+            else:
+                group.append(size)
+        self._sums = {
+            scale: [*map(sum, zip([constants.get(scale, 0)] * len(moments), *group, strict=True))]
+            for scale, group in columns.items()
+        }
+
+    def _totals(self, batch: int) -> list[int]:
+        totals = self._sums[_once]
+        for scale, sizes in self._sums.items():
+            if scale is not _once:
+                times = scale(batch)
+                totals = [total + times * size for total, size in zip(totals, sizes, strict=True)]
+        return totals
+
+    def peak_bytes(self, batch: int) -> int:
+        return max(self._totals(batch))
+
+    def peak_bytes_per_sample(self) -> int:
+        """Returns the most that the per-sample terms hold at once, for one sample."""
+        return max(self._sums.get(per_sample, [0]))
+
+    def at_peak(self, batch: int) -> tuple[str, list[Term]]:
+        """Returns the name of the fullest moment, and each term with its bytes at that moment."""
+        totals = self._totals(batch)
+        moment = totals.index(max(totals))
+        terms = [Term(t.category, t.label, t.bytes_at(moment, batch)) for t in self.terms]
+        return self.moments[moment], terms
+
+
+def total_bytes(terms: Iterable[Term], batch: int = 1) -> int:
+    """Adds up terms that describe a single moment."""
+    return sum(term.bytes_at(0, batch) for term in terms)
+
+
+def breakdown(terms: Sequence[Term]) -> dict[str, int]:
+    """Adds up the terms of a single moment by category."""
+    return {name: total_bytes(t for t in terms if t.category == name) for name in CATEGORIES}

@@ -1,0 +1,64 @@
+"""Finds the fewest of each known card that fit a job, for `hwcfg plan --compare-gpus`."""
+
+from typing import NamedTuple
+
+from hwcfg._base.keyword_error import KeywordError
+from hwcfg._gpu.cards import CARDS, Card
+from hwcfg._plan.choices.job import Job
+from hwcfg._plan.choices.remedies import MOST_GPUS
+from hwcfg._plan.choices.search import fewest_gpus, search
+from hwcfg._plan.choices.settings import kernel_obstacle, make_job
+from hwcfg._plan.hardware.keywords import GivenHardware
+from hwcfg._plan.hardware.machine import describe_machine
+from hwcfg._plan.request import Request
+
+
+class CardResult(NamedTuple):
+    """How a job runs on the fewest of one card. If no number is enough, only two fields are set."""
+
+    gpu: str
+    total_bytes: int
+    gpu_count: int | None = None
+    precision: str | None = None
+    zero: int | None = None
+    checkpointing: bool | None = None
+    peak_bytes: int | None = None  # at the smallest micro batch
+    global_batch: int | None = None  # rounded up to divide among the GPUs
+
+
+def compare_gpus(request: Request) -> tuple[Job, list[CardResult]]:
+    """Returns the job on the largest card, which shows the defaults, and each card's result."""
+    kernel = str(request.pins.attn_implementation)
+    capable = [card for card in CARDS if not kernel_obstacle(kernel, card.as_gpu())]
+    largest = _job_on(capable[-1], request)
+    request.batch.require_exact(largest.workload.seq_len, 1)
+    if largest.too_long:
+        raise KeywordError(
+            "{seq_len} is past the model's {positions} positions, so no GPU can run it",
+            positions=request.model.max_positions,
+        )
+    return largest, [_result_for(card, request) for card in CARDS]
+
+
+def _job_on(card: Card, request: Request) -> Job:
+    return make_job(request, describe_machine(GivenHardware(card=card), use_launcher=False))[0]
+
+
+def _result_for(card: Card, request: Request) -> CardResult:
+    no_fit = CardResult(card.name, card.total_mib << 20)
+    try:
+        job = _job_on(card, request)
+    except KeywordError:  # This card cannot run what is pinned, such as an attention kernel.
+        return no_fit
+    fewest = fewest_gpus(job, 2 if job.zero else 1, MOST_GPUS)
+    if not fewest:
+        return no_fit
+    option, gpus = search(fewest.job), fewest.job.machine.world_size
+    return no_fit._replace(
+        gpu_count=gpus,
+        precision=job.workload.precision,
+        zero=option.zero,
+        checkpointing=option.checkpointing,
+        peak_bytes=option.peak_bytes,
+        global_batch=option.job.per_rank * gpus,
+    )

@@ -1,0 +1,82 @@
+"""Validates the keywords with which a caller describes the hardware to plan for."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hwcfg._base.arguments import finite_number, one_of, whole_number
+from hwcfg._base.keyword_error import KeywordError, field
+from hwcfg._gpu.cards import Card, card_named
+from hwcfg._machine import facts
+from hwcfg._model.kernel_rules import DEVICES, Device
+
+GIB = 1 << 30
+HARDWARE_KEYWORDS = (
+    *("gpu", "gpu_count", "gpu_memory_gib", "ram_gib", "cpu_count", "sysroot"),
+    *("device", "world_size"),
+)
+_RANGE_GIB = (0.001, 1_000_000)
+_LARGEST_COUNT = 1 << 31
+
+
+class GivenHardware(NamedTuple):
+    """What the caller said about the hardware. Whatever was not given is None."""
+
+    device: Device | None = None
+    world_size: int | None = None
+    card: Card | None = None
+    gpu_count: int | None = None
+    gpu_bytes: int | None = None
+    ram_bytes: int | None = None
+    cpu_count: int | None = None
+    root: object = None  # a capture, in the form that _core takes
+
+
+def format_gib(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
+def _count(name: str, value: object, least: int = 1) -> int | None:
+    if value is None:
+        return None
+    number = whole_number(name, value)
+    if not least <= number <= _LARGEST_COUNT:
+        raise KeywordError(f"{field(name)} must be from {least} to {_LARGEST_COUNT:,}")
+    return number
+
+
+def _bytes_of(name: str, gib: object) -> int | None:
+    if gib is None:
+        return None
+    least, most = _RANGE_GIB
+    limits = f"{field(name)} must be finite and from {least:g} to {most:,} GiB"
+    try:
+        number = finite_number(name, gib)
+    except ValueError:
+        raise KeywordError(limits) from None
+    if not least <= number <= most:
+        raise KeywordError(f"{limits}, not {number:g}")
+    return round(number * GIB)
+
+
+def read_hardware(keywords: Mapping[str, Any]) -> GivenHardware:
+    device, gpu = keywords.get("device"), keywords.get("gpu")
+    hardware = GivenHardware(
+        device=None if device is None else one_of("device", device, DEVICES),
+        world_size=_count("world_size", keywords.get("world_size")),
+        card=None if gpu is None else card_named(gpu),
+        gpu_count=_count("gpu_count", keywords.get("gpu_count"), least=0),
+        gpu_bytes=_bytes_of("gpu_memory_gib", keywords.get("gpu_memory_gib")),
+        ram_bytes=_bytes_of("ram_gib", keywords.get("ram_gib")),
+        cpu_count=_count("cpu_count", keywords.get("cpu_count")),
+        root=facts.sources(keywords.get("sysroot"), None)[0],
+    )
+    if hardware.card and hardware.gpu_bytes:
+        raise KeywordError("{gpu} contradicts {gpu_memory_gib}: a named card has its own size")
+    cards = "{gpu}" if hardware.card else "{gpu_memory_gib}" if hardware.gpu_bytes else None
+    if hardware.gpu_count == 0 and (cards or hardware.device in ("cuda", "mps")):
+        raise KeywordError("{gpu_count}=0 contradicts " + (cards or "{device}"))
+    if cards and hardware.device == "mps":
+        raise KeywordError("{device}='mps' plans against RAM: give {ram_gib}, not " + cards)
+    if hardware.card and hardware.device == "cpu":
+        raise KeywordError("{device}='cpu' contradicts {gpu}")
+    return hardware

@@ -1,0 +1,63 @@
+"""What the caller asks for: the model, the recipe, the batch and any pinned choices."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hwcfg._base.arguments import count, flag, one_of
+from hwcfg._base.keyword_error import KeywordError
+from hwcfg._cost.workload import PRECISIONS, Precision, zero_stage
+from hwcfg._model.description import Model
+from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, Attention
+from hwcfg._model.recipe import Recipe, read_recipe
+from hwcfg._model.sources import describe
+from hwcfg._plan.batch import Batch, read_batch
+
+# Trainer cannot scale the loss for float16 weights, and without that their gradients underflow.
+PLANNED_PRECISIONS = tuple(name for name in PRECISIONS if name != "16-true")
+
+
+class Pins(NamedTuple):
+    """The choices that the caller has made. None leaves a choice to the plan."""
+
+    seq_len: int | None = None
+    precision: Precision | None = None
+    checkpointing: bool | None = None
+    zero: int | None = None
+    attn_implementation: Attention | None = None
+    num_threads: int | None = None
+    dataloader_workers: int | None = None
+    eval_batch: int | None = None
+
+
+_PIN_VALIDATORS: dict[str, Any] = {
+    "seq_len": count,
+    "precision": lambda name, value: one_of(name, value, PLANNED_PRECISIONS),
+    "checkpointing": flag,
+    "zero": lambda _, value: zero_stage(value),
+    "attn_implementation": lambda name, value: one_of(name, value, ATTENTION_IMPLEMENTATIONS),
+    "num_threads": count,
+    "dataloader_workers": lambda name, value: count(name, value, minimum=0),
+    "eval_batch": count,
+}
+
+
+class Request(NamedTuple):
+    model: Model
+    recipe: Recipe
+    batch: Batch
+    pins: Pins
+
+
+def read_request(keywords: Mapping[str, Any]) -> Request:
+    """Validates plan()'s keywords, except those about hardware. Only `model` is required."""
+    batch = read_batch(keywords)
+    pinned = (name for name in Pins._fields if keywords.get(name) is not None)
+    pins = Pins(**{name: _PIN_VALIDATORS[name](name, keywords[name]) for name in pinned})
+    model = describe(keywords["model"], keywords.get("method", "auto"), keywords.get("example"))
+    has_rank = keywords.get("lora_rank") is not None or "lora_rank" in model.recipe_defaults
+    if model.quantization and not has_rank:
+        raise KeywordError(
+            "the config's quantization_config needs {lora_rank}, because quantized weights cannot "
+            "be trained"
+        )
+    return Request(model, read_recipe(keywords, model.recipe_defaults), batch, pins)
