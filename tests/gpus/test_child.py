@@ -2,7 +2,9 @@
 
 import json
 import os
+import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -76,3 +78,25 @@ print(json.dumps(child.call("builtins:eval", "__import__('sys').flags.isolated")
 """
     done = run_python("-I", "-c", code, env={"PYTHONPATH": tmp_path})
     assert (json.loads(done.stdout), done.stderr) == (1, "")
+
+
+def test_run_command_passes_input_and_variables_and_returns_the_status():
+    code = "import os, sys; print(sys.stdin.read() + os.environ['ADDED'], end=''); sys.exit(3)"
+    command = [sys.executable, "-S", "-c", code]
+    done = child.run_command(command, timeout=100, input=b"in", env={"ADDED": "put"})
+    assert (done.returncode, done.stdout) == (3, b"input")
+
+
+def test_run_command_raises_if_the_program_is_missing_or_hangs(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        child.run_command([str(tmp_path / "missing")], timeout=100)
+    with pytest.raises(subprocess.TimeoutExpired):
+        child.run_command([sys.executable, "-S", "-c", "import time; time.sleep(600)"], timeout=0.1)
+
+
+def test_run_command_does_not_wait_for_a_program_that_cannot_be_killed(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: release.wait(100))
+    with pytest.raises(subprocess.TimeoutExpired):
+        child.run_command(["stuck-in-the-driver"], timeout=0.01)
+    release.set()

@@ -12,11 +12,13 @@ from typing import Any
 
 from hwcfg import _core
 from hwcfg._base import Record, no_fork
+from hwcfg._base.deadline import DeadlinePassed, run_with_deadline
 from hwcfg._base.errors import DeviceError
 
 TIMEOUT_VARIABLE = "HWCFG_GPU_TIMEOUT"
 _STARTED = "hwcfg-child-started"
 _GRACE_SECONDS = 5
+_KILL_WAIT_SECONDS = 1
 _INHERITED_OPTIONS = {
     "isolated": "-I",
     "ignore_environment": "-E",
@@ -85,6 +87,47 @@ class Call(Record):
 def deadline() -> float:
     """The seconds that a driver is given. Raises ValueError if the variable is malformed."""
     return _core.gpu_timeout()
+
+
+def run_command(
+    arguments: Sequence[str],
+    *,
+    timeout: float,
+    input: bytes | None = None,
+    env: Mapping[str, str] | None = None,
+) -> "subprocess.CompletedProcess[bytes]":
+    """Runs an outside program, and returns its exit status and its output as bytes.
+
+    Args:
+        arguments: The program and its arguments.
+        timeout: The seconds after which the program is killed.
+        input: What the program reads on standard input. By default it reads nothing.
+        env: Variables to add to the environment.
+
+    Raises:
+        OSError: The program could not be started.
+        subprocess.TimeoutExpired: It had not finished in time.
+    """
+
+    # This must stay a call of subprocess.run, which the manual lets users' tests patch.
+    def run() -> "subprocess.CompletedProcess[bytes]":
+        return subprocess.run(
+            arguments,
+            input=input or b"",
+            capture_output=True,
+            timeout=timeout,
+            env={**os.environ, **env} if env else None,
+            check=False,
+        )
+
+    # subprocess.run waits without limit for a program that it has killed, and one that is stuck
+    # in a driver never exits.
+    try:
+        return run_with_deadline(run, timeout + _KILL_WAIT_SECONDS)
+    except DeadlinePassed:
+        raise subprocess.TimeoutExpired(arguments, timeout) from None
+    except RuntimeError:  # this process may not start another thread
+        return run()
 
 
 def call(
@@ -186,7 +229,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     """A process stuck in the kernel survives even this, and is left behind."""
     process.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(timeout=1)
+        process.wait(timeout=_KILL_WAIT_SECONDS)
     # On Windows a thread may still be reading, and closing would wait for it.
     for pipe in (process.stdout, process.stderr):
         if pipe and os.name == "posix":
