@@ -1,4 +1,4 @@
-"""The whole commands `hwcfg check` and `hwcfg compare`, and the summary of a large job."""
+"""Times the commands `hwcfg check` and `hwcfg compare`, and the summary of a large job."""
 
 import gc
 import io
@@ -16,12 +16,16 @@ from unittest import mock
 
 import hwcfg
 from bench.harness import Row, alternate, at_most, timed
+from hwcfg._base.stored import from_json, to_json
 from hwcfg._cli.render.preflight import show_check
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._machine.rdma import RdmaPort
 from hwcfg._measure.series import measurement
 from hwcfg._preflight.bench import links, matmul
+from hwcfg._preflight.bench.collectives import Outcome
 from hwcfg._preflight.job import entry, summary
+from hwcfg._preflight.job.bench_plan import BenchPlan
+from hwcfg._preflight.job.identity import RankIdentity
 from hwcfg.report import collect
 
 SCREEN_LINES = 24
@@ -36,7 +40,7 @@ def _hwcfg(*arguments: object, env: dict[str, str] | None = None) -> str:
 
 
 def _cluster(folder: Path, nodes: int) -> Path:
-    """Every hundredth node lacks a GPU, and each has a little more memory than the last."""
+    """Writes a report for each node. Every hundredth lacks a GPU, and their RAM varies slightly."""
     folder.mkdir()
     report = collect(fast=True)
     for node in range(nodes):
@@ -47,14 +51,14 @@ def _cluster(folder: Path, nodes: int) -> Path:
 
 
 def _one_node() -> Iterator[Row]:
-    """The simulated libraries answer at once, so this is hwcfg's own work and no GPU's timing."""
+    """The simulated drivers answer instantly, so this times hwcfg's own work and not a GPU."""
     from support import health, process, sim
 
     with tempfile.TemporaryDirectory() as folder:
         cards = sim.environment([sim.H100] * 8) | health.of_cards(*[health.SOUND] * 8)
         env = process.environment(cards | sim.torch_build(folder, archs="sm_80 sm_90"))
         if "CUDA works on 8 GPUs" not in _hwcfg("check", env=env):
-            raise RuntimeError("the simulated cards were not proven")
+            raise RuntimeError("the simulated cards did not pass the CUDA test")
         runs = partial(_hwcfg, "check"), partial(_hwcfg, "check", env=env)
         none, eight = alternate(*map(timed, runs), rounds=15)
     has_none = not hwcfg.gpus()
@@ -71,9 +75,9 @@ def _one_node() -> Iterator[Row]:
 
 
 def _evidence(ranks: int) -> summary.Evidence:
-    """A job after --bench, with eight GPUs and eight ports a node.
+    """Makes up the evidence of a job after --bench, with eight GPUs and eight ports per node.
 
-    Every hundredth node has a card with memory errors, another driver and a slow link.
+    Every hundredth node has a card with memory errors, a different driver and a slow link.
     """
     from support.preflight import rank_of, snapshot
 
@@ -82,24 +86,27 @@ def _evidence(ranks: int) -> summary.Evidence:
         RdmaPort(adapter=f"mlx5_{n}", port=1, state="ACTIVE", rate_mbps=400_000) for n in range(8)
     ]
 
-    def stored(local_rank: int, is_odd: bool) -> str:
+    def message(local_rank: int, is_odd: bool) -> str:
         cards = [CardHealth(index=n, name="H100", ecc_uncorrected=int(is_odd)) for n in range(8)]
         facts = {"gpu": {"driver_version": "570" if is_odd else "580"}, "cards": cards}
         own = snapshot(rank_of(local_rank, nodes=nodes, per_node=8), gpus=8, ports=ports, **facts)
         rate = measurement(700.0, "TFLOP/s", "made up")
-        own.report["probes"] = {matmul.key_of(local_rank): rate}
+        own.report["probes"] = {matmul.probe_name(local_rank): rate}
         with mock.patch.object(entry, "sample_again", lambda same: same):
-            return json.dumps(entry.of(own))
+            return json.dumps(to_json(entry.check_rank(own)))
 
-    texts = {(n, is_odd): stored(n, is_odd) for n in range(8) for is_odd in (False, True)}
+    texts = {(n, is_odd): message(n, is_odd) for n in range(8) for is_odd in (False, True)}
     entries, outcomes = [], {}
     for rank in range(ranks):
         node, is_odd = rank // 8, rank // 8 % 100 == 7
-        place = {"rank": rank, "node": node, "host": f"host{node}"}
-        entries.append(json.loads(texts[rank % 8, is_odd]) | place)
-        outcomes[rank] = [{"seconds": 0.01 if is_odd else 0.001}] * (1 + links.PAIR_ROUNDS)
+        # Parsing a message for each rank gives rank 0 as many objects as a real job would.
+        received = from_json(entry.RankEntry, json.loads(texts[rank % 8, is_odd]))
+        entries.append(
+            received._replace(identity=RankIdentity(rank, rank % 8, node, f"host{node}"))
+        )
+        outcomes[rank] = [Outcome(seconds=0.01 if is_odd else 0.001)] * (1 + links.PAIR_ROUNDS)
     layout = [[*range(first, min(first + 8, ranks))] for first in range(0, ranks, 8)]
-    plan = {"backend": "nccl", "layout": layout}
+    plan = BenchPlan("nccl", layout, host_measurers=[])
     return summary.Evidence(entries=entries, plan=plan, outcomes=outcomes)
 
 

@@ -15,11 +15,13 @@ from hwcfg._base.child import ChildError
 from hwcfg._cli.render.preflight import show_check
 from hwcfg._machine.rdma import RdmaPort
 from hwcfg._preflight.bench import collectives, probes
+from hwcfg._preflight.bench.collectives import Outcome
 from hwcfg._preflight.job import entry, exchange, summary
-from hwcfg._preflight.job.exchange import Exchange
-from hwcfg._preflight.store import ExchangeError, torch_store
+from hwcfg._preflight.job.exchange import LAST_ROUND, Exchange
+from hwcfg._preflight.job.identity import RankIdentity, group_by_node
+from hwcfg._preflight.store import ExchangeError, store_opener
 from support import sim
-from support.preflight import MemoryStore, by_id, rank_of, run_job, snapshot, take_part
+from support.preflight import MemoryStore, by_id, rank_of, run_job, run_rank, snapshot
 from support.process import run_hwcfg, run_python
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
@@ -60,7 +62,7 @@ def quick_bench(monkeypatch):
 
     def run(setup, steps):
         setups.append(setup)
-        return [{"seconds": 0.01} if step.size else {} for step in steps]
+        return [Outcome(seconds=0.01) if step.size else Outcome() for step in steps]
 
     rates = {"bandwidth_dram_all_cores": {"value": 50.0, "unit": "GB/s", "flags": []}}
     monkeypatch.setattr(probes.suite, "run", lambda *_, **__: {"probes": rates})
@@ -86,7 +88,7 @@ def test_like_nodes_pass_and_one_rank_a_node_measures(quick_bench):
 
 def test_nccl_runs_on_each_ranks_own_card_and_without_the_broken_node(quick_bench):
     snapshots = ranks(*[{"gpus": 2}] * 3)
-    snapshots[3] = snapshots[3]._replace(proofs={1: ChildError("crashed")})
+    snapshots[3] = snapshots[3]._replace(cuda_tests={1: ChildError("crashed")})
     result, statuses = run_job(snapshots, bench=True)
     found = by_id(result)
     assert statuses == [1] * 6 and found.keys() == {"cuda-failed", "collectives-not-run"}
@@ -118,9 +120,9 @@ def test_a_killed_rank_is_named(monkeypatch, victim):
     store, alive = MemoryStore(), [s for s in ranks({}, {}) if s.rank.rank != victim]
     exchanges = [Exchange(own.rank.rank, 4, 600) for own in alive]
     with ThreadPoolExecutor(3) as threads:
-        ends = threads.map(lambda s, e: take_part(s, lambda: store, exchange=e), alive, exchanges)
+        ends = threads.map(lambda s, e: run_rank(s, lambda: store, exchange=e), alive, exchanges)
         until(has_sent(store, 2))
-        exchanges[0].hurry()
+        exchanges[0].on_sigterm()
         (status, result), *others = ends
     assert (status, others) == (1, [(1, None)] * 2)
     assert by_id(result)["rank-silent"]["ranks"] == [victim]
@@ -129,8 +131,8 @@ def test_a_killed_rank_is_named(monkeypatch, victim):
 
 def test_sigterm_cuts_the_measurements_short_and_is_no_pass(quick_bench, monkeypatch):
     alone = Exchange(0, 1, 60)
-    monkeypatch.setattr(collectives, "run", lambda *_: alone.hurry())
-    status, result = take_part(snapshot(), MemoryStore, bench=True, exchange=alone)
+    monkeypatch.setattr(collectives, "run", lambda *_: alone.on_sigterm())
+    status, result = run_rank(snapshot(), MemoryStore, bench=True, exchange=alone)
     assert (status, [*by_id(result)], result["collectives"]) == (1, ["collectives-not-run"], None)
 
 
@@ -149,9 +151,8 @@ def test_ranks_that_were_all_given_the_same_gpu(capsys):
     given = snapshot(gpus=1)
     given = given._replace(gpus=given.gpus._replace(mask="0"))
     tasks = [given._replace(rank=rank_of(n, per_node=2)._replace(launcher="slurm")) for n in (0, 1)]
-    result, statuses = run_job(tasks)
+    result, statuses = run_job(tasks, show_page=True)
     assert statuses == [1, 1] and by_id(result)["more-ranks-than-gpus"]["ranks"] == [0, 1]
-    show_check(result)
     assert "CUDA works on 1 GPU\n" in capsys.readouterr().out
     tasks[1] = tasks[1]._replace(gpus=given.gpus._replace(identities=["another"]))
     assert run_job(tasks)[1] == [0, 0]
@@ -159,7 +160,7 @@ def test_ranks_that_were_all_given_the_same_gpu(capsys):
 
 def test_a_pass_says_what_it_left_out(capsys):
     down = [RdmaPort(adapter="mlx5_0", port=1, state="DOWN")]
-    show_check(run_job(ranks(*[{"gpus": 2, "shm_bytes": 1 << 20, "ports": down}] * 2))[0])
+    run_job(ranks(*[{"gpus": 2, "shm_bytes": 1 << 20, "ports": down}] * 2), show_page=True)
     page = " ".join(capsys.readouterr().out.split())
     assert "CUDA works on 4 GPUs; no all-reduce was tried (--bench)" in page
     assert "warning small-shm ranks 0-3 on host0, host1" in page
@@ -187,9 +188,9 @@ def test_a_rank_that_comes_before_rank_0_ignores_the_earlier_check(earlier):
         store.add(f"{store.get('hwcfg/session').decode()}/joined/1", earlier == "was killed")
     early = Exchange(1, 2, 60)
     with ThreadPoolExecutor(1) as threads:
-        waiting = threads.submit(take_part, second, lambda: store, exchange=early)
-        until(lambda: early._session_seen)
-        status, result = take_part(first, lambda: store)
+        waiting = threads.submit(run_rank, second, lambda: store, exchange=early)
+        until(lambda: early._last_session_seen)
+        status, result = run_rank(first, lambda: store)
         assert (status, waiting.result()) == (1, (1, None))
     assert [*by_id(result)] == ["nccl-no-interface"]
 
@@ -198,9 +199,9 @@ def test_a_rank_of_another_world_size_is_no_answer():
     store, first, stranger = MemoryStore(), ranks({}, {}, per_node=1)[0], ranks({}, {})[1]
     waiting = Exchange(1, 4, 60)
     with ThreadPoolExecutor(1) as threads:
-        end = threads.submit(take_part, stranger, lambda: store, exchange=waiting)
-        status, result = take_part(first, lambda: store, seconds=1)
-        waiting._last_moment = float("-inf")
+        end = threads.submit(run_rank, stranger, lambda: store, exchange=waiting)
+        status, result = run_rank(first, lambda: store, seconds=1)
+        waiting._sigterm_deadline = float("-inf")
         assert isinstance(end.result()[0], ExchangeError)
     assert (status, by_id(result)["rank-silent"]["ranks"]) == (1, [1])
 
@@ -212,15 +213,15 @@ def test_a_rank_outlives_the_store_of_the_earlier_checks_rank_0():
 
     store, (first, second) = MemoryStore(), ranks({}, {}, per_node=1)
     with ThreadPoolExecutor(1) as threads:
-        waiting = threads.submit(take_part, second, iter([Gone(), store]).__next__)
-        assert (take_part(first, lambda: store)[0], waiting.result()) == (0, (0, None))
+        waiting = threads.submit(run_rank, second, iter([Gone(), store]).__next__)
+        assert (run_rank(first, lambda: store)[0], waiting.result()) == (0, (0, None))
 
 
 def test_no_rank_hangs_on_a_store_that_never_answers():
     thaw, (first, second) = threading.Event(), ranks({}, {}, per_node=1)
     stuck = Exchange(1, 2, 0.1)
-    failure, _ = take_part(second, thaw.wait, exchange=stuck)
-    status, result = take_part(first, thaw.wait, seconds=0.1)
+    failure, _ = run_rank(second, thaw.wait, exchange=stuck)
+    status, result = run_rank(first, thaw.wait, seconds=0.1)
     thaw.set()
     assert isinstance(failure, ExchangeError) and stuck.is_stuck
     assert status == 1 and by_id(result).keys() == {"rank-silent", "exchange-failed"}
@@ -241,18 +242,17 @@ def test_a_slow_store_cannot_change_the_entries_after_its_deadline():
     first._store, first.session = store, "s"
     store.values = {"s/result/count": b"1", "s/result/1": b'[1, "late"]'}
     with pytest.raises(ExchangeError):
-        first.gather(entries)
+        first.gather(LAST_ROUND, str, entries)
     store.thaw.set()
     assert store.done.wait(60) and entries == {}
 
 
 def test_nodes_are_told_apart_where_the_launcher_does_not_number_them():
     def nodes(*places):
-        entries = [
-            {"rank": rank, "node": None, "host": host, "local_rank": local_rank}
+        return group_by_node(
+            RankIdentity(rank, local_rank, None, host)
             for rank, (host, local_rank) in enumerate(places)
-        ]
-        return [[entry["rank"] for entry in on_node] for on_node in summary.by_node(entries)]
+        )
 
     assert nodes(("a", 0), ("b", 0), ("a", 1), ("b", 1)) == [[0, 2], [1, 3]]
     assert nodes(("a", 0), ("a", 1), ("a", 0), ("a", 1)) == [[0, 1], [2, 3]]
@@ -265,10 +265,10 @@ def test_a_job_with_many_faults_fits_a_screen(capsys, monkeypatch):
         {"gpus": 2, "shm_bytes": n + 1 << 20, "gpu": {"driver_version": str(n % 7)}}
         for n in range(99)
     ]
-    entries = [entry.of(own) for own in ranks(*nodes, BROKEN)]
+    entries = [entry.check_rank(own) for own in ranks(*nodes, BROKEN)]
     show_check(
         summary.summarize(
-            summary.Evidence(entries=entries[::2], silent=range(1, 200, 2)), strict=False
+            summary.Evidence(entries=entries[::2], silent_ranks=range(1, 200, 2)), strict=False
         )
     )
     page = capsys.readouterr().out
@@ -285,18 +285,18 @@ def by_hand(rank, port):
 def test_without_an_agent_rank_0_keeps_the_store(monkeypatch):
     address = "127.0.0.1", free_port()
     monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "FATAL")
-    served = torch_store(address, 60, serve=True)()
+    served = store_opener(address, 60, serve=True)()
     first, _, last = ranks({}, {}, {}, per_node=1)
     lead = Exchange(0, 3, 600)
     with ThreadPoolExecutor(2) as threads:
         ends = [
-            threads.submit(take_part, first, lambda: served, exchange=lead),
-            threads.submit(take_part, last, torch_store(address, 60, serve=False)),
+            threads.submit(run_rank, first, lambda: served, exchange=lead),
+            threads.submit(run_rank, last, store_opener(address, 60, serve=False)),
         ]
-        watcher = torch_store(address, 60, serve=False)()
+        watcher = store_opener(address, 60, serve=False)()
         until(lambda: lead.session and watcher.add(f"{lead.session}/result/count", 0))
         monkeypatch.setattr(exchange, "_SECONDS_AFTER_SIGTERM", 1)
-        lead.hurry()
+        lead.on_sigterm()
         (status, result), other = (end.result() for end in ends)
     assert (status, other) == (1, (1, None))
     assert by_id(result)["rank-silent"]["ranks"] == [1]

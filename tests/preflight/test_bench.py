@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from hwcfg._base import child
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._preflight.bench import collectives, links, matmul
-from hwcfg._preflight.bench.collectives import Setup, Step
+from hwcfg._preflight.bench.collectives import Outcome, Setup, Step
 from hwcfg._preflight.job import entry, summary
+from hwcfg._preflight.job.bench_plan import BenchPlan
 from hwcfg._preflight.wording import severity_of
-from support.preflight import ADDRESS, by_id, rank_of, snapshot
+from support.preflight import ADDRESS, by_id, json_result, rank_of, snapshot
 
 SETUP = Setup(ADDRESS, "prefix", "gloo", "cpu", participants=1, seconds=60)
 
@@ -45,15 +46,15 @@ def judged(rates, pairs=None, silent=(), racks=None):
     outcomes = {rank: [] for ranks in layout for rank in ranks}
     for groups in links.schedule(len(rates)):
         for own in outcomes.values():
-            own.append({})
+            own.append(Outcome())
         for group in groups:
             rate = (pairs or {}).get(group, min(rates[node] for node in group))
             for rank in (rank for node in group for rank in layout[node]):
-                outcomes[rank][-1] = {"seconds": 1 / rate} if rate else {"error": "timed out"}
+                outcomes[rank][-1] = Outcome(1 / rate) if rate else Outcome(error="timed out")
     outcomes = {rank: own for rank, own in outcomes.items() if rank not in silent}
     trials = links.trials("gloo", layout, outcomes)
     names = [f"node {n}" for n in range(len(rates))]
-    findings = links.judge("gloo", trials, names, layout, racks or [None] * len(rates))
+    findings = links.link_findings("gloo", trials, names, layout, racks or [None] * len(rates))
     return [(severity_of(f), f.id, sorted({rank // 2 for rank in f.ranks})) for f in findings]
 
 
@@ -124,11 +125,11 @@ def test_a_rack_is_known_by_its_cluster_and_clique(last, found):
     entries, layout = [], [[0], [1], [2], [3]]
     for rank, (cluster, clique) in enumerate([(1, 5)] * 3 + [last]):
         card = CardHealth(index=0, fabric_cluster=cluster, fabric_clique=clique)
-        entries.append(entry.of(snapshot(rank_of(rank, nodes=4), gpus=1, cards=[card])))
-    outcomes = {rank: [{"seconds": 16 if rank == 3 else 1}] * 4 for rank in range(4)}
-    plan = {"backend": "nccl", "layout": layout}
+        entries.append(entry.check_rank(snapshot(rank_of(rank, nodes=4), gpus=1, cards=[card])))
+    outcomes = {rank: [Outcome(seconds=16 if rank == 3 else 1)] * 4 for rank in range(4)}
+    plan = BenchPlan("nccl", layout, host_measurers=[])
     evidence = summary.Evidence(entries=entries, plan=plan, outcomes=outcomes)
-    assert [*by_id(summary.summarize(evidence, strict=False))] == found
+    assert [*by_id(json_result(evidence))] == found
 
 
 def test_bus_bandwidth_is_that_of_nccl_tests():
@@ -150,8 +151,8 @@ def test_every_element_of_every_sum_is_verified(monkeypatch):
 
         return collectives.time_all_reduce(all_reduce, SETUP, Step(0, 0, 0, 2))
 
-    assert with_a_partner(None)["seconds"] > 0
-    wrong = {"error": "its sums were wrong"}
+    assert with_a_partner(None).seconds > 0
+    wrong = Outcome(error="its sums were wrong")
     assert [with_a_partner(call) for call in (1, 5, 11)] == [wrong] * 3
     assert collectives.time_all_reduce(lambda _: None, SETUP, Step(0, 0, 0, 2)) == wrong
 
@@ -177,7 +178,7 @@ def test_the_ranks_repeat_until_one_has_had_enough(
             done.append(values)
 
     outcome = collectives.time_all_reduce(all_reduce, SETUP, Step(0, 0, 0, 2))
-    assert outcome == {"seconds": pytest.approx(seconds)}
+    assert outcome == Outcome(seconds=pytest.approx(seconds))
     assert len(done) == 1 + repeats  # the first warms up
 
 
@@ -190,33 +191,33 @@ def test_a_child_that_dies_fails_its_round_and_another_takes_over(monkeypatch):
 
     monkeypatch.setattr(child, "call", call)
     outcomes = collectives.run(SETUP, [Step(number, 0, 0, 2) for number in range(3)])
-    crashed = {"error": "its process crashed with signal 11"}
-    assert outcomes == [{"seconds": 1}, crashed, {"seconds": 1}]
+    crashed = Outcome(error="its process crashed with signal 11")
+    assert outcomes == [Outcome(seconds=1), crashed, Outcome(seconds=1)]
 
 
 def test_the_product_is_verified(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(matmul, "_SAMPLE_SECONDS", 0)
     answer = matmul.sample("cpu", 64)
-    assert answer["right"] and min(answer["tflops"]) > 0
+    assert answer["is_correct"] and min(answer["tflops"]) > 0
 
     def spoiled(left, right, out, mm=torch.mm):
         mm(left, right, out=out)[63, 7] += 1
 
     monkeypatch.setattr(torch, "mm", spoiled)
-    assert not matmul.sample("cpu", 64)["right"]
+    assert not matmul.sample("cpu", 64)["is_correct"]
 
 
 @pytest.mark.usefixtures("no_second_sample")
 def test_a_slow_card_and_a_wrong_one_are_named(monkeypatch):
     rates = [650, 700, 400, 690, 680, 660]
-    answers = iter({"tflops": [rate] * 7, "right": rate != 680} for rate in rates)
+    answers = iter({"tflops": [rate] * 7, "is_correct": rate != 680} for rate in rates)
     monkeypatch.setattr(child, "call_all", lambda calls, timeout: [next(answers) for _ in calls])
     snapshots = [snapshot(rank_of(rank, nodes=3, per_node=2), gpus=2) for rank in range(6)]
     for own in snapshots:
         own.report["probes"] = matmul.measure(own.gpus.own, 60)
-    evidence = summary.Evidence(entries=[*map(entry.of, snapshots)])
-    found = by_id(summary.summarize(evidence, strict=False))
+    evidence = summary.Evidence(entries=[*map(entry.check_rank, snapshots)])
+    found = by_id(json_result(evidence))
     assert {name: (f["severity"], f["ranks"], f["gpus"]) for name, f in found.items()} == {
         "gpu-slow": ("error", [2], [0]),
         "gpu-wrong-result": ("error", [4], [0]),

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from hwcfg import _cli
-from hwcfg._preflight.checks.saved import faults_of
+from hwcfg._preflight.checks.report_faults import faults_in
 from hwcfg._preflight.comparison.groups import Node, compare
+from hwcfg._preflight.node.report import NodeReport
 from hwcfg._report import capture
 from support import health, sim
 from support.health import SOUND
@@ -69,9 +70,13 @@ def report_on(facts, cards=None, **settings):
     return evaluate(code, env=env | health.of_cards(*facts))
 
 
+def faults_of(report):
+    return faults_in(NodeReport.from_json(report))
+
+
 def said_of(report, gpus):
     faults = faults_of(report)
-    return [[f"{f['severity']} {f['id']}" for f in faults if gpu in f["gpus"]] for gpu in gpus]
+    return [[f"{f.severity} {f.id}" for f in faults if gpu in f.gpus] for gpu in gpus]
 
 
 def test_each_rule_for_one_card():
@@ -149,8 +154,8 @@ def test_links_that_no_neighbour_can_vouch_for(card, changes, expected):
 def test_links_of_a_cube_mesh_may_lead_to_cards_of_another_guest(links, at_fault):
     facts = [SOUND | NO_SWITCH | {"links": 6, "links_down": 6 - up} for up in links]
     faults = faults_of(report_on(facts, [sim.V100] * len(links)))
-    assert {fault["severity"]: fault["gpus"] for fault in faults} == at_fault
-    assert all(fault["id"] == "gpu-links-down" for fault in faults)
+    assert {fault.severity: fault.gpus for fault in faults} == at_fault
+    assert all(fault.id == "gpu-links-down" for fault in faults)
 
 
 def test_a_whole_card_among_mig_cards_needs_no_peer():
@@ -215,7 +220,8 @@ def test_nodes_differ_in_nothing_that_a_cards_maker_or_place_in_a_mesh_explains(
         [report_on([facts], [sim.RTX5090]) for facts in GEFORCE],
         [report_on(facts, [sim.V100] * 2) for facts in meshes],
     ):
-        assert compare([Node.of("node", report) for report in reports]).differences == []
+        nodes = [Node.from_report("node", NodeReport.from_json(report)) for report in reports]
+        assert compare(nodes).differences == []
 
 
 def test_a_missing_call_costs_only_its_own_fact():
@@ -295,7 +301,7 @@ def test_what_changes_while_the_cards_are_used(check):
 def test_a_driver_that_dies_under_the_proof_is_no_pass():
     code = """
         from hwcfg._preflight.node.inspection import inspect_again
-        result = inspect_again("nvidia", [dict(index=0, number=0)])["gpus"][0]["unresponsive"]
+        result = inspect_again("nvidia", [dict(index=0, number=0)])["cards"][0]["unresponsive"]
     """
     assert evaluate(code, env=sim.environment([sim.H100], faults={"nvmlInit_v2": 9})) is True
 

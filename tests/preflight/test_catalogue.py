@@ -4,7 +4,7 @@ import re
 
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._machine.rdma import RdmaPort
-from hwcfg._preflight.catalogue import KINDS
+from hwcfg._preflight.catalogue import CATALOGUE
 from support import REPOSITORY
 
 
@@ -16,7 +16,9 @@ def test_every_finding_is_listed_with_its_severity_and_a_remedy():
     row = r"^\| `([a-z-]+?)(?:-TRAIT)?` \| (error|warning|note) \| .+ \| .+ \|$"
     listed = dict(re.findall(row, page("cli.md"), re.MULTILINE))
     # A kind's first wording has its usual severity.
-    assert listed == {name.partition("/")[0]: KINDS[name].severity for name in reversed(KINDS)}
+    assert listed == {
+        name.partition("/")[0]: CATALOGUE[name].severity for name in reversed(CATALOGUE)
+    }
 
 
 def test_every_fact_of_health_is_listed():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hwcfg import _cli
 from hwcfg._preflight.comparison.groups import Node, compare
+from hwcfg._preflight.node.report import NodeReport
 from support import DATA
 
 STORED = json.loads((DATA / "report-v1.json").read_text())
@@ -182,6 +183,8 @@ PATHS = [f"{name}.{key}" for name, part in STORED.items() if isinstance(part, di
 
 @given(st.sampled_from([*STORED, *PATHS, f"{RAM}.flags", f"{RAM}.value"]), VALUES)
 def test_any_value_anywhere_is_compared_without_an_error(path, value):
-    result = compare([Node.of("a", report()), Node.of("b", report({path: value}))]).to_dict()
+    reports = {"a": report(), "b": report({path: value})}
+    nodes = [Node.from_report(name, NodeReport.from_json(data)) for name, data in reports.items()]
+    result = compare(nodes).to_json()
     assert sorted(name for group in result["groups"] for name in group["members"]) == ["a", "b"]
     json.dumps(result, allow_nan=False)

@@ -6,9 +6,11 @@ import os
 import pytest
 
 from hwcfg._preflight.bench import matmul
+from hwcfg._preflight.bench.collectives import Outcome
 from hwcfg._preflight.job import entry, summary
+from hwcfg._preflight.job.bench_plan import BenchPlan
 from support import REPOSITORY, health, recordings, sim
-from support.preflight import snapshot
+from support.preflight import json_result, snapshot
 
 
 @pytest.fixture(autouse=True)
@@ -86,9 +88,9 @@ def test_an_nvidia_smi_without_an_answer_agrees_with_nothing(monkeypatch, tmp_pa
 @pytest.mark.parametrize(
     ("backend", "outcome", "missed"),
     [
-        ("nccl", {"seconds": 1}, []),
-        ("gloo", {"seconds": 1}, ["Backend"]),
-        ("nccl", {"error": "its sums were wrong"}, ["All-reduce", "error collective-failed"]),
+        ("nccl", Outcome(seconds=1), []),
+        ("gloo", Outcome(seconds=1), ["Backend"]),
+        ("nccl", Outcome(error="its sums were wrong"), ["All-reduce", "error collective-failed"]),
     ],
 )
 @pytest.mark.usefixtures("no_second_sample")
@@ -96,8 +98,8 @@ def test_the_nccl_table_can_fail(backend, outcome, missed):
     from gpu_checks import nccl
 
     own = snapshot(gpus=1)
-    own.report["probes"] = {matmul.key_of(0): {"value": 700, "flags": [], "error": None}}
-    plan = {"backend": backend, "layout": [[0]]}
-    evidence = summary.Evidence(entries=[entry.of(own)], plan=plan, outcomes={0: [outcome]})
-    rows = nccl.rows_of(summary.summarize(evidence, strict=False))
+    own.report["probes"] = {matmul.probe_name(0): {"value": 700, "flags": [], "error": None}}
+    plan = BenchPlan(backend, layout=[[0]], host_measurers=[0])
+    evidence = summary.Evidence(entries=[entry.check_rank(own)], plan=plan, outcomes={0: [outcome]})
+    rows = nccl.rows_of(json_result(evidence))
     assert [row.measure for row in rows if row.met is False] == missed

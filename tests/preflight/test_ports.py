@@ -6,7 +6,7 @@ import os
 import pytest
 
 from hwcfg._machine.rdma import rdma_ports
-from hwcfg._preflight import checks
+from hwcfg._preflight.checks.registry import run_checks
 from hwcfg._preflight.wording import severity_of
 from hwcfg._report import capture
 from support.health import port_files
@@ -28,7 +28,7 @@ def read(tmp_path_factory):
 
 
 def said(own):
-    return [f"{severity_of(finding)} {finding.id}" for finding in checks.run(own)]
+    return [f"{severity_of(finding)} {finding.id}" for finding in run_checks(own)]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_one_node(read, adapters, expected):
 )
 def test_only_a_counters_growth_is_a_fault(read, counter, growth, ranks, expected):
     own = snapshot(rank_of(**ranks), ports=read({counter: 200}))
-    later = own.first._replace(ports=read({counter: 200 + growth}), moment=2.0)
+    later = own.first._replace(ports=read({counter: 200 + growth}), taken_at=2.0)
     assert said(own._replace(latest=later)) == expected
 
 

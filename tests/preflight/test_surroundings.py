@@ -10,10 +10,10 @@ import pytest
 from hwcfg._cli.render.preflight import show_check
 from hwcfg._machine.host import CpuLocation
 from hwcfg._machine.rdma import RdmaPort
-from hwcfg._preflight.checks.network import nccl_files, nccl_selects
+from hwcfg._preflight.checks.network import check_nccl_files, nccl_selects
 from hwcfg._preflight.job import protocol, summary
 from hwcfg._preflight.node import surroundings
-from hwcfg._preflight.wording import worded
+from hwcfg._preflight.wording import put_in_words
 from support.preflight import rank_of, snapshot
 from support.process import evaluate, unshared
 
@@ -54,9 +54,9 @@ def setting(**variables):
         ),
         (setting(CUDA_LAUNCH_BLOCKING="1"), ["warning cuda-launch-blocking"]),
         (setting(CUDA_LAUNCH_BLOCKING="0", NCCL_IB_DISABLE="0"), []),
-        ({"open_files": 1024, "most_open_files": 4096}, []),
+        ({"open_files": 1024, "max_open_files": 4096}, []),
         ({"open_files": 256}, ["warning few-open-files", "256"]),
-        ({"open_files": 1024, "most_open_files": 1024}, ["warning few-open-files", "ulimit -n"]),
+        ({"open_files": 1024, "max_open_files": 1024}, ["warning few-open-files", "ulimit -n"]),
         ({"open_files": 1024, "rank": rank_of(nodes=1000)}, ["warning few-open-files"]),
         ({"open_files": 1024, "rank": rank_of(1, nodes=1000)}, []),
         (
@@ -86,7 +86,7 @@ def setting(**variables):
 )
 @pytest.mark.usefixtures("no_second_sample")
 def test_findings(capsys, node, words):
-    evidence = protocol.alone(snapshot(gpus=4, **node), bench=False)
+    evidence = protocol.check_alone(snapshot(gpus=4, **node), bench=False)
     show_check(summary.summarize(evidence, strict=False))
     page = " ".join(capsys.readouterr().out.split())
     if words and words[0].startswith("error"):
@@ -134,7 +134,7 @@ def misread(tmp_path, monkeypatch):
         (tmp_path / "nccl.conf").write_text(text, encoding=encoding, newline="")
         monkeypatch.setattr("os.environ", {"NCCL_CONF_FILE": f"{tmp_path}/nccl.conf", **variables})
         own = snapshot(surroundings=surroundings.read(), software={"nccl": nccl})
-        return [*map(worded, nccl_files(own))]
+        return [*map(put_in_words, check_nccl_files(own))]
 
     return findings
 
@@ -156,8 +156,8 @@ def misread(tmp_path, monkeypatch):
 )
 def test_a_file_that_nccl_misreads(misread, text, variables, expected):
     said = misread(text, "2.28.9", **variables)
-    assert [finding["severity"] for finding in said] == expected[:1]
-    assert all(words in said[0]["message"] for words in expected[1:])
+    assert [finding.severity for finding in said] == expected[:1]
+    assert all(words in said[0].message for words in expected[1:])
 
 
 @pytest.mark.parametrize(
@@ -165,12 +165,12 @@ def test_a_file_that_nccl_misreads(misread, text, variables, expected):
 )
 def test_later_nccls_read_crlf(misread, nccl, expected):
     """With this file, ncclGetUniqueId of the real 2.29.7 fails, and that of 2.30.3 works."""
-    assert [said["severity"] for said in misread("NCCL_SOCKET_IFNAME=lo\r\n", nccl)] == expected
+    assert [said.severity for said in misread("NCCL_SOCKET_IFNAME=lo\r\n", nccl)] == expected
 
 
 def test_a_file_from_windows_powershell(misread):
     (said,) = misread("NCCL_ALGO=Ring\r\n", "2.30.3", "utf-16")
-    assert said["severity"] == "error" and "UTF-16, so NCCL ignores NCCL_ALGO" in said["message"]
+    assert said.severity == "error" and "UTF-16, so NCCL ignores NCCL_ALGO" in said.message
 
 
 def test_an_interface_counts_once_it_is_up_and_has_an_address():
@@ -201,8 +201,8 @@ def test_the_real_limits_and_interfaces_are_read():
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 4096))
         surroundings._may_lock_any_amount = lambda: False
-        result = surroundings.read()._replace(environment={}).to_dict()
+        result = surroundings.read()._replace(environment={})._asdict()
     """
     read = evaluate(code)
-    assert (read["open_files"], read["most_open_files"], read["lockable_bytes"]) == (100, 200, 4096)
+    assert (read["open_files"], read["max_open_files"], read["lockable_bytes"]) == (100, 200, 4096)
     assert "lo" in read["interfaces"]

@@ -1,17 +1,18 @@
-"""Snapshots and jobs made by hand, and a store that lives in memory."""
+"""Builds snapshots for tests, and runs the ranks of a job on threads with an in-memory store."""
 
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from hwcfg._cli.render.preflight import show_check
 from hwcfg._machine.host import CpuLocation
 from hwcfg._machine.launcher import Rank
 from hwcfg._preflight.job import protocol, summary
 from hwcfg._preflight.job.exchange import Exchange
-from hwcfg._preflight.node.snapshot import Gpus, Sample, Snapshot
+from hwcfg._preflight.node.records import GpuInventory
+from hwcfg._preflight.node.snapshot import HealthSample, Snapshot
 from hwcfg._preflight.node.surroundings import Surroundings
 from hwcfg._preflight.store import ExchangeError
-from hwcfg._report import health
 from support import DATA
 
 _STORED = json.loads((DATA / "report-v1.json").read_text())
@@ -33,7 +34,7 @@ def rank_of(number=0, *, nodes=1, per_node=1):
 
 
 def snapshot(rank=None, *, gpus=0, gpu=None, cards=(), ports=(), environment=None, **changes):
-    """A sound node of 64 CPUs with so many H100s, each with the facts `gpu` changed."""
+    """Returns a healthy node with 64 CPUs and `gpus` H100s. `gpu` overrides each H100's fields."""
     rank = rank or rank_of()
     visible = [
         {"index": n, "name": "H100", "arch": "sm_90", "pci_bus_id": f"0000:{n:02x}:00.0"}
@@ -44,17 +45,16 @@ def snapshot(rank=None, *, gpus=0, gpu=None, cards=(), ports=(), environment=Non
     report = {key: dict(_STORED[key]) for key in _SECTIONS} | {"gpus": visible}
     report["cpu"]["logical_processors"] = 64
     report["limits"]["shm_bytes"] = changes.pop("shm_bytes", 8 << 30)
-    report["health"] = health.section(cards, ports)
     report["software"] = {"torch": "2.13.0"} | changes.pop("software", {})
     own = [*range(gpus)][rank.local_rank :: rank.local_world_size]
-    sample = Sample(cards=list(cards), ports=list(ports), moment=0.0)
+    sample = HealthSample(cards=list(cards), ports=list(ports), taken_at=0.0)
     limits = {name: changes.pop(name) for name in Surroundings._fields if name in changes}
     return Snapshot(
         rank=rank,
         host_name=f"host{rank.node}",
         expect_gpus=0,
         report=report,
-        gpus=Gpus(
+        gpus=GpuInventory(
             usable=range(gpus),
             own=own,
             identities=[f"card {index}" for index in own],
@@ -63,8 +63,8 @@ def snapshot(rank=None, *, gpus=0, gpu=None, cards=(), ports=(), environment=Non
         ),
         first=sample,
         latest=sample,
-        proofs=dict.fromkeys(own),
-        failure=None,
+        cuda_tests=dict.fromkeys(own),
+        inspection_error=None,
         surroundings=Surroundings(environment=environment or {}, **limits),
         placement=[CpuLocation(cpu=cpu, node=cpu // 32) for cpu in range(64)],
         cpu_share=64 // rank.local_world_size,
@@ -73,14 +73,14 @@ def snapshot(rank=None, *, gpus=0, gpu=None, cards=(), ports=(), environment=Non
 
 
 def by_id(result):
-    """Fails if an id comes twice."""
+    """Returns the findings of a JSON result by id, and asserts that no id occurs twice."""
     findings = {finding["id"]: finding for finding in result["findings"]}
     assert len(findings) == len(result["findings"]), result["findings"]
     return findings
 
 
 class MemoryStore:
-    """What the exchange uses of torch.distributed.Store."""
+    """Implements the part of torch.distributed.Store that the exchange uses."""
 
     def __init__(self):
         self.values, self._lock = {}, threading.Lock()
@@ -104,18 +104,30 @@ class MemoryStore:
         return self.values.pop(key, None) is not None
 
 
-def take_part(own, open_store, *, seconds=60, bench=False, exchange=None):
-    """One rank's check: its status, or its ExchangeError; and the result if it is rank 0."""
+def printed_json(result):
+    """Returns what a reader of `--json` would parse."""
+    return json.loads(json.dumps(result.to_json()))
+
+
+def json_result(evidence):
+    return printed_json(summary.summarize(evidence, strict=False))
+
+
+def run_rank(own, open_store, *, seconds=60, bench=False, exchange=None, show_page=False):
+    """Runs one rank's check. Returns its status or ExchangeError, and rank 0's JSON result."""
     results = []
 
     def conclude(evidence):
-        results.append(json.loads(json.dumps(summary.summarize(evidence, strict=False))))
-        return int(not results[0]["ok"])
+        result = summary.summarize(evidence, strict=False)
+        if show_page:
+            show_check(result)
+        results.append(printed_json(result))
+        return int(not result.ok)
 
     exchange = exchange or Exchange(own.rank.rank, own.rank.world_size, seconds)
     try:
-        status = protocol.together(
-            own, exchange, ADDRESS, lambda _: open_store, conclude, bench=bench, seconds=seconds
+        status = protocol.check_together(
+            own, exchange, ADDRESS, lambda _: open_store, conclude, bench=bench
         )
     except ExchangeError as error:
         status = error
@@ -123,9 +135,9 @@ def take_part(own, open_store, *, seconds=60, bench=False, exchange=None):
 
 
 def run_job(snapshots, store=None, **options):
-    """Runs each rank on a thread. Gives rank 0's result and every rank's status."""
+    """Runs each rank on a thread. Returns rank 0's JSON result and every rank's status."""
     store = store or MemoryStore()
     with ThreadPoolExecutor(len(snapshots)) as threads:
-        ends = list(threads.map(lambda s: take_part(s, lambda: store, **options), snapshots))
+        ends = list(threads.map(lambda s: run_rank(s, lambda: store, **options), snapshots))
     assert all(result is None for _, result in ends[1:])
     return ends[0][1], [status for status, _ in ends]

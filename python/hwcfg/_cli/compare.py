@@ -4,73 +4,51 @@ import argparse
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from hwcfg._base.user_files import read_json_object
 from hwcfg._cli.render.terminal import write_json
-from hwcfg._preflight.checks.saved import faults_of
-from hwcfg._preflight.comparison.groups import Node, compare
-from hwcfg._report.collect import SCHEMA_VERSION
+from hwcfg._preflight.comparison.files import compare_files
 
-_LIMIT_MIB = 16
-_RESULT_VERSION = 1
+EXAMPLES: tuple[tuple[str, str], ...] = (
+    ("hwcfg compare a.json b.json", "Show how two machines differ."),
+    (
+        """srun sh -c 'hwcfg report --json > "nodes/$(hostname).json"'""",
+        "Save a report of each node in the folder nodes/, with one Slurm task per node.",
+    ),
+    ("hwcfg compare nodes", "Find the nodes in that folder that differ, are slow or have faults."),
+    ("hwcfg compare nodes --json", "Print every difference, not only the most serious ones."),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    inputs = parser.add_argument_group("what to compare")
+    inputs.add_argument(
         "reports",
         nargs="+",
         metavar="REPORT",
         help="two or more files from 'hwcfg report --json', or a folder of them",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _files(arguments: list[str]) -> Iterator[str]:
+def _expand_folders(arguments: list[str]) -> Iterator[str]:
     for argument in arguments:
         if os.path.isdir(argument):
-            inside = Path(argument).iterdir()
-            yield from sorted(str(path) for path in inside if path.suffix.lower() == ".json")
+            paths = Path(argument).iterdir()
+            yield from sorted(str(path) for path in paths if path.suffix.lower() == ".json")
         else:
             yield argument
 
 
-def _read(file: str) -> tuple[Node, list[Any], list[dict[str, Any]]]:
-    """The node, its GPU problems and its faults."""
-    report = read_json_object(file, limit_mib=_LIMIT_MIB)
-    if report.get("schema_version") not in (None, *range(1, SCHEMA_VERSION + 1)):
-        raise ValueError("its schema_version is unknown; a newer hwcfg may read it")
-    node, problems = Node.of(file, report), report.get("gpu_problems")
-    if all(value is None for value in node.traits.values()):
-        raise ValueError("not a report from 'hwcfg report --json'")
-    return node, problems if isinstance(problems, list) else [], faults_of(report)
-
-
 def run(args: argparse.Namespace) -> int:
-    files = list(_files(args.reports))
+    files = list(_expand_folders(args.reports))
     if len(files) < 2:
         raise ValueError(f"compare needs two or more reports, and got {len(files)}")
-    nodes, gpu_problems, faults, unreadable = [], [], [], []
-    for file in files:
-        try:
-            node, problems, its_faults = _read(file)
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or str(error).removeprefix(f"{file}: ")
-            unreadable.append({"file": file, "reason": reason})
-        else:
-            nodes.append(node)
-            gpu_problems += [{"file": file, "reason": str(problem)} for problem in problems]
-            faults += [{"file": file, **fault} for fault in its_faults]
-    if not nodes:
-        raise ValueError("no report can be read; {file}: {reason}".format(**unreadable[0]))
-
-    comparison = compare(nodes)
-    by_file = {"gpu_problems": gpu_problems, "faults": faults, "unreadable": unreadable}
-    ok = not (comparison.differences or comparison.stragglers or any(by_file.values()))
+    result = compare_files(files)
     if args.json:
-        write_json({"schema_version": _RESULT_VERSION, "ok": ok, **comparison.to_dict(), **by_file})
+        write_json(result.to_json())
     else:
         from hwcfg._cli.render import preflight
 
-        preflight.show_comparison(comparison, by_file)
-    return 0 if ok else 1
+        preflight.show_comparison(result)
+    return 0 if result.ok else 1

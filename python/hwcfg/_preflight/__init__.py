@@ -1,13 +1,16 @@
-"""What `hwcfg check` and `hwcfg compare` find, on one node and between nodes.
+"""Implements `hwcfg check` and `hwcfg compare`, which find problems before a job starts.
 
-Each folder uses only those before it:
+Each folder imports only the folders listed before it:
 
-    node/        takes a rank's snapshot
-    bench/       measures the cards, the host and the links between nodes
+    node/        takes a snapshot of what one rank sees
+    bench/       measures the GPUs, the host and the links between nodes
     checks/      pure functions from a snapshot to findings
     comparison/  pure functions from several nodes' reports to their differences
-    job/         lets the ranks meet, and makes one result of their entries
+    job/         collects the results of all ranks and combines them into one
 
-A finding is a record (finding.py) until wording.py gives it the words that catalogue.py has for
-its kind. store.py opens the store that bench/ and job/ both use.
+A check yields a `Finding` (finding.py), which wording.py turns into text with the templates in
+catalogue.py. store.py opens the torch.distributed store that bench/ and job/ both use.
+
+Data stays in typed records within a process. It is converted to JSON only for a child process,
+another rank or `--json`, and `_base/stored.py` reads it back.
 """

@@ -1,4 +1,4 @@
-"""Opens torch.distributed's store, through which the ranks meet and start their collectives."""
+"""Opens the torch.distributed store, which the ranks use to exchange results and to rendezvous."""
 
 import datetime
 import os
@@ -10,7 +10,7 @@ Address = tuple[str, int]
 
 
 class ExchangeError(Exception):
-    """The store cannot be used. The text is a clause that says why."""
+    """The store cannot be used. The message is a clause that gives the reason."""
 
 
 class Store(Protocol):
@@ -24,13 +24,14 @@ class Store(Protocol):
 
 
 def launcher_serves_store() -> bool:
-    """torchrun's agent does. Under any other launcher, rank 0 has to."""
+    """Returns True if torchrun's agent hosts the store. Otherwise rank 0 has to host it."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def torch_store(address: Address, seconds: float, *, serve: bool) -> Callable[[], Any]:
-    """A function that opens the store at that address."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # or each retry prints a stack
+def store_opener(address: Address, seconds: float, *, serve: bool) -> Callable[[], Any]:
+    """Imports torch, and returns a function that opens the TCPStore at `address`."""
+    # At the default level, torch prints a stack trace each time it retries the connection.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     try:
         from torch.distributed import TCPStore
     except (ImportError, OSError) as error:

@@ -1,75 +1,102 @@
-"""Puts a finding into the words that catalogue.py has for its kind."""
+"""Turns a finding into text, using the templates in catalogue.py."""
 
 import string
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from hwcfg._base.units import binary_size, counted, cpu_list, figure, some_of
-from hwcfg._preflight.catalogue import KINDS, Kind, Severity
+from hwcfg._preflight.catalogue import CATALOGUE, Severity, Template
 from hwcfg._preflight.finding import Finding
 
 
-def ranks_text(ranks: list[int], most: int = 6) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {some_of(cpu_list(ranks).split(','), most)}"
+class WordedFinding(NamedTuple):
+    """A finding as the user sees it."""
+
+    id: str
+    severity: Severity
+    message: str
+    remedy: str
+    gpus: Sequence[int]
+    ranks: Sequence[int]
+
+    def to_json(self) -> dict[str, Any]:
+        """A finding that belongs to one rank's entry or to one report has no `ranks` key."""
+        data = self._asdict()
+        if not self.ranks:
+            del data["ranks"]
+        return data
 
 
-def rate_text(value: float) -> str:
-    """A slow link's rate is a small part of 1 GB/s, and must still show two digits."""
+def format_ranks(ranks: Sequence[int], max_ranges: int = 6) -> str:
+    """Returns text such as "rank 3" or "ranks 0-7, 16"."""
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {some_of(cpu_list(ranks).split(','), max_ranges)}"
+
+
+def format_rate(value: float) -> str:
+    """Keeps two significant digits below 1, because a slow link reaches far less than 1 GB/s."""
     return figure(value) if value >= 1 else f"{value:.2g}"
 
 
-def _gpus_text(gpus: tuple[int, ...], addresses: Mapping[int, str | None]) -> str:
+def _format_gpus(gpus: tuple[int, ...], pci_addresses: Mapping[int, str | None]) -> str:
     if len(gpus) != 1:
         return f"GPUs {cpu_list(gpus)}"
-    address = addresses.get(gpus[0])
+    address = pci_addresses.get(gpus[0])
     return f"GPU {gpus[0]} ({address})" if address else f"GPU {gpus[0]}"
 
 
-class _Words(string.Formatter):
+class _TemplateFormatter(string.Formatter):
+    """Adds the format specs that the catalogue uses, such as "{usable:count GPU}"."""
+
     def format_field(self, value: Any, format_spec: str) -> str:
         match format_spec.split(" ", 1):
             case ["count", noun]:
                 return counted(value, noun)
             case ["size"]:
                 return binary_size(value)
-            case ["figure"]:
-                return rate_text(value)
-            case ["runs"]:
+            case ["rate"]:
+                return format_rate(value)
+            case ["ranges"]:
                 return cpu_list(value)
             case ["list"]:
                 return some_of(value, 6) or "none"
-            case ["some"]:
-                return some_of(value, 2)
-            case ["one"]:
-                return some_of(value, 1)
-            case ["switch"]:
-                return "on" if value else "off"
+            case ["first", shown]:
+                return some_of(value, int(shown))
             case ["sentence"]:
                 return f"{value[:1].upper()}{value[1:]}."
         return format(value, format_spec)
 
 
-def kind_of(finding: Finding) -> Kind:
+def _template_for(finding: Finding) -> Template:
     if finding.id.startswith("odd-"):
-        return KINDS["odd"]
-    return KINDS[f"{finding.id}/{finding.variant}" if finding.variant else finding.id]
+        return CATALOGUE["odd"]
+    return CATALOGUE[f"{finding.id}/{finding.variant}" if finding.variant else finding.id]
 
 
 def severity_of(finding: Finding) -> Severity:
-    severity = kind_of(finding).severity
-    return "warning" if finding.lenient and severity == "error" else severity
+    severity = _template_for(finding).severity
+    return "warning" if finding.downgraded and severity == "error" else severity
 
 
-def worded(finding: Finding, addresses: Mapping[int, str | None] = {}) -> dict[str, Any]:
-    """The finding as the JSON has it. `addresses` are the GPUs' PCI addresses, by index."""
-    kind, words = kind_of(finding), _Words()
-    values = {"gpus": _gpus_text(finding.gpus, addresses), **finding.details}
-    values["ranks"] = ranks_text(list(finding.ranks))
-    return {
-        "id": finding.id,
-        "severity": severity_of(finding),
-        "message": words.format(kind.message, **values),
-        "remedy": words.format(kind.remedy, **values),
-        "gpus": list(finding.gpus),
-        **({"ranks": list(finding.ranks)} if finding.ranks else {}),
+def put_in_words(finding: Finding, pci_addresses: Mapping[int, str | None] = {}) -> WordedFinding:
+    """Fills in the finding's template. `pci_addresses` maps a GPU's index to its PCI address."""
+    template, formatter = _template_for(finding), _TemplateFormatter()
+    values = {
+        "gpus": _format_gpus(finding.gpus, pci_addresses),
+        "ranks": format_ranks(finding.ranks),
+        **finding.details,
     }
+    return WordedFinding(
+        id=finding.id,
+        severity=severity_of(finding),
+        message=formatter.format(template.message, **values),
+        remedy=formatter.format(template.remedy, **values),
+        gpus=list(finding.gpus),
+        ranks=list(finding.ranks),
+    )
+
+
+def errors_then_warnings(findings: Iterable[WordedFinding]) -> list[WordedFinding]:
+    """Drops the notes and moves the errors to the front, keeping the order otherwise."""
+    without_notes = (finding for finding in findings if finding.severity != "note")
+    return sorted(without_notes, key=lambda finding: finding.severity != "error")

@@ -1,10 +1,8 @@
-"""The report's `health` and `software` sections. `hwcfg check` runs this in a child."""
+"""Builds the report's `health` and `software` sections. `hwcfg check` imports this in a child."""
 
 import os
 from typing import Any
 
-from hwcfg._base.lookup import value_at
-from hwcfg._base.stored import records_from
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.software import find, installed_torch
 from hwcfg._gpu.survey import VENDORS, Survey, vendor_named
@@ -15,24 +13,18 @@ Section = dict[str, Any]
 
 
 def section(cards: list[CardHealth], ports: list[RdmaPort]) -> Section:
+    """Returns the `health` section for these cards and ports."""
     return {
-        "gpus": [card.to_dict() for card in cards],
-        "rdma_ports": [port.to_dict() for port in ports],
+        "gpus": [card._asdict() for card in cards],
+        "rdma_ports": [port._asdict() for port in ports],
     }
 
 
-def cards_of(report: Section) -> list[CardHealth]:
-    """From a report of any age."""
-    return records_from(CardHealth, value_at(report, "health", "gpus"))
-
-
-def ports_of(report: Section) -> list[RdmaPort]:
-    """From a report of any age."""
-    return records_from(RdmaPort, value_at(report, "health", "rdma_ports"))
-
-
 def _nccl_version() -> str | None:
-    """That of the wheel which pip installs beside torch. Other builds link their own."""
+    """Returns the version of the NCCL wheel that pip installs next to torch.
+
+    Other builds of torch link their own NCCL, and the result is then None.
+    """
     spec = find("torch")
     origin = (spec.origin if spec else None) or ""
     try:
@@ -45,6 +37,7 @@ def _nccl_version() -> str | None:
 
 
 def software() -> Section:
+    """Returns the `software` section: the versions of torch and of its GPU libraries."""
     build = installed_torch()
     return {
         "torch": build and build.version,
@@ -54,23 +47,23 @@ def software() -> Section:
     }
 
 
-def _public_ports(root: object) -> list[RdmaPort]:
-    """An adapter can be named after its GUID, which a report must not hold."""
+def _anonymized_ports(root: object) -> list[RdmaPort]:
+    """Lists the RDMA ports. An adapter's name can contain its GUID, which a report must not."""
     return [port._replace(adapter=public_name(port.adapter or "")) for port in rdma_ports(root)]
 
 
 def live(survey: Survey) -> Section:
-    """Both sections."""
+    """Returns the `health` and `software` sections of this machine."""
     cards = survey.vendor.read_health() if survey.vendor else []
-    return {"health": section(cards, _public_ports(None)), "software": software()}
+    return {"health": section(cards, _anonymized_ports(None)), "software": software()}
 
 
 def replay(root: object) -> Section:
-    """The `health` section of a resolved sysroot."""
-    each = (vendor_named(name).replay_health(root) for name in VENDORS)
-    return {"health": section(next(filter(None, each), []), _public_ports(root))}
+    """Returns the `health` section of a resolved sysroot."""
+    cards_by_vendor = (vendor_named(name).replay_health(root) for name in VENDORS)
+    return {"health": section(next(filter(None, cards_by_vendor), []), _anonymized_ports(root))}
 
 
 def for_capture(survey: Survey) -> dict[str, str]:
-    """The files that a capture needs beside those that `replay` reads from the machine."""
+    """Returns extra files for a capture, with health data that no file on the machine contains."""
     return survey.vendor.health_for_capture() if survey.vendor else {}

@@ -1,81 +1,107 @@
-"""The results laid out for a person. However many nodes there are, a page stays short."""
+"""Prints the results of `check` and `compare`. The output stays short for any number of nodes."""
 
 import itertools
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, Any
 
 from hwcfg._base.units import counted, figure, some_of
 from hwcfg._cli.render.sheet import Sheet
-from hwcfg._preflight.checks.saved import faults_of
-from hwcfg._preflight.comparison.groups import Comparison, Difference, Group
-from hwcfg._preflight.comparison.stragglers import LABELS, rates_of
-from hwcfg._preflight.comparison.traits import NONE, TRAITS, traits_of
-from hwcfg._preflight.wording import ranks_text, rate_text
+from hwcfg._preflight.checks.report_faults import faults_in
+from hwcfg._preflight.comparison.groups import Difference, Group, Node
+from hwcfg._preflight.comparison.stragglers import LABELS
+from hwcfg._preflight.comparison.traits import ABSENT, TRAITS
+from hwcfg._preflight.node.report import NodeReport
+from hwcfg._preflight.wording import WordedFinding, format_ranks, format_rate
 
-Result = dict[str, Any]
+if TYPE_CHECKING:  # Each command has already imported its own result, and needs no other.
+    from hwcfg._preflight.comparison.files import CompareResult
+    from hwcfg._preflight.job.result import CheckResult, CollectivesResult
 
-# A job's page fits a screen of 24 lines. One node's has room for all that is usually wrong.
+# With these line budgets for findings, a job's output fits a screen of 24 lines, and a single
+# node's has room for everything that is usually wrong.
 _JOB_FINDING_LINES, _NODE_FINDING_LINES = 15, 60
-_MOST_MESSAGES = 8
-_MOST_ROWS = 3
-_MOST_DIFFERENCES = 4
-_LEAD = 17
+_MAX_MESSAGES = 8
+_MAX_ROWS = 3
+_MAX_DIFFERENCES = 4
+_LABEL_WIDTH = 17
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
-def _rest(sheet: Sheet, items: list[Any], shown: int, noun: str, indent: int = 2) -> None:
-    if len(items) > shown:
-        rest = counted(len(items) - shown, f"more {noun}")
-        sheet.hanging(" " * indent, f"and {rest}; --json has all", "dim")
+# hwcfg check
 
 
-def _groups(sheet: Sheet, groups: list[Group]) -> None:
-    for group in groups[:_MOST_ROWS]:
-        odd = some_of([TRAITS[name].label for name in group.differs_in], 2)
-        body = some_of(group.members, 2) + (f" (odd in {odd})" if odd else "")
-        sheet.hanging(f"  {counted(len(group.members), 'report')} ".ljust(_LEAD), body)
-    _rest(sheet, groups, _MOST_ROWS, "group")
+def show_check(result: "CheckResult") -> None:
+    sheet, is_job = Sheet(), result.rank_count > 1
+    group_count = len(result.comparison.groups)
+    kinds = f", of {group_count:,} kinds" if group_count > 1 else ""
+    sheet.line((f"Checked {_what_was_checked(result)}{kinds}.", "bold"))
+    if group_count == 1:
+        _draw_node(sheet, result.entries[0].report)
+    _draw_what_works(sheet, result)
+    line_budget = _JOB_FINDING_LINES if is_job else _NODE_FINDING_LINES
+    # A pass must say what it did not check. A failed job needs all the room for its findings.
+    if result.ok or not is_job:
+        line_budget -= _draw_notes(sheet, result.notes)
+    hosts = {entry.rank: entry.identity.host for entry in result.entries} if is_job else {}
+    _draw_findings(sheet, result.findings, line_budget, hosts)
+    errors = sum(finding.severity == "error" for finding in result.findings)
+    totals = f"{counted(errors, 'error')}, {counted(len(result.findings) - errors, 'warning')}."
+    sheet.line()
+    sheet.line(("Passed: ", "bold green") if result.ok else ("Failed: ", "bold red"), totals)
+    sheet.show()
 
 
-def _node(sheet: Sheet, report: Result) -> None:
-    traits = traits_of(report)
+def _what_was_checked(result: "CheckResult") -> str:
+    entries = result.entries
+    if result.rank_count == 1:
+        is_part_of_job = any(f.id == "ranks-not-compared" for f in result.findings + result.notes)
+        return f"rank {entries[0].rank} alone" if is_part_of_job else "this node"
+    nodes = counted(len({(entry.identity.node, entry.identity.host) for entry in entries}), "node")
+    answered = f"{len(entries):,} of " if result.silent_ranks else ""
+    return f"{answered}{counted(result.rank_count, 'rank')} on {nodes}"
+
+
+def _draw_node(sheet: Sheet, report: NodeReport) -> None:
+    _, traits, rates = Node.from_report("", report)
     count, model = traits["gpu-count"], traits["gpu-model"]
     parts = (
         count is not None and counted(count, "GPU") + (f" ({model})" if model else ""),
         traits["usable-cpus"] and counted(traits["usable-cpus"], "usable CPU"),
-        traits["rdma-ports"] != NONE and traits["rdma-ports"],
-        *(f"{LABELS[r.probe]}: {figure(r.value)} GB/s" for r in rates_of(report, traits)),
+        traits["rdma-ports"] != ABSENT and traits["rdma-ports"],
+        *(f"{LABELS[rate.probe]}: {figure(rate.value)} GB/s" for rate in rates),
     )
     sheet.hanging("  ", "; ".join(part for part in parts if part))
 
 
-def _span(values: list[float]) -> str:
-    return " to ".join(dict.fromkeys(map(rate_text, (min(values), max(values)))))
+def _format_range(values: list[float]) -> str:
+    lowest, highest = format_rate(min(values)), format_rate(max(values))
+    return lowest if lowest == highest else f"{lowest} to {highest}"
 
 
-def _all_reduces(collectives: Result) -> Iterator[str]:
-    whole = collectives["all_reduce"]
-    if not whole["error"]:
-        rate = f" at {rate_text(whole['bus_gbps'])} GB/s" if whole["bus_gbps"] else ""
-        ranks = counted(whole["ranks"], "rank")
-        yield f"{collectives['backend']} all-reduce verified on {ranks}{rate}"
-    if rates := [pair["bus_gbps"] for pair in collectives["pairs"] if pair["bus_gbps"]]:
-        yield f"pairs: {_span(rates)} GB/s"
+def _describe_all_reduces(collectives: "CollectivesResult") -> Iterator[str]:
+    whole_job = collectives.all_reduce
+    if not whole_job.error:
+        rate = f" at {format_rate(whole_job.bus_gbps)} GB/s" if whole_job.bus_gbps else ""
+        ranks = counted(whole_job.ranks, "rank")
+        yield f"{collectives.backend} all-reduce verified on {ranks}{rate}"
+    if rates := [pair.bus_gbps for pair in collectives.pairs if pair.bus_gbps]:
+        yield f"pairs: {_format_range(rates)} GB/s"
 
 
-def _evidence(sheet: Sheet, answered: list[Result], result: Result) -> None:
-    """What was seen to work, and so what a pass stands on."""
-    proven = len({(e["host"], e["gpu_ids"][str(n)]) for e in answered for n in e["proven_gpus"]})
-    probes = (probe for entry in answered for probe in entry["report"].get("probes", {}).values())
-    tflops = [p["value"] for p in probes if p["unit"] == "TFLOP/s" and p["value"]]
-    parts = [f"CUDA works on {counted(proven, 'GPU')}"] if proven else []
+def _draw_what_works(sheet: Sheet, result: "CheckResult") -> None:
+    """Lists what the check saw working, so that the reader knows what a pass proves."""
+    entries = result.entries
+    working = {(e.identity.host, e.gpu_ids[index]) for e in entries for index in e.proven_gpus}
+    probes = (probe for entry in entries for probe in entry.report.probes.values())
+    tflops = [probe["value"] for probe in probes if probe["unit"] == "TFLOP/s" and probe["value"]]
+    parts = [f"CUDA works on {counted(len(working), 'GPU')}"] if working else []
     if tflops:
-        parts.append(f"matrix products: {_span(tflops)} TFLOP/s")
-    if result["collectives"]:
-        parts += _all_reduces(result["collectives"])
-    elif result["ok"] and len(answered) > 1:
+        parts.append(f"matrix products: {_format_range(tflops)} TFLOP/s")
+    if result.collectives:
+        parts += _describe_all_reduces(result.collectives)
+    elif result.ok and len(entries) > 1:
         parts.append("no all-reduce was tried (--bench)")
     sheet.hanging("  ", "; ".join(parts))
 
@@ -84,133 +110,139 @@ def _and_more(count: int) -> str:
     return f" And {count:,} more like it." if count else ""
 
 
-def _notes(sheet: Sheet, notes: list[Result]) -> int:
-    """One of each kind. Gives the lines that they take."""
-    counts, lead = Counter(note["id"] for note in notes), "  Note: "
-    firsts = {note["id"]: note["message"] for note in reversed(notes)}
-    texts = [firsts[kind] + _and_more(count - 1) for kind, count in counts.items()]
+def _line_count(texts: Sequence[str], width: int) -> int:
+    return sum(len(textwrap.wrap(text, width)) for text in texts)
+
+
+def _draw_notes(sheet: Sheet, notes: list[WordedFinding]) -> int:
+    """Draws the first note of each id, and returns the number of lines used."""
+    counts, prefix = Counter(note.id for note in notes), "  Note: "
+    first_messages = {note.id: note.message for note in reversed(notes)}
+    texts = [first_messages[note_id] + _and_more(count - 1) for note_id, count in counts.items()]
     for text in texts:
-        sheet.hanging(lead, text, "dim")
-    return sum(len(textwrap.wrap(text, sheet.width - len(lead))) for text in texts)
+        sheet.hanging(prefix, text, "dim")
+    return _line_count(texts, sheet.width - len(prefix))
 
 
-def _place(ranks: list[int], hosts: dict[int, str], room: int) -> str:
-    """The ranks, and as many of their hosts as there is room for: those are what gets drained."""
-    names = [*dict.fromkeys(hosts[rank] for rank in ranks if rank in hosts)]
-    is_known = all(rank in hosts for rank in ranks)
-    texts = (f"{ranks_text(ranks, most)} on {some_of(names, most)}" for most in (3, 2, 1))
-    return next((text for text in texts if is_known and len(text) <= room), ranks_text(ranks, 3))
+def _ranks_and_hosts(ranks: list[int], hosts: dict[int, str], width: int) -> str:
+    """Names the ranks, and as many of their hosts as fit, since hosts are what one drains."""
+    if all(rank in hosts for rank in ranks):
+        names = list(dict.fromkeys(hosts[rank] for rank in ranks))
+        for shown in (3, 2, 1):
+            text = f"{format_ranks(ranks, shown)} on {some_of(names, shown)}"
+            if len(text) <= width:
+                return text
+    return format_ranks(ranks, 3)
 
 
-def _findings(sheet: Sheet, findings: list[Result], room: int, hosts: dict[int, str]) -> None:
-    """Like findings share a title and a remedy.
+def _draw_findings(
+    sheet: Sheet, findings: list[WordedFinding], line_budget: int, hosts: dict[int, str]
+) -> None:
+    """Draws findings with the same id under one title and one remedy.
 
-    A job's page, for which `hosts` has each rank's host, shows the message of the first only.
+    For a job, `hosts` has each rank's host name, and only the first message of each id is shown.
+    For a single rank it is empty.
     """
-    of_job = bool(hosts)
-    alike: dict[object, list[Result]] = {}
+    is_job = bool(hosts)
+    groups: dict[object, list[WordedFinding]] = {}
     for finding in findings:
-        key = finding["id"], finding["severity"], of_job or finding["remedy"]
-        alike.setdefault(key, []).append(finding)
+        key = finding.id, finding.severity, None if is_job else finding.remedy
+        groups.setdefault(key, []).append(finding)
     left_out = Counter[str]()
-    for number, group in enumerate(alike.values()):
-        first, shown = group[0], group[: 1 if of_job else _MOST_MESSAGES]
-        messages = [finding["message"] for finding in shown]
+    for number, group in enumerate(groups.values()):
+        first, shown = group[0], group[: 1 if is_job else _MAX_MESSAGES]
+        messages = [finding.message for finding in shown]
         messages[-1] += _and_more(len(group) - len(shown))
-        texts = (*messages, first["remedy"])
-        room -= 2 + sum(len(textwrap.wrap(text, sheet.width - 2)) for text in texts)
-        if room < 0 and number > 0:
-            left_out[first["id"]] += len(group)
+        line_budget -= 2 + _line_count([*messages, first.remedy], sheet.width - 2)
+        if line_budget < 0 and number > 0:
+            left_out[first.id] += len(group)
             continue
-        ranks = sorted({rank for finding in group for rank in finding["ranks"]})
-        title = f"{first['severity']} {first['id']}", f"bold {_COLOURS[first['severity']]}"
+        ranks = sorted({rank for finding in group for rank in finding.ranks})
+        title = f"{first.severity} {first.id}"
+        where = _ranks_and_hosts(ranks, hosts, sheet.width - len(title) - 2) if is_job else ""
         sheet.line()
-        place = _place(ranks, hosts, sheet.width - len(title[0]) - 2) if of_job else ""
-        sheet.line(title, (f"  {place}", "dim"))
+        sheet.line((title, f"bold {_COLOURS[first.severity]}"), (f"  {where}", "dim"))
         for message in messages:
             sheet.hanging("  ", message)
-        sheet.hanging("  ", first["remedy"], "cyan")
+        sheet.hanging("  ", first.remedy, "cyan")
     if left_out:
         rest = counted(left_out.total(), "more finding")
         sheet.hanging("", f"and {rest} ({some_of([*left_out], 2)}); --json has all", "dim")
 
 
-def _scope(result: Result, answered: list[Result]) -> str:
-    if len(result["ranks"]) == 1:
-        is_part = any(f["id"] == "ranks-not-compared" for f in result["findings"] + result["notes"])
-        return f"rank {answered[0]['rank']} alone" if is_part else "this node"
-    nodes = counted(len({(entry["node"], entry["host"]) for entry in answered}), "node")
-    only = f"{len(answered):,} of " if len(answered) < len(result["ranks"]) else ""
-    return f"{only}{counted(len(result['ranks']), 'rank')} on {nodes}"
+# hwcfg report
 
 
-def show_check(result: Result) -> None:
-    sheet, findings, notes = Sheet(), result["findings"], result["notes"]
-    answered = [entry for entry in result["ranks"] if entry["answered"]]
-    of_job = len(result["ranks"]) > 1
-    kinds = f", of {len(result['groups']):,} kinds" if len(result["groups"]) > 1 else ""
-    sheet.line((f"Checked {_scope(result, answered)}{kinds}.", "bold"))
-    if not kinds:
-        _node(sheet, answered[0]["report"])
-    _evidence(sheet, answered, result)
-    room = _JOB_FINDING_LINES if of_job else _NODE_FINDING_LINES
-    # A pass must say what it left out. A job's failure needs the room for its findings.
-    if result["ok"] or not of_job:
-        room -= _notes(sheet, notes)
-    _findings(sheet, findings, room, {e["rank"]: e["host"] for e in answered if of_job})
-    errors = sum(finding["severity"] == "error" for finding in findings)
-    tally = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}."
-    sheet.line()
-    sheet.line(("Passed: ", "bold green") if result["ok"] else ("Failed: ", "bold red"), tally)
-    sheet.show()
-
-
-def draw_health(sheet: Sheet, report: Result) -> None:
-    """For the report's page: the RDMA ports, and a line for each fault of a card or a port."""
-    if (ports := TRAITS["rdma-ports"].read(report)) not in (None, NONE):
+def draw_health(sheet: Sheet, data: dict[str, Any]) -> None:
+    """Adds a report's RDMA ports to its page, and a line for each fault of a card or a port."""
+    report = NodeReport.from_json(data)
+    if (ports := TRAITS["rdma-ports"].read(report)) not in (None, ABSENT):
         sheet.field("RDMA", ports)
-    for fault in faults_of(report):
-        label = "Fault" if fault["severity"] == "error" else "Warning"
-        sheet.field(label, fault["message"], style=_COLOURS[fault["severity"]])
+    for fault in faults_in(report):
+        label = "Fault" if fault.severity == "error" else "Warning"
+        sheet.field(label, fault.message, style=_COLOURS[fault.severity])
 
 
-def _differences(sheet: Sheet, differences: list[Difference]) -> None:
-    sheet.heading("Differences")
-    # Two machines are shown in full, and a crowd by its gravest differences.
-    crowd = any(sum(len(v.members) for v in d.variants) > 2 for d in differences)
-    shown = differences[:_MOST_DIFFERENCES] if crowd else differences
-    for difference in shown:
-        labels = itertools.chain([TRAITS[difference.trait].label], itertools.repeat(""))
-        for label, variant in zip(labels, difference.variants[:_MOST_ROWS], strict=False):
-            body = f"{difference.describe(variant, 3)} · {some_of(variant.members, 2)}"
-            sheet.hanging(f"  {label} ".ljust(_LEAD), body)
-        _rest(sheet, difference.variants, _MOST_ROWS, "value", _LEAD)
-    if others := [TRAITS[difference.trait].label for difference in differences[len(shown) :]]:
-        sheet.hanging("  Also ".ljust(_LEAD), f"{', '.join(others)}; --json has all")
+# hwcfg compare
 
 
-def show_comparison(comparison: Comparison, by_file: dict[str, list[Result]]) -> None:
-    sheet, groups = Sheet(), comparison.groups
+def show_comparison(result: "CompareResult") -> None:
+    sheet, (groups, differences, stragglers) = Sheet(), result.comparison
     reports = counted(sum(len(group.members) for group in groups), "report")
     outcome = f"{len(groups):,} kinds of machine" if len(groups) > 1 else "no differences"
     sheet.line((f"Compared {reports}: {outcome}.", "bold"))
-    if comparison.differences:
-        _groups(sheet, groups)
-        _differences(sheet, comparison.differences)
-    if comparison.stragglers:
+    if differences:
+        _draw_groups(sheet, groups)
+        _draw_differences(sheet, differences)
+    if stragglers:
         sheet.heading("Stragglers")
-        for slow in comparison.stragglers[:_MOST_ROWS]:
+        for slow in stragglers[:_MAX_ROWS]:
             rates = f"{figure(slow.value)} GB/s against {figure(slow.usual)}"
-            sheet.hanging(f"  {LABELS[slow.probe]} ".ljust(_LEAD), f"{rates} · {slow.name}")
-        _rest(sheet, comparison.stragglers, _MOST_ROWS, "straggler")
-    for title, key, text in (
-        ("GPU problems", "gpu_problems", "reason"),
-        ("Faults", "faults", "message"),
-        ("Not compared", "unreadable", "reason"),
-    ):
-        if by_file[key]:
-            sheet.heading(title)
-            for item in by_file[key][:_MOST_ROWS]:
-                sheet.hanging("  ", f"{item['file']}: {item[text]}", "red")
-            _rest(sheet, by_file[key], _MOST_ROWS, "line")
+            _draw_row(sheet, LABELS[slow.probe], f"{rates} · {slow.name}")
+        _draw_omitted(sheet, stragglers, "straggler")
+    _draw_by_file(sheet, "GPU problems", result.gpu_problems)
+    _draw_by_file(sheet, "Faults", [(file, finding.message) for file, finding in result.faults])
+    _draw_by_file(sheet, "Not compared", result.unreadable)
     sheet.show()
+
+
+def _draw_row(sheet: Sheet, label: str, text: str) -> None:
+    sheet.hanging(f"  {label} ".ljust(_LABEL_WIDTH), text)
+
+
+def _draw_omitted(sheet: Sheet, items: Sized, noun: str, indent: int = 2) -> None:
+    """Says how many items were left out after the first _MAX_ROWS."""
+    if len(items) > _MAX_ROWS:
+        rest = counted(len(items) - _MAX_ROWS, f"more {noun}")
+        sheet.hanging(" " * indent, f"and {rest}; --json has all", "dim")
+
+
+def _draw_groups(sheet: Sheet, groups: list[Group]) -> None:
+    for group in groups[:_MAX_ROWS]:
+        traits = some_of([TRAITS[name].label for name in group.differs_in], 2)
+        text = some_of(group.members, 2) + (f" (odd in {traits})" if traits else "")
+        _draw_row(sheet, counted(len(group.members), "report"), text)
+    _draw_omitted(sheet, groups, "group")
+
+
+def _draw_differences(sheet: Sheet, differences: list[Difference]) -> None:
+    sheet.heading("Differences")
+    # All differences are shown for two machines, and only the most serious ones for more.
+    more_than_two = any(sum(len(v.members) for v in d.variants) > 2 for d in differences)
+    shown = differences[:_MAX_DIFFERENCES] if more_than_two else differences
+    for difference in shown:
+        labels = itertools.chain([TRAITS[difference.trait].label], itertools.repeat(""))
+        for label, variant in zip(labels, difference.variants[:_MAX_ROWS], strict=False):
+            text = f"{difference.describe(variant, 3)} · {some_of(variant.members, 2)}"
+            _draw_row(sheet, label, text)
+        _draw_omitted(sheet, difference.variants, "value", _LABEL_WIDTH)
+    if others := [TRAITS[difference.trait].label for difference in differences[len(shown) :]]:
+        _draw_row(sheet, "Also", f"{', '.join(others)}; --json has all")
+
+
+def _draw_by_file(sheet: Sheet, title: str, rows: Sequence[tuple[str, str]]) -> None:
+    if rows:
+        sheet.heading(title)
+        for file, text in rows[:_MAX_ROWS]:
+            sheet.hanging("  ", f"{file}: {text}", "red")
+        _draw_omitted(sheet, rows, "line")

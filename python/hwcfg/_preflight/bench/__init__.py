@@ -1,1 +1,1 @@
-"""What `--bench` measures. Whatever starts CUDA runs in a child with a deadline."""
+"""The measurements of `--bench`. Code that starts CUDA runs in a child process with a timeout."""

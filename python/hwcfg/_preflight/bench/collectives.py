@@ -1,33 +1,37 @@
-"""Runs verified all-reduces through torch.distributed, in a child with a deadline."""
+"""Times and verifies all-reduces with torch.distributed, in a child process with a timeout."""
 
 import contextlib
 import datetime
 import json
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hwcfg._base import child
-from hwcfg._preflight.store import Address, torch_store
-
-# {"seconds": the best time of one all-reduce} or {"error": a clause}; empty for a rank that rests.
-Outcome = dict[str, Any]
+from hwcfg._base.deadline import DeadlinePassed, run_with_deadline
+from hwcfg._base.stored import from_json, to_json
+from hwcfg._preflight.store import Address, store_opener
 
 MESSAGE_BYTES = {"nccl": 256 << 20, "gloo": 8 << 20}
-# On a busy host, the best of only five is now and then so far off that a sound link is called slow.
-# A link that is slow indeed stops early, or it would miss its deadline and be called dead.
-_FEWEST_REPEATS, _MOST_REPEATS, _ENOUGH_SECONDS = 5, 20, 1.0
-# Sums of whole numbers are exact in any order. These primes keep them within 32 bits.
+# On a busy host, the best of only five repeats is sometimes so poor that a healthy link looks slow.
+# A link that really is slow stops after _ENOUGH_SECONDS, or it would time out and look dead.
+_MIN_REPEATS, _MAX_REPEATS, _ENOUGH_SECONDS = 5, 20, 1.0
+# Integer sums are exact in any order. Taking the values modulo these primes keeps them in 32 bits.
 _PATTERN_PERIOD, _RANK_PERIOD = 251, 127
-# By itself torch would abort the process on a peer's failure, before the cause is written down.
+# By default torch aborts the process when a peer fails, before we could record the cause.
 _ENVIRONMENT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
 
 class Step(NamedTuple):
-    """One rank's part in one round. A rank that rests has a `size` of 0."""
+    """What one rank does in one round of all-reduces.
+
+    Attributes:
+        round: The round's number.
+        group: Identifies the rank's process group within the round.
+        position, size: Its rank in that group, and the group's size. The size is 0 if it is idle.
+    """
 
     round: int
     group: int
@@ -35,8 +39,27 @@ class Step(NamedTuple):
     size: int
 
 
+class Outcome(NamedTuple):
+    """The result of one step. Both fields are None if the rank was idle.
+
+    Attributes:
+        seconds: The shortest time of one all-reduce.
+        error: A clause that says why the all-reduce failed.
+    """
+
+    seconds: float | None = None
+    error: str | None = None
+
+
 class Setup(NamedTuple):
-    """`participants` take part in every round, and `seconds` is each round's deadline."""
+    """The settings that all of a rank's steps share.
+
+    Attributes:
+        address, prefix: The store, and the prefix of this check's keys in it.
+        backend, device: What torch runs the all-reduces with, such as "nccl" and "cuda:0".
+        participants: The number of ranks that take part, idle or not, in every round.
+        seconds: The timeout of each round.
+    """
 
     address: Address
     prefix: str
@@ -47,77 +70,72 @@ class Setup(NamedTuple):
 
 
 def bus_gbps(size_bytes: int, ranks: int, seconds: float) -> float:
-    """As nccl-tests defines it for an all-reduce, so that it compares with a link's rate."""
+    """Returns nccl-tests' bus bandwidth of an all-reduce, which is comparable to a link's rate."""
     return size_bytes / seconds * 2 * (ranks - 1) / ranks / 1e9
 
 
-def longest_seconds(rounds: int, seconds: float) -> float:
-    """A round takes a deadline for a new child to start, two to meet and one to run."""
-    return 4 * rounds * seconds
+def max_seconds(rounds: int, timeout: float) -> float:
+    """Allows each round four timeouts: one to start a child, two for the barrier and one to run."""
+    return 4 * rounds * timeout
 
 
 def run(setup: Setup, steps: Sequence[Step]) -> list[Outcome]:
-    """An outcome for each step.
+    """Runs the steps in child processes, and returns the outcome of each step.
 
-    A failed collective can leave its process unable to run another, and the partners of a dead node
+    A failed collective can leave its process unable to run another, but the partners of a dead node
     must still show that they work. So a new child takes over after each failure.
     """
     outcomes: list[Outcome] = []
-    while rest := steps[len(outcomes) :]:
+    while remaining := steps[len(outcomes) :]:
         failure = None
         with tempfile.TemporaryDirectory() as folder:
             log = os.path.join(folder, "outcomes")
+            arguments = to_json(setup), to_json(remaining), log
+            timeout = max_seconds(len(remaining), setup.seconds)
             try:
-                timeout = longest_seconds(len(rest), setup.seconds)
-                child.call(f"{__name__}:work", setup, rest, log, timeout=timeout, env=_ENVIRONMENT)
+                child.call(f"{__name__}:run_steps", *arguments, timeout=timeout, env=_ENVIRONMENT)
             except child.ChildError as error:
-                failure = {"error": f"its process {error}"}
+                failure = Outcome(error=f"its process {error}")
             with contextlib.suppress(FileNotFoundError), open(log, encoding="utf-8") as lines:
-                outcomes += [json.loads(line) for line in lines]
+                outcomes += [from_json(Outcome, json.loads(line)) for line in lines]
         if failure and len(outcomes) < len(steps):
             outcomes.append(failure)
     return outcomes
 
 
-def work(stored_setup: list[Any], stored_steps: list[list[int]], log: str) -> None:
-    """The child's part. It writes a line for each step, and stops after one that fails."""
-    setup = Setup(*stored_setup)
-    open_store = torch_store(setup.address, 2 * setup.seconds, serve=False)
-    for step in map(Step._make, stored_steps):
-        _meet(open_store(), setup, step.round)
-        outcome = _within_deadline(open_store(), setup, step) if step.size else {}
+def run_steps(setup_json: object, steps_json: object, log: str) -> None:
+    """Runs in the child. Appends each outcome to `log`, and stops after the first failure."""
+    setup = from_json(Setup, setup_json)
+    open_store = store_opener(setup.address, 2 * setup.seconds, serve=False)
+    for step in from_json(list[Step], steps_json):
+        _barrier(open_store(), setup, step.round)
+        outcome = _run_step(open_store(), setup, step) if step.size else Outcome()
         with open(log, "a", encoding="utf-8") as lines:
-            print(json.dumps(outcome), file=lines)
-        if "error" in outcome:
+            print(json.dumps(to_json(outcome)), file=lines)
+        if outcome.error:
             return
 
 
-def _meet(store: Any, setup: Setup, number: int) -> None:
-    """Waits for the ranks that a failure held up, or they would fail their next partner too."""
-    key = f"{setup.prefix}/{number}"
+def _barrier(store: Any, setup: Setup, round_number: int) -> None:
+    """Waits for ranks that an earlier failure delayed, so their next partners do not time out."""
+    key = f"{setup.prefix}/{round_number}"
     if store.add(f"{key}/arrived", 1) == setup.participants:
         store.set(f"{key}/go", "")
     with contextlib.suppress(RuntimeError):
         store.wait([f"{key}/go"], datetime.timedelta(seconds=2 * setup.seconds))
 
 
-def _within_deadline(store: Any, setup: Setup, step: Step) -> Outcome:
-    outcomes: list[Outcome] = []
-
-    def attempt() -> None:
-        try:
-            outcomes.append(_in_new_group(store, setup, step))
-        except Exception as error:  # torch's backends raise many kinds
-            first_line = str(error).strip().partition("\n")[0]
-            outcomes.append({"error": first_line[:200].rstrip(".") or type(error).__name__})
-
-    thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join(setup.seconds)
-    return outcomes[0] if outcomes else {"error": f"it did not finish in {setup.seconds:g} s"}
+def _run_step(store: Any, setup: Setup, step: Step) -> Outcome:
+    try:
+        return run_with_deadline(lambda: _all_reduce_in_group(store, setup, step), setup.seconds)
+    except DeadlinePassed:
+        return Outcome(error=f"it did not finish in {setup.seconds:g} s")
+    except Exception as error:  # torch's backends raise many types of exception.
+        first_line = str(error).strip().partition("\n")[0]
+        return Outcome(error=first_line[:200].rstrip(".") or type(error).__name__)
 
 
-def _in_new_group(store: Any, setup: Setup, step: Step) -> Outcome:
+def _all_reduce_in_group(store: Any, setup: Setup, step: Step) -> Outcome:
     import torch
     from torch import distributed
 
@@ -136,25 +154,25 @@ def _in_new_group(store: Any, setup: Setup, step: Step) -> Outcome:
 
 
 def time_all_reduce(all_reduce: Any, setup: Setup, step: Step) -> Outcome:
-    """The best of several, after one to warm up. Every element of every sum is verified."""
+    """Returns the best time of several all-reduces after a warm-up, and verifies every element."""
     import torch
 
     count = MESSAGE_BYTES[setup.backend] // 4
     pattern = torch.arange(count, dtype=torch.int32, device=setup.device) % _PATTERN_PERIOD
-    all_shares = sum(position % _RANK_PERIOD + 1 for position in range(step.size))
+    sum_of_offsets = sum(position % _RANK_PERIOD + 1 for position in range(step.size))
     times: list[float] = []
-    is_right = True
-    for repeat in range(1 + _MOST_REPEATS):
+    is_correct = True
+    for repeat in range(1 + _MAX_REPEATS):
         values = pattern + (repeat + step.position % _RANK_PERIOD + 1)
-        # By this vote the ranks start the clock together, and all stop once one has had enough.
-        # Reading an element waits for the GPU.
+        # This vote starts the clock on all ranks together, and stops them all once one has measured
+        # for long enough. Reading an element waits for the GPU.
         votes = torch.tensor([float(sum(times[1:]) >= _ENOUGH_SECONDS)], device=setup.device)
         all_reduce(votes)
-        if votes.item() and repeat > _FEWEST_REPEATS:
+        if votes.item() and repeat > _MIN_REPEATS:
             break
         start = time.perf_counter()
         all_reduce(values)
         values[0].item()
         times.append(time.perf_counter() - start)
-        is_right &= torch.equal(values, (pattern + repeat) * step.size + all_shares)
-    return {"seconds": min(times[1:])} if is_right else {"error": "its sums were wrong"}
+        is_correct &= torch.equal(values, (pattern + repeat) * step.size + sum_of_offsets)
+    return Outcome(seconds=min(times[1:])) if is_correct else Outcome(error="its sums were wrong")

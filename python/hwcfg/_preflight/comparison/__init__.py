@@ -1,1 +1,1 @@
-"""How nodes differ, judged from their reports alone."""
+"""Finds the differences between nodes, using only their reports."""

@@ -1,4 +1,4 @@
-"""Groups like nodes and names the odd ones out, in time that grows with their number."""
+"""Groups identical nodes and finds the outliers, in time linear in the number of nodes."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -7,44 +7,50 @@ from hwcfg._base.units import some_of
 from hwcfg._preflight.comparison import stragglers
 from hwcfg._preflight.comparison.stragglers import Straggler
 from hwcfg._preflight.comparison.traits import TRAITS, traits_of
+from hwcfg._preflight.node.report import NodeReport
 
-# Firmware and drivers reserve a little more or less, and older reports gave 2.3% too little.
+# Sizes within this fraction count as equal. The memory that firmware and drivers reserve varies
+# slightly, and reports of early releases understate the RAM by 2.3%.
 _SIZE_TOLERANCE = 0.03
 
 
 class Node(NamedTuple):
+    """The values that are compared between nodes."""
+
     name: str
     traits: dict[str, Any]
     rates: list[stragglers.Rate]
 
     @classmethod
-    def of(cls, name: str, report: dict[str, Any]) -> "Node":
+    def from_report(cls, name: str, report: NodeReport) -> "Node":
         traits = traits_of(report)
-        return cls(name, traits, stragglers.rates_of(report, traits))
+        return cls(name, traits, stragglers.reliable_rates(report, traits))
 
 
 class Variant(NamedTuple):
+    """One value of a trait, and the names of the nodes that have it."""
+
     value: Any
     members: list[str]
 
 
 class Difference(NamedTuple):
-    """The values that one trait has among the nodes, the norm first."""
+    """The values that one trait has among the nodes. The usual value comes first."""
 
     trait: str
     variants: list[Variant]
 
-    def describe(self, variant: Variant, most: int | None = None) -> str:
-        """Sets of features are told by how they differ, with up to `most` names in a list."""
+    def describe(self, variant: Variant, max_names: int | None = None) -> str:
+        """Formats a value. A set of CPU features is shown by how it differs from the others."""
         usual = self.variants[0].value
         if not isinstance(usual, frozenset):
-            return TRAITS[self.trait].show(variant.value)
+            return TRAITS[self.trait].format(variant.value)
         if variant is self.variants[0]:
             changes = {"has": usual - usual.intersection(*(v.value for v in self.variants))}
         else:
             changes = {"lacks": usual - variant.value, "has": variant.value - usual}
         parts = (
-            f"{verb} {some_of(sorted(names), most or len(names))}"
+            f"{verb} {some_of(sorted(names), max_names or len(names))}"
             for verb, names in changes.items()
             if names
         )
@@ -52,18 +58,20 @@ class Difference(NamedTuple):
 
 
 class Group(NamedTuple):
+    """Identical nodes, and the traits in which they differ from the usual values."""
+
     members: list[str]
     differs_in: list[str]
 
 
 class Comparison(NamedTuple):
-    """`groups` of like nodes come the largest first, and `stragglers` the slowest first."""
+    """How the nodes differ. The largest group and the slowest straggler come first."""
 
     groups: list[Group]
     differences: list[Difference]
     stragglers: list[Straggler]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {
             "groups": [group._asdict() for group in self.groups],
             "differences": [
@@ -84,57 +92,65 @@ class Comparison(NamedTuple):
         }
 
 
-def _merged(values: Iterable[Any]) -> dict[Any, Any]:
-    """Maps each size to the largest that is about the same."""
-    largest, leader = {}, float("inf")
+def _merge_close_sizes(values: Iterable[Any]) -> dict[Any, Any]:
+    """Maps each size to the largest size that counts as equal to it."""
+    largest, current = {}, float("inf")
     for size in sorted({v for v in values if isinstance(v, int | float)}, reverse=True):
-        largest[size] = leader = leader if size >= leader * (1 - _SIZE_TOLERANCE) else size
+        if size < current * (1 - _SIZE_TOLERANCE):
+            current = size
+        largest[size] = current
     return largest
 
 
-def _holders(
+def _nodes_by_value(
     nodes: Sequence[Node], trait: str, among: Iterable[int]
 ) -> list[tuple[Any, list[int]]]:
-    """Each value with the positions of the nodes that have it, the norm first.
+    """Returns each value of a trait with the positions of the nodes that have it, the usual first.
 
-    A tie goes to the node with the most GPUs and then to the first, so one node sets the norm.
+    A tie goes to the node with the most GPUs and then to the earliest node, so that the same node
+    wins every trait's tie.
     """
     values = {position: nodes[position].traits[trait] for position in among}
-    same = _merged(values.values()) if TRAITS[trait].approximate else {}
-    holders: dict[Any, list[int]] = {}
+    merged = _merge_close_sizes(values.values()) if TRAITS[trait].approximate else {}
+    by_value: dict[Any, list[int]] = {}
     for position, value in values.items():
         if value is not None:
-            holders.setdefault(same.get(value, value), []).append(position)
+            by_value.setdefault(merged.get(value, value), []).append(position)
 
-    def standing(holder: tuple[Any, list[int]]) -> tuple[int, tuple[int, int]]:
-        value, positions = holder
-        weight = value if TRAITS[trait].most_is_norm else len(positions)
+    def sort_key(item: tuple[Any, list[int]]) -> tuple[int, tuple[int, int]]:
+        value, positions = item
+        weight = value if TRAITS[trait].highest_is_usual else len(positions)
         return -weight, min((-(nodes[n].traits["gpu-count"] or 0), n) for n in positions)
 
-    return sorted(holders.items(), key=standing)
+    return sorted(by_value.items(), key=sort_key)
 
 
 def compare(nodes: Sequence[Node]) -> Comparison:
-    everyone = range(len(nodes))
-    models = _holders(nodes, "gpu-model", everyone)
+    all_nodes = range(len(nodes))
+    models = _nodes_by_value(nodes, "gpu-model", all_nodes)
     with_usual_model = models[0][1] if models else []
     differences = []
-    oddities: list[list[tuple[str, int]]] = [[] for _ in nodes]
+    # For each node, the traits in which it is unusual, and which of the unusual values it has.
+    deviations: list[list[tuple[str, int]]] = [[] for _ in nodes]
     for name, trait in TRAITS.items():
-        holders = _holders(nodes, name, with_usual_model if trait.of_cards else everyone)
-        if len(holders) > 1:
-            variants = [Variant(value, [nodes[n].name for n in held]) for value, held in holders]
+        by_value = _nodes_by_value(
+            nodes, name, with_usual_model if trait.from_card_health else all_nodes
+        )
+        if len(by_value) > 1:
+            variants = [
+                Variant(value, [nodes[n].name for n in members]) for value, members in by_value
+            ]
             differences.append(Difference(name, variants))
-        for number, (_, positions) in enumerate(holders[1:]):
+        for number, (_, positions) in enumerate(by_value[1:]):
             for position in positions:
-                oddities[position].append((name, number))
+                deviations[position].append((name, number))
 
     groups: dict[tuple[tuple[str, int], ...], list[str]] = {}
-    for node, odd in zip(nodes, oddities, strict=True):
-        groups.setdefault(tuple(odd), []).append(node.name)
+    for node, own in zip(nodes, deviations, strict=True):
+        groups.setdefault(tuple(own), []).append(node.name)
     ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), len(group[0])))
     return Comparison(
-        [Group(names, [trait for trait, _ in odd]) for odd, names in ordered],
+        [Group(names, [trait for trait, _ in own]) for own, names in ordered],
         differences,
-        stragglers.find((node.name, node.rates) for node in nodes),
+        stragglers.find_stragglers((node.name, node.rates) for node in nodes),
     )

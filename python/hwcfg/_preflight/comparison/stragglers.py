@@ -1,15 +1,16 @@
-"""Finds the nodes that are slower than their like, beyond the noise."""
+"""Finds the nodes that are slower than others with the same hardware, by more than the noise."""
 
 import statistics
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from hwcfg._base.lookup import number_at, value_at
+from hwcfg._base.stored import number_at, value_at
 from hwcfg._measure.gpu_copies import DIRECTIONS
+from hwcfg._preflight.node.report import NodeReport
 
-_LEAST_SHORTFALL = 0.25
+_MIN_SHORTFALL = 0.25
 _DEVIATIONS = 4
-_DOUBTS = ("busy", "throttled", "memory_capped")
+_UNRELIABLE_FLAGS = ("busy", "throttled", "memory_capped")
 LABELS = {
     "bandwidth_dram": "RAM, one core",
     "bandwidth_dram_all_cores": "RAM, all cores",
@@ -18,8 +19,10 @@ LABELS = {
 
 
 class Rate(NamedTuple):
+    """One measurement. Rates with equal `probe` and `hardware` should have the same value."""
+
     probe: str
-    peers: Hashable  # equal for the nodes that should reach the same figure
+    hardware: Hashable
     value: float
     spread: float
 
@@ -31,46 +34,47 @@ class Straggler(NamedTuple):
     usual: float
 
 
-def rate_of(probe: str, peers: Hashable, result: object) -> Rate | None:
-    """None unless the measurement can be trusted."""
+def reliable_rate(probe: str, hardware: Hashable, result: object) -> Rate | None:
+    """Returns None if the measurement is missing, or was disturbed by a limit or by other work."""
     value, flags = number_at(result, "value"), value_at(result, "flags")
-    if not value or (isinstance(flags, list) and any(doubt in flags for doubt in _DOUBTS)):
+    if not value or (isinstance(flags, list) and any(flag in flags for flag in _UNRELIABLE_FLAGS)):
         return None
-    return Rate(probe, peers, value, number_at(result, "spread") or 0)
+    return Rate(probe, hardware, value, number_at(result, "spread") or 0)
 
 
-def rates_of(report: dict[str, Any], traits: dict[str, Any]) -> list[Rate]:
-    """The figures that can be trusted. The slowest GPU stands for its node."""
-    probes = report["probes"] if isinstance(report.get("probes"), dict) else {}
-    older = {"value": value_at(report, "bandwidth_ladder", "dram_class", "gbps")}
-    cpu, together = traits["cpu-model"], "bandwidth_dram_all_cores"
+def reliable_rates(report: NodeReport, traits: dict[str, Any]) -> list[Rate]:
+    """Returns a node's reliable RAM and GPU copy rates. Its slowest GPU represents the node."""
+    probes = report.probes
+    cpu, all_cores = traits["cpu-model"], "bandwidth_dram_all_cores"
     rates = [
-        rate_of("bandwidth_dram", cpu, probes.get("bandwidth_dram", older)),
-        rate_of(together, (cpu, traits["usable-cpus"]), probes.get(together)),
+        reliable_rate("bandwidth_dram", cpu, probes.get("bandwidth_dram")),
+        reliable_rate(all_cores, (cpu, traits["usable-cpus"]), probes.get(all_cores)),
     ]
     for direction in DIRECTIONS:
         results = (result for key, result in probes.items() if key.endswith(direction))
-        each = (rate_of(f"gpu_{direction}", traits["gpu-model"], result) for result in results)
-        rates.append(min(filter(None, each), key=lambda rate: rate.value, default=None))
+        per_gpu = (
+            reliable_rate(f"gpu_{direction}", traits["gpu-model"], result) for result in results
+        )
+        rates.append(min(filter(None, per_gpu), key=lambda rate: rate.value, default=None))
     return [rate for rate in rates if rate]
 
 
-def find(nodes: Iterable[tuple[str, list[Rate]]]) -> list[Straggler]:
-    """The slowest first."""
-    fields: dict[Hashable, list[tuple[str, Rate]]] = {}
+def find_stragglers(nodes: Iterable[tuple[str, list[Rate]]]) -> list[Straggler]:
+    """Takes each node's name and rates, and returns the stragglers, the slowest first."""
+    peer_groups: dict[Hashable, list[tuple[str, Rate]]] = {}
     for name, rates in nodes:
         for rate in rates:
-            fields.setdefault((rate.probe, rate.peers), []).append((name, rate))
-    found = [slow for field in fields.values() for slow in _behind(field)]
-    return sorted(found, key=lambda slow: slow.value / slow.usual)
+            peer_groups.setdefault((rate.probe, rate.hardware), []).append((name, rate))
+    stragglers = [slow for peers in peer_groups.values() for slow in _stragglers_among(peers)]
+    return sorted(stragglers, key=lambda slow: slow.value / slow.usual)
 
 
-def _behind(field: list[tuple[str, Rate]]) -> Iterator[Straggler]:
-    # Of two nodes, the faster sets the pace and there is no scatter to speak of.
-    usual = statistics.median_high(rate.value for _, rate in field)
-    scatter = statistics.median_low(abs(rate.value / usual - 1) for _, rate in field)
-    usual_spread = statistics.median(rate.spread for _, rate in field)
-    for name, rate in field:
+def _stragglers_among(peers: list[tuple[str, Rate]]) -> Iterator[Straggler]:
+    # With two nodes, these medians make the faster one the reference and the scatter zero.
+    usual = statistics.median_high(rate.value for _, rate in peers)
+    scatter = statistics.median_low(abs(rate.value / usual - 1) for _, rate in peers)
+    usual_spread = statistics.median(rate.spread for _, rate in peers)
+    for name, rate in peers:
         noise = rate.spread + usual_spread + _DEVIATIONS * scatter
-        if rate.value < usual * (1 - max(_LEAST_SHORTFALL, noise)):
+        if rate.value < usual * (1 - max(_MIN_SHORTFALL, noise)):
             yield Straggler(name, rate.probe, rate.value, usual)

@@ -1,1 +1,1 @@
-"""From the ranks' snapshots to the job's one result."""
+"""Combines the snapshots of all ranks into one result for the job."""

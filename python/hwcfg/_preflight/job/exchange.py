@@ -1,74 +1,78 @@
-"""Lets the ranks meet, passing JSON through torch.distributed's store.
+"""Passes records between the ranks, as JSON through the torch.distributed store.
 
-The store can outlive a check: torchrun's agent keeps it across commands and restarts. So rank 0
-opens each check as a session with a random name, under which all of its keys lie. Another rank
-joins a session only while that has decided nothing and the rank's own place in it is free, and
-moves on if a newer one opens. It also holds the session's world size against its own.
+The store can outlive a check, because torchrun's agent keeps it across commands and restarts. So
+rank 0 starts a session with a random name for each check, and that name prefixes all of its keys.
+Another rank joins a session only if the world size matches its own, rank 0 has published no
+decision in it yet, and no process has joined it with the same rank. If rank 0 then starts a newer
+session, the rank switches to that one.
 
-No count of restarts is involved, as the nodes' counts can differ.
+torchrun's restart count is not used, because it can differ between nodes.
 """
 
 import contextlib
 import json
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from hwcfg._base.deadline import DeadlinePassed, run_with_deadline
+from hwcfg._base.stored import from_json, to_json
 from hwcfg._preflight.store import ExchangeError, Store
 
 _T = TypeVar("_T")
 
+# In the last round, the decision is the exit status.
+LAST_ROUND = "result"
 _CURRENT_SESSION = "hwcfg/session"
-_LAST_ROUND = "result"
 _POLL_SECONDS = 0.05
-# How many times a second all waiting ranks together may poll, so that they do not swamp the store.
-_POLLS_A_SECOND = 5000
-_MESSAGES_A_POLL = 256
-_PARTING_SECONDS = 5.0
-# torchrun ends a dead rank's neighbours with SIGTERM, and kills them 30 s later.
+# All waiting ranks together poll at most this often, so that they do not overload the store.
+_MAX_POLLS_PER_SECOND = 5000
+_MAX_MESSAGES_PER_POLL = 256
+# The extra time that rank 0 gets to publish the exit status, and the other ranks to read it.
+_GRACE_SECONDS = 5.0
+# When a rank dies, torchrun sends SIGTERM to the other ranks on its node and kills them 30 s later.
 _SECONDS_AFTER_SIGTERM = 15.0
 
 
 class Interrupted(Exception):
-    """SIGTERM came during work that can be left undone."""
+    """SIGTERM arrived during work that can be skipped."""
 
 
 class Exchange:
-    """Rounds in which every rank sends rank 0 a message, and hears its decision.
+    """Runs named rounds, in which every rank sends a message to rank 0 and receives its decision.
 
-    Every wait has a deadline, which `hurry` brings forward, so the survivors still answer.
+    Every wait has a timeout. SIGTERM shortens it, so that the surviving ranks can still report.
 
     Attributes:
-        session: The prefix of this check's keys, once this rank has joined it.
-        is_stuck: A thread is still inside torch, which an orderly exit would abort.
+        session: The prefix of this check's keys, or None until this rank has joined a session.
+        is_stuck: A thread is blocked inside torch, so a normal interpreter exit would abort.
     """
 
-    def __init__(self, rank: int, world_size: int, seconds: float) -> None:
-        self.rank, self.world_size, self._seconds = rank, world_size, seconds
+    def __init__(self, rank: int, world_size: int, timeout: float) -> None:
+        self.rank, self.world_size, self.timeout = rank, world_size, timeout
         self.session: str | None = None
         self.is_stuck = False
         self._store: Store
-        self._open: Callable[[], Store]
-        self._last_moment = float("inf")
+        self._open_store: Callable[[], Store]
+        self._sigterm_deadline = float("inf")
         self._interruptible = False
-        self._session_seen: str | None = None
+        self._last_session_seen: str | None = None
         self._has_decision = False
-        self._awaited = set(range(1, world_size))
+        self._responsive_ranks = set(range(1, world_size))
 
-    def hurry(self, *_: object) -> None:
-        """The handler for SIGTERM."""
-        self._last_moment = min(self._last_moment, time.monotonic() + _SECONDS_AFTER_SIGTERM)
+    def on_sigterm(self, *_: object) -> None:
+        deadline = time.monotonic() + _SECONDS_AFTER_SIGTERM
+        self._sigterm_deadline = min(self._sigterm_deadline, deadline)
         if self._interruptible:
             self._interruptible = False
             raise Interrupted
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Work inside raises Interrupted on SIGTERM, so that there is time left to answer."""
-        if self._last_moment < float("inf"):
+        """Raises Interrupted in the block on SIGTERM, so that there is time left to report."""
+        if self._sigterm_deadline < float("inf"):
             raise Interrupted
         self._interruptible = True
         try:
@@ -76,50 +80,53 @@ class Exchange:
         finally:
             self._interruptible = False
 
-    def _bounded(self, work: Callable[[], _T]) -> _T:
-        """The store's own time-outs do not cover a server that is frozen or cut off."""
-        values: list[_T] = []
-        errors: list[str] = []
+    def _grace_has_ended(self) -> bool:
+        return time.monotonic() > self._sigterm_deadline + _GRACE_SECONDS
 
-        def attempt() -> None:
+    def _call_store(self, work: Callable[[], _T]) -> _T:
+        """Calls `work` with a timeout. The store's own do not cover a frozen or cut-off server."""
+
+        def attempt() -> _T:
             try:
-                values.append(work())
+                return work()
             except (RuntimeError, OSError, ValueError) as error:
-                errors.append(str(error).partition("\n")[0].partition(". ")[0].rstrip("."))
+                first_sentence = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+                raise ExchangeError(f"the store failed: {first_sentence}") from None
 
-        thread = threading.Thread(target=attempt, daemon=True)
-        deadline = time.monotonic() + self._seconds
         try:
-            thread.start()
+            return run_with_deadline(attempt, self.timeout, give_up=self._grace_has_ended)
+        except DeadlinePassed:
+            self.is_stuck = True
+            raise ExchangeError("the store gave no answer in time") from None
         except RuntimeError:
             raise ExchangeError("this process may start no more threads (see ulimit -u)") from None
-        while thread.is_alive():
-            if time.monotonic() > min(deadline, self._last_moment + _PARTING_SECONDS):
-                self.is_stuck = True
-                raise ExchangeError("the store gave no answer in time")
-            thread.join(_POLL_SECONDS)
-        if errors:
-            raise ExchangeError(f"the store failed: {errors[0]}")
-        return values[0]
 
     def connect(self, open_store: Callable[[], Store]) -> None:
-        self._open, self._store = open_store, self._bounded(open_store)
+        self._open_store, self._store = open_store, self._call_store(open_store)
         if self.rank == 0:
             session = f"hwcfg/{self.world_size}/{os.urandom(8).hex()}"
-            self._bounded(lambda: self._store.set(_CURRENT_SESSION, session))
+            self._call_store(lambda: self._store.set(_CURRENT_SESSION, session))
             self.session = session
 
-    # Rank 0
+    # Rank 0 calls the following methods.
 
-    def gather(self, into: dict[int, Any], name: str = _LAST_ROUND, patience: float = 0) -> None:
-        """Adds the other ranks' messages, by rank. One that is silent is not waited for again.
+    def gather(
+        self, name: str, message_type: type[_T], into: dict[int, _T], extra_seconds: float = 0
+    ) -> None:
+        """Receives the other ranks' messages of one round.
 
-        `patience` is how long the others may have worked since the last round. What arrived stays
-        in `into` if the store fails.
+        A rank that sends nothing, or nothing readable, is not waited for in later rounds.
+
+        Args:
+            name: The round's name.
+            message_type: The type of each message.
+            into: Receives the messages by rank. Those that arrived stay in it if the store fails.
+            extra_seconds: How long the other ranks may have been working since the previous round.
         """
-        deadline = time.monotonic() + self._seconds + patience
-        prefix, counted, unread = f"{self.session}/{name}", 0, list[int]()
+        deadline = time.monotonic() + self.timeout + extra_seconds
+        prefix, known_count, unread = f"{self.session}/{name}", 0, list[int]()
 
+        # A sender increments the count, and then writes its message to the slot with that number.
         def poll(slots: list[int]) -> tuple[int, dict[int, Any]]:
             present = [slot for slot in slots if self._store.check([f"{prefix}/{slot}"])]
             messages = {slot: json.loads(self._store.get(f"{prefix}/{slot}")) for slot in present}
@@ -127,71 +134,83 @@ class Exchange:
                 self._store.delete_key(f"{prefix}/{slot}")
             return self._store.add(f"{prefix}/count", 0), messages
 
-        pending = set(self._awaited)
+        pending = set(self._responsive_ranks)
         while pending:
-            count, messages = self._bounded(partial(poll, unread[:_MESSAGES_A_POLL]))
-            into.update(messages.values())
-            pending.difference_update(rank for rank, _ in messages.values())
+            count, messages = self._call_store(partial(poll, unread[:_MAX_MESSAGES_PER_POLL]))
+            for rank, message in messages.values():
+                # A rank with another version of hwcfg may send a message that does not fit.
+                with contextlib.suppress(ValueError):
+                    into[rank] = from_json(message_type, message)
+                    pending.discard(rank)
             unread = [slot for slot in unread if slot not in messages]
-            unread += range(counted + 1, count + 1)
-            is_idle, counted = not messages and count == counted, count
-            if is_idle and time.monotonic() > min(deadline, self._last_moment):
-                break
-            time.sleep(_POLL_SECONDS * is_idle)
-        self._awaited -= pending
+            unread += range(known_count + 1, count + 1)
+            if not messages and count == known_count:
+                if time.monotonic() > min(deadline, self._sigterm_deadline):
+                    break
+                time.sleep(_POLL_SECONDS)
+            known_count = count
+        self._responsive_ranks -= pending
 
-    def decide(self, decision: object, name: str) -> None:
+    def decide(self, name: str, decision: object) -> None:
+        """Publishes the decision of a round, and closes the session to ranks that join later."""
+
         def publish() -> None:
             self._store.set(f"{self.session}/closed", "")
-            self._store.set(f"{self.session}/{name}/decision", json.dumps(decision))
+            self._store.set(f"{self.session}/{name}/decision", json.dumps(to_json(decision)))
 
-        self._bounded(publish)
+        self._call_store(publish)
 
     def announce(self, status: int) -> None:
-        """Ends the check. Stays a moment for the others to hear, as the store may end with it."""
+        """Publishes the exit status, and waits briefly for the other ranks to read it.
+
+        The wait is needed because the store may be hosted by this process, and end with it.
+        """
         if self.session is None or self.is_stuck:
             return
-        deadline = time.monotonic() + _PARTING_SECONDS + self._pause()
+        deadline = time.monotonic() + _GRACE_SECONDS + self._poll_interval()
         with contextlib.suppress(ExchangeError):
-            self.decide(status, _LAST_ROUND)
+            self.decide(LAST_ROUND, status)
             while time.monotonic() < deadline:
-                heard = self._bounded(lambda: self._store.add(f"{self.session}/heard", 0))
-                if heard >= len(self._awaited):
+                readers = self._call_store(lambda: self._store.add(f"{self.session}/heard", 0))
+                if readers >= len(self._responsive_ranks):
                     return
                 time.sleep(_POLL_SECONDS)
 
-    # The other ranks
+    # The other ranks call the following methods.
 
-    def _pause(self) -> float:
-        return max(_POLL_SECONDS, self.world_size / _POLLS_A_SECOND)
+    def _poll_interval(self) -> float:
+        return max(_POLL_SECONDS, self.world_size / _MAX_POLLS_PER_SECOND)
 
     def _read(self, key: str) -> str | None:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
-    def _newly_joined(self) -> str | None:
+    def _join_new_session(self) -> str | None:
+        """Joins rank 0's current session and returns its name, if it is new and can be joined."""
         session = None if self._has_decision else self._read(_CURRENT_SESSION)
-        if session is None or session == self._session_seen:
+        if session is None or session == self._last_session_seen:
             return None
-        self._session_seen = session
-        is_of_this_job = session.startswith(f"hwcfg/{self.world_size}/")
-        if not is_of_this_job or self._store.check([f"{session}/closed"]):
+        self._last_session_seen = session
+        has_same_world_size = session.startswith(f"hwcfg/{self.world_size}/")
+        if not has_same_world_size or self._store.check([f"{session}/closed"]):
             return None
         return session if self._store.add(f"{session}/joined/{self.rank}", 1) == 1 else None
 
-    def ask(self, message: object, name: str = _LAST_ROUND, patience: float = 0) -> Any:
-        """Sends the message and waits for the decision, or None if the check ended without one."""
-        # Rank 0 may have started later, and then waits as long for the rest.
-        deadline = time.monotonic() + 2 * self._seconds + patience + _PARTING_SECONDS
-        text, sent = json.dumps([self.rank, message]), False
+    def ask(
+        self, name: str, message: object, decision_type: type[_T], extra_seconds: float = 0
+    ) -> _T | None:
+        """Sends a round's message and returns the decision, or None if the check has ended."""
+        # Rank 0 may have started one timeout later, and then waits one more for the other ranks.
+        deadline = time.monotonic() + 2 * self.timeout + extra_seconds + _GRACE_SECONDS
+        text, sent = json.dumps([self.rank, to_json(message)]), False
 
         def poll() -> str | None:
             nonlocal sent
             if self.session and sent:
                 if decision := self._read(f"{self.session}/{name}/decision"):
                     return decision
-                if name != _LAST_ROUND and self._read(f"{self.session}/{_LAST_ROUND}/decision"):
+                if name != LAST_ROUND and self._read(f"{self.session}/{LAST_ROUND}/decision"):
                     return "null"
-            if session := self._newly_joined():
+            if session := self._join_new_session():
                 self.session, sent = session, False
             if self.session and not sent:
                 slot = self._store.add(f"{self.session}/{name}/count", 1)
@@ -199,19 +218,27 @@ class Exchange:
                 sent = True
             return None
 
-        while time.monotonic() < min(deadline, self._last_moment + _PARTING_SECONDS):
+        while time.monotonic() < deadline and not self._grace_has_ended():
             try:
-                decision = self._bounded(poll)
+                decision = self._call_store(poll)
             except ExchangeError:
                 if self.session or self.is_stuck:
                     raise
-                # That was the store of an earlier check, which has ended with its rank 0.
-                decision, self._store = None, self._bounded(self._open)
+                # That store belonged to an earlier check, and ended with that check's rank 0.
+                decision, self._store = None, self._call_store(self._open_store)
             if decision:
                 self._has_decision = True
-                if name == _LAST_ROUND:
+                if name == LAST_ROUND:
                     with contextlib.suppress(ExchangeError):
-                        self._bounded(lambda: self._store.add(f"{self.session}/heard", 1))
-                return json.loads(decision)
-            time.sleep(self._pause())
+                        self._call_store(lambda: self._store.add(f"{self.session}/heard", 1))
+                return _read_decision(decision_type, decision)
+            time.sleep(self._poll_interval())
         raise ExchangeError("rank 0 gave no answer in time")
+
+
+def _read_decision(decision_type: type[_T], text: str) -> _T | None:
+    try:
+        data = json.loads(text)
+        return None if data is None else from_json(decision_type, data)
+    except ValueError:
+        raise ExchangeError("rank 0 seems to run another version of hwcfg") from None

@@ -1,28 +1,31 @@
-"""The order in which a check does its work, alone or among the ranks of a job."""
+"""Runs the steps of a check in order, on one rank alone or on all ranks of a job together."""
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from hwcfg._base import child
 from hwcfg._preflight.bench import collectives, links, probes
+from hwcfg._preflight.bench.collectives import Outcome
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.job import entry, summary
-from hwcfg._preflight.job.entry import Entry
-from hwcfg._preflight.job.exchange import Exchange, Interrupted
+from hwcfg._preflight.job.bench_plan import BenchPlan, make_offer, make_plan
+from hwcfg._preflight.job.entry import RankEntry, check_rank
+from hwcfg._preflight.job.exchange import LAST_ROUND, Exchange, Interrupted
+from hwcfg._preflight.job.summary import Evidence
 from hwcfg._preflight.node.snapshot import Snapshot
 from hwcfg._preflight.store import Address, ExchangeError, Store
 
-# Shows a result, and gives the exit status.
-Conclude = Callable[[summary.Evidence], int]
+_Message = TypeVar("_Message")
+_Decision = TypeVar("_Decision")
 
 _HOST_PROBE_SECONDS = 30
 
 
-def alone(snapshot: Snapshot, *, bench: bool, obstacle: str | None = None) -> summary.Evidence:
-    """For a process with no launcher, or a rank that checks only its own share.
+def check_alone(snapshot: Snapshot, *, bench: bool, obstacle: str | None = None) -> Evidence:
+    """Checks a process that has no launcher, or one rank without contacting the others.
 
-    `obstacle` is a clause that says why the ranks cannot meet. Without it, the user asked for this.
+    `obstacle` is a clause that says why the ranks cannot connect. It is None if there are no other
+    ranks, or if the user passed --local.
     """
     rank = snapshot.rank
     if bench:
@@ -33,152 +36,150 @@ def alone(snapshot: Snapshot, *, bench: bool, obstacle: str | None = None) -> su
         findings.append(found("ranks-not-compared", obstacle=obstacle))
     elif rank.world_size != 1:
         findings.append(found("ranks-not-compared/local"))
-    own = entry.of(snapshot)
-    return summary.Evidence(
-        entries=[own], findings=[f._replace(ranks=(own["rank"],)) for f in findings]
-    )
+    entry = check_rank(snapshot)
+    return Evidence([entry], findings=[finding.on_ranks([entry.rank]) for finding in findings])
 
 
-def _plan(offers: dict[int, Entry]) -> dict[str, Any]:
-    """The backend, the ranks of each node that can take part, and who measures each node."""
-    nodes = summary.by_node([offers[rank] for rank in sorted(offers)])
-    on_gpus = any(offer["has_gpus"] for offer in offers.values())
-    # NCCL needs a working card for every rank, and refuses two ranks on one.
-    able = [
-        ranks
-        for ranks in nodes
-        if not on_gpus or len({offer["card"] for offer in ranks} - {None}) == len(ranks)
-    ]
-    return {
-        "backend": "nccl" if on_gpus else "gloo",
-        "layout": [[offer["rank"] for offer in ranks] for ranks in able],
-        "measurers": [ranks[0]["rank"] for ranks in nodes],
-    }
+class _BenchRun:
+    """One rank's part in `--bench`. Its attributes keep what was measured if the run is cut short.
 
+    Attributes:
+        snapshot: This rank's snapshot, with its measurements so far.
+        plan: The plan of the all-reduces, once rank 0 has decided it.
+        outcomes: The outcomes of the all-reduces by rank. Only rank 0 has the other ranks'.
+    """
 
-def _offer(snapshot: Snapshot) -> Entry:
-    """Who this rank is, and the card that it would use for the collectives."""
-    gpus = probes.training_gpus(snapshot)
-    card = snapshot.gpus.identities[snapshot.gpus.own.index(gpus[0])] if gpus else None
-    software = snapshot.report.get("software", {})
-    has_nccl = snapshot.gpus.supports_ranks and snapshot.report["platform"]["os"] == "Linux"
-    return entry.identity(snapshot) | {
-        "has_gpus": bool(has_nccl and snapshot.gpus.usable and software.get("torch")),
-        "card": card,
-    }
+    def __init__(self, snapshot: Snapshot, exchange: Exchange, address: Address) -> None:
+        self.snapshot = snapshot
+        self.plan: BenchPlan | None = None
+        self.outcomes: dict[int, list[Outcome]] = {}
+        self._exchange, self._address = exchange, address
 
-
-class _Part:
-    """One rank's part in a job's check."""
-
-    def __init__(
-        self, snapshot: Snapshot, exchange: Exchange, address: Address, seconds: float
-    ) -> None:
-        self._address = address
-        self.snapshot, self._exchange, self._seconds = snapshot, exchange, seconds
-        self.plan: dict[str, Any] | None = None
-        self.outcomes: dict[int, list[collectives.Outcome]] = {}
-
-    def _agree(
-        self, name: str, own: object, decide: Callable[[dict[int, Any]], Any], patience: float = 0
-    ) -> Any:
-        """One round: what rank 0 decides from all the messages, or None if the check has ended."""
+    def _round(
+        self,
+        name: str,
+        message: _Message,
+        decide: Callable[[dict[int, _Message]], _Decision],
+        decision_type: type[_Decision],
+        extra_seconds: float = 0,
+    ) -> _Decision | None:
+        """Returns what rank 0 decides from all ranks' messages, or None if the check has ended."""
         if self._exchange.rank > 0:
-            return self._exchange.ask(own, name, patience)
-        messages = {0: own}
-        self._exchange.gather(messages, name, patience)
+            return self._exchange.ask(name, message, decision_type, extra_seconds)
+        messages = {0: message}
+        self._exchange.gather(name, type(message), messages, extra_seconds)
         decision = decide(messages)
-        self._exchange.decide(decision, name)
+        self._exchange.decide(name, decision)
         return decision
 
-    def bench(self) -> None:
-        """The cards first, then the network, then the CPUs, each with the node to itself."""
-        exchange, rank = self._exchange, self._exchange.rank
-        # An absent rank is known after one timeout, and one whose cards hang gets all their time.
-        needed = probes.gpu_seconds() if self.snapshot.gpus.own else 0
-        patience = self._agree("roll-call", needed, lambda needs: max(needs.values()))
-        if patience is None:
+    def run(self) -> None:
+        """Measures the GPUs, then the network, then the CPUs, so that none disturbs another."""
+        # The roll call finds an absent rank within one timeout. The next round can then wait for as
+        # long as a rank whose GPUs hang may need.
+        needed = float(probes.max_gpu_seconds() if self.snapshot.gpus.own else 0)
+        gpu_seconds = self._round("roll-call", needed, lambda needs: max(needs.values()), float)
+        if gpu_seconds is None:
             return
-        with exchange.interruptible():
+        with self._exchange.interruptible():
             self.snapshot = probes.measure_gpus(self.snapshot)
-        self.plan = self._agree("plan", _offer(self.snapshot), _plan, patience)
+
+        offer = make_offer(self.snapshot)
+        self.plan = self._round("plan", offer, make_plan, BenchPlan, gpu_seconds)
         if self.plan is None:
             return
+        with self._exchange.interruptible():
+            self.outcomes[self._exchange.rank] = self._run_all_reduces(self.plan)
+        self._collect_outcomes()
 
-        with exchange.interruptible():
-            self.outcomes[rank] = self._collectives(self.plan["backend"], self.plan["layout"])
-        # A rank that took part ends within one round of the others, and any other ends at once.
-        rounds = 1 if self.outcomes[rank] else 1 + links.PAIR_ROUNDS
-        if rank == 0:
-            patience = collectives.longest_seconds(rounds, self._seconds)
-            exchange.gather(self.outcomes, "collectives", patience)
-            exchange.decide(True, "collectives")
-        else:
-            patience = collectives.longest_seconds(2 + links.PAIR_ROUNDS, self._seconds)
-            exchange.ask(self.outcomes[rank], "collectives", patience)
-
-        if rank in self.plan["measurers"]:
+        if self._exchange.rank in self.plan.host_measurers:
             self.snapshot = probes.measure_host(self.snapshot)
-        self._agree("host", None, bool, _HOST_PROBE_SECONDS)
+        # This round is only a barrier.
+        self._round("host", True, lambda _: True, bool, _HOST_PROBE_SECONDS)
 
-    def _collectives(self, backend: str, layout: list[list[int]]) -> list[collectives.Outcome]:
+    def _run_all_reduces(self, plan: BenchPlan) -> list[Outcome]:
         rank = self._exchange.rank
-        if not any(rank in ranks for ranks in layout):
+        if not any(rank in ranks for ranks in plan.layout):
             return []
+        on_gpu = plan.backend == "nccl"
         setup = collectives.Setup(
             address=self._address,
             prefix=f"{self._exchange.session}/all-reduce",
-            backend=backend,
-            device=f"cuda:{probes.training_gpus(self.snapshot)[0]}" if backend == "nccl" else "cpu",
-            participants=sum(map(len, layout)),
-            seconds=self._seconds,
+            backend=plan.backend,
+            device=f"cuda:{probes.training_gpus(self.snapshot)[0]}" if on_gpu else "cpu",
+            participants=sum(map(len, plan.layout)),
+            seconds=self._exchange.timeout,
         )
-        return collectives.run(setup, links.steps_of(rank, layout))
+        return collectives.run(setup, links.steps_of(rank, plan.layout))
+
+    def _collect_outcomes(self) -> None:
+        exchange, own_outcomes = self._exchange, self.outcomes[self._exchange.rank]
+        if exchange.rank > 0:
+            seconds = collectives.max_seconds(2 + links.PAIR_ROUNDS, exchange.timeout)
+            exchange.ask("collectives", own_outcomes, bool, seconds)
+            return
+        # If rank 0 took part, the others finish within one round of it. Otherwise it gets here at
+        # once, and has to wait for all their rounds.
+        rounds = 1 if own_outcomes else 1 + links.PAIR_ROUNDS
+        seconds = collectives.max_seconds(rounds, exchange.timeout)
+        exchange.gather("collectives", list[Outcome], self.outcomes, seconds)
+        exchange.decide("collectives", True)
 
 
-def together(
+def check_together(
     snapshot: Snapshot,
     exchange: Exchange,
     address: Address,
-    store: Callable[[Address], Callable[[], Store]],
-    conclude: Conclude,
+    store_opener: Callable[[Address], Callable[[], Store]],
+    conclude: Callable[[Evidence], int],
     *,
     bench: bool,
-    seconds: float,
 ) -> int:
-    """The exit status, which rank 0 decides for all. On any other rank, raises ExchangeError.
+    """Checks the whole job, and returns the exit status that rank 0 decides for all ranks.
 
-    A rank that left earlier, with a failure, would have torchrun end the others.
+    Every rank waits for that status, because if one exited early with a failure, torchrun would
+    terminate the others.
+
+    Args:
+        snapshot: This rank's snapshot.
+        exchange: This rank's end of the exchange, not yet connected.
+        address: The address of the store.
+        store_opener: Returns a function that opens the store at an address.
+        conclude: Prints the result and returns the exit status. Only rank 0 calls it.
+        bench: Also run the measurements.
+
+    Raises:
+        ExchangeError: This rank cannot reach rank 0. Rank 0 reports such an error as a finding.
     """
-    part, findings = _Part(snapshot, exchange, address, seconds), list[Finding]()
-    entries: dict[int, Entry] = {}
-    # The ranks of a bench have all been heard from, and have only their counters left to read.
-    patience = child.deadline() if bench else 0
+    bench_run, findings = _BenchRun(snapshot, exchange, address), list[Finding]()
+    entries: dict[int, RankEntry] = {}
+    # After a bench, all ranks are known to be there, and each may need a child to read counters.
+    extra_seconds = child.deadline() if bench else 0
     try:
-        exchange.connect(store(address))
+        exchange.connect(store_opener(address))
         if bench:
             with contextlib.suppress(Interrupted):
-                part.bench()
-        entries[exchange.rank] = entry.of(part.snapshot)
+                bench_run.run()
+        entries[exchange.rank] = check_rank(bench_run.snapshot)
         if exchange.rank > 0:
-            return int(exchange.ask(entries[exchange.rank], patience=patience))
-        exchange.gather(entries, patience=patience)
+            status = exchange.ask(LAST_ROUND, entries[exchange.rank], int, extra_seconds)
+            assert status is not None, "the last round always has a decision"
+            return status
+        exchange.gather(LAST_ROUND, RankEntry, entries, extra_seconds)
     except ExchangeError as failure:
         if exchange.rank > 0:
             raise
-        cut_off = found("exchange-failed", rank=0, address=address, failure=str(failure))
-        findings.append(cut_off._replace(ranks=(0,)))
-        entries[0] = entries.get(0) or entry.of(part.snapshot)
-    ran = part.plan and part.outcomes
-    if bench and not ran and not findings:
-        stopped = found("collectives-not-run/stopped")
-        findings.append(stopped._replace(ranks=tuple(sorted(entries))))
-    evidence = summary.Evidence(
+        finding = found("exchange-failed", rank=0, address=address, failure=str(failure))
+        findings.append(finding.on_ranks([0]))
+        entries[0] = entries.get(0) or check_rank(bench_run.snapshot)
+    all_reduces_ran = bench_run.plan and bench_run.outcomes
+    if bench and not all_reduces_ran and not findings:
+        findings.append(found("collectives-not-run/stopped").on_ranks(entries))
+    evidence = Evidence(
         entries=list(entries.values()),
-        silent=[rank for rank in range(exchange.world_size) if rank not in entries],
+        silent_ranks=[rank for rank in range(exchange.world_size) if rank not in entries],
         findings=findings,
-        plan=part.plan if ran else None,
-        outcomes=part.outcomes,
+        plan=bench_run.plan if all_reduces_ran else None,
+        outcomes=bench_run.outcomes,
     )
     status = conclude(evidence)
     exchange.announce(status)

@@ -1,211 +1,223 @@
-"""Turns the ranks' entries into one result for the job, in time that grows with their number."""
+"""Combines the ranks' entries into one result, in time linear in the number of ranks."""
 
 import contextlib
 import gc
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hwcfg._base import Record
-from hwcfg._base.lookup import value_at
 from hwcfg._preflight.bench import links, matmul
 from hwcfg._preflight.bench.collectives import MESSAGE_BYTES, Outcome
-from hwcfg._preflight.comparison import fabric, stragglers
+from hwcfg._preflight.comparison import stragglers
 from hwcfg._preflight.comparison.far_adapters import far_adapters
 from hwcfg._preflight.comparison.groups import Comparison, Node, compare
-from hwcfg._preflight.comparison.traits import TRAITS, view_of
+from hwcfg._preflight.comparison.ports import NodePorts, compare_ports
+from hwcfg._preflight.comparison.traits import TRAITS, node_fingerprint
 from hwcfg._preflight.finding import Finding, found
-from hwcfg._preflight.wording import ranks_text, worded
-from hwcfg._report import health
+from hwcfg._preflight.job.bench_plan import BenchPlan
+from hwcfg._preflight.job.entry import RankEntry
+from hwcfg._preflight.job.identity import group_by_node
+from hwcfg._preflight.job.result import CheckResult, CollectivesResult, JobAllReduce, PairAllReduce
+from hwcfg._preflight.node.report import NodeReport
+from hwcfg._preflight.wording import WordedFinding, errors_then_warnings, format_ranks, put_in_words
 
-Entry = dict[str, Any]
-SCHEMA_VERSION = 1
 
-
-class Evidence(Record):
-    """All that rank 0 has when a check ends.
+class Evidence(NamedTuple):
+    """Everything that rank 0 has collected when a check ends.
 
     Attributes:
-        entries: One for each rank that answered.
-        silent: The ranks that should have answered and did not.
-        findings: What went wrong with the check itself.
-        plan: The `backend` and the `layout` of the collectives, if they were run.
-        outcomes: Each rank's part in them.
+        entries: The entry of each rank that answered.
+        silent_ranks: The ranks that should have answered and did not.
+        findings: Problems with running the check itself.
+        plan: The plan of the all-reduces, or None if they did not run.
+        outcomes: Each rank's outcome in each round of all-reduces.
     """
 
-    entries: Sequence[Entry]
-    silent: Sequence[int] = ()
+    entries: Sequence[RankEntry]
+    silent_ranks: Sequence[int] = ()
     findings: Sequence[Finding] = ()
-    plan: Mapping[str, Any] | None = None
+    plan: BenchPlan | None = None
     outcomes: Mapping[int, list[Outcome]] = {}
 
 
-class JobNode(NamedTuple):
-    """The ranks of one node that see the same hardware, and their reports as one."""
+class _JobNode(NamedTuple):
+    """Some or all of the ranks on one node."""
 
     name: str
-    ranks: list[int]
-    report: dict[str, Any]
+    entries: list[RankEntry]
+
+    @classmethod
+    def from_entries(cls, entries: list[RankEntry]) -> "_JobNode":
+        first, ranks = entries[0].identity, [entry.rank for entry in entries]
+        return cls(f"node {first.node} ({first.host}, {format_ranks(ranks)})", entries)
+
+    @property
+    def ranks(self) -> list[int]:
+        return [entry.rank for entry in self.entries]
 
 
-def by_node(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """Groups entries that are in order of rank.
-
-    Where the launcher does not number the nodes, the host's name tells them apart. Containers can
-    share a name, and then a local rank that comes again starts another node.
-    """
-    nodes: dict[Hashable, list[Entry]] = {}
-    seen = Counter[Hashable]()
-    for entry in entries:
-        place = entry["node"], entry["host"], entry["local_rank"]
-        repeat = seen[place] if entry["node"] is None and entry["local_rank"] is not None else 0
-        seen[place] += 1
-        nodes.setdefault((entry["node"], entry["host"], repeat), []).append(entry)
-    return list(nodes.values())
+def _nodes(entries: Sequence[RankEntry]) -> list[_JobNode]:
+    """Groups the entries by node, and numbers the nodes if the launcher did not."""
+    by_rank = {entry.rank: entry for entry in entries}
+    nodes = []
+    for number, ranks in enumerate(group_by_node(entry.identity for entry in entries)):
+        on_node = [by_rank[rank] for rank in ranks]
+        if on_node[0].identity.node is None:
+            on_node = [e._replace(identity=e.identity._replace(node=number)) for e in on_node]
+        nodes.append(_JobNode.from_entries(on_node))
+    return nodes
 
 
-def _name(entries: list[Entry]) -> str:
-    first = entries[0]
-    return f"node {first['node']} ({first['host']}, {ranks_text([e['rank'] for e in entries])})"
+def _split_by_fingerprint(node: _JobNode) -> list[_JobNode]:
+    """Splits a node whose ranks see different hardware or software, so that they are compared."""
+    parts: dict[Hashable, list[RankEntry]] = {}
+    for entry in node.entries:
+        parts.setdefault(node_fingerprint(entry.report), []).append(entry)
+    return [_JobNode.from_entries(entries) for entries in parts.values()]
 
 
-def _joined(entries: list[Entry]) -> JobNode:
-    """Each rank has read and measured only its own cards."""
-    reports = [entry["report"] for entry in entries]
-    report = reports[0] | {"probes": {}}
-    for rank, other in enumerate(reports):
-        # Under a mask for each rank, every rank's card is its GPU 0.
-        report["probes"] |= {
-            f"{rank}_{key}" if key in report["probes"] else key: probe
-            for key, probe in other.get("probes", {}).items()
-        }
-    if "health" in report:
-        cards = [card for other in reports for card in value_at(other, "health", "gpus") or ()]
-        report["health"] = report["health"] | {"gpus": cards}
-    return JobNode(_name(entries), [entry["rank"] for entry in entries], report)
+def _combined_report(node: _JobNode) -> NodeReport:
+    """Merges the ranks' reports, because each rank has read and measured only its own cards."""
+    reports = [entry.report for entry in node.entries]
+    probes: dict[str, Any] = {}
+    for position, report in enumerate(reports):
+        # If each rank sees only its own GPU, they all call it GPU 0, and the names collide.
+        for name, probe in report.probes.items():
+            probes[f"{position}_{name}" if name in probes else name] = probe
+    cards = [card for report in reports for card in report.cards]
+    return NodeReport(reports[0].sections | {"probes": probes}, cards, reports[0].ports)
 
 
-def _job_nodes(nodes: list[list[Entry]]) -> Iterator[JobNode]:
-    """A node's ranks count once, unless they see different things."""
-    for entries in nodes:
-        alike: dict[Hashable, list[Entry]] = {}
-        for entry in entries:
-            alike.setdefault(view_of(entry["report"]), []).append(entry)
-        yield from map(_joined, alike.values())
-
-
-def _differences(comparison: Comparison, ranks: dict[str, list[int]]) -> Iterator[Finding]:
+def _comparison_findings(comparison: Comparison, ranks: dict[str, list[int]]) -> Iterator[Finding]:
+    """Yields a finding for each difference and straggler. `ranks` has each node's ranks by name."""
     for difference in comparison.differences:
         trait, (usual, *others) = TRAITS[difference.trait], difference.variants
         for odd in others:
-            yield found(
+            finding = found(
                 f"odd-{difference.trait}",
                 label=trait.label,
                 value=difference.describe(odd),
                 nodes=odd.members,
                 usual=difference.describe(usual),
                 usual_nodes=usual.members,
-            )._replace(
-                ranks=tuple(sorted(rank for name in odd.members for rank in ranks[name])),
-                lenient=not trait.breaks_jobs,
             )
+            finding = finding.on_ranks(rank for name in odd.members for rank in ranks[name])
+            yield finding.as_warning(when=not trait.breaks_jobs)
     for slow in comparison.stragglers:
         details = {"node": slow.name, "gbps": slow.value, "usual_gbps": slow.usual}
         finding = found("straggler", label=stragglers.LABELS[slow.probe], **details)
-        yield finding._replace(ranks=tuple(ranks[slow.name]))
+        yield finding.on_ranks(ranks[slow.name])
 
 
-def _far_adapters(nodes: list[list[Entry]]) -> Iterator[Finding]:
-    named = {_name(entries): entries for entries in nodes}
-    for far in far_adapters({name: [e["report"] for e in own] for name, own in named.items()}):
-        ranks = tuple(entry["rank"] for entry in named[far.node])
-        yield found("far-adapter", **far._asdict())._replace(ranks=ranks)
+def _compare_nodes(nodes: list[_JobNode]) -> tuple[Comparison, list[Finding]]:
+    """Compares the nodes' traits, measured rates and RDMA ports."""
+    parts = [part for node in nodes for part in _split_by_fingerprint(node)]
+    reports = {part.name: _combined_report(part) for part in parts}
+    ranks = {part.name: part.ranks for part in parts}
+    comparison = compare([Node.from_report(name, report) for name, report in reports.items()])
+    node_ports = [
+        NodePorts(name, ranks[name], report.ports)
+        for name, report in reports.items()
+        if report.ports is not None
+    ]
+    port_findings = list(compare_ports(node_ports))
+    other_findings = list(_comparison_findings(comparison, ranks))
+    if port_findings:  # They describe the same difference more precisely.
+        other_findings = [finding for finding in other_findings if finding.id != "odd-rdma-ports"]
+    return comparison, port_findings + other_findings
 
 
-def _shared_cards(entries: list[Entry]) -> Iterator[Finding]:
-    """A rank that sees one GPU takes it for its own. Only all ranks together show otherwise."""
+def _far_adapter_findings(nodes: list[_JobNode]) -> Iterator[Finding]:
+    reports = {node.name: [entry.report.sections for entry in node.entries] for node in nodes}
+    by_name = {node.name: node for node in nodes}
+    for far in far_adapters(reports):
+        yield found("far-adapter", **far._asdict()).on_ranks(by_name[far.node].ranks)
+
+
+def _shared_gpu_findings(entries: list[RankEntry]) -> Iterator[Finding]:
+    """Finds ranks that were given the same GPU. A rank that sees only one GPU cannot know that."""
     users: dict[tuple[str, str], list[int]] = {}
     for entry in entries:
-        if not any(said["id"] == "more-ranks-than-gpus" for said in entry["findings"]):
-            for card in entry["gpu_ids"].values():
-                users.setdefault((entry["host"], card), []).append(entry["rank"])
+        if not any(finding.id == "more-ranks-than-gpus" for finding in entry.findings):
+            for gpu_id in entry.gpu_ids.values():
+                users.setdefault((entry.identity.host, gpu_id), []).append(entry.rank)
     for (host, _), ranks in users.items():
         if len(ranks) > 1:
-            yield found("more-ranks-than-gpus/shared", host=host)._replace(ranks=tuple(ranks))
+            yield found("more-ranks-than-gpus/shared", host=host).on_ranks(ranks)
 
 
-def _slow_cards(nodes: list[list[Entry]]) -> Iterator[Finding]:
-    cards: dict[str, tuple[str, int, int]] = {}
+def _slow_gpu_findings(nodes: list[_JobNode]) -> Iterator[Finding]:
+    """Compares each GPU's matmul throughput with that of the other GPUs of the same model."""
+    locations: dict[str, tuple[str, int, int]] = {}
     rates = []
-    for entries in nodes:
-        name = _name(entries)
-        for entry in entries:
-            probes = entry["report"].get("probes", {})
-            for gpu in entry["report"].get("gpus", ()) if probes else ():
-                probe = probes.get(matmul.key_of(gpu["index"]))
-                if rate := stragglers.rate_of("matmul", gpu["name"] or gpu["arch"], probe):
-                    key = f"{entry['rank']}/{gpu['index']}"
-                    cards[key] = name, entry["rank"], gpu["index"]
+    for node in nodes:
+        for entry in node.entries:
+            probes = entry.report.probes
+            for gpu in entry.report.sections.get("gpus", ()) if probes else ():
+                probe = probes.get(matmul.probe_name(gpu["index"]))
+                if rate := stragglers.reliable_rate("matmul", gpu["name"] or gpu["arch"], probe):
+                    key = f"{entry.rank}/{gpu['index']}"
+                    locations[key] = node.name, entry.rank, gpu["index"]
                     rates.append((key, [rate]))
-    for slow in stragglers.find(rates):
-        name, rank, index = cards[slow.name]
-        finding = found("gpu-slow", node=name, tflops=slow.value, usual_tflops=slow.usual)
-        yield finding._replace(ranks=(rank,), gpus=(index,))
+    for slow in stragglers.find_stragglers(rates):
+        node_name, rank, index = locations[slow.name]
+        finding = found("gpu-slow", node=node_name, tflops=slow.value, usual_tflops=slow.usual)
+        yield finding.on_ranks([rank]).on_gpus(index)
 
 
-def _nvlink_domain(entry: Entry) -> Hashable:
-    """NCCL joins the cards of different nodes by NVLink where their cluster and clique match."""
-    cards = value_at(entry["report"], "health", "gpus") or [{}]
-    cluster, clique = cards[0].get("fabric_cluster"), cards[0].get("fabric_clique")
-    return None if cluster is None else (cluster, clique)
+def _nvlink_domain(entry: RankEntry) -> Hashable:
+    """NCCL connects GPUs of different nodes by NVLink if their cluster and clique are equal."""
+    cards = entry.report.cards
+    if not cards or cards[0].fabric_cluster is None:
+        return None
+    return cards[0].fabric_cluster, cards[0].fabric_clique
 
 
-def _collectives(
-    evidence: Evidence, nodes: list[list[Entry]]
-) -> tuple[dict[str, Any] | None, list[Finding]]:
-    """The result's `collectives`, and what they show."""
+def _rounded_gbps(trial: links.Trial) -> float | None:
+    return float(f"{trial.gbps:.4g}") if trial.gbps else None
+
+
+def _summarize_collectives(
+    evidence: Evidence, nodes: list[_JobNode]
+) -> tuple[CollectivesResult | None, list[Finding]]:
     if evidence.plan is None:
         return None, []
-    backend, layout = evidence.plan["backend"], evidence.plan["layout"]
-    name_of = {e["rank"]: name for es in nodes for name in [_name(es)] for e in es}
+    backend, layout = evidence.plan.backend, evidence.plan.layout
+    node_name_of = {rank: node.name for node in nodes for rank in node.ranks}
     findings = []
-    if left_out := sorted(name_of.keys() - {rank for ranks in layout for rank in ranks}):
-        findings.append(Finding(id="collectives-not-run", ranks=tuple(left_out)))
+    if left_out := node_name_of.keys() - {rank for ranks in layout for rank in ranks}:
+        findings.append(found("collectives-not-run").on_ranks(left_out))
     if not layout:
         return None, findings
-    names = [name_of.get(ranks[0]) or ranks_text(ranks) for ranks in layout]
-    domain_of = {entry["rank"]: _nvlink_domain(entry) for entry in evidence.entries}
+    names = [node_name_of.get(ranks[0]) or format_ranks(ranks) for ranks in layout]
+    domain_of = {entry.rank: _nvlink_domain(entry) for entry in evidence.entries}
     domains = [domain_of.get(ranks[0]) for ranks in layout]
-    whole, *pairs = results = links.trials(backend, layout, evidence.outcomes)
-
-    def rate(trial: links.Trial) -> dict[str, Any]:
-        return {
-            "bus_gbps": float(f"{trial.gbps:.4g}") if trial.gbps else None,
-            "error": trial.error,
-        }
-
-    section = {
-        "backend": backend,
-        "message_bytes": MESSAGE_BYTES[backend],
-        "all_reduce": {"ranks": sum(map(len, layout)), **rate(whole)},
-        "pairs": [{"nodes": [names[n] for n in pair.nodes], **rate(pair)} for pair in pairs],
-    }
-    return section, [*findings, *links.judge(backend, results, names, layout, domains)]
+    whole_job, *pairs = trials = links.trials(backend, layout, evidence.outcomes)
+    result = CollectivesResult(
+        backend=backend,
+        message_bytes=MESSAGE_BYTES[backend],
+        all_reduce=JobAllReduce(sum(map(len, layout)), _rounded_gbps(whole_job), whole_job.error),
+        pairs=[
+            PairAllReduce([names[node] for node in pair.nodes], _rounded_gbps(pair), pair.error)
+            for pair in pairs
+        ],
+    )
+    return result, [*findings, *links.link_findings(backend, trials, names, layout, domains)]
 
 
-def _merged(entries: list[Entry], key: str) -> list[dict[str, Any]]:
-    """The ranks' own findings or notes. Those that read the same become one."""
-    merged: dict[Hashable, dict[str, Any]] = {}
+def _merge_across_ranks(entries: list[RankEntry]) -> list[WordedFinding]:
+    """Combines the ranks' own findings. Identical ones become one that lists all their ranks."""
+    merged: dict[Hashable, tuple[WordedFinding, list[int]]] = {}
     for entry in entries:
-        for said in entry[key]:
-            same = said["id"], said["severity"], said["message"]
-            merged.setdefault(same, said | {"ranks": []})["ranks"].append(entry["rank"])
-    return list(merged.values())
+        for finding in entry.findings:
+            key = finding.id, finding.severity, finding.message
+            _, ranks = merged.setdefault(key, (finding, []))
+            ranks.append(entry.rank)
+    return [finding._replace(ranks=ranks) for finding, ranks in merged.values()]
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Each full collection walks all the entries, and a larger job would also have more of them."""
+def _gc_disabled() -> Iterator[None]:
+    """Keeps the time linear: a larger job triggers more full collections, each over all entries."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -215,42 +227,34 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_no_collection()
-def summarize(evidence: Evidence, *, strict: bool) -> dict[str, Any]:
-    """The result, as `--json` prints it."""
-    nodes = by_node(sorted(evidence.entries, key=lambda entry: entry["rank"]))
-    for number, on_node in enumerate(nodes):
-        nodes[number] = [e | {"node": number} if e["node"] is None else e for e in on_node]
-    entries = sorted((entry for on_node in nodes for entry in on_node), key=lambda e: e["rank"])
+@_gc_disabled()
+def summarize(evidence: Evidence, *, strict: bool) -> CheckResult:
+    """Compares the ranks and decides whether the check passed. With `strict`, a warning fails."""
+    nodes = _nodes(evidence.entries)
+    entries = sorted((entry for node in nodes for entry in node.entries), key=lambda e: e.rank)
+    comparison, comparison_findings = _compare_nodes(nodes)
+    collectives, link_findings = _summarize_collectives(evidence, nodes)
 
-    job_nodes = list(_job_nodes(nodes))
-    comparison = compare([Node.of(node.name, node.report) for node in job_nodes])
-    with_ports = (node for node in job_nodes if "health" in node.report)
-    ports = list(
-        fabric.compare([fabric.NodePorts(*n[:2], health.ports_of(n.report)) for n in with_ports])
-    )
-    differences = _differences(comparison, {node.name: node.ranks for node in job_nodes})
-    collectives, about_links = _collectives(evidence, nodes)
-    first = [Finding(id="rank-silent", ranks=tuple(evidence.silent))] if evidence.silent else []
-    between = [
-        *_shared_cards(entries),
-        *about_links,
-        *ports,
-        *(finding for finding in differences if not (ports and finding.id == "odd-rdma-ports")),
-        *_far_adapters(nodes),
-        *_slow_cards(nodes),
+    about_the_check = list(evidence.findings)
+    if evidence.silent_ranks:
+        about_the_check.insert(0, found("rank-silent").on_ranks(evidence.silent_ranks))
+    between_ranks = [
+        *_shared_gpu_findings(entries),
+        *link_findings,
+        *comparison_findings,
+        *_far_adapter_findings(nodes),
+        *_slow_gpu_findings(nodes),
     ]
-
-    said = [*map(worded, (*first, *evidence.findings)), *_merged(entries, "findings")]
-    said += [*map(worded, between), *_merged(entries, "notes")]
-    findings = [f for severity in ("error", "warning") for f in said if f["severity"] == severity]
-    absent = [{"rank": rank, "answered": False} for rank in evidence.silent]
-    return {
-        "schema_version": SCHEMA_VERSION,
-        "ok": not any(strict or finding["severity"] == "error" for finding in findings),
-        "findings": findings,
-        "notes": [note for note in said if note["severity"] == "note"],
-        **comparison.to_dict(),
-        "collectives": collectives,
-        "ranks": sorted([*entries, *absent], key=lambda entry: entry["rank"]),
-    }
+    job_findings = [put_in_words(finding) for finding in about_the_check]
+    rank_findings = _merge_across_ranks(entries)
+    cross_findings = [put_in_words(finding) for finding in between_ranks]
+    findings = errors_then_warnings([*job_findings, *rank_findings, *cross_findings])
+    return CheckResult(
+        ok=not any(strict or finding.severity == "error" for finding in findings),
+        findings=findings,
+        notes=[f for f in (*job_findings, *cross_findings, *rank_findings) if f.severity == "note"],
+        comparison=comparison,
+        collectives=collectives,
+        entries=entries,
+        silent_ranks=evidence.silent_ranks,
+    )

@@ -1,1 +1,1 @@
-"""The facts that one rank gathers. Child processes import from here, so this file stays empty."""
+"""Gathers what one rank can see. Child processes import from here, so this file imports nothing."""

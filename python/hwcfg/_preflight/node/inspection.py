@@ -1,24 +1,26 @@
-"""What `hwcfg check` asks of the drivers. These run in a child, so they import little."""
+"""Queries the GPU drivers for `hwcfg check`. This runs in a child process, so it imports little."""
 
 import zlib
 from typing import Any
 
+from hwcfg._base.stored import records_from, to_json
 from hwcfg._gpu import diagnosis, summary
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.records import Gpu
 from hwcfg._gpu.survey import Survey, vendor_named
 from hwcfg._machine.launcher import Rank, this_rank
 from hwcfg._machine.rdma import rdma_ports
+from hwcfg._preflight.node.records import GpuInventory, HealthReading, Inspection, UnsupportedKernel
 from hwcfg._report import health
 from hwcfg._runtime.launch import gpu_for
 
 
-def own_gpus(rank: Rank, survey: Survey, expect_gpus: int) -> tuple[Gpu, ...]:
-    """The GPUs that this rank answers for. No two ranks take one, unless the job would share it."""
+def _own_gpus(rank: Rank, survey: Survey, expect_gpus: int) -> tuple[Gpu, ...]:
+    """Returns the GPUs that this rank checks. Two ranks get the same only if the job would too."""
     gpus, local_ranks = survey.usable or survey.gpus, rank.local_world_size
-    # A scheduler's single task on a node starts the node's workers itself.
-    whole_node = local_ranks == 1 and rank.launcher not in ("torchrun", "lightning")
-    if not gpus or whole_node or rank.world_size == 1:
+    # When a scheduler starts one task on a node, that task starts the node's workers itself.
+    owns_whole_node = local_ranks == 1 and rank.launcher not in ("torchrun", "lightning")
+    if not gpus or owns_whole_node or rank.world_size == 1:
         return survey.gpus
     if local_ranks and rank.local_rank is not None and local_ranks < min(expect_gpus, len(gpus)):
         return gpus[rank.local_rank :: local_ranks]
@@ -26,45 +28,50 @@ def own_gpus(rank: Rank, survey: Survey, expect_gpus: int) -> tuple[Gpu, ...]:
 
 
 def _identity(gpu: dict[str, Any]) -> str:
-    """MIG slices and AMD's partitions share an address. A digest keeps the UUID out of results."""
-    facts = [gpu.get(key) for key in ("uuid", "pci_bus_id", "number")]
-    return f"{zlib.crc32(repr(facts).encode()):08x}"
+    """Identifies a GPU across processes, as a hash that keeps its UUID out of the output.
+
+    The PCI address is not enough, because MIG slices and AMD's partitions share one.
+    """
+    fields = [gpu.get(key) for key in ("uuid", "pci_bus_id", "number")]
+    return f"{zlib.crc32(repr(fields).encode()):08x}"
 
 
-def inspect(expect_gpus: int) -> dict[str, Any]:
-    """The report's sections about GPUs and ports, and the fields of a `snapshot.Gpus`."""
+def _inventory(survey: Survey, own: list[int]) -> GpuInventory:
+    vendor, problems = survey.vendor, list(diagnosis.problems(survey))
+    if not vendor:
+        return GpuInventory(problems=problems)
+    return GpuInventory(
+        vendor=vendor.name,
+        usable=[gpu.index for gpu in survey.usable],
+        own=own,
+        identities=[_identity(vendor.visible[index]) for index in own],
+        has_health=vendor.has_health,
+        driver_works=not vendor.driver_obstacle(),
+        supports_ranks=vendor.supports_ranks,
+        supports_copies=vendor.supports_copies,
+        mask_variable=next(iter(vendor.mask_variables), None),
+        mask="".join(vendor.masks().values()),
+        problems=problems,
+        unsupported_kernels=[
+            UnsupportedKernel(package, gpu.name or gpu.arch, reason)
+            for gpu in survey.usable
+            for package, reason in summary.unusable_kernels(gpu).items()
+        ],
+    )
+
+
+def inspect(expect_gpus: int) -> Any:
+    """Returns this rank's `Inspection`, as JSON data."""
     survey = Survey()
     vendor = survey.vendor
-    own = [gpu.index for gpu in own_gpus(this_rank(len(survey.gpus)), survey, expect_gpus)]
-    return {
-        "sections": {
-            **summary.sections(survey),
-            "health": health.section(vendor.read_health(own) if vendor else [], rdma_ports()),
-            "software": health.software(),
-        },
-        "gpus": {
-            "vendor": vendor and vendor.name,
-            "usable": [gpu.index for gpu in survey.usable],
-            "own": own,
-            "identities": [_identity(vendor.visible[index]) for index in own] if vendor else [],
-            "has_health": bool(vendor and vendor.has_health),
-            "driver_works": bool(vendor and not vendor.driver_obstacle()),
-            "supports_ranks": bool(vendor and vendor.supports_ranks),
-            "supports_copies": bool(vendor and vendor.supports_copies),
-            "mask_variable": next(iter(vendor.mask_variables), None) if vendor else None,
-            "mask": "".join(vendor.masks().values()) if vendor else "",
-            "problems": [problem.to_dict() for problem in diagnosis.problems(survey)],
-            "kernels": [
-                {"package": package, "card": gpu.name or gpu.arch, "reason": reason}
-                for gpu in survey.usable
-                for package, reason in summary.unusable_kernels(gpu).items()
-            ],
-        },
-    }
+    own = [gpu.index for gpu in _own_gpus(this_rank(len(survey.gpus)), survey, expect_gpus)]
+    sections = summary.sections(survey) | {"software": health.software()}
+    reading = HealthReading(vendor.read_health(own) if vendor else [], rdma_ports())
+    return to_json(Inspection(sections, _inventory(survey, own), reading))
 
 
-def inspect_again(vendor: str, cards: list[dict[str, Any]]) -> dict[str, Any]:
-    """A later `health` section, for these cards."""
-    earlier = [CardHealth(**card) for card in cards]
+def inspect_again(vendor: str, cards: object) -> Any:
+    """Returns a new `HealthReading` of the ports and of these cards. Both are JSON data."""
+    earlier = records_from(CardHealth, cards)
     later = vendor_named(vendor).read_health_again(earlier) if earlier else []
-    return health.section(later, rdma_ports())
+    return to_json(HealthReading(later, rdma_ports()))

@@ -1,11 +1,11 @@
-"""Everything that one rank learns of its node. Drivers are asked only in child processes."""
+"""Collects everything that one rank knows about its node. Only child processes call the drivers."""
 
 import socket
 import time
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from hwcfg._base import Record, child
+from hwcfg._base import child
+from hwcfg._base.stored import from_json, to_json
 from hwcfg._gpu.card_health import CardHealth
 from hwcfg._gpu.records import Problem
 from hwcfg._gpu.survey import vendor_named
@@ -15,98 +15,72 @@ from hwcfg._machine.launcher import Rank, this_rank
 from hwcfg._machine.rdma import RdmaPort
 from hwcfg._machine.share import cpu_share
 from hwcfg._preflight.node import surroundings
+from hwcfg._preflight.node.records import GpuInventory, HealthReading, Inspection
 from hwcfg._preflight.node.surroundings import Surroundings
-from hwcfg._report import health, sections
+from hwcfg._report import sections
 
 _INSPECTION = "hwcfg._preflight.node.inspection"
-# The survey gives up before its process is ended, and so can say which driver hangs.
-_SURVEY_SHARE = 0.75
+# The survey in the child gets this fraction of the child's timeout. It therefore gives up before
+# the child is killed, and can report which driver hangs.
+_SURVEY_TIMEOUT_FRACTION = 0.75
+
+# Why CUDA failed on a GPU, or None if it works.
+CudaFailure = Problem | child.ChildError | None
 
 
-class Gpus(Record):
-    """What the survey says beyond the report's sections. GPUs go by their `index`.
-
-    Attributes:
-        vendor: The name of the vendor whose GPUs torch would see.
-        usable: Those that torch can drive.
-        own: Those that this rank answers for.
-        identities: For each of those, a text that is equal where two processes see one GPU.
-        has_health: The vendor's cards should tell of their health.
-        driver_works: Nothing is known yet that stops every program from using them.
-        supports_ranks, supports_copies: As in Vendor.
-        mask_variable: The variable that chooses among them.
-        mask: The values of all such variables that are set, joined.
-        problems: Why GPUs are hidden or unusable.
-        kernels: The `package`, `card` and `reason` of each installed kernel that cannot run.
-    """
-
-    vendor: str | None = None
-    usable: Sequence[int] = ()
-    own: Sequence[int] = ()
-    identities: Sequence[str] = ()
-    has_health: bool = False
-    driver_works: bool = False
-    supports_ranks: bool = False
-    supports_copies: bool = False
-    mask_variable: str | None = None
-    mask: str = ""
-    problems: Sequence[Problem] = ()
-    kernels: Sequence[dict[str, str]] = ()
-
-
-class Sample(Record):
-    """The cards and the ports at one moment of time.monotonic()."""
+class HealthSample(NamedTuple):
+    """The health of the cards and the ports at one time, `taken_at` on time.monotonic()'s clock."""
 
     cards: list[CardHealth]
     ports: list[RdmaPort]
-    moment: float
+    taken_at: float
 
 
-class Snapshot(Record):
-    """What the checks judge.
+class Snapshot(NamedTuple):
+    """The input of every check.
 
     Attributes:
-        rank, host_name: Who took it.
-        expect_gpus: How many GPUs the user expects.
-        report: The facts, as `hwcfg report` has them, with any measurements.
-        gpus: What else is known of the GPUs.
-        first, latest: Health before the cards were used, and after.
-        proofs: For each GPU that was tried, None if it works, or else why not.
-        failure: Why a child that asks about the GPUs gave no answer.
-        surroundings: Variables, limits and interfaces.
+        rank, host_name: The process that took the snapshot.
+        expect_gpus: The value of --expect-gpus.
+        report: The sections of `hwcfg report` other than `health`, with any measurements.
+        gpus: What else is known about the GPUs.
+        first, latest: The health before the check used the GPUs, and afterwards.
+        cuda_tests: The outcome for each GPU on which CUDA was tested.
+        inspection_error: Why a child process that queries the drivers gave no answer.
+        surroundings: Environment variables, resource limits and network interfaces.
         placement: The CPUs that this rank may run on.
-        cpu_share: How many of them it may keep busy.
-        memory_bytes: The host's RAM.
+        cpu_share: How many of those CPUs it may keep busy.
+        memory_bytes: The size of the host's RAM.
     """
 
     rank: Rank
     host_name: str
     expect_gpus: int
     report: dict[str, Any]
-    gpus: Gpus
-    first: Sample
-    latest: Sample
-    proofs: dict[int, Problem | child.ChildError | None]
-    failure: child.ChildError | None
+    gpus: GpuInventory
+    first: HealthSample
+    latest: HealthSample
+    cuda_tests: dict[int, CudaFailure]
+    inspection_error: child.ChildError | None
     surroundings: Surroundings
     placement: list[CpuLocation]
     cpu_share: int
     memory_bytes: int | None
 
     @property
+    def was_inspected(self) -> bool:
+        """False if the first child process failed, so that the GPUs and the ports are unknown."""
+        return "gpus" in self.report
+
+    @property
     def working_gpus(self) -> list[int]:
-        """This rank's GPUs, less any that failed its proof."""
-        tried = self.gpus.own if self.gpus.driver_works else []
-        return [index for index in tried if self.proofs.get(index) is None]
+        """This rank's GPUs, except those that failed the CUDA test."""
+        candidates = self.gpus.own if self.gpus.driver_works else []
+        return [index for index in candidates if self.cuda_tests.get(index) is None]
 
 
-def _sample(report: dict[str, Any]) -> Sample:
-    cards, ports = health.cards_of(report), health.ports_of(report)
-    return Sample(cards=cards, ports=ports, moment=time.monotonic())
-
-
-def _prove(gpus: Gpus) -> dict[int, Problem | child.ChildError | None]:
-    """Each card has a process of its own, so that one which hangs or crashes hides no other."""
+def _test_cuda(gpus: GpuInventory) -> dict[int, CudaFailure]:
+    """Tests each GPU in its own process, so that a hang or a crash affects only that GPU's test."""
     vendor = vendor_named(gpus.vendor) if gpus.vendor and gpus.driver_works else None
     if not (vendor and (function := vendor.proof)):
         return {}
@@ -118,28 +92,31 @@ def _prove(gpus: Gpus) -> dict[int, Problem | child.ChildError | None]:
 
 
 def take(expect_gpus: int) -> Snapshot:
-    """Reads the cards' health before it proves them, or it would find itself occupying them."""
-    report, gpus, failure = sections.live_host(), Gpus(), None
-    inner = {child.TIMEOUT_VARIABLE: f"{_SURVEY_SHARE * child.deadline():g}"}
+    """Takes this rank's snapshot.
+
+    The health is read before CUDA is tested, or the test itself would make the GPUs look occupied.
+    """
+    host_sections, inspection_error = sections.live_host(), None
+    env = {child.TIMEOUT_VARIABLE: f"{_SURVEY_TIMEOUT_FRACTION * child.deadline():g}"}
     try:
-        answer = child.call(f"{_INSPECTION}:inspect", expect_gpus, env=inner)
+        answer = child.call(f"{_INSPECTION}:inspect", expect_gpus, env=env)
     except child.ChildError as error:
-        failure = error
+        inspection, inspection_error = Inspection({}, GpuInventory(), HealthReading([], [])), error
     else:
-        report |= answer["sections"]
-        problems = [Problem(**problem) for problem in answer["gpus"]["problems"]]
-        gpus = Gpus(**answer["gpus"] | {"problems": problems})
-    rank, first = this_rank(len(report.get("gpus", ()))), _sample(report)
+        inspection = from_json(Inspection, answer)
+    report = host_sections | inspection.sections
+    rank = this_rank(len(report.get("gpus", ())))
+    first = HealthSample(inspection.health.cards, inspection.health.ports, time.monotonic())
     return Snapshot(
         rank=rank,
         host_name=socket.gethostname(),
         expect_gpus=expect_gpus,
         report=report,
-        gpus=gpus,
+        gpus=inspection.gpus,
         first=first,
         latest=first,
-        proofs=_prove(gpus),
-        failure=failure,
+        cuda_tests=_test_cuda(inspection.gpus),
+        inspection_error=inspection_error,
         surroundings=surroundings.read(),
         placement=host.placement(),
         cpu_share=cpu_share(rank.local_world_size),
@@ -151,15 +128,15 @@ def sample_again(snapshot: Snapshot) -> Snapshot:
     """Reads the health of this rank's cards and of the ports again, to see which counters grow."""
     before = snapshot.first
     own = [card for card in before.cards if card.index in snapshot.gpus.own]
-    hung = any(isinstance(proof, child.ChildTimedOut) for proof in snapshot.proofs.values())
-    if hung or any(card.unresponsive for card in own) or not (own or before.ports):
+    cuda_hung = any(isinstance(test, child.ChildTimedOut) for test in snapshot.cuda_tests.values())
+    if cuda_hung or any(card.unresponsive for card in own) or not (own or before.ports):
         return snapshot
     try:
-        arguments = snapshot.gpus.vendor, [card.to_dict() for card in own]
+        arguments = snapshot.gpus.vendor, to_json(own)
         answer = child.call(f"{_INSPECTION}:inspect_again", *arguments, site=False)
     except child.ChildError as error:
-        return snapshot._replace(failure=error)
-    latest = _sample({"health": answer})
-    fresh = {card.index: card for card in latest.cards}
-    cards = [fresh.get(card.index, card) for card in before.cards]
-    return snapshot._replace(latest=latest._replace(cards=cards))
+        return snapshot._replace(inspection_error=error)
+    reading = from_json(HealthReading, answer)
+    updated = {card.index: card for card in reading.cards}
+    cards = [updated.get(card.index, card) for card in before.cards]
+    return snapshot._replace(latest=HealthSample(cards, reading.ports, time.monotonic()))

@@ -1,24 +1,25 @@
-"""The variables, limits and network interfaces that a job would start with."""
+"""Reads the environment variables, limits and network interfaces that a job would start with."""
 
 import codecs
 import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from hwcfg import _core
-from hwcfg._base import Record
 from hwcfg._base.user_files import read_bytes
 
 _CAP_IPC_LOCK = 14
 
 
-class NcclSetting(Record):
-    """A line of one of NCCL's files, as its writer meant it.
+class NcclSetting(NamedTuple):
+    """One setting in an NCCL configuration file, as its author intended it.
 
     Attributes:
-        flaw: What makes NCCL read something else: "crlf" for a carriage return, which it may leave
-            in the value; "bom" for a byte-order mark, which it takes as part of the name; "utf-16".
+        flaw: Why NCCL reads the line differently, if it does. "crlf" is a carriage return, which
+            NCCL may leave in the value. "bom" is a byte-order mark, which NCCL takes as part of the
+            name. "utf-16" is the file's encoding.
     """
 
     path: str
@@ -27,16 +28,16 @@ class NcclSetting(Record):
     flaw: str | None = None
 
 
-class Surroundings(Record):
-    """None is a limit that does not exist, or a fact that cannot be read.
+class Surroundings(NamedTuple):
+    """The process's settings and limits. None means unlimited, or that the value is unknown.
 
     Attributes:
-        environment: The variables, over the settings in NCCL's files.
-        misread_settings: Those of the settings that have a flaw.
+        environment: The settings in NCCL's files, overridden by the environment variables.
+        misread_settings: The settings in NCCL's files that have a flaw.
         interfaces: The names of the network interfaces that NCCL can choose from.
         has_verbs_library: Whether libibverbs can be loaded.
         lockable_bytes: How much memory this process may lock.
-        open_files, most_open_files: The soft and hard limits on open files.
+        open_files, max_open_files: The soft and hard limits on open files.
     """
 
     environment: dict[str, str]
@@ -45,25 +46,28 @@ class Surroundings(Record):
     has_verbs_library: bool | None = None
     lockable_bytes: int | None = None
     open_files: int | None = None
-    most_open_files: int | None = None
+    max_open_files: int | None = None
 
 
 def _settings_in(path: str) -> Iterator[NcclSetting]:
     contents = read_bytes(path, limit_mib=1)
-    is_wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for line in contents.decode("utf-16" if is_wide else "utf-8", "replace").split("\n"):
+    is_utf16 = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for line in contents.decode("utf-16" if is_utf16 else "utf-8", "replace").split("\n"):
         name, equals, value = line.removeprefix("\ufeff").removesuffix("\r").partition("=")
-        flaws = {"utf-16": is_wide, "bom": line.startswith("\ufeff"), "crlf": line.endswith("\r")}
+        flaws = {"utf-16": is_utf16, "bom": line.startswith("\ufeff"), "crlf": line.endswith("\r")}
         if equals and name.startswith("NCCL_"):
             flaw = next(filter(flaws.__getitem__, flaws), None)
             yield NcclSetting(path=path, name=name, value=value, flaw=flaw)
 
 
 def _nccl_settings() -> list[NcclSetting]:
-    """NCCL keeps the first value that it meets: a variable's, the user's file's, the system's."""
+    """Returns the settings from NCCL's files that take effect.
+
+    NCCL prefers an environment variable, then the user's file, then the system's file.
+    """
     settings: dict[str, NcclSetting] = {}
-    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
-    for path in filter(os.path.isfile, (own, "/etc/nccl.conf")):
+    user_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    for path in filter(os.path.isfile, (user_file, "/etc/nccl.conf")):
         with contextlib.suppress(OSError, ValueError):
             for setting in _settings_in(path):
                 settings.setdefault(setting.name, setting)
@@ -71,11 +75,11 @@ def _nccl_settings() -> list[NcclSetting]:
 
 
 def _interfaces(family: str) -> list[str] | None:
-    """`family` is the value of NCCL_SOCKET_FAMILY."""
-    addresses, only = _core.interfaces(), {"AF_INET": 4, "AF_INET6": 6}.get(family)
+    """Lists the interfaces with an address of `family`, which is NCCL_SOCKET_FAMILY's value."""
+    addresses, ip_version = _core.interfaces(), {"AF_INET": 4, "AF_INET6": 6}.get(family)
     if addresses is None:
         return None
-    return [*dict.fromkeys(name for name, version in addresses if only in (None, version))]
+    return [*dict.fromkeys(name for name, version in addresses if ip_version in (None, version))]
 
 
 def _may_lock_any_amount() -> bool:
@@ -94,18 +98,20 @@ def _limits() -> dict[str, int | None]:
 
     lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limits = {"open_files": files[0], "most_open_files": files[1]}
+    limits = {"open_files": files[0], "max_open_files": files[1]}
     limits |= {} if _may_lock_any_amount() else {"lockable_bytes": lockable}
     return {name: value for name, value in limits.items() if value != resource.RLIM_INFINITY}
 
 
 def read() -> Surroundings:
-    settings = _nccl_settings()
+    settings, limits = _nccl_settings(), _limits()
     environment = {setting.name: setting.value for setting in settings} | dict(os.environ)
     return Surroundings(
         environment=environment,
         misread_settings=[setting for setting in settings if setting.flaw],
         interfaces=_interfaces(environment.get("NCCL_SOCKET_FAMILY", "")),
         has_verbs_library=_core.has_verbs_library(),
-        **_limits(),
+        lockable_bytes=limits.get("lockable_bytes"),
+        open_files=limits.get("open_files"),
+        max_open_files=limits.get("max_open_files"),
     )
