@@ -10,6 +10,7 @@ import re
 import subprocess
 
 from hwcfg import _core
+from hwcfg._base.child import run_command
 from hwcfg._gpu.records import Gpu
 
 # NVIDIA's manual uses the units "M" and "G", also spelled "MB" and "GB". They are powers of two.
@@ -45,19 +46,12 @@ def _ask_daemon(pipe: str, device: str) -> str | None:
     `pipe` is only part of the cache key, to distinguish daemons. The reply is cached for the life
     of the process, because a client keeps the limit that applied when it started.
     """
+    query = f"get_default_device_pinned_mem_limit {device}\n".encode()
     try:
-        done = subprocess.run(
-            ["nvidia-cuda-mps-control"],
-            input=f"get_default_device_pinned_mem_limit {device}\n",
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_core.gpu_timeout(),
-            check=False,
-        )
+        done = run_command(["nvidia-cuda-mps-control"], input=query, timeout=_core.gpu_timeout())
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return done.stdout
+    return done.stdout.decode(errors="replace")
 
 
 def daemon_answers(pipe: str, gpu: Gpu) -> bool:
