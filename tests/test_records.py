@@ -1,7 +1,8 @@
-"""The base class of every result, and the guard that holds a fork back."""
+"""The base class of every result, and the guard that delays a fork."""
 
 import ast
 import copy
+import copyreg
 import inspect
 import json
 import pickle
@@ -30,7 +31,7 @@ def test_a_subclass_inherits_fields_and_adds_its_own():
         assert pickle.loads(pickle.dumps(rack, protocol)) == rack
 
 
-def test_wrong_use_is_named():
+def test_misuse_raises_an_error_that_names_the_class():
     with pytest.raises(TypeError, match="Rack has no field 'size'"):
         Rack(size=1)
     with pytest.raises(TypeError, match="Rack takes its fields by keyword"):
@@ -39,8 +40,38 @@ def test_wrong_use_is_named():
         del Rack(label="a").label
 
 
-def test_to_dict_is_json_all_the_way_down():
-    cpu = hwcfg.Cpu(features=frozenset(["fma", "avx"]), caches=(hwcfg.Cache(kind="l2"),))
+def test_a_field_without_a_default_is_required():
+    class Shelf(Rack):
+        row: int
+        column: int | None
+
+    with pytest.raises(TypeError, match=r"^Shelf is missing required fields: 'row', 'column'$"):
+        Shelf(label="a")
+    with pytest.raises(TypeError, match=r"fields: 'column'$"):
+        Shelf(row=1)
+    assert Shelf(row=1, column=None).label == "unnamed"
+    parameters = inspect.signature(Shelf).parameters
+    assert [name for name, p in parameters.items() if p.default is p.empty] == ["row", "column"]
+
+
+@pytest.mark.parametrize("name", ["Binding", "Cache", "Gpu", "Launch"])
+def test_a_public_record_cannot_be_made_empty(name):
+    with pytest.raises(TypeError, match=f"{name} is missing required fields"):
+        getattr(hwcfg, name)()
+
+
+def test_a_pickle_that_is_older_than_a_field_gets_its_default():
+    class Old:
+        def __reduce__(self):
+            return copyreg._reconstructor, (hwcfg.Gpu, object, None), {"index": 0, "vendor": "amd"}
+
+    assert pickle.loads(pickle.dumps(Old())) == hwcfg.Gpu(index=0, vendor="amd", limit_bytes=None)
+
+
+def test_to_dict_converts_nested_values_to_json():
+    cpu = hwcfg.Cpu(
+        features=frozenset(["fma", "avx"]), caches=(hwcfg.Cache(kind="l2", size_bytes=1 << 20),)
+    )
     described = Rack(cpus=(cpu, {"pair": (1, 2)})).to_dict()
     assert described == json.loads(json.dumps(described))
     assert described["cpus"][0]["features"] == ["avx", "fma"]
@@ -48,7 +79,7 @@ def test_to_dict_is_json_all_the_way_down():
     assert "features=frozenset({'avx', 'fma'})" in repr(cpu)
 
 
-def test_a_list_that_holds_itself_is_an_error_and_no_crash():
+def test_a_list_that_contains_itself_raises_and_does_not_crash():
     circle = []
     circle.append(circle)
     with pytest.raises(RecursionError):
@@ -68,9 +99,12 @@ def test_no_method_leaks_a_reference():
 def test_the_stub_has_the_fields_that_c_makes(name):
     stub = ast.parse(Path(_core.__file__).with_name("_core.pyi").read_bytes())
     (cls,) = (node for node in stub.body if getattr(node, "name", None) == name)
-    stated = {field.target.id: ast.unparse(field.annotation) for field in cls.body}
-    assert stated == getattr(hwcfg, name).__annotations__
-    assert typing.get_type_hints(getattr(hwcfg, name)).keys() == stated.keys()
+    annotations = {field.target.id: ast.unparse(field.annotation) for field in cls.body}
+    assert annotations == getattr(hwcfg, name).__annotations__
+    defaults = {field.target.id: ast.unparse(field.value) for field in cls.body if field.value}
+    parameters = inspect.signature(getattr(hwcfg, name)).parameters.values()
+    assert defaults == {p.name: repr(p.default) for p in parameters if p.default is not p.empty}
+    assert typing.get_type_hints(getattr(hwcfg, name)).keys() == annotations.keys()
 
 
 @pytest.mark.linux

@@ -17,10 +17,28 @@ CHANGED = {
     "lora_targets no longer defaults to 'all-linear'",
     "lora_dropout no longer defaults to 0.0",
 }
+# These fields of the result records defaulted to None in a release, and are required.
+REQUIRED_FIELDS = {
+    "hwcfg.Cache": ("kind", "size_bytes"),
+    "hwcfg.Gpu": ("index", "vendor"),
+    "hwcfg.Launch": ("launcher", "rank", "local_rank", "world_size", "local_world_size", "device"),
+    "hwcfg.Binding": ("cpus", "numa_node", "threads", "applied", "reason"),
+    "hwcfg.MemoryEstimate": (
+        *("model", "parameters", "trainable_parameters"),
+        *("peak_bytes", "peak_moment", "breakdown"),
+    ),
+    "hwcfg.Plan": (
+        *("fits", "device", "precision", "micro_batch", "grad_accum", "world_size"),
+        *("checkpointing", "zero", "attn_implementation", "num_threads", "dataloader_workers"),
+        *("capacity_bytes", "budget_bytes", "memory", "reasons"),
+    ),
+}
+# These defaulted to None, which their types do not allow, and default to empty or False instead.
+RETYPED_DEFAULTS = {"hwcfg.Cpu": ("features", "caches"), "hwcfg.Gpu": ("mig",)}
 
 
 def broken_calls(before, now):
-    """How a call that suited the parameters `before` could fail or change meaning `now`."""
+    """Yields each way in which a call that was valid `before` could fail or change `now`."""
     before, now = ([entry for entry in side if entry[0] != "self"] for side in (before, now))
     positional = [name for name, kind, _ in before if kind != "KEYWORD_ONLY"]
     if [name for name, kind, _ in now if kind != "KEYWORD_ONLY"][: len(positional)] != positional:
@@ -35,11 +53,25 @@ def broken_calls(before, now):
     yield from (f"{name} is new and required" for name, (_, d) in current.items() if d is None)
 
 
+def intended_changes(name):
+    required = REQUIRED_FIELDS.get(name, ())
+    return {
+        *CHANGED,
+        *(f"{field} no longer defaults to None" for field in required),
+        *(f"{field} no longer defaults to None" for field in RETYPED_DEFAULTS.get(name, ())),
+        *(f"{field} is new and required" for field in required),  # v1 recorded no signatures
+    }
+
+
 def test_names_and_parameters(release):
     now = interface.names()
+    # A required field is an attribute of every instance, but not of the class.
+    for name in REQUIRED_FIELDS:
+        now |= {f"{name}.{field}": [] for field, _, _ in now[name]}
     assert release["names"].keys() - now.keys() == set()
     faults = {
-        name: set(broken_calls(old, now[name])) - CHANGED for name, old in release["names"].items()
+        name: set(broken_calls(old, now[name])) - intended_changes(name)
+        for name, old in release["names"].items()
     }
     assert {name: found for name, found in faults.items() if found} == {}
 

@@ -1,17 +1,18 @@
 #include "py/fact_records.h"
 
 #include <stdbool.h>
+#include <string.h>
 
 #include "base/status.h"
 #include "py/convert.h"
 
-/* X(name, annotation, meaning) */
+/* X(name, annotation, meaning). The annotation also decides the default; see add_default. */
 // clang-format off
 #define CACHE_FIELDS(X)                                                                            \
     X(kind, "str", "\"l1d\", \"l1i\", \"l2\", \"l3\" or \"l4\".")                                  \
-    X(size_bytes, "int", "The size of one of them.")                                               \
+    X(size_bytes, "int", "The size of one such cache.")                                               \
     X(line_bytes, "int | None", "The size of a cache line.")                                       \
-    X(instances, "int | None", "How many of them the machine has.")
+    X(instances, "int | None", "How many such caches the machine has.")
 
 #define CPU_FIELDS(X)                                                                              \
     X(arch, "str | None", "As Linux's `uname -m` spells it, on every OS: \"x86_64\", \"aarch64\".") \
@@ -32,9 +33,9 @@
 
 #define MEMORY_FIELDS(X)                                                                           \
     X(total_bytes, "int | None", "The host's RAM.")                                                \
-    X(available_bytes, "int | None", "How much of that the host can still give out.")              \
+    X(available_bytes, "int | None", "How much of that the host can still allocate.")              \
     X(limit_bytes, "int | None", "The tightest cgroup or job limit, if below the total.")  \
-    X(usable_bytes, "int | None", "The most that this process may hold, under all its limits.")    \
+    X(usable_bytes, "int | None", "The most that this process may use, under all its limits.")     \
     X(usable_available_bytes, "int | None", "How much more this process can take now.")            \
     X(shm_bytes, "int | None", "The size of /dev/shm; None where it has no limit.")
 // clang-format on
@@ -46,7 +47,7 @@
 
 typedef struct {
     const char *name, *doc;
-    /* Up to the first without a name. */
+    /* The list ends at the first entry without a name. */
     struct {
         const char *name, *annotation;
     } fields[16];
@@ -73,25 +74,45 @@ static const record_class CLASSES[] = {
      {MEMORY_FIELDS(AS_ANNOTATION)}},
 };
 
-static PyObject *annotations_of(const record_class *cls) {
+/* Sets dict[name] and releases `value`, which may be NULL. */
+static bool set_item(PyObject *dict, const char *name, PyObject *value) {
+    bool ok = value && PyDict_SetItemString(dict, name, value) == 0;
+    Py_XDECREF(value);
+    return ok;
+}
+
+/* A fact defaults to "unknown": None if it is optional, and otherwise empty if it is a collection.
+ * Any other field is required. */
+static bool add_default(PyObject *attributes, const char *name, const char *annotation) {
+    if (strstr(annotation, "| None"))
+        return set_item(attributes, name, Py_NewRef(Py_None));
+    if (strstr(annotation, "frozenset["))
+        return set_item(attributes, name, PyFrozenSet_New(NULL));
+    if (strstr(annotation, "tuple["))
+        return set_item(attributes, name, PyTuple_New(0));
+    return true;
+}
+
+static PyObject *class_attributes(const record_class *cls) {
     PyObject *annotations = PyDict_New();
-    for (size_t i = 0; annotations && i < HW_COUNT(cls->fields) && cls->fields[i].name; i++) {
-        PyObject *text = PyUnicode_FromString(cls->fields[i].annotation);
-        if (!text || PyDict_SetItemString(annotations, cls->fields[i].name, text) < 0)
-            Py_CLEAR(annotations);
-        Py_XDECREF(text);
+    /* Pickles name the public module, so that they outlive any private one. */
+    PyObject *attributes = Py_BuildValue("{ss ss sN}", "__module__", "hwcfg", "__doc__", cls->doc,
+                                         "__annotations__", annotations);
+    for (size_t i = 0; attributes && i < HW_COUNT(cls->fields) && cls->fields[i].name; i++) {
+        const char *name = cls->fields[i].name, *annotation = cls->fields[i].annotation;
+        if (!set_item(annotations, name, PyUnicode_FromString(annotation)) ||
+            !add_default(attributes, name, annotation))
+            Py_CLEAR(attributes);
     }
-    return annotations;
+    return attributes;
 }
 
 int hw_py_add_fact_records(PyObject *module) {
     PyObject *base = PyObject_GetAttrString(module, "Record");
     bool ok = base != NULL;
     for (const record_class *cls = CLASSES; ok && cls < CLASSES + HW_COUNT(CLASSES); cls++) {
-        /* Pickles name the public module, so that they outlive any private one. */
-        PyObject *made = PyObject_CallFunction((PyObject *)&PyType_Type, "s(O){ss ss sN}",
-                                               cls->name, base, "__module__", "hwcfg", "__doc__",
-                                               cls->doc, "__annotations__", annotations_of(cls));
+        PyObject *made = PyObject_CallFunction((PyObject *)&PyType_Type, "s(O)N", cls->name, base,
+                                               class_attributes(cls));
         ok = made && PyModule_AddObjectRef(module, cls->name, made) == 0;
         Py_XDECREF(made);
     }

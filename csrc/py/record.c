@@ -14,7 +14,9 @@ static PyObject *fields_of(PyObject *cls) {
     return tuple;
 }
 
-static PyObject *raise_about(PyObject *self, PyObject *error, const char *format, PyObject *field) {
+/* `format` takes the name of the record's class, and then `field`. Always returns NULL. */
+static PyObject *raise_for_class(PyObject *self, PyObject *error, const char *format,
+                                 PyObject *field) {
     PyObject *name = PyObject_GetAttrString((PyObject *)Py_TYPE(self), "__name__");
     if (name)
         PyErr_Format(error, format, name, field);
@@ -22,12 +24,10 @@ static PyObject *raise_about(PyObject *self, PyObject *error, const char *format
     return NULL;
 }
 
-/* Gives the field a default of None unless the class has one, and appends it to `names` once. */
-static bool add_field(PyObject *cls, PyObject *name, PyObject *names) {
+/* Appends an annotated name to `names`, unless it is private or inherited. */
+static bool add_field(PyObject *name, PyObject *names) {
     if (!PyUnicode_Check(name) || PyUnicode_FindChar(name, '_', 0, 1, 1) == 0)
         return true;
-    if (!PyObject_HasAttr(cls, name) && PyObject_SetAttr(cls, name, Py_None) < 0)
-        return false;
     int inherited = PySequence_Contains(names, name);
     return inherited > 0 || (inherited == 0 && PyList_Append(names, name) == 0);
 }
@@ -39,7 +39,7 @@ static PyObject *init_subclass(PyObject *cls, PyObject *Py_UNUSED(nothing)) {
     bool ok = annotations != NULL;
     PyObject *name;
     for (Py_ssize_t at = 0; ok && PyDict_Next(annotations, &at, &name, NULL);)
-        ok = add_field(cls, name, names);
+        ok = add_field(name, names);
     PyObject *fields = ok ? PyList_AsTuple(names) : NULL;
     ok = fields && PyObject_SetAttrString(cls, "_fields", fields) == 0;
     Py_XDECREF(inherited);
@@ -57,9 +57,37 @@ static bool set_field(PyObject *self, PyObject *name, PyObject *value) {
     return code == 0;
 }
 
+/* Joins a list of strings and releases the list, which may be NULL. */
+static PyObject *join_with_commas(PyObject *texts) {
+    PyObject *comma = texts ? PyUnicode_FromString(", ") : NULL;
+    PyObject *joined = comma ? PyUnicode_Join(comma, texts) : NULL;
+    Py_XDECREF(comma);
+    Py_XDECREF(texts);
+    return joined;
+}
+
+/* Raises TypeError and returns false if a field was not given and has no default in the class. */
+static bool check_required_fields(PyObject *self, PyObject *fields) {
+    PyObject *missing = PyList_New(0);
+    for (Py_ssize_t i = 0; missing && i < PyTuple_Size(fields); i++) {
+        PyObject *name = PyTuple_GetItem(fields, i);
+        if (!PyObject_HasAttr(self, name))
+            hw_py_append(&missing, PyObject_Repr(name));
+    }
+    if (missing && PyList_Size(missing) == 0) {
+        Py_DECREF(missing);
+        return true;
+    }
+    PyObject *names = join_with_commas(missing);
+    if (names)
+        raise_for_class(self, PyExc_TypeError, "%S is missing required fields: %S", names);
+    Py_XDECREF(names);
+    return false;
+}
+
 static int init(PyObject *self, PyObject *arguments, PyObject *keywords) {
     if (PyTuple_Size(arguments) > 0) {
-        raise_about(self, PyExc_TypeError, "%S takes its fields by keyword", NULL);
+        raise_for_class(self, PyExc_TypeError, "%S takes its fields by keyword", NULL);
         return -1;
     }
     PyObject *fields = fields_of((PyObject *)Py_TYPE(self)), *name, *value;
@@ -67,15 +95,17 @@ static int init(PyObject *self, PyObject *arguments, PyObject *keywords) {
     for (Py_ssize_t at = 0; ok && keywords && PyDict_Next(keywords, &at, &name, &value);) {
         int known = PySequence_Contains(fields, name);
         if (known == 0)
-            raise_about(self, PyExc_TypeError, "%S has no field %R", name);
+            raise_for_class(self, PyExc_TypeError, "%S has no field %R", name);
         ok = known > 0 && set_field(self, name, value);
     }
+    bool all_given = ok && keywords && PyDict_Size(keywords) == PyTuple_Size(fields);
+    ok = ok && (all_given || check_required_fields(self, fields));
     Py_XDECREF(fields);
     return ok ? 0 : -1;
 }
 
 static PyObject *refuse_change(PyObject *self, PyObject *Py_UNUSED(arguments)) {
-    return raise_about(self, PyExc_AttributeError, "%S is immutable", NULL);
+    return raise_for_class(self, PyExc_AttributeError, "%S is immutable", NULL);
 }
 
 static PyObject *as_dict(PyObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -174,23 +204,14 @@ static Py_hash_t hash(PyObject *self) {
     return result;
 }
 
-/* Joins a list of texts, which may be NULL, and drops it. */
-static PyObject *with_commas(PyObject *texts) {
-    PyObject *comma = texts ? PyUnicode_FromString(", ") : NULL;
-    PyObject *joined = comma ? PyUnicode_Join(comma, texts) : NULL;
-    Py_XDECREF(comma);
-    Py_XDECREF(texts);
-    return joined;
-}
-
-/* A set is sorted, so that equal records print alike. */
+/* A set is sorted, so that equal records have the same repr. */
 static PyObject *show_field(PyObject *name, PyObject *value) {
     if (!PyFrozenSet_Check(value) || PySet_Size(value) == 0)
         return PyUnicode_FromFormat("%S=%R", name, value);
     PyObject *items = sorted_list(value), *texts = items ? PyList_New(0) : NULL;
     for (Py_ssize_t i = 0; texts && i < PyList_Size(items); i++)
         hw_py_append(&texts, PyObject_Repr(PyList_GetItem(items, i)));
-    PyObject *listed = with_commas(texts);
+    PyObject *listed = join_with_commas(texts);
     PyObject *text = listed ? PyUnicode_FromFormat("%S=frozenset({%S})", name, listed) : NULL;
     Py_XDECREF(items);
     Py_XDECREF(listed);
@@ -201,7 +222,7 @@ static PyObject *repr(PyObject *self) {
     PyObject *dict = as_dict(self, NULL), *texts = dict ? PyList_New(0) : NULL, *field, *value;
     for (Py_ssize_t at = 0; texts && PyDict_Next(dict, &at, &field, &value);)
         hw_py_append(&texts, show_field(field, value));
-    PyObject *listed = with_commas(texts);
+    PyObject *listed = join_with_commas(texts);
     PyObject *name = listed ? PyObject_GetAttrString((PyObject *)Py_TYPE(self), "__name__") : NULL;
     PyObject *text = name ? PyUnicode_FromFormat("%S(%S)", name, listed) : NULL;
     Py_XDECREF(dict);
@@ -213,15 +234,17 @@ static PyObject *repr(PyObject *self) {
 /* The descriptor behind __signature__, which imports inspect only when help() or an editor asks. */
 static PyObject *signature(PyObject *Py_UNUSED(self), PyObject *record, PyObject *cls) {
     if (record && record != Py_None)
-        return raise_about(record, PyExc_AttributeError, "a %S has no signature", NULL);
+        return raise_for_class(record, PyExc_AttributeError, "a %S has no signature", NULL);
     PyObject *inspect = PyImport_ImportModule("inspect");
     PyObject *parameter = inspect ? PyObject_GetAttrString(inspect, "Parameter") : NULL;
     PyObject *kind = parameter ? PyObject_GetAttrString(parameter, "KEYWORD_ONLY") : NULL;
     PyObject *fields = kind ? fields_of(cls) : NULL, *parameters = fields ? PyList_New(0) : NULL;
     for (Py_ssize_t i = 0; parameters && i < PyTuple_Size(fields); i++) {
         PyObject *name = PyTuple_GetItem(fields, i);
-        PyObject *keywords = Py_BuildValue("{sO sO sN}", "name", name, "kind", kind, "default",
-                                           PyObject_GetAttr(cls, name));
+        PyObject *value = PyObject_HasAttr(cls, name) ? PyObject_GetAttr(cls, name)
+                                                      : PyObject_GetAttrString(parameter, "empty");
+        PyObject *keywords =
+            Py_BuildValue("{sO sO sN}", "name", name, "kind", kind, "default", value);
         hw_py_append(&parameters, hw_py_call_by_keyword(parameter, keywords));
     }
     PyObject *answer =
@@ -249,8 +272,8 @@ static PyMethodDef methods[] = {
 static PyType_Slot record_slots[] = {
     {Py_tp_doc,
      "Immutable named fields, given by keyword.\n\n"
-     "A subclass annotates its fields and inherits its parent's. A field that is not given, or is\n"
-     "newer than a pickle, has its default, which is None unless the class gives another."},
+     "A subclass annotates its fields and inherits its parent's. A field is required unless the\n"
+     "class gives it a default. A pickle that is older than a field gets that default too."},
     {Py_tp_init, (void *)init},
     {Py_tp_richcompare, (void *)compare},
     {Py_tp_hash, (void *)hash},

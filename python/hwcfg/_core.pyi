@@ -16,7 +16,7 @@ class _ForkGuard:
 
 no_fork: _ForkGuard
 
-# None is this machine; otherwise what hwcfg._machine.sysroot.resolve returns.
+# None means the running machine. Any other root comes from hwcfg._machine.sysroot.resolve.
 _Root = object
 
 # Files of /proc and /sys. A path is relative to the root, as in "proc/self/status". The result is
@@ -39,13 +39,13 @@ class Cpu(Record):
     name: str | None = None
     family: int | None = None
     model: int | None = None
-    features: frozenset[str]
+    features: frozenset[str] = frozenset()
     logical: int | None = None
     physical: int | None = None
     packages: int | None = None
     numa_nodes: int | None = None
     performance_cores: int | None = None
-    caches: tuple[Cache, ...]
+    caches: tuple[Cache, ...] = ()
     affinity: tuple[int, ...] | None = None
     quota: float | None = None
     usable: int | None = None
@@ -72,8 +72,8 @@ def registers() -> tuple[list[tuple[int, int, int, int, int, int]], dict[str, in
 
 # GPUs
 
-def gpu_vendors() -> list[str]: ...  # those whose driver is installed
-def backend_packages() -> list[tuple[str, str]]: ...  # each with its kind of accelerator
+def gpu_vendors() -> list[str]: ...  # the vendors whose driver is installed
+def backend_packages() -> list[tuple[str, str]]: ...  # pairs of package and kind of accelerator
 def has_backend(path: list[str], or_cuda: bool, /) -> bool: ...
 def gpu_timeout() -> float: ...
 def nvml_libraries() -> list[bytes]: ...
@@ -89,13 +89,14 @@ def has_dxg(root: _Root, /) -> bool: ...
 def gpu_state(root: _Root, amd: bool, number: int, /) -> dict[str, Any]: ...
 def apply_gpu_mask(mask: bytes, uuids: tuple[str | None, ...], rocr: bool, /) -> list[int]: ...
 
-# The device id and the class of each of a vendor's devices. None if the bus cannot be listed.
+# Returns the device id and class of each of a vendor's devices, or None if the bus is unreadable.
 def pci_devices(root: _Root, vendor: int, /) -> list[tuple[int | None, int | None]] | None: ...
 
 # Probes
 
-# A CPU for each thread, samples, nanoseconds a sample, the time-out, and whether this is the main
-# thread. Results hold the fields of hw_samples (csrc/probe/team.h) and "streams".
+# A plan has a CPU for each thread, the number of samples, the nanoseconds per sample, the timeout,
+# and whether the caller is the main thread. Results contain the fields of hw_samples
+# (csrc/probe/team.h) and "streams".
 _Plan = tuple[tuple[int, ...], int, int, int, bool]
 
 def read_kernels() -> list[str]: ...
@@ -105,7 +106,7 @@ def probe_ping_pong(plan: _Plan, spin: bool, rounds: int, /) -> dict[str, Any]: 
 
 # Health
 
-# The first two give None where the driver does not answer in time.
+# nvml_health and amd_health return None if the driver does not respond in time.
 def nvml_health(index: int, validate_inforom: bool, /) -> dict[str, Any] | None: ...
 def amd_health(root: _Root, render_minor: int, /) -> dict[str, Any] | None: ...
 def has_nvswitch(root: _Root, /) -> bool: ...
@@ -126,7 +127,7 @@ _CpuPlace = tuple[int, int, int, int, bool]
 
 # The affinity, the quota (0 for none) and each online CPU.
 def cpu_layout(root: _Root, /) -> tuple[tuple[int, ...], float, list[_CpuPlace]]: ...
-def bind_process(cpus: tuple[int, ...], /) -> bool | None: ...  # None where the OS has no way to
+def bind_process(cpus: tuple[int, ...], /) -> bool | None: ...  # None if the OS cannot pin
 
 # For each address: "numa_node", "bridges", and its "distances" to all of them.
 def pci_places(
@@ -134,7 +135,7 @@ def pci_places(
 ) -> list[dict[str, Any]]: ...
 def pci_same_kind(root: _Root, address: str | None, /) -> list[str]: ...
 
-# Each RDMA adapter's name and address, and a virtual function's physical one.
+# Each RDMA adapter's name and address, and for a virtual function its physical card's address.
 def pci_adapters(root: _Root, /) -> list[tuple[str, str, str | None]]: ...
 def nvlink_peers() -> _Peers | None: ...
 def xgmi_peers(root: _Root, /) -> _Peers | None: ...

@@ -1,4 +1,4 @@
-"""A GPU, and a problem with one."""
+"""The Gpu and Problem records, and their conversions to and from stored JSON."""
 
 from hwcfg._core import Record
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 # The ids of the problems which mean that this process was given no GPU, and not that one is broken.
 WITHHELD = ("mask-hides-all", "gpu-forbidden", "gpu-not-offered", "device-files-absent")
-# Fields that tell one card from every other, and so stay out of reports and captures.
+# These fields identify an individual card, so reports and captures omit them.
 _IDENTIFIERS = ("uuid",)
 
 
@@ -20,18 +20,18 @@ class Gpu(Record):
         index: The N of torch's `cuda:N` in this process, with masks and CUDA's order applied.
         vendor: "nvidia", "amd" or "apple".
         name: The product's name.
-        uuid: The text that a mask takes for it, with its "GPU-" or "MIG-".
+        uuid: Its UUID as CUDA_VISIBLE_DEVICES accepts it, with the prefix "GPU-" or "MIG-".
         pci_bus_id: Its PCI address as Linux spells it, such as "0000:19:00.0".
         numa_node: The NUMA node that it is attached to.
         total_bytes: Its memory as torch's `total_memory` gives it, below nvidia-smi's total.
-        free_bytes: The part of that which no process holds now, and at most `limit_bytes`.
+        free_bytes: The part of that which no process has allocated, and at most `limit_bytes`.
         limit_bytes: The most that NVIDIA's Multi-Process Service lets one process allocate, or
             None where it sets no limit below the total.
         compute_capability: (9, 0) for an H100, and (9, 4) for an MI300.
-        arch: The compiler's name for its design: "sm_90" or "gfx942".
+        arch: The compiler's name for its architecture: "sm_90" or "gfx942".
         bf16: Whether it computes in bfloat16 natively, and not by emulation.
-        tf32: The same for TensorFloat-32.
-        fp8: The same for 8-bit floats.
+        tf32: Whether it supports TensorFloat-32 natively.
+        fp8: Whether it supports 8-bit floats natively.
         unified_memory: Whether it shares the host's RAM.
         mig: Whether it is a MIG slice.
 
@@ -59,7 +59,7 @@ class Gpu(Record):
     tf32: bool | None = None
     fp8: bool | None = None
     unified_memory: bool | None = None
-    mig: bool
+    mig: bool = False
 
 
 class Problem(Record):
@@ -84,12 +84,12 @@ class Problem(Record):
 
 
 def in_words(problems: "Iterable[Problem]") -> tuple[str, ...]:
-    """A sentence for each problem. Like cards with like problems share one."""
+    """Returns one sentence per problem. Identical GPUs with the same problem share a sentence."""
     return tuple(dict.fromkeys(map(str, problems)))
 
 
 def numbered(vendor: str, entries: "list[dict[str, Any]]") -> tuple[Gpu, ...]:
-    """Records of a source's entries, in this order."""
+    """Converts a driver's entries to Gpu records, indexed in the given order."""
     gpus = []
     for index, entry in enumerate(entries):
         facts: dict[str, Any] = {name: entry.get(name) for name in Gpu._fields}
@@ -99,12 +99,12 @@ def numbered(vendor: str, entries: "list[dict[str, Any]]") -> tuple[Gpu, ...]:
 
 
 def shareable(gpu: Gpu) -> "dict[str, Any]":
-    """The facts that may be published, as JSON."""
+    """Returns the fields that are safe to publish, ready for JSON."""
     return {name: value for name, value in gpu.to_dict().items() if name not in _IDENTIFIERS}
 
 
 def from_shareable(stored: "dict[str, Any]") -> "dict[str, Any]":
-    """An entry from what `shareable` gave, which a user may have edited. Raises ValueError."""
+    """Validates stored output of shareable() and returns it as an entry. Raises ValueError."""
     entry = {}
     for name, annotation in Gpu.__annotations__.items():
         value = stored.get(name)
@@ -119,8 +119,8 @@ def from_shareable(stored: "dict[str, Any]") -> "dict[str, Any]":
 def _is_of_type(value: object, annotation: "Any") -> bool:
     if getattr(annotation, "__origin__", None) is tuple:
         parts = annotation.__args__
-        whole = isinstance(value, tuple) and len(value) == len(parts)
-        return whole and all(map(_is_of_type, value, parts))  # type: ignore[call-overload]
+        right_length = isinstance(value, tuple) and len(value) == len(parts)
+        return right_length and all(map(_is_of_type, value, parts))  # type: ignore[call-overload]
     if hasattr(annotation, "__args__"):
         return any(_is_of_type(value, option) for option in annotation.__args__)
     return type(value) is annotation and (not isinstance(value, int) or 0 <= value < 2**63)

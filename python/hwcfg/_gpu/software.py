@@ -1,4 +1,4 @@
-"""Which torch and which attention kernels are installed, found without running any of them."""
+"""Finds out which torch and which attention kernels are installed, without importing them."""
 
 import os
 import sys
@@ -27,13 +27,13 @@ _TORCH_LIBRARY = "torch_python.dll" if sys.platform == "win32" else "libtorch_py
 
 
 def find(name: str) -> ModuleSpec | None:
-    """A top-level module or package. A folder with no __init__.py is neither."""
+    """Returns the spec of a top-level module or package, ignoring folders with no __init__.py."""
     spec: ModuleSpec | None = None
     if name in sys.modules:
         module = sys.modules[name]
         if module is None:
             return None
-        # A module that was made by hand has no spec, and is there all the same.
+        # A module that was put into sys.modules directly has no spec, but it can still be imported.
         spec = getattr(module, "__spec__", None)
         if not isinstance(spec, ModuleSpec):
             return ModuleSpec(name, None)
@@ -49,7 +49,7 @@ def find(name: str) -> ModuleSpec | None:
 
 
 def constants(path: str) -> dict[str, str | None]:
-    """The strings and Nones that a source file assigns at its top level."""
+    """Returns a source file's top-level variables that are assigned a string literal or None."""
     try:
         with open(path, "rb") as file:
             lines = file.read(_MAX_SOURCE_BYTES).decode(errors="replace").splitlines()
@@ -67,7 +67,7 @@ def constants(path: str) -> dict[str, str | None]:
 
 
 def version_numbers(text: str | None) -> tuple[int, ...]:
-    """(2, 8, 3) for "2.8.3.post1+cu128"; empty if it does not start with a number."""
+    """Returns (2, 8, 3) for "2.8.3.post1+cu128", and () if the text starts with no number."""
     numbers = []
     for part in (text or "").split("."):
         digits = part[: len(part) - len(part.lstrip("0123456789"))]
@@ -84,14 +84,14 @@ class TorchBuild(Record):
     Attributes:
         version: Such as "2.7.1+cu128".
         cuda: The version of CUDA that it was built with, if any.
-        hip: The same for ROCm.
-        xpu: The same for Intel's oneAPI.
+        hip: The version of ROCm that it was built with, if any.
+        xpu: The version of Intel's oneAPI that it was built with, if any.
         archs: What `torch.cuda.get_arch_list()` would give, or None if that cannot be read.
     """
 
     version: str
-    cuda: str | None
-    hip: str | None
+    cuda: str | None = None
+    hip: str | None = None
     xpu: str | None = None
     archs: tuple[str, ...] | None = None
 
@@ -102,7 +102,7 @@ class TorchBuild(Record):
 
 
 def installed_torch(*, with_archs: bool = True) -> TorchBuild | None:
-    """None without torch, and where its build cannot be read."""
+    """Returns torch's build, or None if torch is not installed or its version.py is unreadable."""
     spec = find("torch")
     if spec is None or not spec.origin:
         return None
@@ -122,7 +122,7 @@ def installed_torch(*, with_archs: bool = True) -> TorchBuild | None:
 
 
 def gpu_backends() -> dict[str, str]:
-    """The kinds of accelerator that the installed packages drive, each with the package's name.
+    """Maps each kind of accelerator that an installed package supports to that package's name.
 
     torch's own builds are of the kinds "cuda", "hip" and "xpu".
     """

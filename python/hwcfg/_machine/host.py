@@ -1,45 +1,45 @@
-"""Facts beyond cpu() and memory(), for the report, the preflight check and the planner."""
+"""Details of the host that the report, the preflight check and the planner need."""
 
 import os
 import sys
+from typing import NamedTuple
 
 from hwcfg import _core
-from hwcfg._base import Record
+from hwcfg._base.user_files import StrPath
 from hwcfg._machine.facts import cpu, sources
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from hwcfg._base.user_files import StrPath
+
+class Host(NamedTuple):
+    """The operating system and its environment. A fact that is unknown is None.
+
+    `system_identity` is the machine's manufacturer and model, as the firmware reports them.
+    """
+
+    os: str | None = None
+    os_release: str | None = None
+    machine: str | None = None
+    max_clock_mhz: int | None = None
+    hypervisor: str | None = None
+    container: str | None = None
+    system_identity: str | None = None
 
 
-class Host(Record):
-    """The OS and what it runs in. `system_identity` is the firmware's maker and model."""
-
-    os: str | None
-    os_release: str | None
-    machine: str | None
-    max_clock_mhz: int | None
-    hypervisor: str | None
-    container: str | None
-    system_identity: str | None
-
-
-class CpuLocation(Record):
-    """One CPU. A core or package goes by the number of one of its CPUs."""
+class CpuLocation(NamedTuple):
+    """Where one logical CPU is. A core or package is identified by one of its CPU numbers."""
 
     cpu: int
-    core: int | None
-    package: int | None
-    node: int | None
-    efficiency: bool
+    core: int | None = None
+    package: int | None = None
+    node: int | None = None
+    efficiency: bool = False
 
 
-class MemoryLimits(Record):
-    """What lies behind Memory.usable_bytes, which is the lesser of the first two.
+class MemoryLimits(NamedTuple):
+    """The limits behind Memory.usable_bytes, which is min(shared_bytes, own_bytes).
 
     Attributes:
-        shared_bytes: What a node's ranks have between them: the host's RAM less its huge pages
-            and its GPUs' nodes, within the limits of the cgroup and the job.
+        shared_bytes: The memory that all ranks of a node share: the host's RAM minus huge pages
+            and GPU memory nodes, capped by the limits of the cgroup and the job.
         own_bytes: The limit on each process alone (`ulimit -v` or `-d`), or None.
         huge_page_bytes: The pool of reserved huge pages.
         gpu_node_bytes: The GPUs' own memory that Linux counts in the host's total, as on a GH200.
@@ -52,14 +52,14 @@ class MemoryLimits(Record):
 
 
 def _live_system() -> tuple[str, str | None]:
-    """The names that the platform module gives, which on Windows it would ask of WMI."""
+    """Returns platform.system() and platform.machine(), without their WMI query on Windows."""
     if sys.platform == "win32":
         return "Windows", {"x86_64": "AMD64", "aarch64": "ARM64"}.get(cpu().arch or "")
     names = os.uname()
     return names.sysname, names.machine
 
 
-def host(sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None) -> Host:
+def host(sysroot: StrPath | None = None, cpuid_dump: StrPath | None = None) -> Host:
     root, dump = sources(sysroot, cpuid_dump)
     system: str | None
     if root is None:
@@ -70,14 +70,14 @@ def host(sysroot: "StrPath | None" = None, cpuid_dump: "StrPath | None" = None) 
 
 
 def placement() -> list[CpuLocation]:
-    """Where each CPU that this process may run on lies."""
+    """Returns the location of each CPU that this process may run on."""
     return [CpuLocation(**place) for place in _core.placement(None, None)]
 
 
-def memory_limits(sysroot: "StrPath | None" = None) -> MemoryLimits:
+def memory_limits(sysroot: StrPath | None = None) -> MemoryLimits:
     return MemoryLimits(**_core.memory_limits(sources(sysroot, None)[0]))
 
 
 def throttled_ns() -> int | None:
-    """How long CPU quotas have held this process's control groups back so far."""
+    """Returns the total time for which CPU quotas have throttled this process's cgroups."""
     return _core.throttled_ns(None) if sys.platform == "linux" else None
