@@ -30,8 +30,8 @@ __all__ = [
     "select_kernels",
 ]
 
-# Each further module would add a fifth to a cold start. So the three calls that every script makes
-# go straight to C from here, and the other names load on first use.
+# Each further import would slow a cold start noticeably. So cpu(), memory() and gpus(), which every
+# script calls, go straight to C from here, and the other names are imported on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hwcfg import device as device
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
     __version__: str
 else:
-    _HOMES = {
+    _LAZY_NAMES = {
         "hwcfg._base.errors": ("DeviceError", "OutOfMemoryError"),
         "hwcfg._base.version": ("__version__",),
         "hwcfg._gpu.detection": ("gpu_problems", "require_gpus"),
@@ -69,10 +69,10 @@ else:
         if name in ("device", "report", "specs"):
             with _core.no_fork:
                 return __import__(f"hwcfg.{name}", fromlist=["__name__"])
-        for home, names in _HOMES.items():
+        for module_name, names in _LAZY_NAMES.items():
             if name in names:
                 with _core.no_fork:
-                    module = __import__(home, fromlist=names)
+                    module = __import__(module_name, fromlist=names)
                 value = globals()[name] = getattr(module, name)
                 return value
         raise AttributeError(f"module 'hwcfg' has no attribute {name!r}")

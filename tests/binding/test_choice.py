@@ -115,7 +115,7 @@ def test_ranks_that_may_all_see_the_same_card(node, as_rank, launcher, changes):
         as_rank(launcher, rank)
         binding = hwcfg.bind(sysroot=node([5], changes))
         assert binding.cpus == (16 + 2 * rank, 17 + 2 * rank)
-    assert "cannot tell the other ranks' GPUs" in binding.reason
+    assert "cannot see the other ranks' GPUs" in binding.reason
 
 
 def test_amd_cards_and_partitions_under_a_mask_for_each_rank(tmp_path, as_rank, monkeypatch):
@@ -145,7 +145,9 @@ def test_a_launchers_pinning_is_kept(node, as_rank, launcher):
     as_rank(launcher, 2)
     binding = hwcfg.bind(sysroot=node(affinity="8-11"))
     assert (binding.cpus, binding.numa_node, binding.threads) == ((8, 9, 10, 11), 0, 4)
-    assert binding.reason == "The affinity stays, as the launcher has pinned this rank."
+    assert (
+        binding.reason == "The CPU affinity is unchanged because the launcher has pinned this rank."
+    )
     assert "not to NUMA node 0" in hwcfg.bind(sysroot=node(affinity="16-19")).reason
 
 
@@ -153,7 +155,7 @@ def test_a_cpuset_is_divided_and_a_quota_shared(node):
     assert lists(bind_all(node([0, 4], cpuset="2-5,20-31"), 2)) == ["2-5", "20-31"]
     bindings = bind_all(node(quota=17), 8)
     assert {(len(binding.cpus), binding.threads) for binding in bindings} == {(4, 2)}
-    assert "17 CPUs in all" in bindings[0].reason
+    assert "17 CPUs in total" in bindings[0].reason
 
 
 def test_a_cpuset_on_one_node_leaves_the_other_nodes_ranks_unbound(node):
@@ -282,7 +284,7 @@ def check_random_jobs(root, rng, monkeypatch):
             earlier = set().union(*(cpus for n, cpus in nodes.items() if visible and n < home))
             near = allowed & nodes.get(home, set()) - earlier if visible else allowed
             if len(cores(near)) < homes.count(home) or len(cores(allowed)) < ranks:
-                assert own == allowed and binding.reason.startswith("The affinity stays")
+                assert own == allowed and binding.reason.startswith("The CPU affinity is unchanged")
                 outcomes["no CPUs" if home in nodes and not nodes[home] else "stays"] += 1
                 continue
             assert own <= near and not own & taken

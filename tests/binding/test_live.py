@@ -179,7 +179,9 @@ def test_a_users_variable_stays_and_is_not_overruled(given, stay_unset):
     variables, reason = run(
         "reason = hwcfg.bind().reason\nresult = dict(os.environ), reason", **given
     )
-    assert given.items() <= variables.items() and f"user's {next(iter(given))} stays" in reason
+    assert (
+        given.items() <= variables.items() and f"setting of {next(iter(given))} is kept" in reason
+    )
     assert {name.split("_")[0] for name in VARIABLES if name not in variables} == stay_unset
 
 
@@ -192,7 +194,7 @@ def test_the_users_one_thread_is_told_from_torchruns(exported):
         rank = [sys.executable, "-c", "import hwcfg; print(hwcfg.bind().reason)"]
         result = subprocess.check_output(rank, text=True)
     """
-    assert ("OMP_NUM_THREADS stays" in run(code, OMP_NUM_THREADS=exported)) == bool(exported)
+    assert ("OMP_NUM_THREADS is kept" in run(code, OMP_NUM_THREADS=exported)) == bool(exported)
 
 
 def test_an_earlier_calls_variables_give_way_to_the_users():
@@ -274,7 +276,7 @@ def test_cuda_does_not_start_and_an_unknown_node_is_said(tmp_path):
 UNDER_TORCHRUN = """
 from hwcfg._machine import share
 
-share.Allowance.threads_on = lambda self, cpus, ranks: 2 * cpus
+share.Allowance.threads_for = lambda self, cpus, ranks: 2 * cpus
 found, rank = {"preset": os.environ["OMP_NUM_THREADS"]}, int(os.environ["RANK"])
 if rank == 1:
     import threadpoolctl, torch

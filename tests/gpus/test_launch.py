@@ -181,7 +181,7 @@ def test_a_cold_start_loads_only_its_own_launchers_rules(text, needed):
             assert "hwcfg._gpu" not in sys.modules
         result = sorted(name[15:] for name in sys.modules if name.startswith("hwcfg._machine."))
     """
-    assert evaluate(code, env=variables(text)) == sorted(["facts", "rank", *needed])
+    assert evaluate(code, env=variables(text)) == sorted(["rank", *needed])
 
 
 @pytest.mark.linux

@@ -142,8 +142,8 @@ def test_a_nodes_ranks_divide_the_grant(allowance, name):
 )
 def test_a_jobs_own_cpuset_holds_although_it_is_the_whole_node(monkeypatch, cpuset, cpus):
     """With ncpus=64:mpiprocs=4:ompthreads=16, NCPUS is only one rank's part."""
-    monkeypatch.setattr("hwcfg._machine.ancestors.file_of", lambda *_: cpuset)
-    assert under("PBS_JOBID=7.server NCPUS=16", lambda: grant.on_this_node(live=True)) == cpus
+    monkeypatch.setattr("hwcfg._machine.ancestors.read_proc_file", lambda *_: cpuset)
+    assert under("PBS_JOBID=7.server NCPUS=16", lambda: grant.cpus_on_this_node(live=True)) == cpus
 
 
 def test_a_jsrun_tasks_cpuset_is_its_own(allowance):

@@ -1,4 +1,4 @@
-"""The grammar of torch.device, without torch."""
+"""Parses device names as torch.device does, without importing torch."""
 
 from hwcfg._core import no_fork
 
@@ -11,20 +11,20 @@ MAX_INDEX = 127
 
 
 def text_of(device: object) -> str:
-    """The unchecked text of a string, a torch.device or an integer, which names a CUDA GPU."""
+    """Converts a string, torch.device or CUDA GPU index to a string, without validating it."""
     kind = type(device)
     if isinstance(device, str):
         return device
     if (kind.__module__, kind.__name__) == ("torch", "device"):
         return str(device)
-    # NumPy's integers have __index__ too, and so have arrays, which are no devices.
+    # NumPy's integers have __index__ too, but so do its arrays, which are not devices.
     if hasattr(device, "__index__") and kind is not bool and not hasattr(kind, "__len__"):
         return f"cuda:{device.__index__()}"
     raise TypeError(f"device must be a string, an integer or a torch.device, not {kind.__name__}")
 
 
 def device_error(message: str) -> RuntimeError:
-    """A DeviceError. Its module is imported only now, as that would slow a cold start."""
+    """Makes a DeviceError. Its module is imported here, to keep it out of a cold start."""
     with no_fork:
         from hwcfg._base.errors import DeviceError
 
@@ -32,7 +32,7 @@ def device_error(message: str) -> RuntimeError:
 
 
 def parse(device: object) -> tuple[str, int | None]:
-    """The type and index of "cuda:1", 1 or a torch.device. The device need not exist."""
+    """Returns the type and index of "cuda:1", 1 or a torch.device. The device need not exist."""
     text = text_of(device)
     kind, colon, digits = text.partition(":")
     if kind not in _TYPES:

@@ -10,7 +10,7 @@ class lazy_attribute(Generic[_Value]):
     """functools.cached_property without its lock.
 
     Before Python 3.12 all instances share that lock, and a child that is forked while another
-    thread holds it waits for ever.
+    thread holds it deadlocks.
     """
 
     def __init__(self, compute: Callable[[Any], _Value]) -> None:

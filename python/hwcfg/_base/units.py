@@ -1,4 +1,4 @@
-"""Numbers as sentences, pages and plots show them."""
+"""Formats numbers, sizes and lists for messages, reports and plots."""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -6,7 +6,7 @@ if TYPE_CHECKING:
 
 
 def figure(value: float) -> str:
-    """Three significant digits, and never an exponent."""
+    """Formats a number with three significant digits, and never with an exponent."""
     return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 
@@ -23,11 +23,12 @@ def decimal_size(size: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Formats a count with its noun, as in "1 rank" and "1,024 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def cpu_list(cpus: "Iterable[int]") -> str:
-    """Linux's notation, such as 0-3,8."""
+    """Formats sorted CPU numbers in Linux's notation, such as 0-3,8."""
     runs: list[list[int]] = []
     for cpu in cpus:
         if runs and runs[-1][1] == cpu - 1:
@@ -38,7 +39,7 @@ def cpu_list(cpus: "Iterable[int]") -> str:
 
 
 def some_of(names: "Sequence[str]", shown: int) -> str:
-    """Such as "a, b and 7 more"."""
+    """Joins names, and shortens a long list as in "a, b and 7 more"."""
     if len(names) <= shown + 1:
         return ", ".join(names)
     return f"{', '.join(names[:shown])} and {len(names) - shown:,} more"

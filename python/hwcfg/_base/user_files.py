@@ -1,4 +1,4 @@
-"""Reads the files that users hand over, once and within a size limit."""
+"""Reads the files that users pass in. Each is read once, and only up to a size limit."""
 
 import contextlib
 import io
@@ -9,13 +9,13 @@ import sys
 from typing import Any, BinaryIO
 
 StrPath = str | os.PathLike[str]
-# As text only: Path("-") is a file of that name.
+# Only the string means standard input. Path("-") is a file of that name.
 STANDARD_INPUT = "-"
 _QUOTED_CHARACTERS = 60
 
 
 def name_of(path: StrPath) -> str:
-    """What to call the file in a message."""
+    """Returns the file's name for use in a message."""
     return "standard input" if path == STANDARD_INPUT else os.fspath(path)
 
 
@@ -28,7 +28,7 @@ def _open(path: StrPath) -> contextlib.AbstractContextManager[BinaryIO]:
 
 
 def read_bytes(path: StrPath, *, limit_mib: int) -> bytes:
-    """Pipes work too, and "-" is standard input. Raises OSError, or ValueError naming the file."""
+    """Reads a file, a pipe or "-" (standard input). Raises OSError or ValueError."""
     limit = limit_mib << 20
     contents = io.BytesIO()
     with _open(path) as file:
@@ -40,14 +40,16 @@ def read_bytes(path: StrPath, *, limit_mib: int) -> bytes:
 
 
 def _quoted_line(error: json.JSONDecodeError) -> str:
-    """The line of the error, or the part of a long one that is around it."""
+    """Quotes the line with the error. A long line is cut to the part around the error."""
     line = error.doc[error.pos - error.colno + 1 :].partition("\n")[0].rstrip()
     start = max(min(error.colno - _QUOTED_CHARACTERS // 2, len(line) - _QUOTED_CHARACTERS), 0)
     end = start + _QUOTED_CHARACTERS
-    return f"{'...' * (start > 0)}{line[start:end].strip()!r}{'...' * (end < len(line))}"
+    before = "..." if start > 0 else ""
+    after = "..." if end < len(line) else ""
+    return f"{before}{line[start:end].strip()!r}{after}"
 
 
-def _cause(error: json.JSONDecodeError) -> str:
+def _explain_json_error(error: json.JSONDecodeError) -> str:
     text, rest = error.doc.lstrip(), error.doc[error.pos :].strip()
     if not text:
         return "the file is empty"
@@ -68,14 +70,14 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def read_json_object(path: StrPath, *, limit_mib: int) -> dict[str, Any]:
-    """Takes UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Reads a JSON object in UTF-8, -16 or -32, with or without a byte-order mark."""
     contents, name = read_bytes(path, limit_mib=limit_mib), name_of(path)
     try:
         value = json.loads(contents)
     except RecursionError:
         raise ValueError(f"{name}: JSON nested too deeply") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"{name}: not valid JSON: {_cause(error)}") from None
+        raise ValueError(f"{name}: not valid JSON: {_explain_json_error(error)}") from None
     except ValueError as error:
         raise ValueError(f"{name}: not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -1,8 +1,7 @@
-"""The GPUs of this process, numbered as torch numbers them.
+"""The entry points that list this process's GPUs, numbered as torch numbers them.
 
-Most jobs run this module, so it holds only what a machine with no GPU needs. The rest is imported
-when a vendor's driver turns up. Each of these uses only those before it: records, software/,
-vendors/, other_accelerators, survey, diagnosis, cpu_fallback, topology, summary.
+The rest of this package is imported only when it is needed, so that a machine with no GPU driver
+starts quickly.
 """
 
 import sys
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def detect() -> "Survey | None":
-    """The survey, or None where no GPU driver is installed, which one C call settles."""
+    """Returns the GPU survey, or None if no GPU driver is installed."""
     with no_fork:
         if not _core.gpu_vendors():
             return None
@@ -43,17 +42,8 @@ def detect_for_device(*, look_for_cards: bool) -> "Survey | None":
         return Survey()
 
 
-def warn_of_cpu(survey: "Survey | None", index: int) -> None:
-    """Warns, unless that is as it should be, that the CPU is standing in for GPU `index`."""
-    if survey:
-        with no_fork:
-            from hwcfg._gpu import cpu_fallback
-
-        cpu_fallback.warn_of_gpu(survey, index)
-
-
 def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
-    """What hwcfg.gpus() returns."""
+    """Implements hwcfg.gpus()."""
     if sysroot is None:
         survey = detect()
         return survey.gpus if survey else ()
@@ -65,9 +55,9 @@ def gpus(*, sysroot: "StrPath | None" = None) -> "tuple[Gpu, ...]":
 
 
 def gpu_problems() -> tuple[str, ...]:
-    """Why a GPU of this machine is hidden or unusable.
+    """Explains why any GPU of this machine is hidden or unusable.
 
-    That includes an accelerator which the installed packages drive and hwcfg does not support,
+    That includes an accelerator that the installed packages support and hwcfg does not,
     such as an Intel GPU, a TPU or an Ascend NPU.
 
     Returns:
@@ -93,10 +83,10 @@ def require_gpus(n: int = 1) -> "tuple[Gpu, ...]":
     """Stops a job that would otherwise fall back to the CPU, or to too few GPUs.
 
     Args:
-        n: The least number of GPUs that the installed torch must be able to drive.
+        n: The minimum number of GPUs that the installed torch must be able to use.
 
     Returns:
-        All such GPUs. Each keeps its `index`, so the first need not be `cuda:0`.
+        All usable GPUs. Each keeps its `index`, so the first need not be `cuda:0`.
 
     Raises:
         DeviceError: There are fewer than `n`. The text gives the reasons and their remedies.

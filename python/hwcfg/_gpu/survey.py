@@ -1,4 +1,4 @@
-"""Asks every vendor, settles whose GPUs torch would see, and judges each of those."""
+"""Queries each vendor's driver, picks the GPUs that torch would see, and checks each of them."""
 
 from hwcfg import _core
 from hwcfg._core import no_fork
@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
     from hwcfg._gpu.vendors.interface import Vendor
 
-# In order of preference. An AMD GPU beside an NVIDIA one is nearly always the processor's own.
+# In order of preference. An AMD GPU beside an NVIDIA one is nearly always integrated graphics.
 VENDORS = ("nvidia", "amd", "apple")
 
 
 def vendor_named(name: str) -> "type[Vendor]":
-    """The class for a `Gpu.vendor`."""
+    """Imports and returns the Vendor subclass for a value of `Gpu.vendor`."""
     with no_fork:
         if name == "nvidia":
             from hwcfg._gpu.vendors.nvidia import Nvidia
@@ -32,16 +32,16 @@ def vendor_named(name: str) -> "type[Vendor]":
 
 
 def mask_variables() -> tuple[str, ...]:
-    """Every environment variable that chooses among any vendor's GPUs."""
+    """Returns every vendor's variables that select visible GPUs, such as CUDA_VISIBLE_DEVICES."""
     names = (variable for name in VENDORS for variable in vendor_named(name).mask_variables)
     return tuple(dict.fromkeys(names))
 
 
 class Survey:
-    """What the drivers say now. Nothing about torch is read until a GPU has to be judged.
+    """The GPUs that the drivers report right now. torch's files are read only when needed.
 
     Attributes:
-        asked: By name, each vendor whose driver is installed.
+        asked: Each vendor whose driver is installed, keyed by name.
         vendor: The vendor whose GPUs torch would see, or None if none has any.
         gpus: Those GPUs, with masks applied.
         driver_version: That vendor's driver's version.
@@ -50,22 +50,24 @@ class Survey:
     def __init__(self) -> None:
         with no_fork:
             self.asked = {name: vendor_named(name)() for name in _core.gpu_vendors()}
-            self.vendor = _choose([vendor for vendor in self.asked.values() if vendor.present])
+            self.vendor = _choose_vendor(
+                [vendor for vendor in self.asked.values() if vendor.present]
+            )
         self.gpus = self.vendor.gpus if self.vendor else ()
         self.driver_version = self.vendor.driver_version if self.vendor else None
         self._obstacles: dict[int, Problem] | None = None
 
     @property
     def obstacles(self) -> dict[int, Problem]:
-        """By index, why each visible GPU that torch cannot drive is unusable."""
+        """Maps the index of each visible GPU that torch cannot use to the reason."""
         if self._obstacles is None:
             with no_fork:
-                self._obstacles = _judge(self.vendor) if self.vendor and self.gpus else {}
+                self._obstacles = _find_obstacles(self.vendor) if self.vendor and self.gpus else {}
         return self._obstacles
 
     @property
     def usable(self) -> tuple[Gpu, ...]:
-        """The visible GPUs that torch can drive."""
+        """The visible GPUs that torch can use."""
         if not self.obstacles:
             return self.gpus
         return tuple(gpu for gpu in self.gpus if gpu.index not in self.obstacles)
@@ -77,31 +79,33 @@ class Survey:
 
     @property
     def default_device(self) -> str:
-        """The same for a program that names no index, and so gets GPU 0."""
+        """The device type for a program that gives no index, and therefore runs on GPU 0."""
         return "cpu" if 0 in self.obstacles else self.device_type
 
     @property
     def copy_targets(self) -> tuple[Gpu, ...]:
         """The visible GPUs that hwcfg.device can copy to, whatever torch is installed."""
         with no_fork:
-            can = self.vendor and self.vendor.supports_copies and not self.vendor.driver_obstacle()
-        return self.gpus if can else ()
+            can_copy = (
+                self.vendor and self.vendor.supports_copies and not self.vendor.driver_obstacle()
+            )
+        return self.gpus if can_copy else ()
 
 
-def _choose(vendors: "list[Vendor]") -> "Vendor | None":
-    """One torch drives one vendor, so its build decides between two."""
+def _choose_vendor(vendors: "list[Vendor]") -> "Vendor | None":
+    """A torch build supports one vendor, so the build decides if there are GPUs of several."""
     if len(vendors) > 1 and (build := installed_torch()):
         vendors = [v for v in vendors if v.toolkit_of(build) and v.reachable] or vendors
     return vendors[0] if vendors else None
 
 
-def _judge(vendor: "Vendor") -> dict[int, Problem]:
+def _find_obstacles(vendor: "Vendor") -> dict[int, Problem]:
     if problem := vendor.driver_obstacle():
         return {gpu.index: problem for gpu in vendor.gpus}
     build = installed_torch()
     if build is None:
         return {}
-    # A node's cards are nearly always alike, and so is their verdict.
+    # A node's GPUs are nearly always identical, so each model is checked only once.
     designs = {(gpu.name, gpu.arch): gpu for gpu in vendor.gpus}
     verdicts = {design: vendor.torch_obstacle(build, gpu) for design, gpu in designs.items()}
     found = {
@@ -120,7 +124,7 @@ def _judge(vendor: "Vendor") -> dict[int, Problem]:
 
 
 def replay(root: object, *, masks: bool = False) -> tuple[Gpu, ...]:
-    """The GPUs of a resolved sysroot. This process's mask variables apply only if `masks`."""
+    """Returns a resolved sysroot's GPUs. This process's mask variables apply only if `masks`."""
     for vendor in map(vendor_named, VENDORS):
         if entries := vendor.replay(root):
             return numbered(vendor.name, vendor.apply_masks(entries) if masks else entries)
@@ -128,7 +132,7 @@ def replay(root: object, *, masks: bool = False) -> tuple[Gpu, ...]:
 
 
 def specs_of(number: int) -> "dict[str, Any]":
-    """GPU `number` as its vendor's own tool counts, with no mask; see `Vendor.specs`."""
+    """Returns `Vendor.specs` for GPU `number`, numbered as in nvidia-smi or amd-smi, unmasked."""
     with no_fork:
         answers = (vendor_named(name).specs(number) for name in _core.gpu_vendors())
         return next((answer for answer in answers if answer is not None), {})

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
 
 
 def sources(sysroot: "StrPath | None", cpuid_dump: "StrPath | None") -> tuple[object, bytes | None]:
-    """The root and the dump as _core takes them."""
+    """Converts the public `sysroot` and `cpuid_dump` arguments to the ones that _core takes."""
     if sysroot is None and cpuid_dump is None:
         return None, None
     from hwcfg._machine import sysroot as _sysroot
 
-    root = _sysroot.NOTHING if sysroot is None else _sysroot.resolve(sysroot)
+    root = _sysroot.EMPTY_ROOT if sysroot is None else _sysroot.resolve(sysroot)
     return root, None if cpuid_dump is None else _sysroot.read_cpuid_dump(cpuid_dump)
 
 

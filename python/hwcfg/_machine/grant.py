@@ -1,52 +1,56 @@
-"""How many CPUs a batch scheduler granted its job on this node. Many sites set no cpuset for it."""
+"""Reads how many CPUs a batch scheduler granted its job on this node.
+
+Many sites do not enforce the grant with a cpuset, so the scheduler's variables are the only source.
+"""
 
 import os
 
 from hwcfg._machine import ancestors, slots
-from hwcfg._machine.rank import count_variable, text_of
+from hwcfg._machine.rank import env_count, text_of
 
 
-def _pbs() -> int:
-    """The least that the job can have, as PBS may end one that uses more.
+def _pbs_cpus() -> int:
+    """Returns a lower bound on the job's CPUs, because PBS may kill a job that uses too many.
 
     PBS Pro's NCPUS is the first chunk's ncpus, or its ompthreads if the job gives that. The node
-    file has a line for each of its mpiprocs, and for each of Torque's CPUs.
+    file has one line per MPI process (mpiprocs) under PBS Pro, and one per CPU under Torque.
     """
-    ncpus, per_node = count_variable("NCPUS"), count_variable("PBS_NUM_PPN")
+    ncpus, per_node = env_count("NCPUS"), env_count("PBS_NUM_PPN")
     if not (ncpus or per_node):
         return 0
-    lines = slots.here(slots.in_file("PBS_NODEFILE"))
+    lines = slots.on_this_host(slots.from_file("PBS_NODEFILE"))
     if not ncpus:
         return lines or per_node
-    # Fewer CPUs than processes can only be each process's, or each chunk's.
+    # If NCPUS is below the number of processes, it must count CPUs per process or per chunk.
     return max(ncpus * lines if ncpus < lines else ncpus, per_node)
 
 
-def _grid_engine() -> int:
-    """NSLOTS counts all of the job's hosts, so without the host file each gets an equal part."""
-    total, hosts = count_variable("NSLOTS"), count_variable("NHOSTS")
+def _grid_engine_cpus() -> int:
+    """NSLOTS is the total over all hosts, so it is split evenly if the host file is missing."""
+    total, hosts = env_count("NSLOTS"), env_count("NHOSTS")
     if not total or hosts == 1:
         return total
-    return slots.here(slots.in_file("PE_HOSTFILE")) or total // (hosts or 1)
+    return slots.on_this_host(slots.from_file("PE_HOSTFILE")) or total // (hosts or 1)
 
 
-def _lsf() -> int:
-    """A slot with an affinity request can hold several cores, and LSF then pins the job to them."""
-    return 0 if text_of("LSB_BIND_CPU_LIST") else slots.here(slots.of_lsf())
+def _lsf_cpus() -> int:
+    """Returns 0 if LSF pinned the job, because a slot can then consist of several cores."""
+    return 0 if text_of("LSB_BIND_CPU_LIST") else slots.on_this_host(slots.from_lsf())
 
 
 def _has_own_cpuset(job: str) -> bool:
     """Schedulers name a job's cpuset after its number, as in /pbs_jobs.service/jobid/7.server."""
-    path = os.fsdecode(ancestors.file_of(os.getpid(), "cpuset") or b"")
+    path = os.fsdecode(ancestors.read_proc_file(os.getpid(), "cpuset") or b"")
     return job.partition(".")[0] in path.replace("/", " ").replace(".", " ").split()
 
 
-def on_this_node(*, live: bool) -> int:
-    """0 if no scheduler says, or if this `live` machine has a cpuset for the job, which is exact.
+def cpus_on_this_node(*, live: bool) -> int:
+    """Returns the number of CPUs that PBS, LSF or Grid Engine granted, or 0 if there is no grant.
 
-    Without its job's id, a scheduler's count is only a user's variable.
+    A scheduler's variables count only if its job id is set too; otherwise a user may have set them.
+    On the running machine (`live`), a job with its own cpuset gives 0, as the cpuset is exact.
     """
-    readers = {"PBS_JOBID": _pbs, "LSB_JOBID": _lsf, "JOB_ID": _grid_engine}
+    readers = {"PBS_JOBID": _pbs_cpus, "LSB_JOBID": _lsf_cpus, "JOB_ID": _grid_engine_cpus}
     for job, read in readers.items():
         if text_of(job) and (granted := read()):
             return 0 if live and _has_own_cpuset(text_of(job)) else granted
@@ -54,6 +58,6 @@ def on_this_node(*, live: bool) -> int:
 
 
 def pbs_threads() -> int:
-    """The OMP_NUM_THREADS that PBS Pro gave a job of one process on this node; else 0."""
-    one_process = text_of("PBS_JOBID") and slots.here(slots.in_file("PBS_NODEFILE")) <= 1
-    return count_variable("NCPUS") if one_process else 0
+    """Returns the OMP_NUM_THREADS that PBS Pro sets for a job with one process here, or 0."""
+    one_process = text_of("PBS_JOBID") and slots.on_this_host(slots.from_file("PBS_NODEFILE")) <= 1
+    return env_count("NCPUS") if one_process else 0

@@ -1,17 +1,17 @@
-"""Slurm's short form for a list of hosts, as in "gpu[098-099,104],rack[1-2]n[1-4]"."""
+"""Expands Slurm's compressed host lists, such as "gpu[098-099,104],rack[1-2]n[1-4]"."""
 
 import itertools
 import re
 from collections.abc import Iterator
 
 _RANGE = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
-# Hosts are parted by commas or spaces, and a host's name may hold several lists of ranges.
+# Entries are separated by commas or spaces, and one entry may contain several bracketed ranges.
 _ENTRY = re.compile(rf"[,\s]*((?:[^][,\s]|\[{_RANGE}(?:,{_RANGE})*\])+)(?:[,\s]|$)")
-_MOST_HOSTS = 1 << 17  # more than any cluster has
+_MAX_HOSTS = 1 << 17  # more than any cluster has
 
 
-def _expanded(entry: str) -> Iterator[str]:
-    """A range's first number is written with all its leading zeros."""
+def _expand(entry: str) -> Iterator[str]:
+    """Yields an entry's hosts. Numbers are zero-padded to the width of their range's start."""
     before, _, rest = entry.partition("[")
     if not rest:
         yield entry
@@ -20,17 +20,17 @@ def _expanded(entry: str) -> Iterator[str]:
     for item in ranges.split(","):
         low, _, high = item.partition("-")
         for number in range(int(low), int(high or low) + 1):
-            yield from (f"{before}{number:0{len(low)}}{end}" for end in _expanded(after))
+            yield from (f"{before}{number:0{len(low)}}{end}" for end in _expand(after))
 
 
 def each_host(hosts: str) -> Iterator[str]:
-    """The hosts that `scontrol show hostnames` prints, up to the first entry that is garbled."""
+    """Yields the hosts that `scontrol show hostnames` prints, stopping at a malformed entry."""
     at = 0
     while entry := _ENTRY.match(hosts, at):
-        yield from itertools.islice(_expanded(entry[1]), _MOST_HOSTS)
+        yield from itertools.islice(_expand(entry[1]), _MAX_HOSTS)
         at = entry.end()
 
 
 def first_host(hosts: str) -> str | None:
-    """None if the list does not begin with a host."""
+    """Returns None if the list is empty or its first entry is malformed."""
     return next(each_host(hosts), None)

@@ -1,7 +1,7 @@
-"""A number that all the ranks of a job arrive at, and that another job on their node does not.
+"""Derives a number that is equal on all ranks of a job and differs between jobs on a node.
 
-The best such number is the TCP port on which the job's launcher listens, as the kernel gives a
-port to only one program at a time.
+rendezvous.py turns it into MASTER_PORT. The best source is the TCP port on which the job's launcher
+listens, because the kernel gives a port to only one program at a time.
 """
 
 import os
@@ -12,54 +12,57 @@ from hwcfg import _core
 from hwcfg._machine import ancestors
 from hwcfg._machine.launcher import Rank, number_in, text_of
 
-# With the ports that rendezvous.py has, 119 jobs in a row can each run 119 steps in a row.
+# rendezvous.py has just over 119 * 119 ports, so 119 consecutive Slurm jobs with 119 consecutive
+# steps each never collide.
 _STEPS_PER_JOB = 119
 _MPI_RANK = re.compile(rb"(?:^|\0)(?:(?:OMPI|MV2)_COMM_WORLD_RANK|PMIX?_RANK|PMI_ID|PALS_RANKID)=")
 
 
-def _from_name(variable: str) -> int | None:
+def _hash_of_variable(variable: str) -> int | None:
     return zlib.crc32(os.fsencode(name)) if (name := text_of(variable)) else None
 
 
-def _slurm() -> int | None:
+def _slurm_number() -> int | None:
     job = number_in("SLURM_JOB_ID") or number_in("SLURM_JOBID")
     step = number_in("SLURM_STEP_ID") or number_in("SLURM_STEPID") or 0
     return job and job * _STEPS_PER_JOB + step
 
 
-def _flux() -> int | None:
-    """A job's id starts with a hooked f, or with a plain one where the locale is not UTF-8."""
+def _flux_number() -> int | None:
+    """Ignores the job id's prefix, which is U+0192 in a UTF-8 locale and a plain f in others."""
     name = text_of("FLUX_JOB_ID").encode("ascii", "ignore").lstrip(b"f")
     return zlib.crc32(name) if name else None
 
 
-def _jsrun() -> int | None:
-    """The steps of a job differ only in PMIx's name for them."""
+def _jsrun_number() -> int | None:
+    """Includes the PMIx namespace, which is all that differs between the steps of one job."""
     names = [*map(text_of, ("LSB_JOBID", "LSB_JOBINDEX", "PMIX_NAMESPACE"))]
     return zlib.crc32(os.fsencode(" ".join(names))) if any(names) else None
 
 
-def _open_mpi(one_node: bool) -> int | None:
-    """Each node has a PMIx server of its own, so several nodes share only the job's name."""
+def _open_mpi_number(one_node: bool) -> int | None:
+    """Uses the PMIx server's port on one node. Across nodes, only the job's name is the same."""
     server = re.search(r":([0-9]{1,5})$", text_of("PMIX_SERVER_URI2"))
     if not (one_node and server):
-        return _from_name("PMIX_NAMESPACE")
-    # A server that stays up for several jobs counts them at the end of their names, from @1.
-    turn = re.search(r"@([0-9]{1,9})$", text_of("PMIX_NAMESPACE"))
-    return int(server[1]) + (int(turn[1]) - 1 if turn else 0)
+        return _hash_of_variable("PMIX_NAMESPACE")
+    # A server that runs several jobs appends @1, @2 and so on to their names.
+    job_count = re.search(r"@([0-9]{1,9})$", text_of("PMIX_NAMESPACE"))
+    return int(server[1]) + (int(job_count[1]) - 1 if job_count else 0)
 
 
-def _mpich() -> int | None:
-    """No variable names the job, but each node's proxy has mpiexec's port on its command line."""
+def _mpich_port() -> int | None:
+    """MPICH sets no job id, but each node's proxy has mpiexec's port on its command line."""
     option = re.compile(rb"hydra_pmi_proxy\0--control-port\0[^\0]*:([0-9]{1,5})\0")
-    found = (option.search(ancestors.file_of(pid, "cmdline") or b"") for pid in ancestors.upward())
-    return next((int(match[1]) for match in found if match), None)
+    for pid in ancestors.pids():
+        if match := option.search(ancestors.read_proc_file(pid, "cmdline") or b""):
+            return int(match[1])
+    return None
 
 
-def _starter() -> int | None:
-    """The process that started this node's ranks: the nearest ancestor that has no rank itself."""
-    for pid in ancestors.upward():
-        variables = ancestors.file_of(pid, "environ")
+def _launcher_pid() -> int | None:
+    """Returns the process that started this node's ranks: the nearest ancestor with no rank."""
+    for pid in ancestors.pids():
+        variables = ancestors.read_proc_file(pid, "environ")
         if variables is None:
             return None
         if not _MPI_RANK.search(variables):
@@ -68,36 +71,36 @@ def _starter() -> int | None:
 
 
 def under_mpich() -> bool:
-    """Whether the proxy of Hydra, which is MPICH's launcher, waits to hear from this rank."""
+    """Whether this rank was started by Hydra, MPICH's launcher, and can connect to its proxy."""
     return bool(text_of("MPI_LOCALRANKID") and (text_of("PMI_FD") or text_of("PMI_PORT")))
 
 
-def _mpi(one_node: bool) -> int | None:
+def _mpi_number(one_node: bool) -> int | None:
     if text_of("OMPI_COMM_WORLD_RANK"):
-        return _open_mpi(one_node)
+        return _open_mpi_number(one_node)
     if text_of("MV2_COMM_WORLD_RANK") and text_of("MPIRUN_ID"):
         return number_in("MPIRUN_ID")
     if text_of("MPI_LOCALRANKID"):
-        return _from_name("I_MPI_HYDRA_UUID") or _mpich()
-    return _from_name("PALS_APID") or _from_name("PMIX_NAMESPACE")
+        return _hash_of_variable("I_MPI_HYDRA_UUID") or _mpich_port()
+    return _hash_of_variable("PALS_APID") or _hash_of_variable("PMIX_NAMESPACE")
 
 
-def _this_process() -> int:
-    """Containers that share the host's network repeat each other's process numbers."""
+def _process_number() -> int:
+    """Includes the PID namespace, as containers on the host's network can have equal PIDs."""
     namespace = _core.read_link(None, "proc/self/ns/pid") or b""
     return zlib.crc32(namespace) + os.getpid()
 
 
 def job_number(rank: Rank, scheduler: str | None) -> int | None:
-    """None if nothing identifies the job. `scheduler` is the launcher that started each rank."""
-    step = _slurm() if scheduler == "slurm" else None
-    if rank.world_size == 1:  # several may run in one step, as under `srun --pty bash`
-        return _this_process() + (step or 0)
+    """Returns None if nothing identifies the job. `scheduler` is what started each rank."""
+    step = _slurm_number() if scheduler == "slurm" else None
+    if rank.world_size == 1:  # one step can run several such jobs, as under `srun --pty bash`
+        return _process_number() + (step or 0)
     if scheduler == "flux":
-        return _flux()
+        return _flux_number()
     if scheduler == "jsrun":
-        return _jsrun()
+        return _jsrun_number()
     if scheduler != "mpi":
         return step
     one_node = rank.world_size == rank.local_world_size
-    return _mpi(one_node) or (_starter() if one_node and not under_mpich() else None)
+    return _mpi_number(one_node) or (_launcher_pid() if one_node and not under_mpich() else None)

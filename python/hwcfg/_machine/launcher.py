@@ -1,21 +1,21 @@
-"""This process's rank in a job, from the variables that its launcher set.
+"""Reads this process's rank from the environment variables that its launcher set.
 
-What the launcher does not state is None. No size is ever worked out from the process's own rank,
-because the ranks of one job would then disagree about it.
+A value that the launcher does not provide is None. A size is never guessed from the process's own
+rank, because the ranks of one job would then disagree about it.
 
-The ranks of torchrun, srun and mpirun need only this module, as a further one would slow their cold
-start by a tenth. The rules of the rarer launchers load when a variable asks.
+torchrun, srun and mpirun are all handled in this module, because each further import slows a cold
+start by about 5%. The modules of the rarer launchers are imported when their variables are set.
 """
 
 from hwcfg._core import no_fork
 from hwcfg._machine.rank import (
-    ALONE,
-    first_known,
-    in_a_task,
+    SINGLE_PROCESS,
+    first_not_none,
+    has_scheduler_variables,
+    has_torch_variables,
     is_number,
-    rank_and_size,
     read_rank,
-    under_torch,
+    read_rank_and_size,
 )
 from hwcfg._machine.rank import Rank as Rank
 from hwcfg._machine.rank import number_in as number_in
@@ -24,14 +24,14 @@ from hwcfg._machine.rank import text_of as text_of
 # Slurm numbers its batch, extern and interactive steps from here up, or below zero.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
-# Each family's names for the rank, the world size, the local rank and the local size. docs/api.md
-# says which were taken from the real launcher, and where the others come from.
+# Each MPI implementation's variables for the rank, world size, local rank and local world size.
+# docs/api.md lists which were checked against the real launcher, and the sources of the others.
 _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _MVAPICH = tuple(f"MV2_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # MPICH and Intel MPI
 _PALS = ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE")
 _PMI = ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE")  # only Cray's has the last two
-# torchrun's, DeepSpeed's, and Lightning's and Ray Train's. Job scripts export the last too.
+# The node's rank as set by torchrun, by DeepSpeed, and by Lightning, Ray Train or a job script.
 _NODE_VARIABLES = ("GROUP_RANK", "CROSS_RANK", "NODE_RANK")
 
 TORCH_VARIABLES = (
@@ -44,35 +44,39 @@ def world_size_variable() -> int:
     return number_in("WORLD_SIZE", 1) or 1
 
 
-def _mpirun() -> Rank | None:
-    """The variables that only an MPI launcher sets."""
+def _mpi_task() -> Rank | None:
+    """Reads the variables that only an MPI launcher sets."""
     if text_of(_OPEN_MPI[0]) or text_of(_OPEN_MPI[1]):
         return read_rank("mpi", _OPEN_MPI)
     if text_of(_MVAPICH[0]):
         return read_rank("mpi", _MVAPICH)
     if text_of(_HYDRA[2]):
-        here = read_rank("mpi", _HYDRA)
+        task = read_rank("mpi", _HYDRA)
         # With -pmi-port, Hydra gives the rank as PMI_ID and no size.
-        return here._replace(rank=first_known(here.rank, number_in("PMI_ID")))
+        return task._replace(rank=first_not_none(task.rank, number_in("PMI_ID")))
     if text_of(_PALS[0]) and not _in_srun():  # srun --mpi=cray_shasta sets some of these too
-        here = read_rank("mpi", _PALS, number_in("PALS_NODEID"))
-        return here._replace(local_world_size=here.local_world_size or number_in(_PMI[3], 1))
+        task = read_rank("mpi", _PALS, number_in("PALS_NODEID"))
+        return task._replace(local_world_size=task.local_world_size or number_in(_PMI[3], 1))
     return None
 
 
-def _process_manager() -> Rank | None:
-    """The variables of PMI and PMIx, which srun sets as well as MPI's launchers."""
+def _pmi_task() -> Rank | None:
+    """Reads the PMI and PMIx variables, which both srun and the MPI launchers set."""
     if text_of(_PMI[0]):
         return read_rank("mpi", _PMI)
     rank = number_in("PMIX_RANK")
-    # A lone program that starts Open MPI, as importing mpi4py does, passes this to its children.
+    # A program that initializes Open MPI without mpirun, as importing mpi4py does, passes PMIX_RANK
+    # on to its children.
     if rank is None or text_of("OMPI_MCA_ess") == "singleton":
         return None
     return Rank(launcher="mpi", rank=rank)
 
 
 def _in_srun() -> bool:
-    """The shells of sbatch and salloc are task 0 too, but of no step or of a special one."""
+    """Whether srun started this process as a task.
+
+    The shells of sbatch and salloc also look like task 0, but they have no step or a special one.
+    """
     if text_of("SLURM_PTY_PORT"):
         with no_fork:
             from hwcfg._machine import ancestors
@@ -87,8 +91,8 @@ def _in_srun() -> bool:
     )
 
 
-def slurm_ranks_here() -> list[int]:
-    """The ranks that srun started on this node. The list is empty if it does not say."""
+def slurm_ranks_on_node() -> list[int]:
+    """Returns the ranks that srun started on this node, or [] if SLURM_GTIDS is not set."""
     text = text_of("SLURM_GTIDS")
     ranks = text.split(",") if text else []
     if not all(map(is_number, ranks)):
@@ -96,8 +100,11 @@ def slurm_ranks_here() -> list[int]:
     return [*map(int, ranks)]
 
 
-def _slurm_tasks_on(node: int | None) -> int | None:
-    """In "2(x3),1", three nodes have two tasks and the fourth has one."""
+def _slurm_tasks_on_node(node: int | None) -> int | None:
+    """Returns how many tasks a node runs. With no `node`, all nodes must run the same number.
+
+    In Slurm's notation "2(x3),1", three nodes have two tasks and the fourth has one.
+    """
     name = "SLURM_STEP_TASKS_PER_NODE"
     name = name if text_of(name) else "SLURM_TASKS_PER_NODE"
     if not text_of(name):
@@ -113,11 +120,11 @@ def _slurm_tasks_on(node: int | None) -> int | None:
     return (counts.pop() or None) if len(counts) == 1 else None
 
 
-def _slurm() -> Rank | None:
+def _slurm_task() -> Rank | None:
     if not _in_srun():
         return None
     size_name = "SLURM_STEP_NUM_TASKS" if text_of("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-    rank, size = rank_and_size("SLURM_PROCID", size_name)
+    rank, size = read_rank_and_size("SLURM_PROCID", size_name)
     node = number_in("SLURM_NODEID")
     return Rank(
         launcher="slurm",
@@ -125,17 +132,17 @@ def _slurm() -> Rank | None:
         local_rank=number_in("SLURM_LOCALID"),
         world_size=size,
         # A heterogeneous step numbers its nodes in one order and counts their tasks in another.
-        local_world_size=len(slurm_ranks_here()) or _slurm_tasks_on(node),
+        local_world_size=len(slurm_ranks_on_node()) or _slurm_tasks_on_node(node),
         node=node,
     )
 
 
 def sagemaker_hosts() -> list[str]:
-    """SM_HOSTS is a JSON list of host names, and a host name holds no comma or quote."""
+    """SM_HOSTS is a JSON list of host names, and a host name contains no comma or quote."""
     return [host.strip('" ') for host in text_of("SM_HOSTS").strip("[]").split(",")]
 
 
-def _sagemaker() -> Rank | None:
+def _sagemaker_task() -> Rank | None:
     """With no distribution chosen, SageMaker starts the script once on each host."""
     hosts = sagemaker_hosts()
     if len(hosts) < 2 or (host := text_of("SM_CURRENT_HOST")) not in hosts:
@@ -152,43 +159,43 @@ def _sagemaker() -> Rank | None:
 
 
 def scheduler() -> Rank | None:
-    """The task that a scheduler or MPI started: this process, or a torchrun above it.
+    """Returns the task that a scheduler or MPI started: this process or a torchrun above it.
 
-    Each launcher passes on the variables of those above it, and the innermost counts.
+    Nested launchers inherit each other's variables, and the innermost launcher wins.
     """
-    if not in_a_task():
+    if not has_scheduler_variables():
         return None
-    here = _mpirun()
+    task = _mpi_task()
     if text_of("JSM_NAMESPACE_RANK"):
         with no_fork:
             from hwcfg._machine import jsrun
 
-        here = jsrun.task_or(here)
+        task = jsrun.innermost_task(task)
     # Under Slurm, mpirun starts its daemons with srun, so Slurm's variables describe those.
-    here = here or _slurm() or _process_manager()
+    task = task or _slurm_task() or _pmi_task()
     if text_of("FLUX_TASK_RANK") or text_of("FLUX_URI"):
         with no_fork:
             from hwcfg._machine import flux
 
-        here = flux.task_or(here)
-    return _with_stated_local_size(here) or _sagemaker()
+        task = flux.innermost_task(task)
+    return _with_local_world_size(task) or _sagemaker_task()
 
 
-def _with_stated_local_size(here: Rank | None) -> Rank | None:
-    """torch_environ() asks for LOCAL_WORLD_SIZE where the launcher leaves it out."""
-    if here is None or here.local_world_size or text_of("RANK") or text_of("WORLD_SIZE"):
-        return here
+def _with_local_world_size(task: Rank | None) -> Rank | None:
+    """Applies LOCAL_WORLD_SIZE, which users must set if their launcher has no such variable."""
+    if task is None or task.local_world_size or text_of("RANK") or text_of("WORLD_SIZE"):
+        return task
     size = number_in("LOCAL_WORLD_SIZE", 1)
-    if size and not (here.local_rank or 0) < size <= (here.world_size or size):
+    if size and not (task.local_rank or 0) < size <= (task.world_size or size):
         raise ValueError(
-            f"LOCAL_WORLD_SIZE={size} does not fit local rank {here.local_rank} "
-            f"in a job of {here.world_size} ranks"
+            f"LOCAL_WORLD_SIZE={size} does not fit local rank {task.local_rank} "
+            f"in a job of {task.world_size} ranks"
         )
-    return here._replace(local_world_size=size)
+    return task._replace(local_world_size=size)
 
 
-def _torch_variables() -> Rank:
-    """torchrun's variables, which DeepSpeed, accelerate, Ray Train and Lightning set in part."""
+def _read_torch_variables() -> Rank:
+    """Reads torchrun's variables. DeepSpeed, accelerate, Ray Train and Lightning set some too."""
     local_size = "LOCAL_WORLD_SIZE" if text_of("LOCAL_WORLD_SIZE") else "LOCAL_SIZE"  # DeepSpeed's
     node_name = next(filter(text_of, _NODE_VARIABLES), "NODE_RANK")
     return read_rank(
@@ -196,31 +203,39 @@ def _torch_variables() -> Rank:
     )
 
 
-def _stated(gpu_count: int | None) -> Rank:
-    if not under_torch():
-        return scheduler() or ALONE
-    own = _torch_variables()
-    whole = None not in (own.rank, own.local_rank, own.world_size, own.local_world_size, own.node)
-    exported = not any(map(text_of, _NODE_VARIABLES[:2])) and all(map(text_of, TORCH_VARIABLES))
-    if whole and not exported:
-        return own
+def _read_launcher_variables(gpu_count: int | None) -> Rank:
+    if not has_torch_variables():
+        return scheduler() or SINGLE_PROCESS
+    from_torch = _read_torch_variables()
+    complete = None not in from_torch._asdict().values()
+    # torch_environ() sets all six variables, but neither torchrun's nor DeepSpeed's node rank.
+    maybe_exported = not any(map(text_of, _NODE_VARIABLES[:2])) and all(
+        map(text_of, TORCH_VARIABLES)
+    )
+    if complete and not maybe_exported:
+        return from_torch
     with no_fork:
         from hwcfg._machine import partial_ranks
 
-    outer = scheduler()
-    if exported and (original := partial_ranks.before_torch_environ(own, outer, gpu_count)):
+    task = scheduler()
+    if maybe_exported and (
+        original := partial_ranks.before_torch_environ(from_torch, task, gpu_count)
+    ):
         return original
-    return own if whole else partial_ranks.completed(own, outer, gpu_count)
+    return from_torch if complete else partial_ranks.complete_rank(from_torch, task, gpu_count)
 
 
 def this_rank(gpu_count: int | None = None) -> Rank:
-    """All of launch() but the device. `gpu_count`, the GPUs in view, matters under Lightning."""
-    here = _stated(gpu_count)
-    if here.world_size == 1:
-        here = here._replace(rank=0, local_rank=here.local_rank or 0, local_world_size=1, node=0)
-    elif here.world_size and here.world_size == here.local_world_size:
-        rank = first_known(here.rank, here.local_rank)
-        here = here._replace(rank=rank, local_rank=first_known(here.local_rank, rank), node=0)
-    elif here.local_world_size == 1:
-        here = here._replace(local_rank=here.local_rank or 0)
-    return here
+    """Returns the ranks and sizes that launch() reports.
+
+    `gpu_count` is the number of visible GPUs. Under Lightning it implies the local world size.
+    """
+    task = _read_launcher_variables(gpu_count)
+    if task.world_size == 1:
+        task = task._replace(rank=0, local_rank=task.local_rank or 0, local_world_size=1, node=0)
+    elif task.world_size and task.world_size == task.local_world_size:
+        rank = first_not_none(task.rank, task.local_rank)
+        task = task._replace(rank=rank, local_rank=first_not_none(task.local_rank, rank), node=0)
+    elif task.local_world_size == 1:
+        task = task._replace(local_rank=task.local_rank or 0)
+    return task

@@ -1,6 +1,6 @@
-"""The record of a rank, and the readers of the environment variables that launchers set.
+"""The Rank record, and helpers that read the environment variables of launchers.
 
-A process with no launcher is ALONE, and does not have to import launcher.py.
+This module is enough to recognize a process with no launcher, which then skips launcher.py.
 """
 
 import os
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     Launcher = Literal["torchrun", "lightning", "slurm", "flux", "jsrun", "mpi", "sagemaker"]
 
 _MAX_NUMBER = 2**31 - 1
-# Every task that launcher.scheduler() knows has one of these.
-_TASK_VARIABLES = (
+# Every task that launcher.scheduler() recognizes has at least one of these.
+_SCHEDULER_VARIABLES = (
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"),
     *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MPI_LOCALRANKID"),
     *("PALS_RANKID", "PMI_RANK", "PMIX_RANK", "FLUX_TASK_RANK", "JSM_NAMESPACE_RANK", "SM_HOSTS"),
@@ -23,12 +23,12 @@ _TASK_VARIABLES = (
 
 
 class Rank(Record):
-    """One process of a job. What its launcher does not state is None.
+    """One process of a job. A value that its launcher does not provide is None.
 
     Attributes:
         launcher: As in Launch.
         rank, local_rank, world_size, local_world_size: As in Launch.
-        node: The number of this process's node, from 0.
+        node: The index of this process's node, from 0.
     """
 
     launcher: "Launcher | None"
@@ -39,20 +39,20 @@ class Rank(Record):
     node: int | None = None
 
 
-ALONE = Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1, node=0)
+SINGLE_PROCESS = Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1, node=0)
 
 
 def text_of(name: str) -> str:
-    """A variable's value, which is empty if it is unset."""
+    """Returns an environment variable without surrounding spaces, or "" if it is unset."""
     return os.environ.get(name, "").strip()
 
 
-def in_a_task() -> bool:
+def has_scheduler_variables() -> bool:
     """Whether a scheduler or MPI may have started this process."""
-    return any(map(os.environ.get, _TASK_VARIABLES))
+    return any(map(os.environ.get, _SCHEDULER_VARIABLES))
 
 
-def under_torch() -> bool:
+def has_torch_variables() -> bool:
     """Whether torchrun, or something that sets its variables, may have started this process."""
     return bool(text_of("RANK") or text_of("WORLD_SIZE") or text_of("LOCAL_RANK"))
 
@@ -62,7 +62,7 @@ def is_number(text: str) -> bool:
 
 
 def number_in(name: str, minimum: int = 0) -> int | None:
-    """A variable's value, or None if it is unset. A malformed one raises ValueError."""
+    """Returns an environment variable as an int, or None if unset. Raises if it is malformed."""
     text = text_of(name)
     # Scripts and Hugging Face's libraries write a rank of -1 for "not distributed".
     if not text or (text == "-1" and minimum == 0):
@@ -72,17 +72,17 @@ def number_in(name: str, minimum: int = 0) -> int | None:
     return int(text)
 
 
-def count_variable(name: str) -> int:
-    """A variable's value, or 0 if it is unset or malformed."""
+def env_count(name: str) -> int:
+    """Returns an environment variable as an int, or 0 if it is unset or malformed."""
     text = text_of(name)
     return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
-def first_known(*values: int | None) -> int | None:
+def first_not_none(*values: int | None) -> int | None:
     return next((value for value in values if value is not None), None)
 
 
-def rank_and_size(rank_name: str, size_name: str) -> tuple[int | None, int | None]:
+def read_rank_and_size(rank_name: str, size_name: str) -> tuple[int | None, int | None]:
     rank, size = number_in(rank_name), number_in(size_name, 1)
     if rank is not None and size is not None and rank >= size:
         raise ValueError(f"{rank_name}={rank} must be less than {size_name}={size}")
@@ -90,8 +90,9 @@ def rank_and_size(rank_name: str, size_name: str) -> tuple[int | None, int | Non
 
 
 def read_rank(launcher: "Launcher", names: tuple[str, ...], node: int | None = None) -> Rank:
-    rank, size = rank_and_size(*names[:2])
-    local_rank, local_size = rank_and_size(*names[2:])
+    """`names` are the variables for the rank, world size, local rank and local world size."""
+    rank, size = read_rank_and_size(*names[:2])
+    local_rank, local_size = read_rank_and_size(*names[2:])
     return Rank(
         launcher=launcher,
         rank=rank,

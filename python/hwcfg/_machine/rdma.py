@@ -15,12 +15,12 @@ class RdmaPort(Record):
         state: "ACTIVE", "INIT", "ARMED" or "DOWN".
         physical_state: Such as "LinkUp", "Polling" or "Disabled".
         link_layer: "InfiniBand", "Ethernet" (RoCE) or "EFA".
-        rate_mbps: The link's rate. That of a port which is down means nothing.
-        virtual_function: Whether the adapter is an SR-IOV function of another.
+        rate_mbps: The link's rate, which is meaningless while the port is down.
+        virtual_function: Whether the adapter is an SR-IOV virtual function.
         can_open: Whether this process may open the adapter's file in /dev/infiniband.
         link_downed, local_link_integrity_errors, excessive_buffer_overrun_errors, symbol_error,
-        link_error_recovery, rnr_nak_retry_err: The kernel's counters of these names. Their totals
-            are history; only their growth shows a fault.
+        link_error_recovery, rnr_nak_retry_err: The kernel's counters of these names. They are
+            running totals, so only an increase indicates a current fault.
     """
 
     adapter: str | None = None
@@ -42,7 +42,7 @@ class RdmaPort(Record):
 
     @property
     def name(self) -> str:
-        """As NCCL_IB_HCA names it."""
+        """The port's name in NCCL_IB_HCA, such as "mlx5_0:1"."""
         return f"{self.adapter}:{self.port}"
 
     @property
@@ -51,17 +51,17 @@ class RdmaPort(Record):
 
     @property
     def usable(self) -> bool:
-        """It is active, and nothing is known to keep this process from it."""
+        """Whether the port is active and this process is not known to lack access to it."""
         return self.active and self.can_open is not False
 
 
 def rdma_ports(root: object = None) -> list[RdmaPort]:
-    """The ports of this machine, or of a resolved sysroot, with mlx5_2 before mlx5_10."""
+    """Returns the ports of this machine or of a resolved sysroot, mlx5_2 before mlx5_10."""
     found = _core.rdma_ports(root) if root is not None or sys.platform == "linux" else []
     ports = (RdmaPort(**facts) for facts in found)
     return sorted(ports, key=lambda port: (len(port.name), port.name))
 
 
 def physical(ports: list[RdmaPort]) -> list[RdmaPort]:
-    """Leaves out virtual functions, which come and go with other jobs, unless all are such."""
+    """Drops virtual functions, which come and go with other jobs, unless no port would remain."""
     return [port for port in ports if not port.virtual_function] or ports

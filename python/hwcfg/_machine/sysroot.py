@@ -13,7 +13,7 @@ _LIMIT_MIB = 64
 
 
 class StoredFiles:
-    """A root held in memory. Paths are only ever keys, so none can reach the file system."""
+    """A capture's files in memory. Paths are only dict keys and never reach the file system."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class StoredFiles:
         self._links = {path.encode(): to.encode() for path, to in (links or {}).items()}
         self.nvidia_gpus: list[dict[str, object]] = []
         self.gpu_problems: list[str] = []
-        # Two PCI addresses and the number of links between them; None if the capture is silent.
+        # Each row is two PCI addresses and their number of links. None if the capture has no data.
         self.nvlinks: list[tuple[str, str, int | None]] | None = None
 
     def read(self, path: bytes) -> bytes | None:
@@ -41,11 +41,11 @@ class StoredFiles:
         return self._folders.get(path)
 
 
-NOTHING = StoredFiles({}, {})
+EMPTY_ROOT = StoredFiles({}, {})
 
 
 class ReadOnce:
-    """A path that carries what was read from it, because a pipe cannot be read a second time."""
+    """A path together with its contents, because a pipe cannot be read a second time."""
 
     def __init__(self, path: StrPath, read: Callable[[StrPath], object]) -> None:
         self._path = path
@@ -55,7 +55,7 @@ class ReadOnce:
         return os.fspath(self._path)
 
 
-def _path(name: str, value: StrPath) -> str:
+def _checked_path(name: str, value: StrPath) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str):
         raise TypeError(f"{name} must be a str or os.PathLike, not {type(value).__name__}")
@@ -63,7 +63,7 @@ def _path(name: str, value: StrPath) -> str:
         return path
     if not os.path.exists(path):
         raise ValueError(f"{name} {path!r} does not exist")
-    # Path("-") is a file, and must not turn into standard input as text.
+    # Path("-") is a file, so it must not become the string "-", which means standard input.
     return os.path.join(os.curdir, path) if path == STANDARD_INPUT else path
 
 
@@ -97,14 +97,15 @@ def _load_capture(path: str) -> StoredFiles:
     return stored
 
 
-def _without_name(error: Exception, path: str) -> str:
+def _message_without_path(error: Exception, path: str) -> str:
     return str(error).removeprefix(f"{name_of(path)}: ")
 
 
 def resolve(sysroot: StrPath) -> bytes | StoredFiles:
+    """Returns the root that _core takes: a folder's encoded path, or a loaded capture."""
     if isinstance(sysroot, ReadOnce):
         return cast("bytes | StoredFiles", sysroot.contents)
-    path = _path("sysroot", sysroot)
+    path = _checked_path("sysroot", sysroot)
     if path != STANDARD_INPUT and os.path.isdir(path):
         if not any(os.path.isdir(os.path.join(path, top)) for top in ("proc", "sys")):
             raise ValueError(f"sysroot {path!r} holds neither proc/ nor sys/")
@@ -113,7 +114,7 @@ def resolve(sysroot: StrPath) -> bytes | StoredFiles:
         return _load_capture(path)
     except (OSError, ValueError) as error:
         is_archive = ".tar" in os.path.basename(path) or path.endswith((".tgz", ".zip"))
-        cause = "unpack an archive first" if is_archive else _without_name(error, path)
+        cause = "unpack an archive first" if is_archive else _message_without_path(error, path)
         raise ValueError(
             f"sysroot {path!r} is neither a folder nor a file from 'hwcfg capture': {cause}"
         ) from None
@@ -122,7 +123,7 @@ def resolve(sysroot: StrPath) -> bytes | StoredFiles:
 def read_cpuid_dump(cpuid_dump: StrPath) -> bytes:
     if isinstance(cpuid_dump, ReadOnce):
         return cast(bytes, cpuid_dump.contents)
-    path = _path("cpuid_dump", cpuid_dump)
+    path = _checked_path("cpuid_dump", cpuid_dump)
     try:
         contents = read_bytes(path, limit_mib=_LIMIT_MIB).replace(b"\r", b"\n")
         if not contents.strip():
@@ -130,6 +131,6 @@ def read_cpuid_dump(cpuid_dump: StrPath) -> bytes:
         _core.check_cpuid_dump(contents)
     except (OSError, ValueError) as error:
         raise ValueError(
-            f"cpuid_dump {path!r} cannot be used: {_without_name(error, path)}"
+            f"cpuid_dump {path!r} cannot be used: {_message_without_path(error, path)}"
         ) from None
     return contents

@@ -1,1 +1,1 @@
-"""Settings for a training script: its device, its batch, its cores and its plan."""
+"""What a training script calls first: HardwareConfig, detect_hardware(), launch() and bind()."""

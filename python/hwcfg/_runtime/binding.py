@@ -1,4 +1,4 @@
-"""Puts a rank on its own cores, beside its GPU, and sizes its thread pools to them."""
+"""Pins a rank to its own cores near its GPU, and sizes its thread pools to match."""
 
 import _thread
 import os
@@ -6,32 +6,32 @@ import sys
 
 from hwcfg import _core
 from hwcfg._core import Record, no_fork
-from hwcfg._machine import facts, share
+from hwcfg._machine import share
 from hwcfg._machine.rank import Rank
 from hwcfg._runtime import thread_pools
-from hwcfg._runtime.cpu_choice import Choice, choose, stay, whole_cores
+from hwcfg._runtime.cpu_choice import CpuChoice, choose, group_into_cores, keep_affinity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hwcfg._gpu.records import Gpu
     from hwcfg._runtime.cpu_choice import Location
 
-# Another thread must not see the new affinity before the record of what it replaced.
-_one_at_a_time = _thread.RLock()
+# Another thread must not see the new affinity before the original one has been saved.
+_bind_lock = _thread.RLock()
 
 
 class Binding(Record):
-    """Where bind() put this rank, or would put it.
+    """The CPUs and thread count that bind() chose for this rank.
 
     Attributes:
         cpus: The CPUs that the rank runs on, sorted. Empty only for a sysroot that shows none.
-        numa_node: The NUMA node that holds them all. None where they span several, where it is
-            unknown, and where the rank could not be given cores of its own.
-        threads: How many threads it should keep busy: one for each CPU of its share, or fewer
-            under a quota or a scheduler's grant.
-        applied: Whether bind() set the affinity to `cpus`. Where the affinity stays as it was,
-            this is false and the thread pools are sized all the same.
-        reason: Why these CPUs and threads, in sentences for a log.
+        numa_node: The NUMA node of those CPUs. None if they span several nodes, if the node is
+            unknown, or if the rank could not be given cores of its own.
+        threads: How many threads the rank should run: one for each CPU of its share, or fewer
+            under a CPU quota or a scheduler's grant.
+        applied: Whether bind() set the affinity to `cpus`. The thread pools are sized even
+            when the affinity is left unchanged.
+        reason: Sentences for a log that explain the choice.
 
     Example:
         >>> import hwcfg
@@ -56,21 +56,21 @@ def bind(
     local_world_size: int | None = None,
     sysroot: str | os.PathLike[str] | None = None,
 ) -> Binding:
-    """Moves this rank to its own cores on its GPU's NUMA node, and sizes the thread pools to them.
+    """Pins this rank to its own cores on its GPU's NUMA node, and sizes the thread pools to match.
 
-    Call it first in every rank, before data loaders start. The ranks agree without talking, and a
-    second call gives the same answer. A launcher's own pinning stays, and so does a thread count
-    that the user set. It imports neither torch nor NumPy, and does not start CUDA.
+    Call it first in every rank, before data loaders start. The ranks get disjoint cores without
+    communicating, and a second call gives the same result. It keeps a launcher's own pinning and
+    any thread count that the user set. It imports neither torch nor NumPy, and does not start CUDA.
 
     Args:
-        apply: False only works out the answer, and changes nothing.
+        apply: If False, only compute the result and change nothing.
         local_rank: This process's number among the node's ranks; by default the launcher's.
         local_world_size: How many ranks the node has; by default the launcher's count.
         sysroot: A folder with another Linux machine's proc/ and sys/, or a file from
-            `hwcfg capture`, on which to try this process's ranks and masks. It never applies.
+            `hwcfg capture`, on which to simulate this rank and its GPU masks. Nothing is applied.
 
     Returns:
-        The CPUs, the thread count and the reason. A machine's oddity is a reason, not an error.
+        The CPUs, the thread count and the reason. An unusual machine never causes an error.
 
     Raises:
         TypeError: An argument is of the wrong type.
@@ -84,17 +84,20 @@ def bind(
     """
     if not isinstance(apply, bool):
         raise TypeError(f"apply must be True or False, not {type(apply).__name__}")
-    with no_fork:
-        root, _ = facts.sources(sysroot, None)
-    gpus = _gpus(root)
-    with no_fork, _one_at_a_time:
+    root = None
+    if sysroot is not None:
+        with no_fork:
+            from hwcfg._machine.sysroot import resolve
+        root = resolve(sysroot)
+    gpus = _find_gpus(root)
+    with no_fork, _bind_lock:
         affinity, quota, locations = _core.cpu_layout(root)
-        cpu = _core.Cpu(
-            affinity=affinity, quota=quota, logical=len(locations), features=frozenset(), caches=()
+        cpu = _core.Cpu(affinity=affinity, quota=quota, logical=len(locations))
+        earlier = share.active_binding(affinity) if root is None else None
+        launched = share.this_rank(gpus.visible_count or None)
+        rank = _with_arguments(
+            _with_earlier_arguments(launched, earlier), local_rank, local_world_size
         )
-        earlier = share.binding_in_force(affinity) if root is None else None
-        launched = share.this_rank(gpus.visible or None)
-        rank = _with_arguments(_as_before(launched, earlier), local_rank, local_world_size)
         ranks = rank.local_world_size or 1
         allowed = share.allowance(cpu, launched, ranks, earlier, root)
 
@@ -102,62 +105,70 @@ def bind(
         if gpus.usable and ranks <= allowed.pool:
             from hwcfg._runtime import gpu_locality
 
-            claims = gpu_locality.claims(rank, ranks, gpus.usable, gpus.listed, root)
-        choice = choose(allowed, whole_cores(locations, allowed.cpus), rank, claims)
-        kept = thread_pools.set_by_user(choice.threads)
+            claims = gpu_locality.numa_claims(rank, ranks, gpus.usable, gpus.listed, root)
+        choice = choose(allowed, group_into_cores(locations, allowed.cpus), rank, claims)
+        user_variables = thread_pools.set_by_user(choice.threads)
         if root is not None or not apply:
-            return _worded(choice, allowed, kept, applied=False)
+            return _make_binding(choice, allowed, user_variables, applied=False)
 
-        pools = thread_pools.Pools(_natural_pool_sizes(locations, allowed.cpus), choice.threads)
-        choice = _move(choice, allowed, ranks, affinity)
-        share.Bound(
-            identity=share.identity(launched),
+        pools = thread_pools.ThreadPools(
+            _default_pool_sizes(locations, allowed.cpus), choice.threads
+        )
+        choice = _apply_affinity(choice, allowed, ranks, affinity)
+        share.SavedBinding(
+            rank_key=share.rank_key(launched),
             local_rank=-1 if rank.local_rank is None else rank.local_rank,
             ranks=rank.local_world_size or -1,
             pool=allowed.pool,
             threads=choice.threads,
-            before=allowed.cpus,
+            original_cpus=allowed.cpus,
             cpus=choice.cpus,
             variables=pools.variables,
         ).save()
         pools.resize(choice.threads)
     if not earlier and choice.cpus != allowed.cpus:
-        _warn_of_openmp()
-    return _worded(choice, allowed, kept, applied=choice.moves)
+        _warn_if_openmp_is_loaded()
+    return _make_binding(choice, allowed, user_variables, applied=choice.sets_affinity)
 
 
-class _Gpus(Record):
-    """The GPUs that launch() hands out, how many are visible, and where all listed ones are."""
+class _GpuInventory(Record):
+    """What bind() needs to know about the node's GPUs.
+
+    Attributes:
+        usable: The GPUs that launch() assigns to ranks.
+        visible_count: How many GPUs this process sees, including unusable ones.
+        listed: The PCI address and NUMA node of every GPU that the driver lists, even hidden ones.
+    """
 
     usable: "tuple[Gpu, ...]" = ()
-    visible: int = 0
+    visible_count: int = 0
     listed: tuple[tuple[str | None, int | None], ...] = ()
 
 
-def _gpus(root: object) -> _Gpus:
+def _find_gpus(root: object) -> _GpuInventory:
     if root is not None:
         with no_fork:
             from hwcfg._gpu.survey import replay
         visible = replay(root, masks=True)
         listed = tuple((gpu.pci_bus_id, gpu.numa_node) for gpu in replay(root))
-        return _Gpus(usable=visible, visible=len(visible), listed=listed)
+        return _GpuInventory(usable=visible, visible_count=len(visible), listed=listed)
     with no_fork:
         if not _core.gpu_vendors():  # so that a cold start with no GPU imports nothing of _gpu
-            return _Gpus()
+            return _GpuInventory()
         from hwcfg._gpu.survey import Survey
 
         survey = Survey()
     if not (survey.vendor and survey.vendor.supports_ranks):
-        return _Gpus()
+        return _GpuInventory()
     listed = tuple((entry["pci_bus_id"], entry["numa_node"]) for entry in survey.vendor.entries)
-    return _Gpus(usable=survey.usable, visible=len(survey.gpus), listed=listed)
+    return _GpuInventory(usable=survey.usable, visible_count=len(survey.gpus), listed=listed)
 
 
-def _as_before(rank: Rank, earlier: share.Bound | None) -> Rank:
-    """The ranks that an earlier call was given hold for later ones, as in a worker."""
+def _with_earlier_arguments(rank: Rank, earlier: share.SavedBinding | None) -> Rank:
+    """Reuses the local rank and size of an earlier call by this rank, as in a worker process."""
     if (
         earlier
-        and earlier.identity == share.identity(rank)
+        and earlier.rank_key == share.rank_key(rank)
         and earlier.ranks > earlier.local_rank >= 0
     ):
         return rank._replace(local_rank=earlier.local_rank, local_world_size=earlier.ranks)
@@ -182,30 +193,30 @@ def _with_arguments(rank: Rank, local_rank: int | None, ranks: int | None) -> Ra
     return rank
 
 
-def _natural_pool_sizes(locations: "list[Location]", allowed: tuple[int, ...]) -> set[int]:
-    """The sizes that a library picks by itself: the CPUs or cores that exist or are allowed."""
+def _default_pool_sizes(locations: "list[Location]", allowed: tuple[int, ...]) -> set[int]:
+    """Returns the pool sizes that libraries default to: counts of all or allowed CPUs or cores."""
     cores = {core: efficiency for _, _, _, core, efficiency in locations}
     fast_cores = len(cores) - sum(cores.values())
-    allowed_cores = len(whole_cores(locations, allowed))
+    allowed_cores = len(group_into_cores(locations, allowed))
     return {len(locations), len(cores), fast_cores, len(allowed), allowed_cores}
 
 
-def _move(
-    choice: Choice, allowed: share.Allowance, ranks: int, affinity: tuple[int, ...]
-) -> Choice:
-    """Sets the affinity, and returns the choice as it turned out."""
-    # One that is to stay may have been narrowed by an earlier call, for other ranks.
-    if not choice.moves and choice.cpus == affinity:
+def _apply_affinity(
+    choice: CpuChoice, allowed: share.Allowance, ranks: int, affinity: tuple[int, ...]
+) -> CpuChoice:
+    """Sets the affinity and returns `choice`, or a fallback if the operating system refuses."""
+    # Even an affinity that is to be kept must be restored if an earlier call narrowed it.
+    if not choice.sets_affinity and choice.cpus == affinity:
         return choice
     moved = _core.bind_process(choice.cpus)
     if moved:
         return choice
     cause = "cannot pin this process" if moved is None else "refused to pin this process"
-    return stay(allowed, ranks, f"the operating system {cause}")._replace(cpus=affinity)
+    return keep_affinity(allowed, ranks, f"the operating system {cause}")._replace(cpus=affinity)
 
 
-def _warn_of_openmp() -> None:
-    if share.openmp_pins() and "torch" in sys.modules:
+def _warn_if_openmp_is_loaded() -> None:
+    if share.openmp_pins_threads() and "torch" in sys.modules:
         with no_fork:
             import warnings
 
@@ -218,13 +229,15 @@ def _warn_of_openmp() -> None:
         )
 
 
-def _worded(choice: Choice, allowed: share.Allowance, kept: list[str], *, applied: bool) -> Binding:
+def _make_binding(
+    choice: CpuChoice, allowed: share.Allowance, user_variables: list[str], *, applied: bool
+) -> Binding:
     sentences = [choice.reason]
     if allowed.budget and allowed.budget < allowed.pool:
-        cpus = f"{round(allowed.budget, 2):g} CPU{'s' * (allowed.budget != 1)}"
-        sentences.append(f"A quota or the scheduler grants this node's ranks {cpus} in all.")
-    if kept:
-        sentences.append(f"The user's {' and '.join(kept)} stay{'s' * (len(kept) == 1)}.")
+        cpus = "1 CPU" if allowed.budget == 1 else f"{round(allowed.budget, 2):g} CPUs"
+        sentences.append(f"A quota or the scheduler grants this node's ranks {cpus} in total.")
+    if user_variables:
+        sentences.append(f"The user's setting of {' and '.join(user_variables)} is kept.")
     return Binding(
         cpus=choice.cpus,
         numa_node=choice.numa_node,

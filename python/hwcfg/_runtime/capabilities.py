@@ -3,7 +3,7 @@
 import sys
 
 from hwcfg._base import device_string, no_fork
-from hwcfg._gpu import detection
+from hwcfg._runtime.device_survey import detect_for_device, warn_of_cpu_fallback
 from hwcfg._runtime.lazy_dataclass import dataclass, fields_for_json
 
 TYPE_CHECKING = False
@@ -31,14 +31,14 @@ class HardwareCapabilities:
     Attributes:
         device: The device as it was asked for, such as "cuda:0".
         device_name: The GPU's name, or "CPU".
-        compute_capability: The GPU's, such as (9, 0); None for the CPU.
+        compute_capability: The GPU's compute capability, such as (9, 0); None for the CPU.
         total_memory_gib: The GPU's memory in GiB; 0.0 for the CPU.
-        cuda: Whether this is a GPU that the installed torch can drive.
+        cuda: Whether this is a GPU that the installed torch can use.
         bf16: Whether it computes in bfloat16 natively.
         flash_attn2: FlashAttention 2, from the package flash_attn.
         flash_attn3: FlashAttention 3, from flash_attn_interface.
         block_sparse: Block-sparse attention, from block_sparse_attn.
-        triton_block_sparse: The same in Triton, from flashvsr_attn.
+        triton_block_sparse: Block-sparse attention in Triton, from flashvsr_attn.
 
     Example:
         >>> import hwcfg
@@ -89,7 +89,7 @@ class HardwareCapabilities:
         """Whether an attention kernel can be used.
 
         Args:
-            kernel: "sdpa", which always can, or a flag's name. Any other text cannot.
+            kernel: "sdpa", which is always supported, or a flag's name. Other names give False.
         """
         if kernel in _OPTIONAL_KERNELS:
             return bool(self.cuda and getattr(self, kernel))
@@ -101,13 +101,13 @@ class HardwareCapabilities:
 
 
 def _current_index() -> int:
-    """torch's current device if it has started CUDA. Asking earlier would start it."""
+    """Returns torch's current device, or 0 if CUDA has not started, as asking would start it."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     started = getattr(cuda, "is_initialized", None)
     return int(cuda.current_device()) if cuda and started and started() else 0
 
 
-def _name(gpu: "Gpu") -> str:
+def _device_name(gpu: "Gpu") -> str:
     return gpu.name or f"{gpu.vendor.upper()} {gpu.arch or 'GPU'}"
 
 
@@ -119,9 +119,9 @@ def detect_hardware(device: "str | int | torch.device" = "cuda:0") -> HardwareCa
             "cuda" is torch's current device if torch has started CUDA, else GPU 0.
 
     Returns:
-        The device's capabilities. They are the CPU's for a device that is not cuda, where there is
-        no usable GPU, and for a GPU that the installed torch cannot drive. Where torch was
-        installed for an accelerator of this machine, a RuntimeWarning then says why.
+        The device's capabilities. The CPU's are returned if the device is not cuda, if there is no
+        usable GPU, or if the installed torch cannot use this GPU. If torch was built for an
+        accelerator that this machine has, a RuntimeWarning explains the fallback.
 
     Raises:
         DeviceError: The device is malformed, or there are usable GPUs but none of that index.
@@ -139,9 +139,9 @@ def detect_hardware(device: "str | int | torch.device" = "cuda:0") -> HardwareCa
     cpu = HardwareCapabilities(text, "CPU", None, 0.0, **flags)
     if kind in ("cpu", "meta", "mps"):
         return cpu
-    survey = detection.detect_for_device(look_for_cards=False)
+    survey = detect_for_device(look_for_cards=False)
     if survey is None or not survey.usable:
-        detection.warn_of_cpu(survey, 0)
+        warn_of_cpu_fallback(survey, 0)
         return cpu
     if kind != "cuda" or survey.device_type != "cuda":
         return cpu
@@ -153,7 +153,7 @@ def detect_hardware(device: "str | int | torch.device" = "cuda:0") -> HardwareCa
         message = f"there is no device cuda:{index}: this process sees {visible}"
         raise device_string.device_error(message)
     if index in survey.obstacles:
-        detection.warn_of_cpu(survey, index)
+        warn_of_cpu_fallback(survey, index)
         return cpu
     with no_fork:
         from hwcfg._gpu.survey import runs
@@ -161,7 +161,7 @@ def detect_hardware(device: "str | int | torch.device" = "cuda:0") -> HardwareCa
     gpu = gpus[index]
     return HardwareCapabilities(
         device=text,
-        device_name=_name(gpu),
+        device_name=_device_name(gpu),
         compute_capability=gpu.compute_capability,
         total_memory_gib=(gpu.total_bytes or 0) / _GIB,
         cuda=True,
@@ -220,14 +220,17 @@ def _cause_and_remedy(capabilities: HardwareCapabilities, kernel: str) -> str:
             "hwcfg.gpu_problems() if this machine has one"
         )
     with no_fork:
+        from hwcfg._gpu import detection
         from hwcfg._gpu.records import Gpu
         from hwcfg._gpu.survey import VENDORS, vendor_named
 
-    # The record has no vendor and may describe another machine; the commonest then stands in.
+    # `capabilities` names no vendor and may describe another machine. If it matches no GPU here,
+    # assume the most common vendor.
     capability = capabilities.compute_capability
-    described = Gpu(index=0, vendor=VENDORS[0], compute_capability=capability, mig=False)
+    described = Gpu(index=0, vendor=VENDORS[0], compute_capability=capability)
     gpu = next(
-        (gpu for gpu in detection.gpus() if _name(gpu) == capabilities.device_name), described
+        (gpu for gpu in detection.gpus() if _device_name(gpu) == capabilities.device_name),
+        described,
     )
     vendor = vendor_named(gpu.vendor)
     if reason := vendor.kernel_obstacle(kernel, gpu):

@@ -4,7 +4,7 @@ import os
 
 from hwcfg import _core
 from hwcfg._base.arguments import finite_number, whole_number
-from hwcfg._gpu import detection
+from hwcfg._runtime.device_survey import detect_for_device, warn_of_cpu_fallback
 from hwcfg._runtime.lazy_dataclass import dataclass, fields_for_json
 
 TYPE_CHECKING = False
@@ -17,7 +17,7 @@ _GB = 10**9
 _TOKENS_PER_STEP = 2_000_000
 _MAX_CPU_ACCUMULATION = 8
 _SMALL_MODEL_B = 1.0
-# Each is (the least vram_gb, the value), from the largest GPU down.
+# Each pair is (minimum vram_gb, value), largest GPU first.
 _MICRO_BATCHES = ((80, 8), (40, 4), (24, 2))
 _SINGLE_GPU_ZERO = ((40, 0), (24, 1), (16, 2))
 _SETTINGS = (
@@ -26,11 +26,11 @@ _SETTINGS = (
 )
 
 
-def _hardware() -> tuple[str, int, float, bool]:
-    """The device, n_gpus, vram_gb, and whether GPU 0 has native bfloat16."""
-    survey = detection.detect_for_device(look_for_cards=False)
+def _detect_device() -> tuple[str, int, float, bool]:
+    """Returns the device, n_gpus, vram_gb, and whether GPU 0 has native bfloat16."""
+    survey = detect_for_device(look_for_cards=False)
     if survey is None or survey.default_device == "cpu":
-        detection.warn_of_cpu(survey, 0)
+        warn_of_cpu_fallback(survey, 0)
         return "cpu", 0, 0.0, False
     first = survey.gpus[0]
     if survey.default_device != "cuda":
@@ -39,11 +39,11 @@ def _hardware() -> tuple[str, int, float, bool]:
 
 
 def _by_vram(steps: tuple[tuple[int, int], ...], vram_gb: float, otherwise: int) -> int:
-    return next((value for least, value in steps if vram_gb >= least), otherwise)
+    return next((value for minimum, value in steps if vram_gb >= minimum), otherwise)
 
 
 def _world_size() -> int:
-    """The launchers' module is left out of the cold start of a process that has no launcher."""
+    """Reads WORLD_SIZE. A process without it skips importing launcher.py, to start faster."""
     if "WORLD_SIZE" not in os.environ:
         return 1
     with _core.no_fork:
@@ -60,7 +60,8 @@ def _strategy(size_b: float, device: str, n_gpus: int, vram_gb: float) -> "dict[
     elif nodes > 1 or n_gpus > 1:
         backend = "nccl"
         mode, tp, zero = ("ddp", 1, 1) if size_b <= _SMALL_MODEL_B else ("fsdp", 2, 2)
-        zero += nodes > 1
+        if nodes > 1:
+            zero += 1
     else:
         mode, zero = "single", _by_vram(_SINGLE_GPU_ZERO, vram_gb, otherwise=3)
     return {"mode": mode, "backend": backend, "tp": tp, "pp": 1, "zero": zero}
@@ -86,7 +87,7 @@ def get_training_strategy(model_size_b: float) -> "dict[str, Any]":
         {'mode': 'fsdp', 'backend': 'nccl', 'tp': 2, 'pp': 1, 'zero': 2}
     """
     size_b = finite_number("model_size_b", model_size_b, allow_zero=True)
-    return _strategy(size_b, *_hardware()[:3])
+    return _strategy(size_b, *_detect_device()[:3])
 
 
 @dataclass()
@@ -102,15 +103,15 @@ class HardwareConfig:
         context_length: The tokens in one sequence.
 
     Attributes:
-        device: "cuda" or "mps" if the installed torch can drive GPU 0, else "cpu".
+        device: "cuda" or "mps" if the installed torch can use GPU 0, else "cpu".
         dtype_name: "bfloat16" where GPU 0 has it natively, else "float16"; "float32" on the CPU.
         n_gpus: The visible GPUs; 0 unless `device` is "cuda".
         vram_gb: GPU 0's memory in GB; 0.0 unless `device` is "cuda".
         ram_gb: The RAM that this process may use in GB, or None if that is unknown.
         strategy: What `get_training_strategy(model_size_b)` returns.
-        micro_batch: Sequences in one pass: 8, 4 or 2 from 80, 40 or 24 GB upward, else 1.
-        grad_accum: Passes in a step of about two million tokens; at most 8 on the CPU.
-        use_amp: Whether to use autocast, which is so on any GPU.
+        micro_batch: Sequences in one forward pass: 8, 4 or 2 from 80, 40 or 24 GB upward, else 1.
+        grad_accum: Micro-batches in a step of about two million tokens; at most 8 on the CPU.
+        use_amp: Whether to use autocast; True on any GPU.
         use_flash_attn: Whether GPU 0 is new enough for FlashAttention, installed or not.
         use_qlora: False.
 
@@ -142,7 +143,7 @@ class HardwareConfig:
             length = int(length)
         self.context_length = whole_number("context_length", length, minimum=0)
 
-        self.device, self.n_gpus, self.vram_gb, bf16 = _hardware()
+        self.device, self.n_gpus, self.vram_gb, bf16 = _detect_device()
         on_cpu = self.device == "cpu"
         self.dtype_name = "float32" if on_cpu else "bfloat16" if bf16 else "float16"
         ram_bytes = _core.memory(None).usable_bytes
@@ -183,7 +184,7 @@ class HardwareConfig:
 
         Returns:
             `device`, `dtype`, `n_gpus`, `vram_gb`, `ram_gb`, `strategy`, `micro_batch`,
-            `grad_accum`, `effective_batch_tokens` (a step's, on this node) and `use_flash_attn`.
+            `grad_accum`, `effective_batch_tokens` (per step and node) and `use_flash_attn`.
         """
         return {
             "device": str(self.device),

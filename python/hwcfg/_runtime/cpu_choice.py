@@ -1,4 +1,4 @@
-"""Chooses a rank's cores. Pure functions, so that every rank comes to the same answer."""
+"""Chooses a rank's cores. The choice is deterministic, so all ranks compute the same split."""
 
 from hwcfg._core import Record
 from hwcfg._machine import share
@@ -6,9 +6,10 @@ from hwcfg._machine import share
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hwcfg._machine.rank import Rank
-    from hwcfg._runtime.gpu_locality import Claims
+    from hwcfg._runtime.gpu_locality import NumaClaims
 
-    # One CPU, as _core.cpu_layout gives it.
+    # One CPU from _core.cpu_layout: its number, NUMA node, last-level cache and core, and whether
+    # it is an efficiency core.
     Location = tuple[int, int, int, int, bool]
 
 
@@ -21,94 +22,100 @@ class Core(Record):
     efficiency: bool
 
 
-class Choice(Record):
-    """A Binding before it is applied. `moves` is false where the affinity is to stay."""
+class CpuChoice(Record):
+    """A Binding before it is applied. `sets_affinity` is False if the affinity is to be kept."""
 
     cpus: tuple[int, ...]
     numa_node: int | None
     threads: int
-    moves: bool
+    sets_affinity: bool
     reason: str
 
 
-def stay(allowed: share.Allowance, ranks: int, cause: str, node: int | None = None) -> Choice:
-    return Choice(
+def keep_affinity(
+    allowed: share.Allowance, ranks: int, cause: str, node: int | None = None
+) -> CpuChoice:
+    return CpuChoice(
         cpus=allowed.cpus,
         numa_node=node,
         threads=allowed.share(ranks),
-        moves=False,
-        reason=f"The affinity stays, as {cause}.",
+        sets_affinity=False,
+        reason=f"The CPU affinity is unchanged because {cause}.",
     )
 
 
 def choose(
-    allowed: share.Allowance, cores: list[Core], rank: "Rank", claims: "Claims | None"
-) -> Choice:
-    """`cores` are those of the allowed CPUs, and `claims` is None where there is no GPU."""
+    allowed: share.Allowance, cores: list[Core], rank: "Rank", claims: "NumaClaims | None"
+) -> CpuChoice:
+    """Chooses this rank's part of the allowed `cores`. `claims` is None if there is no GPU."""
     ranks, local_rank = rank.local_world_size, rank.local_rank
     if not cores:
-        return stay(allowed, 1, "the machine's CPUs are unknown")
+        return keep_affinity(allowed, 1, "the machine's CPUs are unknown")
     if allowed.pinned:
-        node, cause = _node_of(cores), "the launcher has pinned this rank"
+        node, cause = _common_node(cores), "the launcher has pinned this rank"
         home = claims.gpu.numa_node if claims else None
         if home is not None and not {core.node for core in cores} & {home, -1}:
             cause += f", though not to NUMA node {home}, where its GPU is"
-        return stay(allowed, ranks or 1, cause, node)
+        return keep_affinity(allowed, ranks or 1, cause, node)
     if ranks is None or local_rank is None or (local_rank >= ranks > 1):
-        cause = "the launcher does not say which of how many local ranks this is"
-        return stay(allowed, ranks or 1, f"{cause} (pass local_rank and local_world_size)")
+        cause = "the launcher does not provide the local rank and local world size"
+        return keep_affinity(allowed, ranks or 1, f"{cause} (pass local_rank and local_world_size)")
     if ranks > len(cores):
-        cause = f"{ranks} local ranks need a core each, and the allowed CPUs make {len(cores)}"
-        if share.openmp_pins() and len(cores) == 1:
-            cause += " (under OMP_PROC_BIND, ranks inherit the one that OpenMP left the launcher)"
-        return stay(allowed, ranks, cause)
+        cause = f"{ranks} local ranks need a core each, and only {len(cores)} can be used"
+        if share.openmp_pins_threads() and len(cores) == 1:
+            cause += (
+                " (under OMP_PROC_BIND, OpenMP pins the launcher to one core, which ranks inherit)"
+            )
+        return keep_affinity(allowed, ranks, cause)
     if claims:
-        return _beside_gpu(allowed, cores, ranks, claims)
+        return _choose_near_gpu(allowed, cores, ranks, claims)
     if ranks == 1:
-        return _take(allowed, cores, 1, "A node's only rank, with no GPU, keeps all its CPUs.")
+        return _pin_to(allowed, cores, 1, "A node's only rank, with no GPU, keeps all its CPUs.")
     own = divide(cores, ranks)[local_rank]
     reason = f"Local rank {local_rank} of {ranks} gets {len(own)} of {len(cores)} allowed cores."
-    return _take(allowed, own, ranks, reason)
+    return _pin_to(allowed, own, ranks, reason)
 
 
-def _beside_gpu(
-    allowed: share.Allowance, cores: list[Core], ranks: int, claims: "Claims"
-) -> Choice:
+def _choose_near_gpu(
+    allowed: share.Allowance, cores: list[Core], ranks: int, claims: "NumaClaims"
+) -> CpuChoice:
     gpu, node = f"GPU {claims.gpu.index}", claims.gpu.numa_node
     if node is None:
-        return stay(allowed, ranks, f"the NUMA node of {gpu} is unknown")
+        return keep_affinity(allowed, ranks, f"the NUMA node of {gpu} is unknown")
     near, parts = [core for core in cores if core.node == node], claims.nodes.count(node)
     home = f"NUMA node {node}, where {gpu} is"
     if not near:
-        return stay(allowed, ranks, f"{home}, has no CPU that this process may use")
+        return keep_affinity(allowed, ranks, f"{home}, has no CPU that this process may use")
     if parts > len(near):
-        cause = f"{parts} ranks need a core each on {home}, and its allowed CPUs make {len(near)}"
-        return stay(allowed, ranks, cause)
+        cause = f"{parts} ranks need a core each on {home}, and only {len(near)} can be used there"
+        return keep_affinity(allowed, ranks, cause)
     own = divide(near, parts)[claims.nodes[: claims.own].count(node)]
     reason = f"This rank gets {len(own)} of the {len(near)} allowed cores on {home}."
-    if claims.cautious:
-        reason += f" It cannot tell the other ranks' GPUs, so it leaves room there for all {ranks}."
-    choice = _take(allowed, own, ranks, reason)
+    if claims.reserves_for_unseen_gpus:
+        reason += f" It cannot see the other ranks' GPUs, so it leaves room there for all {ranks}."
+    choice = _pin_to(allowed, own, ranks, reason)
     nodes: list[int | None] = [core.node for core in cores]
     if all(nodes.count(other) >= claims.nodes.count(other) for other in {*claims.nodes}):
         return choice
-    # The ranks whose affinity stays run on these cores too.
+    # Some node has too few cores for its ranks. Those ranks stay unpinned and run here too.
     return choice._replace(threads=min(choice.threads, allowed.share(ranks)))
 
 
-def _take(allowed: share.Allowance, own: list[Core], ranks: int, reason: str) -> Choice:
+def _pin_to(allowed: share.Allowance, own: list[Core], ranks: int, reason: str) -> CpuChoice:
     cpus = tuple(sorted(cpu for core in own for cpu in core.cpus))
-    threads = allowed.threads_on(len(cpus), ranks)
-    return Choice(cpus=cpus, numa_node=_node_of(own), threads=threads, moves=True, reason=reason)
+    threads = allowed.threads_for(len(cpus), ranks)
+    return CpuChoice(
+        cpus=cpus, numa_node=_common_node(own), threads=threads, sets_affinity=True, reason=reason
+    )
 
 
-def _node_of(cores: list[Core]) -> int | None:
+def _common_node(cores: list[Core]) -> int | None:
     nodes = {core.node for core in cores}
     return nodes.pop() if len(nodes) == 1 and -1 not in nodes else None
 
 
-def whole_cores(locations: "list[Location]", allowed: tuple[int, ...]) -> list[Core]:
-    """The cores of the allowed CPUs, with those of a node together, and those of a cache."""
+def group_into_cores(locations: "list[Location]", allowed: tuple[int, ...]) -> list[Core]:
+    """Groups the allowed CPUs into physical cores, ordered by NUMA node and last-level cache."""
     known = {location[0]: location for location in locations}
     threads: dict[int, list[Location]] = {}
     for cpu in allowed:
@@ -120,13 +127,14 @@ def whole_cores(locations: "list[Location]", allowed: tuple[int, ...]) -> list[C
         cpus = tuple(location[0] for location in siblings)
         core = Core(cpus=cpus, node=node, cache=cache, efficiency=efficiency)
         by_cache.setdefault((node, cache), []).append(core)
-    # The caches that a cpuset left whole go first, so that the remnants do not shift their edges.
+    # A cpuset may include only part of a cache's cores. Complete caches come first, so that the
+    # partial ones do not shift the boundaries between ranks off the caches' boundaries.
     groups = sorted(by_cache.values(), key=lambda group: (group[0].node, -len(group)))
     return [core for group in groups for core in group]
 
 
 def divide(cores: list[Core], parts: int) -> list[list[Core]]:
-    """All the cores in `parts` sets, whose sizes differ by one at most."""
+    """Splits the cores into `parts` sets whose sizes differ by at most one."""
     if len({core.efficiency for core in cores}) > 1:
         # A job runs at the pace of its slowest rank, so none may get only the slow cores.
         by_speed = sorted(cores, key=lambda core: core.efficiency)
@@ -136,19 +144,23 @@ def divide(cores: list[Core], parts: int) -> list[list[Core]]:
 
 
 def _best_cuts(cores: list[Core], parts: int) -> tuple[int, ...]:
-    """Places the larger sets so that the most cuts fall between nodes, and then between caches."""
+    """Returns the indices at which to split `cores`, including 0 and len(cores).
 
-    def merit(cut: int) -> int:
+    Some sets get one spare core. Dynamic programming chooses which, so that as many cuts as
+    possible fall between NUMA nodes, and then between caches.
+    """
+
+    def score(cut: int) -> int:
         before, after = cores[cut - 1], cores[cut % len(cores)]
         return parts if before.node != after.node else int(before.cache != after.cache)
 
     size, spare = divmod(len(cores), parts)
-    # For each count of spare cores given out so far, the best merit and its cuts.
+    # Maps the number of spare cores given out so far to the best score and its cuts.
     best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, (0,))}
     for part in range(1, parts + 1):
         earlier, best = best, {}
         for given in range(min(part, spare) + 1):
             total, cuts = max(earlier[n] for n in (given - 1, given) if n in earlier)
             cut = part * size + given
-            best[given] = total + merit(cut), (*cuts, cut)
+            best[given] = total + score(cut), (*cuts, cut)
     return best[spare][1]

@@ -1,11 +1,17 @@
-"""The device that each rank of a job should use."""
+"""launch(): this process's rank in its job, and the device that it should use."""
 
 import os
 import sys
 
 from hwcfg import _core
 from hwcfg._core import Record, no_fork
-from hwcfg._machine.rank import ALONE, Rank, in_a_task, number_in, under_torch
+from hwcfg._machine.rank import (
+    SINGLE_PROCESS,
+    Rank,
+    has_scheduler_variables,
+    has_torch_variables,
+    number_in,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,10 +20,10 @@ if TYPE_CHECKING:
 
 
 class Launch(Record):
-    """Where this process stands among a job's ranks, and the device that it should use.
+    """This process's rank in its job, and the device that it should use.
 
-    With no launcher the process is rank 0 of 1. Under one, a number that the launcher does not
-    state is None.
+    With no launcher the process is rank 0 of 1. Under a launcher, a number that the launcher does
+    not provide is None.
 
     Attributes:
         launcher: "torchrun" for every launcher that sets RANK and WORLD_SIZE as it does
@@ -46,24 +52,24 @@ class Launch(Record):
     device: str
 
     def torch_environ(self) -> dict[str, str]:
-        """The variables from which torch.distributed, accelerate and Trainer learn of the job.
+        """Returns the environment variables that torch.distributed, accelerate and Trainer need.
 
-        They read no scheduler's own, so pass the result to `os.environ.update` before `plan()`,
-        `init_process_group` or `TrainingArguments`. A variable that is set already keeps its
-        value. The environment is read at this call, and nothing is changed.
+        Those libraries ignore the variables of schedulers, so pass the result to
+        `os.environ.update` before `plan()`, `init_process_group` or `TrainingArguments`. A variable
+        that is already set keeps its value. This call reads the environment and changes nothing.
 
-        MASTER_ADDR is loopback on one node, and otherwise the host of rank 0. MASTER_PORT follows
-        from the job, so that its ranks agree and two jobs on a node differ. Those libraries take
-        LOCAL_RANK for the number of a GPU, so on a GPU it is the number in `device`: 0 for every
-        task that sees only its own.
+        MASTER_ADDR is loopback on one node, and otherwise the host of rank 0. MASTER_PORT is
+        derived from the job, so its ranks agree on it and two jobs on a node get different ports.
+        Those libraries use LOCAL_RANK as a GPU index, so on a GPU it is the index in `device`,
+        which is 0 for every task that sees only its own GPU.
 
         Returns:
             RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
 
         Raises:
-            RuntimeError: The launcher does not tell one of them, and the message names the
-                variable to set. Or LOCAL_RANK cannot lead to `device`, or this Launch was made
-                for another rank.
+            RuntimeError: The launcher does not provide one of them; the message names the
+                variable to set. Also if LOCAL_RANK would select another GPU than `device`, or if
+                this Launch was made for another rank.
             ValueError: A variable is malformed.
 
         Example:
@@ -84,11 +90,11 @@ class Launch(Record):
                     f"this Launch has {field}={getattr(self, field)}, but this process has "
                     f"{getattr(rank, field)}; call hwcfg.launch() again in the process that trains"
                 )
-        return rendezvous.torch_environ(rank, _gpu_for_local_rank(rank, survey))
+        return rendezvous.torch_environ(rank, _gpu_index_for_local_rank(rank, survey))
 
 
-def _survey() -> "Survey | None":
-    """As detect_for_device, whose import would slow a cold start with no GPU by a tenth."""
+def _survey_gpus() -> "Survey | None":
+    """Equals detect_for_device(look_for_cards=True), whose import would slow launch() by 5%."""
     with no_fork:
         if not (_core.gpu_vendors() or _core.has_backend(sys.path, True)):
             return None
@@ -98,32 +104,29 @@ def _survey() -> "Survey | None":
 
 
 def _this_rank(survey: "Survey | None") -> Rank:
-    if not (under_torch() or in_a_task()):
-        return ALONE
+    if not (has_torch_variables() or has_scheduler_variables()):
+        return SINGLE_PROCESS
     with no_fork:
         from hwcfg._machine.launcher import this_rank
 
     return this_rank(len(survey.gpus) if survey else 0)
 
 
-def _turn(rank: Rank) -> int:
-    """Without a local rank, the global one still spreads a node's ranks over its GPUs."""
-    return (rank.rank if rank.local_rank is None else rank.local_rank) or 0
-
-
 def gpu_for(rank: Rank, usable: "tuple[Gpu, ...]") -> "Gpu":
-    """A node's ranks take the usable GPUs in turn, and surplus ranks share them."""
-    return usable[_turn(rank) % len(usable)]
+    """Assigns the usable GPUs to a node's ranks round-robin, so surplus ranks share GPUs."""
+    # Without a local rank, the global rank still spreads a node's ranks over its GPUs.
+    position = rank.rank if rank.local_rank is None else rank.local_rank
+    return usable[(position or 0) % len(usable)]
 
 
 def assigned_gpu(usable: "tuple[Gpu, ...]") -> "Gpu | None":
-    """Ray Train names each worker's GPU, as a worker may have several or part of one."""
+    """Returns the GPU that Ray Train assigned. Its workers may have several, or part of one."""
     name = os.environ.get("ACCELERATE_TORCH_DEVICE", "").strip()
     return next((gpu for gpu in usable if name == f"cuda:{gpu.index}"), None)
 
 
 def device_for(rank: Rank, survey: "Survey | None") -> str:
-    """The device that launch() gives a rank, with none of its errors or warnings."""
+    """Returns the device that launch() gives a rank, without launch()'s errors and warnings."""
     if not (survey and survey.vendor and (usable := survey.usable)):
         return "cpu"
     if not survey.vendor.supports_ranks:
@@ -131,18 +134,18 @@ def device_for(rank: Rank, survey: "Survey | None") -> str:
     return f"{survey.device_type}:{(assigned_gpu(usable) or gpu_for(rank, usable)).index}"
 
 
-def _explain(device: str, rank: Rank, survey: "Survey") -> None:
-    """Raises or warns where a rank gets less than the machine was meant to give it."""
-    shares = (rank.local_rank or 0) >= len(survey.usable) and not assigned_gpu(survey.usable)
-    if device == "cpu" or shares:
+def _report_fallback(device: str, rank: Rank, survey: "Survey") -> None:
+    """Raises or warns if a fault forces this rank onto the CPU or onto a shared GPU."""
+    shares_gpu = (rank.local_rank or 0) >= len(survey.usable) and not assigned_gpu(survey.usable)
+    if device == "cpu" or shares_gpu:
         with no_fork:
             from hwcfg._gpu import cpu_fallback
 
         cpu_fallback.explain_to_rank(survey, device, rank.local_rank)
 
 
-def _gpu_for_local_rank(rank: Rank, survey: "Survey | None") -> int | None:
-    """The number of the GPU that LOCAL_RANK has to name, or None if it need not name one."""
+def _gpu_index_for_local_rank(rank: Rank, survey: "Survey | None") -> int | None:
+    """Returns the GPU index that LOCAL_RANK must be set to, or None if no index is required."""
     if not (survey and survey.vendor and survey.vendor.supports_ranks and survey.usable):
         return None
     stated = number_in("LOCAL_RANK")
@@ -168,8 +171,8 @@ def launch() -> Launch:
     """Reads this process's rank from its launcher's variables, and picks its device.
 
     It knows torchrun, DeepSpeed, accelerate, Ray Train, Lightning, Slurm's srun, Flux, LSF's jsrun,
-    the MPI launchers and SageMaker. Only a GPU that the installed torch can drive is handed out.
-    Where a broken card leaves two ranks on one GPU, a RuntimeWarning says so.
+    the MPI launchers and SageMaker. It assigns only GPUs that the installed torch can use.
+    If a broken card leaves two ranks on one GPU, a RuntimeWarning says so.
 
     The device is "cpu" with no GPU, with a CPU build of torch, and where a mask hides every GPU.
     It is "cpu" with a RuntimeWarning where the container or the scheduler gave this process no GPU,
@@ -180,7 +183,7 @@ def launch() -> Launch:
 
     Raises:
         DeviceError: A fault leaves no usable GPU, such as a hung driver, a lost card or a GPU build
-            of torch that can drive none. The text gives the cause and the remedy.
+            of torch that supports none. The text gives the cause and the remedy.
         ValueError: A launcher's variable is malformed, or contradicts another.
 
     Example:
@@ -188,11 +191,11 @@ def launch() -> Launch:
         >>> hwcfg.launch().device
         'cuda:0'
     """
-    survey = _survey()
+    survey = _survey_gpus()
     rank = _this_rank(survey)
     device = device_for(rank, survey)
     if survey:
-        _explain(device, rank, survey)
+        _report_fallback(device, rank, survey)
     return Launch(
         launcher=rank.launcher,
         rank=rank.rank,

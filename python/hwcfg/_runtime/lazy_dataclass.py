@@ -1,7 +1,7 @@
-"""A `dataclass` decorator that leaves importing dataclasses to whoever asks about the fields.
+"""A `dataclass` decorator that imports dataclasses only when someone inspects the fields.
 
 That import takes longer than all of detection. This covers only what hwcfg's own two classes need:
-fields without defaults, and `frozen`. Their users' subclasses may use the real decorator.
+fields without defaults, and `frozen`. Users' subclasses may use the real decorator.
 """
 
 from hwcfg._core import no_fork
@@ -27,15 +27,15 @@ def _dataclasses() -> "Any":
 
 
 class _FromRealDataclass:
-    """Stands for an attribute that the real decorator sets, and runs that on first use."""
+    """A descriptor that runs the real decorator on first access and copies one attribute."""
 
     def __init__(self, cls: type, name: str, frozen: bool) -> None:
         self._cls, self._name, self._frozen = cls, name, frozen
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         fields = self._cls.__annotations__.items()
-        twin = _dataclasses().make_dataclass(self._cls.__name__, fields, frozen=self._frozen)
-        value = getattr(twin, self._name)
+        real = _dataclasses().make_dataclass(self._cls.__name__, fields, frozen=self._frozen)
+        value = getattr(real, self._name)
         setattr(self._cls, self._name, value)
         return value
 
@@ -49,20 +49,20 @@ def _methods(cls: type, frozen: bool) -> "dict[str, Any]":
     def equals(self: object, other: object) -> "Any":
         return values(self) == values(other) if type(other) is type(self) else NotImplemented
 
-    def text(self: object) -> str:
+    def represent(self: object) -> str:
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__qualname__}({fields})"
 
-    def refuse(self: object, name: str, action: str) -> None:
+    def check_mutable(self: object, name: str, action: str) -> None:
         if type(self) is cls or name in names:
             raise _dataclasses().FrozenInstanceError(f"cannot {action} field {name!r}")
 
     def assign(self: object, name: str, value: object) -> None:
-        refuse(self, name, "assign to")
+        check_mutable(self, name, "assign to")
         object.__setattr__(self, name, value)
 
     def delete(self: object, name: str) -> None:
-        refuse(self, name, "delete")
+        check_mutable(self, name, "delete")
         object.__delattr__(self, name)
 
     def replace(self: object, /, **changes: object) -> object:
@@ -71,7 +71,7 @@ def _methods(cls: type, frozen: bool) -> "dict[str, Any]":
     def hashed(self: object) -> int:
         return hash(values(self))
 
-    methods = {"__eq__": equals, "__repr__": text, "__replace__": replace}
+    methods = {"__eq__": equals, "__repr__": represent, "__replace__": replace}
     if frozen:
         return {**methods, "__hash__": hashed, "__setattr__": assign, "__delattr__": delete}
     return {**methods, "__hash__": None}
@@ -79,7 +79,7 @@ def _methods(cls: type, frozen: bool) -> "dict[str, Any]":
 
 @dataclass_transform()
 def dataclass(*, frozen: bool = False) -> "Callable[[_Class], _Class]":
-    """The class writes its own `__init__`."""
+    """Like dataclasses.dataclass, except that the class must define its own `__init__`."""
 
     def decorate(cls: "_Class") -> "_Class":
         attributes = _methods(cls, frozen) | {"__match_args__": tuple(cls.__annotations__)}
@@ -93,14 +93,14 @@ def dataclass(*, frozen: bool = False) -> "Callable[[_Class], _Class]":
 
 
 def fields_for_json(instance: object, *more: str) -> "dict[str, Any]":
-    """The fields, a subclass's too, and the attributes named."""
+    """Returns the fields, including a subclass's, and the attributes in `more`, ready for JSON."""
     names = [*(field.name for field in _dataclasses().fields(instance)), *more]
-    return {name: _plain(getattr(instance, name)) for name in names}
+    return {name: _to_json_value(getattr(instance, name)) for name in names}
 
 
-def _plain(value: "Any") -> object:
+def _to_json_value(value: "Any") -> object:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_json_value(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
+        return [_to_json_value(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value  # NumPy's scalars are accepted
