@@ -17,7 +17,7 @@ CHANGED = {
     "lora_targets no longer defaults to 'all-linear'",
     "lora_dropout no longer defaults to 0.0",
 }
-# These fields of the result records defaulted to None in a release, and are required.
+# These fields of the result records are required, although a release gave them defaults.
 REQUIRED_FIELDS = {
     "hwcfg.Cache": ("kind", "size_bytes"),
     "hwcfg.Gpu": ("index", "vendor"),
@@ -25,12 +25,15 @@ REQUIRED_FIELDS = {
     "hwcfg.Binding": ("cpus", "numa_node", "threads", "applied", "reason"),
     "hwcfg.MemoryEstimate": (
         *("model", "parameters", "trainable_parameters"),
-        *("peak_bytes", "peak_moment", "breakdown"),
+        *("peak_bytes", "peak_moment", "breakdown", "method", "assumptions"),
     ),
     "hwcfg.Plan": (
         *("fits", "device", "precision", "micro_batch", "grad_accum", "world_size"),
         *("checkpointing", "zero", "attn_implementation", "num_threads", "dataloader_workers"),
-        *("capacity_bytes", "budget_bytes", "memory", "reasons"),
+        *("capacity_bytes", "budget_bytes", "memory", "reasons", "seq_len", "optimizer", "loss"),
+        *("keep_logits", "attention_mask", "lora_rank", "lora_targets", "lora_dropout"),
+        *("quantization", "task_type", "host_bytes", "prequantized", "dequantize", "eval_batch"),
+        *("eval_loss_only", "described", "ddp", "assumptions"),
     ),
 }
 # These defaulted to None, which their types do not allow, and default to empty or False instead.
@@ -48,7 +51,9 @@ def broken_calls(before, now):
         new_kind, new_default = current.pop(name, (None, None))
         if new_kind not in (kind, "POSITIONAL_OR_KEYWORD"):
             yield f"{name} is no longer {kind}"
-        if default not in (None, new_default):
+        if default is not None and new_default is None:
+            yield f"{name} is no longer optional"
+        elif default not in (None, new_default):
             yield f"{name} no longer defaults to {default}"
     yield from (f"{name} is new and required" for name, (_, d) in current.items() if d is None)
 
@@ -57,9 +62,9 @@ def intended_changes(name):
     required = REQUIRED_FIELDS.get(name, ())
     return {
         *CHANGED,
-        *(f"{field} no longer defaults to None" for field in required),
+        *(f"{field} is no longer optional" for field in required),
         *(f"{field} no longer defaults to None" for field in RETYPED_DEFAULTS.get(name, ())),
-        *(f"{field} is new and required" for field in required),  # v1 recorded no signatures
+        *(f"{field} is new and required" for field in required),
     }
 
 

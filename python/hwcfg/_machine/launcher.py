@@ -9,7 +9,7 @@ start by about 5%. The modules of the rarer launchers are imported when their va
 
 from hwcfg._core import no_fork
 from hwcfg._machine.rank import (
-    SINGLE_PROCESS,
+    ALONE,
     first_not_none,
     has_scheduler_variables,
     has_torch_variables,
@@ -205,7 +205,7 @@ def _read_torch_variables() -> Rank:
 
 def _read_launcher_variables(gpu_count: int | None) -> Rank:
     if not has_torch_variables():
-        return scheduler() or SINGLE_PROCESS
+        return scheduler() or ALONE
     from_torch = _read_torch_variables()
     complete = None not in from_torch._asdict().values()
     # torch_environ() sets all six variables, but neither torchrun's nor DeepSpeed's node rank.

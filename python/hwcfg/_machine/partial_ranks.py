@@ -6,7 +6,7 @@ that a scheduler's or MPI's variables describe, if there is one.
 
 import sys
 
-from hwcfg._machine.rank import SINGLE_PROCESS, Rank, first_not_none, text_of
+from hwcfg._machine.rank import ALONE, Rank, first_not_none, text_of
 
 
 def _was_copied_from(from_torch: Rank, task: Rank) -> bool:
@@ -38,7 +38,7 @@ def before_torch_environ(from_torch: Rank, task: Rank | None, gpu_count: int | N
     launch() then gives the same result before and after they are exported. Otherwise returns None.
     """
     if task is None:
-        return SINGLE_PROCESS if from_torch.world_size == 1 and from_torch.node is None else None
+        return ALONE if from_torch.world_size == 1 and from_torch.node is None else None
     if from_torch.local_rank is None or task.local_rank is None:
         return None
     repeated = (
@@ -117,4 +117,4 @@ def complete_rank(from_torch: Rank, task: Rank | None, gpu_count: int | None) ->
         return _lightning_rank(from_torch, task, gpu_count)
     if from_torch.rank and from_torch.world_size is None:
         raise ValueError(f"RANK is {from_torch.rank}, but WORLD_SIZE is not set")
-    return from_torch if has_rank_or_size else SINGLE_PROCESS
+    return from_torch if has_rank_or_size else ALONE

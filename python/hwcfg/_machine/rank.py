@@ -39,7 +39,8 @@ class Rank(Record):
     node: int | None = None
 
 
-SINGLE_PROCESS = Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1, node=0)
+# The rank of a process that has no launcher.
+ALONE = Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1, node=0)
 
 
 def text_of(name: str) -> str:

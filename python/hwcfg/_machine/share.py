@@ -10,7 +10,7 @@ import sys
 from hwcfg import _core
 from hwcfg._core import Record, no_fork
 from hwcfg._machine.rank import (
-    SINGLE_PROCESS,
+    ALONE,
     Rank,
     env_count,
     has_scheduler_variables,
@@ -118,7 +118,7 @@ def _cpus_in_mask(mask: str) -> tuple[int, ...]:
 def this_rank(gpu_count: int | None = None) -> Rank:
     """Calls launcher.this_rank(), but does not import that module if there is no launcher."""
     if not (has_torch_variables() or has_scheduler_variables()):
-        return SINGLE_PROCESS
+        return ALONE
     with no_fork:
         from hwcfg._machine import launcher
 

@@ -6,7 +6,7 @@ import sys
 from hwcfg import _core
 from hwcfg._core import Record, no_fork
 from hwcfg._machine.rank import (
-    SINGLE_PROCESS,
+    ALONE,
     Rank,
     has_scheduler_variables,
     has_torch_variables,
@@ -105,7 +105,7 @@ def _survey_gpus() -> "Survey | None":
 
 def _this_rank(survey: "Survey | None") -> Rank:
     if not (has_torch_variables() or has_scheduler_variables()):
-        return SINGLE_PROCESS
+        return ALONE
     with no_fork:
         from hwcfg._machine.launcher import this_rank
 
