@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 
+import hwcfg
 from support import DATA, interface
 
 RELEASES = {
@@ -89,12 +90,22 @@ def test_commands(release, part):
     assert {name: items for name, items in lost.items() if items} == {}
 
 
+def attributes_as_released(loaded, stored):
+    """Returns an object's attributes, without the fields that a migration of its pickle added."""
+    attributes = interface.plain(loaded)
+    if isinstance(loaded, hwcfg.Plan):
+        attributes["memory"] = attributes_as_released(loaded.memory, stored["memory"])
+    if isinstance(loaded, hwcfg.Plan | hwcfg.MemoryEstimate):
+        return {name: attributes[name] for name in stored}
+    return attributes
+
+
 def test_pickles(release):
     for name, stored in release["pickles"].items():
         loaded = pickle.loads(base64.b64decode(stored["pickle"]))
         assert type(loaded).__name__ == name
-        assert interface.plain(loaded) == stored["holds"]
-        assert interface.plain(pickle.loads(pickle.dumps(loaded))) == stored["holds"]
+        assert attributes_as_released(loaded, stored["holds"]) == stored["holds"]
+        assert interface.plain(pickle.loads(pickle.dumps(loaded))) == interface.plain(loaded)
         assert repr(loaded) and str(loaded)
         for method in ("to_dict", "summary", "hf_args"):
             assert not hasattr(loaded, method) or json.dumps(getattr(loaded, method)())
