@@ -18,11 +18,11 @@ typedef enum {
 typedef struct {
     hw_error_kind kind;
     char message[512];
-    const char *path; /* belongs to the file or to the caller */
+    const char *path; /* borrowed from the open file or from the caller */
     int code;
 } hw_error;
 
-/* Both return false. */
+/* Both fill `error` and return false. */
 bool hw_fail(hw_error *error, hw_error_kind kind, const char *format, ...) HW_PRINTF(3);
 bool hw_fail_host_full(hw_error *error);
 

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 
-/* Twice the most CPUs that Linux can be built for. */
+/* Twice the largest number of CPUs that Linux supports. */
 #define HW_MAX_IDS 16384
 
 typedef struct {
@@ -15,12 +15,12 @@ typedef struct {
 void hw_idset_add(hw_idset *set, int64_t id);
 bool hw_idset_has(const hw_idset *set, int64_t id);
 int hw_idset_count(const hw_idset *set);
-/* The least member from `start` upward, or -1. */
+/* Returns the smallest member that is at least `start`, or -1. */
 int hw_idset_next(const hw_idset *set, int start);
 void hw_idset_unite(hw_idset *set, const hw_idset *other);
 void hw_idset_intersect(hw_idset *set, const hw_idset *other);
 
-/* "0-3,8" and "ff,00000001". Text that is empty or malformed gives false and an empty set. */
+/* These parse "0-3,8" and "ff,00000001". Empty or malformed text gives false and an empty set. */
 bool hw_idset_parse_list(hw_text text, hw_idset *set);
 bool hw_idset_parse_mask(hw_text text, hw_idset *set);
 

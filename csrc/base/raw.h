@@ -1,4 +1,4 @@
-/* Undecoded answers of system calls: what os/ fetches and decode/ interprets. */
+/* The raw results of system calls, which os/ fetches and decode/ interprets. */
 #ifndef HW_BASE_RAW_H
 #define HW_BASE_RAW_H
 
@@ -9,7 +9,7 @@
 /* Copies a sysctl's value and returns its size, or 0 if it is absent or does not fit. */
 typedef size_t hw_sysctl(const char *name, void *value, size_t capacity);
 
-/* Whatever an OS does not have stays zero. */
+/* A field that an OS does not provide stays zero. */
 typedef struct {
     char machine[32];
     char release[128];
@@ -32,7 +32,8 @@ typedef struct {
     uint32_t rate_flags, rate;
 } hw_raw_processors;
 
-/* Bytes, or HW_UNKNOWN. The limits are those of a Windows job: on the process, and on them all. */
+/* Bytes, or HW_UNKNOWN. `limit` and `used` describe a Windows job object: index 0 is for this
+ * process, and index 1 for all of the job's processes. */
 typedef struct {
     int64_t total, available, shm;
     int64_t limit[2], used[2];

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Parts of a path come from files, so one that climbs is refused. */
+/* Parts of a path come from file contents, so absolute paths and ".." are rejected. */
 static bool format_path(hw_root *root, char *path, const char *format, va_list arguments) {
     int size = vsnprintf(path, HW_MAX_PATH, format, arguments);
     bool valid = size >= 0 && size < HW_MAX_PATH && path[0] != '/' &&

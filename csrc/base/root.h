@@ -1,5 +1,5 @@
 /* A tree of Linux's proc/ and sys/ files: the live machine, a folder, or a capture in memory.
- * Decoders read only through it, so the same code detects and replays. One thread at a time. */
+ * Decoders read only through it, so the same code detects and replays. It is not thread-safe. */
 #ifndef HW_BASE_ROOT_H
 #define HW_BASE_ROOT_H
 
@@ -22,7 +22,7 @@ struct hw_root {
     /* Frees what the backend holds; may be NULL. */
     void (*release)(hw_root *root);
     void *backend;
-    /* The running machine, whose system calls may be mixed with these files. */
+    /* True for the running machine, where system calls may be used alongside these files. */
     bool live;
     /* The outcome of the last read or listing. */
     hw_status status;
@@ -33,20 +33,21 @@ struct hw_root {
 /* Paths are printf formats relative to the root: "sys/devices/system/cpu/cpu%d/online".
  * Text is valid until the next read, and absent if the file cannot be read. */
 hw_text hw_root_read(hw_root *root, const char *format, ...) HW_PRINTF(2);
-/* At least the first `enough` bytes, for files that the kernel makes slowly. */
+/* Reads at least the first `enough` bytes. Use it for files that the kernel generates slowly. */
 hw_text hw_root_read_start(hw_root *root, size_t enough, const char *format, ...) HW_PRINTF(3);
 int64_t hw_root_number(hw_root *root, const char *format, ...) HW_PRINTF(2);
-/* A symbolic link's target as it is written, which is not followed. */
+/* Reads a symbolic link's target without following it. */
 hw_text hw_root_read_link(hw_root *root, const char *format, ...) HW_PRINTF(2);
 /* Visits a folder's entries in no particular order. The visitor may read files. */
 bool hw_root_list(hw_root *root, hw_entry_visitor *visit, void *context, const char *format, ...)
     HW_PRINTF(4);
-/* The N of every entry named `prefix` + N; false if there is none. */
+/* Collects the N of every entry named `prefix` + N. Returns false if there is none. */
 bool hw_root_numbered(hw_root *root, hw_idset *ids, const char *prefix, const char *format, ...)
     HW_PRINTF(4);
 void hw_root_close(hw_root *root);
 
-/* For backends: room for `extra` more bytes after `size`, and a whole file at once. */
+/* For backends: the first makes room for `extra` bytes after `size`, and the second replaces the
+ * buffer's contents. */
 hw_status hw_root_reserve(hw_root *root, size_t extra);
 hw_status hw_root_fill(hw_root *root, hw_text contents);
 

@@ -1,4 +1,4 @@
-/* Outcomes shared by every layer. */
+/* Status codes and small macros that every layer shares. */
 #ifndef HW_BASE_STATUS_H
 #define HW_BASE_STATUS_H
 

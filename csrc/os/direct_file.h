@@ -21,11 +21,12 @@ typedef struct {
     bool regular;
     int64_t size;
     int64_t modified;       /* in the OS's own unit */
-    uint64_t device, inode; /* which tell this file from another at the same path */
+    uint64_t device, inode; /* distinguish this file from a replacement at the same path */
 } hw_os_file_status;
 
-/* `path` is UTF-8 on Windows. Opening a pipe does not wait for its writer. `direct` is granted only
- * where the OS says what its cache holds, as a direct read would fetch a cached range again. */
+/* `path` is UTF-8 on Windows. Opening a pipe does not wait for its writer. `direct` takes effect
+ * only if the OS reports which pages are cached, because a direct read would fetch those from disk
+ * again. */
 int hw_os_file_open(hw_os_file *file, const char *path, bool direct);
 void hw_os_file_close(const hw_os_file *file);
 int hw_os_file_stat(const hw_os_file *file, hw_os_file_status *status);
@@ -33,8 +34,7 @@ int hw_os_file_stat(const hw_os_file *file, hw_os_file_status *status);
 void hw_os_file_expose_writes(const hw_os_file *file);
 /* One read from `buffered` or `direct`. `count` may be short, and is 0 at the end of the file. */
 int hw_os_file_read(intptr_t handle, int64_t offset, size_t size, char *to, size_t *count);
-/* Whether the page cache holds most of a range, judging by a sample. True if the OS fails to say.
- */
+/* Whether most of a range is in the page cache, judging by a sample. True if that is unknown. */
 bool hw_os_file_is_cached(const hw_os_file *file, int64_t offset, size_t size);
 
 #endif

@@ -11,8 +11,8 @@ hw_status hw_os_open_root(hw_root *root, const char *folder);
 /* Whether the running machine has a file or folder at `path`, which is UTF-8 on Windows. */
 bool hw_os_exists(const char *path);
 
-/* Up to `capacity` bytes from the start of a file of the running machine, in `buffer`. The text is
- * absent where nothing can be opened. The path is UTF-8 on Windows. */
+/* Reads up to `capacity` bytes from the start of a file of the running machine into `buffer`. The
+ * text is absent if the file cannot be opened. The path is UTF-8 on Windows. */
 hw_text hw_os_read_start(const char *path, char *buffer, size_t capacity);
 
 /* HW_OK if this process may read and write the device at an absolute path, else HW_ABSENT or

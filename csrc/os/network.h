@@ -7,8 +7,8 @@
 /* `ip_version` is 4 or 6. */
 typedef void hw_interface_visitor(void *context, const char *name, int ip_version);
 
-/* Visits each IP address but ::1 of each interface that is up and has a carrier, which are those
- * that NCCL chooses from. Returns false if they cannot be listed. */
+/* Visits the IP addresses that NCCL chooses from: all except ::1 on the interfaces that are up and
+ * have a carrier. Returns false if they cannot be listed. */
 bool hw_os_interfaces(hw_interface_visitor *visit, void *context);
 
 #endif

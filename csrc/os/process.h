@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 int64_t hw_process_id(void);
-/* Has `reset` run in the child of every later fork, where only the forking thread lives on. */
+/* Registers `reset` to run in the child of every later fork, which has only the forking thread. */
 void hw_process_after_fork(void (*reset)(void));
 
 size_t hw_page_size(void);
@@ -21,7 +21,7 @@ typedef void (*hw_function)(void);
 /* Loads a library for the life of the process, or writes the loader's reason to `error`. On
  * Windows a bare name is looked for in the system folder only. */
 void *hw_library_open(const char *name, char *error, size_t capacity);
-/* The library if the process has it already, else NULL. */
+/* Returns the library if the process has already loaded it, else NULL. */
 void *hw_library_loaded(const char *name);
 hw_function hw_library_function(void *library, const char *name);
 

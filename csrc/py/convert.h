@@ -1,4 +1,4 @@
-/* C facts as Python values. Each returns a new reference, or NULL with an exception set. */
+/* Converts C values to Python objects. Each returns a new reference, or NULL on an exception. */
 #ifndef HW_PY_CONVERT_H
 #define HW_PY_CONVERT_H
 
@@ -10,13 +10,13 @@
 PyObject *hw_py_number(int64_t value);
 /* None for NULL or empty text. Bytes that are not UTF-8 are replaced. */
 PyObject *hw_py_string(const char *string);
-/* A sorted tuple. */
+/* Returns the members as a sorted tuple. */
 PyObject *hw_py_ids(const hw_idset *ids);
-/* Appends `item`, which may be NULL, and drops it. On failure `*list` is dropped and cleared. */
+/* Appends `item`, which may be NULL, and releases it. On failure, clears `*list`. */
 void hw_py_append(PyObject **list, PyObject *item);
-/* Calls `function` with the dict `keywords`, which may be NULL, and drops that. */
+/* Calls `function` with the dict `keywords`, which may be NULL, and releases the dict. */
 PyObject *hw_py_call_by_keyword(PyObject *function, PyObject *keywords);
-/* The one instance of a new class. */
+/* Creates a class from `spec` and returns a single instance of it. */
 PyObject *hw_py_instance_of(PyType_Spec *spec);
 
 #endif

@@ -5,9 +5,9 @@
 
 #include <Python.h>
 
-/* After hw_py_add_record_class. Returns 0, or -1 with an exception set. */
+/* Call it after hw_py_add_record_class. Returns 0, or -1 with an exception set. */
 int hw_py_add_fact_records(PyObject *module);
-/* An instance of the module's class `name`. Drops the dict `fields`, which may be NULL. */
+/* Makes an instance of the module's class `name`. Releases the dict `fields`, which may be NULL. */
 PyObject *hw_py_fact_record(PyObject *module, const char *name, PyObject *fields);
 
 #endif

@@ -174,7 +174,7 @@ static void detect_memory(hw_root *root, void *context) {
     hw_detect_job_memory(root, query->live_grant, &query->found);
 }
 
-/* If the driver gives no answer in time, the first figures stand, which are the lower. */
+/* If the GPU driver times out, the first pass's figures are used, which are the lower ones. */
 static bool ask_about_memory(PyObject *root, hw_memory *found) {
     memory_query query = {.live_grant = hw_slurm_grant(variable)};
     if (!hw_py_with_root(root, detect_memory, &query))

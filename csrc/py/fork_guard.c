@@ -6,12 +6,12 @@
 #include "py/convert.h"
 
 /* A driver can hang, and that must not stop the program from forking. */
-#define PATIENCE_NS INT64_C(5000000000)
+#define MAX_WAIT_NS INT64_C(5000000000)
 #define POLL_NS 1000000
 #define ONE_FORK (INT64_C(1) << 32)
 
-/* The threads inside the guard, plus ONE_FORK for each that is forking. One word holds both, so a
- * thread that enters and one that forks cannot miss each other. */
+/* The number of threads inside the guard, plus ONE_FORK per forking thread. One word holds both, so
+ * a thread that enters and one that forks cannot miss each other. */
 static hw_atomic counts;
 static HW_THREAD_LOCAL int depth;
 static HW_THREAD_LOCAL bool forking;
@@ -40,7 +40,7 @@ static PyObject *leave(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(exception)
 static PyObject *before_fork(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(nothing)) {
     forking = true;
     hw_atomic_add(&counts, ONE_FORK);
-    int64_t deadline = hw_clock_ns() + PATIENCE_NS;
+    int64_t deadline = hw_clock_ns() + MAX_WAIT_NS;
     while (hw_atomic_load(&counts) % ONE_FORK > (depth > 0) && hw_clock_ns() < deadline)
         let_others_run();
     return Py_NewRef(Py_None);

@@ -1,4 +1,4 @@
-/* `with no_fork:` holds a fork back while another thread imports part of hwcfg or is in a vendor's
+/* `with no_fork:` delays a fork while another thread imports part of hwcfg or is in a vendor's
  * library. The child would inherit that thread's locks with nobody to release them. */
 #ifndef HW_PY_FORK_GUARD_H
 #define HW_PY_FORK_GUARD_H

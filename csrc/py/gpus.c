@@ -1,4 +1,4 @@
-/* Each source's GPUs as plain values. hwcfg._gpu chooses among the sources. */
+/* Lists the GPUs of NVML, the CUDA driver and AMD's KFD as dicts. hwcfg._gpu chooses among them. */
 #include "py/gpus.h"
 
 #include <stdlib.h>
@@ -19,12 +19,12 @@
 #define TIMEOUT_VARIABLE "HWCFG_GPU_TIMEOUT"
 #define DEFAULT_SECONDS 30.0
 #define MAX_SECONDS 86400
-/* Of one vendor. A server has a few hundred for each Intel processor. */
+/* The limit is per vendor. A server has a few hundred PCI devices for each Intel processor. */
 #define MAX_PCI_DEVICES 16384
 /* This is PyBUF_WRITE, which the stable ABI has no name for before Python 3.11. */
 #define WRITABLE 0x200
 
-/* Negative with an exception set. */
+/* On failure, returns a negative number with an exception set. */
 static double timeout_seconds(void) {
     const char *value = getenv(TIMEOUT_VARIABLE);
     hw_text text = hw_text_trim(hw_text_of(value ? value : ""));
@@ -121,8 +121,7 @@ static PyObject *gpu_dict(const hw_gpu *gpu, hw_gpu_fault fault) {
     /* clang-format on */
 }
 
-/* The list is large and mostly unused, so the thread that fills it makes it, and it is not copied.
- */
+/* The list is large and mostly unused, so the thread that fills it allocates it. */
 typedef struct listing {
     int (*fill)(const struct listing *request, hw_root *root);
     hw_gpu_fault (*fault_of)(int code);
@@ -158,7 +157,7 @@ static void free_listing(void *data) {
     free(((listing *)data)->list);
 }
 
-/* With no list, the driver gave no answer in time. */
+/* A NULL list means that the driver timed out. */
 static PyObject *listing_dict(const listing *result) {
     const hw_gpu_list *list = result->list;
     PyObject *gpus = PyList_New(0);
@@ -206,7 +205,7 @@ static PyObject *nvml_gpus(PyObject *Py_UNUSED(module), PyObject *library) {
     return watched_listing(Py_None, &request);
 }
 
-/* This runs in a child process, whose parent keeps the deadline. */
+/* This runs in a child process, whose parent enforces the timeout. */
 static PyObject *cuda_driver_gpus(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     listing request = {.fill = list_driver, .fault_of = hw_cuda_driver_fault};
     bool ran = hw_py_with_root(Py_None, fill_listing, &request);
@@ -250,7 +249,7 @@ static PyObject *backend_packages(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     return pairs;
 }
 
-/* Python's import passes over an entry of sys.path that is no path, and so does this. */
+/* Python's import skips an entry of sys.path that is not a path, and so does this. */
 static bool entry_has_backend(PyObject *entry, bool or_cuda) {
     PyObject *bytes;
     if (!PyUnicode_FSConverter(entry, (void *)&bytes)) {

@@ -1,4 +1,4 @@
-/* The health of the GPUs and the network, as plain values. */
+/* Reports the health of the GPUs and the network as dicts and lists. */
 #include "py/core.h"
 
 #include "decode/rdma.h"
@@ -10,7 +10,7 @@
 #include "py/gpus.h"
 #include "py/root.h"
 
-/* Stores `value`, which may be NULL, and drops it. On failure `*dict` is dropped and cleared. */
+/* Stores `value`, which may be NULL, and releases it. On failure, clears `*dict`. */
 static void put(PyObject **dict, const char *key, PyObject *value) {
     if (*dict && (!value || PyDict_SetItemString(*dict, key, value) < 0))
         Py_CLEAR(*dict);
@@ -36,7 +36,7 @@ typedef struct {
     hw_gpu_health health;
 } health_query;
 
-/* None if the driver gave no answer in time. */
+/* Returns None if the driver timed out. */
 static PyObject *ask(PyObject *source, void (*read)(hw_root *, void *), health_query *query) {
     hw_status status = hw_py_ask_driver(source, read, query, sizeof *query);
     if (status == HW_TIMED_OUT)

@@ -51,8 +51,8 @@ static bool begin(probe_call *call) {
         .samples = call->count,
         .sample_ns = call->sample_ns,
         .timeout_ns = call->timeout_ns,
-        /* Only the main thread runs signal handlers. Another that asked for the GIL during
-         * shutdown would be ended on the spot, with the probe's threads still using its stack. */
+        /* Only the main thread runs signal handlers. Any other thread that requested the GIL during
+         * shutdown would be terminated while the probe's threads still use its stack. */
         .interrupted = call->main_thread ? signal_raised : NULL,
         .context = call,
     };

@@ -1,5 +1,6 @@
-/* Record, the base class of hwcfg's results. It is in C because a second Python module would add a
- * fifth to a cold start, and importing dataclasses would multiply it by ten. */
+/* Record, the base class of hwcfg's public results and of the records that a cold start uses. It is
+ * in C because another Python module would slow a cold start, and importing dataclasses would make
+ * it ten times as long. */
 #ifndef HW_PY_RECORD_H
 #define HW_PY_RECORD_H
 

@@ -7,7 +7,7 @@ typedef struct {
     PyThreadState *thread;
 } python_files;
 
-/* Takes the GIL and calls a method. NULL for None, which means absent, and after any exception. */
+/* Takes the GIL and calls a method. Returns NULL for None (an absent file) and after exceptions. */
 static PyObject *enter_and_call(const python_files *backend, const char *method, const char *path) {
     PyEval_RestoreThread(backend->thread);
     if (PyErr_Occurred())

@@ -1,4 +1,4 @@
-/* Runs C code over a root named from Python, with the GIL released. */
+/* Runs C code on a root that Python passed in, with the GIL released. */
 #ifndef HW_PY_ROOT_H
 #define HW_PY_ROOT_H
 
@@ -6,9 +6,9 @@
 
 #include "base/root.h"
 
-/* `source` is what hwcfg._facts.sysroot.resolve returns: None for this machine, a folder as bytes,
- * or an object with read(path), list(path) and link(path). Returns false with an exception set on
- * failure. */
+/* `source` is what hwcfg._machine.sysroot.resolve returns: None for this machine, a folder as
+ * bytes, or an object with read(path), list(path) and link(path). Returns false with an exception
+ * set on failure. */
 bool hw_py_with_root(PyObject *source, void (*work)(hw_root *root, void *result), void *result);
 
 #endif

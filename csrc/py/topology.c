@@ -76,7 +76,7 @@ static PyObject *build_addresses(const hw_pci_address *addresses, int count) {
     return list;
 }
 
-/* A converter for "O&". None, and text that is no address, give an unknown one. */
+/* A converter for "O&". None and malformed text both give an unknown address. */
 static int parse_address(PyObject *text, void *address) {
     Py_ssize_t size = 0;
     const char *data = text == Py_None ? "" : PyUnicode_AsUTF8AndSize(text, &size);

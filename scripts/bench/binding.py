@@ -1,4 +1,4 @@
-"""How soon bind() answers, and what it gains where ranks have more threads than CPUs."""
+"""How long bind() takes, and what it gains where ranks have more threads than CPUs."""
 
 import os
 import subprocess

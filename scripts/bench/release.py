@@ -26,7 +26,7 @@ _TORCHRUN_ALSO_SETS = {"GROUP_RANK": 0, "OMP_NUM_THREADS": 1}
 
 
 def _install(commit: str, folder: Path) -> Path:
-    """Both sides are installed alike, as the place of a package bears on its import."""
+    """Both sides are installed alike, as a package's location affects its import time."""
     from support import REPOSITORY
 
     source, site = folder / "source", folder / "site"
@@ -40,7 +40,7 @@ def _install(commit: str, folder: Path) -> Path:
 def _compare(measure: str, code: str, new: Mapping[str, str], old: Mapping[str, str]) -> Row:
     """The result is the median of the rounds' own ratios.
 
-    On a busy host, the ratio of two medians strays by 5% even where both sides run the same code.
+    On a busy host, the ratio of two medians varies by 5% even if both sides run the same code.
     """
     rounds = [(seconds(code, new), seconds(code, old)) for _ in range(_ROUNDS)]
     ratio = statistics.median(ours / theirs for ours, theirs in rounds)

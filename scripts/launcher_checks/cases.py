@@ -16,7 +16,7 @@ _HEAD = "MASTER_ADDR=127.0.0.1"
 
 
 class Ranks(NamedTuple):
-    """One job, whose ranks say who they are. In a command, {rank} stands for rank.py's."""
+    """One job, whose ranks report their numbers. In a command, {rank} runs rank.py."""
 
     name: str
     launcher: str | None
@@ -27,7 +27,7 @@ class Ranks(NamedTuple):
 
 
 class Training(NamedTuple):
-    """Jobs that run the manual's recipe at the same time. {train} stands for training.py's."""
+    """Jobs that run the manual's recipe at the same time. {train} runs training.py."""
 
     name: str
     commands: list[str]  # one for each job
@@ -133,7 +133,7 @@ def torchrun() -> Iterator[Case]:
 
 
 def lightning() -> Iterator[Case]:
-    """With no GPU, nothing states the size of a node."""
+    """With no GPU, nothing gives the local world size."""
     size, variable = "local_world_size", "LOCAL_WORLD_SIZE"
     yield Ranks("ddp", "lightning", ["{rank} lightning ddp 1"], [2], (size,), variable)
     spawn = ["{rank} lightning ddp_spawn 1"]

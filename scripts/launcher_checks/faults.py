@@ -1,4 +1,4 @@
-"""What is wrong with the things that a case's ranks saved."""
+"""Compares the results that a case's ranks saved with the expected ones."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +32,7 @@ def _in_torch_environ(case: Ranks, ranks: Saved) -> Iterator[str]:
 
 
 def in_ranks(case: Ranks, ranks: Saved) -> Iterator[str]:
-    """It sorts `ranks`, and adds to each one's answer what the commands asked for."""
+    """Sorts `ranks`, and adds the values that the commands requested to each rank's answer."""
     ranks.sort(key=lambda rank: rank["answer"]["rank"])
     sizes = [size for size in case.node_sizes for _ in range(size)]
     if [rank["answer"]["rank"] for rank in ranks] != list(range(len(sizes))):

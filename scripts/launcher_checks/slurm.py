@@ -1,4 +1,4 @@
-"""A Slurm cluster of two nodes on loopback, with its own key, that lasts as long as a block."""
+"""A Slurm cluster of two nodes on loopback, with its own key, as a context manager."""
 
 import contextlib
 import getpass
@@ -53,7 +53,7 @@ def _wait_for(ready: Callable[[], bool], log: Path) -> None:
 
 @contextlib.contextmanager
 def cluster(folder: Path) -> Iterator[dict[str, str]]:
-    """Gives the variables that lead srun and sbatch to it."""
+    """Yields the environment variables that point srun and sbatch at the cluster."""
     key, log, configuration = folder / "munge.key", folder / "log", folder / "slurm.conf"
     key.touch(0o600)
     key.write_bytes(os.urandom(128))

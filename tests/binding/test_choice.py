@@ -176,7 +176,7 @@ def test_a_cpuset_on_one_node_leaves_the_other_nodes_ranks_unbound(node):
         ({}, "0-31", 10**12, "need a core each"),
     ],
 )
-def test_the_affinity_stays_and_the_reason_says_why(node, changes, cpuset, ranks, cause):
+def test_the_reason_explains_an_unchanged_affinity(node, changes, cpuset, ranks, cause):
     root = node(changes=changes, cpuset=cpuset)
     binding = hwcfg.bind(local_rank=0, local_world_size=ranks, sysroot=root)
     assert (cpu_list(binding.cpus), binding.numa_node) == (cpuset, None)
@@ -235,7 +235,7 @@ def test_a_root_without_cpus_and_a_capture_of_the_first_release(tmp_path):
     ],
     ids=str,
 )
-def test_a_wrong_argument_is_named(arguments, error):
+def test_the_error_names_a_wrong_argument(arguments, error):
     with pytest.raises(error, match=next(iter(arguments))):
         hwcfg.bind(**{"apply": False} | arguments)
 
@@ -253,7 +253,7 @@ def members(folder, *names):
 
 
 def check_random_jobs(root, rng, monkeypatch):
-    """Returns how many ranks met each outcome. Cores and nodes are read here, apart from hwcfg."""
+    """Returns how many ranks met each outcome. Cores and nodes are read without hwcfg."""
     system = root / "sys/devices/system"
     write_files(root, {"proc/self/status": "Cpus_allowed_list:\t0-4095"})
     online = hwcfg.cpu(sysroot=root).affinity

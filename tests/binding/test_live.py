@@ -1,4 +1,4 @@
-"""What bind() does to a real process. Each case has its own, as the effects last."""
+"""What bind() does to a real process. The effects last, so each test starts a new process."""
 
 import importlib.util
 import json
@@ -133,7 +133,7 @@ def test_a_rank_that_a_bound_one_starts_gets_its_own_share(halves):
     assert child["cpus"] == halves[1] and "user's" not in child["reason"]
 
 
-def test_an_affinity_set_after_a_binding_is_not_left(halves):
+def test_an_affinity_set_after_a_binding_is_respected(halves):
     again = run(
         f"""
         hwcfg.bind(local_rank=0, local_world_size=2)
@@ -186,7 +186,7 @@ def test_a_users_variable_stays_and_is_not_overruled(given, stay_unset):
 
 
 @pytest.mark.parametrize("exported", [None, "1"])
-def test_the_users_one_thread_is_told_from_torchruns(exported):
+def test_the_users_one_thread_is_distinguished_from_torchruns(exported):
     """The parent does what torchrun does: it sets the variable, if it is unset, for its ranks."""
     code = """
         import subprocess
@@ -263,7 +263,7 @@ def test_a_main_thread_that_openmp_pinned(halves):
     assert "before importing torch" in warned[0]
 
 
-def test_cuda_does_not_start_and_an_unknown_node_is_said(tmp_path):
+def test_cuda_does_not_start_and_an_unknown_node_is_reported(tmp_path):
     machine = sim.environment([sim.H100.but(bus=0xFE)], log=tmp_path / "log")
     binding = run("result = hwcfg.bind().to_dict()", **machine, **sim.torch_build(tmp_path))
     assert (binding["cpus"], binding["applied"]) == (ALLOWED, False)
@@ -271,7 +271,7 @@ def test_cuda_does_not_start_and_an_unknown_node_is_said(tmp_path):
     assert sim.calls(tmp_path / "log", "nvmlInit_v2") and not sim.calls(tmp_path / "log", "cuInit")
 
 
-# Rank 1 has torch loaded when it binds, and rank 0 has not. Each is told of twice its CPUs, so that
+# Rank 1 has torch loaded when it binds, and rank 0 has not. Each counts its CPUs twice, so that
 # its thread count differs from torchrun's 1 on a machine of any size.
 UNDER_TORCHRUN = """
 from hwcfg._machine import share

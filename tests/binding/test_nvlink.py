@@ -46,5 +46,5 @@ def test_cards_behind_switches_and_their_capture(tmp_path):
     ],
     ids=["no-links", "old-driver", "hang"],
 )
-def test_none_is_told_from_unknown(options, peers):
+def test_no_links_and_unknown_links_are_distinguished(options, peers):
     assert evaluate(TOPOLOGY, env=machine({}, {}, **options))["gpus"][0]["peers"] == peers

@@ -168,7 +168,7 @@ def test_a_link_is_not_read_outside_the_root(tmp_path):
     "target",
     ["pci0000:00/0000:00:07.0", "0000:01:00.0", "pci0000:00/" + "0000:01:00.0/" * 40, "pci/\xff"],
 )
-def test_a_link_that_makes_no_sense_gives_no_place(tmp_path, target):
+def test_a_malformed_symlink_gives_an_unknown_location(tmp_path, target):
     (folder := tmp_path / "sys/bus/pci/devices").mkdir(parents=True)
     (folder / "0000:01:00.0").symlink_to(target)
     found = section(gpus_at(("0000:01:00.0", None), ("../x", None)), os.fsencode(tmp_path))
@@ -176,6 +176,6 @@ def test_a_link_that_makes_no_sense_gives_no_place(tmp_path, target):
     assert [gpu["bridges"] for gpu in found["gpus"]] == [None, None]
 
 
-def test_a_capture_from_before_links_says_that_it_does_not_know():
+def test_a_capture_without_symlinks_gives_unknown_distances():
     (gpu,) = topology_of(DATA / "capture-v1.json")["gpus"]
     assert (gpu["bridges"], gpu["peers"], gpu["adapter_distance"]) == (None, None, None)

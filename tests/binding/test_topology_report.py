@@ -77,18 +77,18 @@ def test_a_machine_with_neither_gpus_nor_adapters(tmp_path):
     assert found == {"cards": 0, "gpus": [], "adapters": [], "matrix": []}
 
 
-def test_a_card_that_lost_its_adapter_is_found_among_like_nodes(tmp_path):
+def test_a_card_that_lost_its_adapter_is_found_among_identical_nodes(tmp_path):
     sound, shifted, odd = node(tmp_path), node(tmp_path, first_bus=0x11), node(tmp_path, dead=1)
     far = FarAdapter("odd", "0000:1b:00.0", "NODE", "PIX")
     assert [*far_adapters({"a": [sound], "b": [shifted]})] == []
     assert [*far_adapters({"a": [sound], "odd": [odd], "b": [shifted]})] == [far]
     assert [*far_adapters({"odd": [odd], "a": [sound]})] == [far]
-    # Machines that are built so, and machines of another kind, are not at fault.
+    # There is no finding if all machines are built this way, or if the others differ in kind.
     assert [*far_adapters({"a": [odd], "b": [odd], "c": [sound] * 8})] == []
     assert [*far_adapters({"odd": [odd], "a": [node(tmp_path, name="A100")]})] == []
 
 
-def test_the_check_warns_of_it(tmp_path, monkeypatch):
+def test_the_check_warns_of_a_far_adapter(tmp_path, monkeypatch):
     monkeypatch.setattr("hwcfg._preflight.job.entry.sample_again", lambda snapshot: snapshot)
     snapshots = [snapshot(rank_of(rank, nodes=3), gpus=2) for rank in range(3)]
     for own, dead in zip(snapshots, (None, 1, None), strict=True):
@@ -107,5 +107,5 @@ def test_masks_do_not_confuse_the_cards(tmp_path):
 
 
 @pytest.mark.parametrize("topology", [None, 3, {"gpus": "x"}, {"gpus": [[], {"card": {}}]}])
-def test_an_old_or_edited_report_gives_nothing(topology):
+def test_an_old_or_edited_report_gives_no_finding(topology):
     assert [*far_adapters({"a": [{"gpus": [{}, None], "topology": topology}], "b": [{}]})] == []

@@ -38,13 +38,13 @@ def test_a_kernel_needs_a_card_that_runs_it(on, tmp_path, card, expected):
     assert on([card], CHOICES, torch={"cuda": "13.0"}) == expected
 
 
-def test_half_a_package_is_none(on, tmp_path):
+def test_a_partly_installed_package_does_not_count(on, tmp_path):
     install(tmp_path, ["flash_attn/__init__", "flashvsr_attn/leftover"])
     (tmp_path / "site" / "block_sparse_attn").mkdir()
     assert on([sim.H100], CHOICES) == [[], "sdpa", "sdpa"]
 
 
-def test_each_card_answers_for_itself(on):
+def test_each_gpu_has_its_own_capabilities(on):
     code = """
         import dataclasses
         found = [hwcfg.detect_hardware(name) for name in ("cuda", "cuda:1")]
@@ -79,7 +79,7 @@ def test_plain_cuda_is_torchs_current_device_once_it_has_started(on):
     assert on([sim.T4, sim.H100], code) == [90, 75]
 
 
-def test_what_is_not_cuda_is_the_cpu():
+def test_a_device_that_is_not_cuda_has_the_cpus_capabilities():
     found = hwcfg.detect_hardware("meta")
     assert dataclasses.astuple(found) == ("meta", "CPU", None, 0.0, *[False] * 6)
     assert (found.sm, found.supports("sdpa"), found.supports("bf16")) == (None, True, False)
@@ -96,7 +96,7 @@ def test_a_malformed_device(text):
         hwcfg.detect_hardware(text)
 
 
-def test_the_grammar_is_torchs():
+def test_device_strings_are_parsed_as_torch_parses_them():
     torch = pytest.importorskip("torch")
     for text in MALFORMED:
         with pytest.raises(RuntimeError):

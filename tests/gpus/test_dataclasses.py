@@ -28,7 +28,7 @@ def outcome(action, instance):
 
 
 @both
-def test_it_does_what_a_real_one_does(cls, arguments, frozen):
+def test_it_behaves_like_a_real_dataclass(cls, arguments, frozen):
     real = dataclasses.make_dataclass(
         cls.__name__, typing.get_type_hints(cls).items(), frozen=frozen
     )
@@ -92,7 +92,7 @@ def test_match_and_a_subclass_that_adjusts_the_settings():
             pytest.fail("no match")
 
 
-def test_nothing_slow_is_imported_on_the_way(on):
+def test_nothing_slow_is_imported(on):
     code = """
         import sys
         before = set(sys.modules)

@@ -88,7 +88,7 @@ def test_ranks(text, expected):
         (jsrun(local_rank=6), "JSM_NAMESPACE_LOCAL_RANK=6"),
     ],
 )
-def test_garbage_is_named(text, name):
+def test_the_error_names_a_malformed_variable(text, name):
     with pytest.raises(ValueError, match=name):
         under(text, hwcfg.launch)
 
@@ -107,7 +107,7 @@ def test_garbage_is_named(text, name):
     ],
 )
 def test_the_inner_launcher_decides(outer, inner, expected):
-    """Two shells stand for the launchers, and a third for a wrapper script."""
+    """Two shells simulate the launchers, and a third a wrapper script."""
     code = "from hwcfg._machine.launcher import this_rank as r; import json\n"
     code += "print(json.dumps([*r()._asdict().values()][:6]))"
     script = f"""env {inner} sh -c '"$PYTHON" -c "$CODE"; :'; :"""
@@ -129,7 +129,7 @@ def test_the_device_follows_the_local_rank(on):
     assert on([sim.H100] * 4, code) == ["cuda:1", "cuda:0", "cuda:2", "cuda:0"]
 
 
-def test_flux_on_several_nodes_asks_for_what_it_does_not_tell():
+def test_flux_on_several_nodes_asks_for_the_missing_variables():
     with pytest.raises(RuntimeError, match=r"set LOCAL_WORLD_SIZE.*set MASTER_ADDR"):
         environ(flux())
     text = f"{flux()} LOCAL_WORLD_SIZE=4 MASTER_ADDR=head"
@@ -176,7 +176,7 @@ def test_jsruns_ranks_meet_on_the_first_compute_node(lsf, launch_node, rank, hos
 @pytest.mark.parametrize(
     ("rank", "host", "third"), [(8, "b", {"c": 42}), (0, "b", {}), (6, "a", {})]
 )
-def test_a_step_whose_head_is_in_doubt_asks_for_it(lsf, rank, host, third):
+def test_a_step_with_an_uncertain_first_host_asks_for_master_addr(lsf, rank, host, third):
     lsf(host, batch1=1, a=42, b=42, **third)
     with pytest.raises(RuntimeError, match="set MASTER_ADDR"):
         environ(jsrun(rank, rank % 6))

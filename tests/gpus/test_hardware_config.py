@@ -56,7 +56,7 @@ def test_it_is_a_dataclass_whose_summary_shows_what_is_assigned():
         ((1, 1.5), TypeError, "context_length"),
     ],
 )
-def test_a_wrong_argument_is_named(arguments, error, name):
+def test_the_error_names_a_wrong_argument(arguments, error, name):
     with pytest.raises(error, match=name):
         hwcfg.HardwareConfig(*arguments)
 

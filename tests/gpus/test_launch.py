@@ -29,7 +29,7 @@ def numbers(here):
 
 
 @pytest.mark.parametrize("case", RECORDED)
-def test_what_a_real_launcher_set_gives_its_own_answer(case):
+def test_recorded_variables_give_the_ranks_that_the_launcher_reported(case):
     """Lightning's nodes had two processes each, as they would with two GPUs."""
     unstated = {
         "mpich: -pmi-port": {"world_size"},
@@ -158,7 +158,7 @@ def test_the_nodes_number(text, node):
     ],
     ids=lambda text: text[:30],
 )
-def test_garbage_is_named(text, name):
+def test_the_error_names_a_malformed_variable(text, name):
     with pytest.raises(ValueError, match=name):
         launch(text)
 
@@ -171,7 +171,7 @@ def test_garbage_is_named(text, name):
         (SRUN, ["launcher", "share"]),
     ],
 )
-def test_a_cold_start_loads_only_its_own_launchers_rules(text, needed):
+def test_a_cold_start_imports_only_the_modules_that_it_needs(text, needed):
     code = """
         import sys
         hwcfg.launch(), hwcfg.bind(apply=False)
@@ -196,7 +196,7 @@ def test_a_program_typed_into_the_shell_of_srun_pty_is_alone(has_script, pty, si
     assert int(subprocess.check_output(shell, **options)) == size
 
 
-def test_the_strategy_names_a_garbage_world_size_too(monkeypatch):
+def test_get_training_strategy_rejects_a_malformed_world_size(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "many")
     with pytest.raises(ValueError, match="WORLD_SIZE"):
         hwcfg.get_training_strategy(1)

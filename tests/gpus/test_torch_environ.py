@@ -24,7 +24,7 @@ OPEN_MPI = (
 )
 TWO_NODES = "MASTER_ADDR=head OMPI_COMM_WORLD_SIZE=4"
 HYDRA = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"
-# The recorded jobs that do not tell all, and the variable that each lacks.
+# The recorded jobs that omit a value, and the variable that each lacks.
 REFUSED = {
     "mpich: mpiexec": "MASTER_PORT",  # as its proxy is not there in a replay
     "mpich: two hosts and MASTER_ADDR": "MASTER_PORT",
@@ -66,7 +66,7 @@ def test_a_real_launchers_ranks_meet_at_rank_0(case):
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_what_a_real_launcher_does_not_tell_is_asked_for(case, monkeypatch):
+def test_a_value_that_a_real_launcher_omits_is_asked_for(case, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Lightning's size would follow from the GPUs
     for rank in RECORDED[case]:
         with pytest.raises(RuntimeError, match=rf"set [\w ]*\b{REFUSED[case]}"):
@@ -113,11 +113,11 @@ def test_a_heterogeneous_job_meets_in_the_steps_first_component(kind, step, head
         ("", "127.0.0.1"),
     ],
 )
-def test_the_head(text, address):
+def test_master_addr(text, address):
     assert environ(text)["MASTER_ADDR"] == address
 
 
-def test_what_is_set_wins_and_nothing_is_changed():
+def test_variables_that_are_set_win_and_nothing_is_changed():
     text = "RANK=9 LOCAL_RANK=1 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=1234"
     assert environ(f"{SRUN} {text}") == variables(text)
     assert port(f"{SRUN} MASTER_PORT=1234") == 1234
@@ -177,7 +177,7 @@ def test_mpichs_port_follows_from_its_proxys_command_line():
 
 
 @pytest.mark.linux
-def test_a_launcher_that_names_no_job_is_told_by_its_process():
+def test_a_launcher_without_a_job_id_is_identified_by_its_pid():
     assert ports_under([], OPEN_MPI) != ports_under([], OPEN_MPI)
 
 

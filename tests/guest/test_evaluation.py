@@ -33,13 +33,13 @@ print(json.dumps(trainer.evaluate(samples)["eval_loss"]))
 """
 
 
-def test_trainers_own_batch_is_killed():
+def test_trainers_default_evaluation_batch_is_killed():
     changes = {"per_device_eval_batch_size": 8}
     outcome = run_limited(PROGRAM.replace("CHANGES", repr(changes)), 2 * GIB)
     assert "trained" in outcome.output and (outcome.status, outcome.oom_kills) == (-9, 1)
 
 
-def test_the_plans_batch_is_not():
+def test_the_plans_evaluation_batch_is_not_killed():
     outcome = run_limited(PROGRAM.replace("CHANGES", "{}"), 2 * GIB)
     assert (outcome.status, outcome.oom_kills) == (0, 0), outcome.output
     # A new model is as unsure as a uniform guess among 128,256 tokens.

@@ -1,4 +1,4 @@
-"""The guest enforces a memory limit, so that a test which sees no kill has shown something."""
+"""The guest enforces a memory limit, so the other tests could see a process get killed."""
 
 import signal
 

@@ -68,7 +68,7 @@ def test_weights_between_biases_take_no_more_than_their_size(tmp_path, huge_page
 
 
 @pytest.mark.parametrize("padding", [0, 1], ids=["aligned", "unaligned"])
-def test_no_limit_near_the_size_of_the_weights_kills(tmp_path, padding):
+def test_a_limit_near_the_size_of_the_weights_never_kills_the_load(tmp_path, padding):
     """An unaligned file also needs a buffer for each thread."""
     tensors = {f"w{n}": ("F32", [2 * MIB]) for n in range(32)}
     path, seen = saved(tmp_path / "w.safetensors", tensors, padding=padding), []

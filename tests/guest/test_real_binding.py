@@ -1,4 +1,4 @@
-"""bind() on two NUMA nodes with second hardware threads. lscpu and the kernel are the judges."""
+"""bind() on two NUMA nodes with hyperthreads, checked against lscpu and the kernel."""
 
 import os
 import subprocess

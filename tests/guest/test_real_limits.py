@@ -21,7 +21,7 @@ FACTS = """
     sizes = memory.limit_bytes, memory.usable_bytes
     print(json.dumps([cpu.quota, cpu.affinity, cpu.usable, *sizes]))
 """
-# Holds some memory, then takes what is said to be left and a margin more.
+# Allocates some memory, then what hwcfg reports as available, plus a margin.
 FILL = """
     import mmap, hwcfg
     held = mmap.mmap(-1, {held}, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
@@ -78,7 +78,7 @@ LOOSE = {"memory": 400 * MIB, "quota": 6, "cpus": "1-7"}
     [[TIGHT], [TIGHT, {}, {}], [LOOSE, TIGHT], [TIGHT, {"memory": 400 * MIB}]],
     ids=["own", "grandparent's", "tighter than the parent's", "looser than the parent's"],
 )
-def test_the_tightest_limits_hold(levels):
+def test_the_tightest_limits_apply(levels):
     with nested(*levels) as group:
         assert answer(group, FACTS) == [2.5, [1, 4, 5, 6], 2, 200 * MIB, 200 * MIB]
 
@@ -102,12 +102,12 @@ def test_a_quota_throttles_and_the_time_is_counted():
         assert 0.05e9 < answer(group, program) < 5e9
 
 
-def test_what_is_left_can_be_taken_and_no_more():
+def test_the_available_memory_can_be_allocated_and_no_more():
     with nested({"memory": 200 * MIB}, {}) as group:
         assert statuses_around_what_is_left(group) == [0, -signal.SIGKILL]
 
 
-def test_what_a_sibling_holds_is_not_left():
+def test_memory_used_by_a_sibling_cgroup_is_not_available():
     held = Path("/dev/shm/held")
     with new_group(memory=300 * MIB) as parent, new_group(parent) as sibling:
         run_in(sibling, [f"open({str(held)!r}, 'wb').write(b'x' * {120 * MIB})"])
@@ -139,7 +139,7 @@ def test_a_cpuset_confines_memory_to_its_nodes():
 
 
 def test_slurms_limit_above_a_containers_group():
-    """NVIDIA/enroot#169. Version 1 tells of the hidden limit by itself."""
+    """NVIDIA/enroot#169. cgroup v1 reports the hidden limit by itself."""
     task = {"SLURM_MEM_PER_NODE": 200, "SLURM_PROCID": 0, "SLURMD_NODENAME": "node"}
     options = {"through": as_container(), "env": task}
     with nested({"memory": 200 * MIB}, {}) as group:

@@ -17,7 +17,7 @@ SAMPLE = DATA / "capture-v1.json"
 
 
 def steady(report):
-    """Less what moves by the moment, and what only a running Python or driver can say."""
+    """Drops the values that fluctuate, and those that need a running Python or driver."""
     del report["memory"]["available_gb"], report["limits"]["usable_available_bytes"]
     del report["platform"]["python"]
     return [report[key] for key in ("platform", "cpu", "isa", "memory", "virtualization", "limits")]

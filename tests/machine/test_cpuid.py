@@ -86,11 +86,11 @@ def test_every_feature_that_is_displayed_can_be_decoded(cpu_of, tmp_path):
     every_bit = {"hwcfg/hwcap": "f" * 16, "hwcfg/hwcap2": "f" * 16, "proc/cpuinfo": ""}
     arm = hwcfg.cpu(sysroot=write_files(tmp_path / "arm", every_bit))
     displayed = {*_NOTABLE_FEATURES, *ISA_KEYS, *_INT8_DOT_PRODUCTS}
-    # That is asimd's name in the cpuinfo of 32-bit Arm, which is taken word for word.
+    # That is asimd's name in the cpuinfo of 32-bit Arm, which is reported unchanged.
     assert displayed - x86.features - arm.features == {"neon"}
 
 
-def test_a_masked_feature_takes_no_other_with_it(cpu_of):
+def test_masking_one_feature_hides_no_other(cpu_of):
     """archspec/archspec#40"""
     assert cpu_of(DUMP).features - cpu_of(without(AES)).features == {"aes"}
 
@@ -122,7 +122,7 @@ def test_a_cut_dump_keeps_its_whole_lines(cpu_of):
 
 
 @pytest.mark.parametrize("text", ["", "processor : 0\n", bytes(range(256))])
-def test_what_is_no_dump_is_refused(cpu_of, text):
+def test_a_file_that_is_not_a_dump_is_refused(cpu_of, text):
     with pytest.raises(ValueError, match=r"cpuid_dump .*cpuid -r"):
         cpu_of(text)
 

@@ -22,7 +22,7 @@ LXCFS = "50 20 0:50 /proc/meminfo /proc/meminfo rw - fuse.lxcfs lxcfs rw,user_id
 
 @pytest.fixture
 def root(tmp_path):
-    """Gives a capture of the files, once it is seen to answer as they do."""
+    """Returns a capture of the files, after checking that it gives the same facts as they do."""
 
     def make(files):
         folder, capture = write_files(tmp_path / "root", files), tmp_path / "capture.json"
@@ -120,7 +120,7 @@ def gh200(*, more=""):
     return files | {f"{NODES}/has_memory": "0-1"}
 
 
-def test_a_cards_node_is_not_ram(root):
+def test_a_gpus_memory_node_is_not_counted_as_ram(root):
     """bytedance/xpu-perf#129"""
     sysroot = root(gh200() | card(9, 1))
     memory = hwcfg.memory(sysroot=sysroot)
@@ -130,7 +130,7 @@ def test_a_cards_node_is_not_ram(root):
 
 
 @pytest.mark.parametrize(("status", "cards_gib"), [("Node: 1", 95), ("wedged", 95 + 64)])
-def test_a_stuck_driver_costs_only_the_nodes_that_might_be_its_own(tmp_path, status, cards_gib):
+def test_a_hung_driver_excludes_only_possible_gpu_memory_nodes(tmp_path, status, cards_gib):
     """The live machine gets these files in a mount namespace. Node 2 is RAM behind CXL."""
     files = gh200() | node(2, "", 64, 64) | {f"{NODES}/has_memory": "0-2"}
     write_files(tmp_path, files | {"proc/driver/nvidia/gpus/0009:01:00.0/numa_status": status})
@@ -161,7 +161,7 @@ def test_a_node_without_cpus_that_no_card_claims_is_ram(root, claimed):
         (meminfo(500, 490) | {"proc/self/mountinfo": LXCFS}, (480, 460)),
     ],
 )
-def test_a_cards_node_is_left_out_once_beside_other_limits(root, files, expected):
+def test_a_gpus_memory_node_is_subtracted_once_under_other_limits(root, files, expected):
     assert usable_gib(root(gh200() | card(9, 1) | files)) == expected
 
 
@@ -186,7 +186,7 @@ def test_the_dump_of_a_power9_with_six_cards(machines, tmp_path):
     assert memory.usable_available_bytes == (346254144 - 6 * 15728576) * 1024
 
 
-def test_a_plan_has_the_cards_memory_once(root):
+def test_a_plan_counts_the_gpus_memory_once(root):
     from hwcfg._plan.hardware.keywords import read_hardware
     from hwcfg._plan.hardware.machine import describe_machine
 

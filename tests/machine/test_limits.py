@@ -52,7 +52,7 @@ def test_cpu_max(root, text, quota, usable):
 
 
 @pytest.mark.parametrize("own", [{}, {"a/b/cpu.max": "max 100000"}, {"a/b/cpu.max": "9000 1000"}])
-def test_an_ancestors_quota_binds(root, own):
+def test_an_ancestor_cgroups_quota_applies(root, own):
     """ninja-build/ninja#2805"""
     sysroot = root({"a/cpu.max": "400000 100000", **own}, cgroup="0::/a/b")
     assert hwcfg.cpu(sysroot=sysroot).quota == 4.0
@@ -93,13 +93,13 @@ def test_a_cpuset(root):
 
 
 @pytest.mark.parametrize("status", ["Cpus_allowed_list:\t1,32", "Cpus_allowed:\t00000001,00000002"])
-def test_the_status_beats_the_cpuset(root, status):
+def test_the_affinity_in_proc_status_overrides_the_cpuset(root, status):
     sysroot = root({"cpuset.cpus.effective": "0-99"}, others={"proc/self/status": status})
     assert hwcfg.cpu(sysroot=sysroot).affinity == (1, 32)
     assert _core.cpuset(os.fsencode(sysroot)) == tuple(range(100))
 
 
-def test_a_memory_limit_caps_what_is_available_and_file_cache_counts_as_left(root):
+def test_a_memory_limit_caps_available_memory_which_includes_file_cache(root):
     """Comfy-Org/ComfyUI#14938"""
     stat = f"anon {10 * GIB}\nactive_file {5 * GIB}\ninactive_file {15 * GIB}"
     files = {"memory.max": 90 * GIB, "memory.current": 30 * GIB, "memory.stat": stat}
@@ -118,7 +118,7 @@ def test_memory_high_is_a_limit(root, most, high, limit):
     assert (memory.usable_bytes, memory.usable_available_bytes) == (limit * GIB, (limit - 1) * GIB)
 
 
-def test_a_fuller_ancestor_leaves_less(root):
+def test_a_fuller_ancestor_cgroup_reduces_available_memory(root):
     files = {"a/memory.max": 16 * GIB, "a/memory.current": 15 * GIB}
     files |= {"a/b/memory.max": 8 * GIB, "a/b/memory.current": GIB}
     memory = hwcfg.memory(sysroot=root(files, cgroup="0::/a/b"))
@@ -168,7 +168,7 @@ def test_reserved_huge_pages_are_not_usable(root, pool):
     assert memory.usable_available_bytes == 20000000 * 1024  # the kernel has left them out already
 
 
-def test_a_pool_larger_than_the_memory_is_the_hosts_seen_through_lxcfs(root):
+def test_a_huge_page_pool_larger_than_the_memory_is_ignored_under_lxcfs(root):
     sysroot = root({}, others={"proc/meminfo": MEMINFO + "Hugetlb: 99000000 kB"})
     assert hwcfg.memory(sysroot=sysroot).usable_bytes == 64 * GIB
 
@@ -187,8 +187,8 @@ def test_a_resource_limit_in_a_replay(root, limit, left):
 @pytest.mark.linux
 @pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer reserves terabytes")
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
-def test_a_resource_limit_binds_and_is_not_shared_among_ranks(limit):
-    """cBio/cbio-cluster#50. The kernel is the judge of what is left."""
+def test_a_ulimit_applies_and_is_not_divided_among_ranks(limit):
+    """cBio/cbio-cluster#50. Real allocations check the available memory."""
     code = f"""
         import mmap, resource
         from hwcfg._machine.host import memory_limits

@@ -1,4 +1,4 @@
-"""What detection promises the process that calls it."""
+"""Detection has no side effects, is thread-safe and does not leak."""
 
 import gc
 import pickle

@@ -1,4 +1,4 @@
-"""The one rule for a rank's share of the CPUs."""
+"""How many CPUs a rank may use under each launcher and scheduler."""
 
 import os
 import subprocess
@@ -65,13 +65,13 @@ def masks(width, count):
         ({"CPUS_PER_TASK": 4}, {}, 4, False),
         # A cpuset for each task.
         ({"CPUS_PER_TASK": 12, "CPUS_ON_NODE": 96}, {"cpuset": "0-11"}, 12, True),
-        # The batch script's CPUS_PER_TASK, which srun does not take over.
+        # The batch script's CPUS_PER_TASK, which srun does not inherit.
         ({"CPUS_PER_TASK": 32, "CPUS_ON_NODE": 32}, {"cpuset": "0-31"}, 4, False),
         # A site that counts cores, where the masks count threads.
         ({"CPUS_ON_NODE": 48, "CPU_BIND_LIST": masks(48, 2)}, {"affinity": "0-47"}, 12, True),
     ],
 )
-def test_slurm_says_what_its_tasks_have(allowance, stated, limits, cpus, pinned):
+def test_slurms_variables_give_the_pool_of_its_tasks(allowance, stated, limits, cpus, pinned):
     allowed = allowance(SLURM | {f"SLURM_{k}": v for k, v in stated.items()}, **limits)
     assert (allowed.share(8), allowed.pinned) == (cpus, pinned)
 
@@ -111,17 +111,17 @@ nodeb.cluster 13 a.q@nodeb.cluster UNDEFINED
         (f"{PBS} NCPUS=8", None, {"cpuset": "2-95"}, 8),
         (f"{PBS} NCPUS=8", None, {"affinity": "0-3"}, 4),
         (f"{PBS} NCPUS=8", None, {"quota": 2}, 2),
-        # The job's cpuset or pinning is more exact: it has two threads a core, or cores a slot.
+        # The job's cpuset or pinning is more exact: it has two threads per core or cores per slot.
         (f"{PBS} NCPUS=8", None, {"cpuset": "0-15"}, 16),
         ("LSB_JOBID=9 LSB_MCPU_HOSTS=nodea|1 LSB_BIND_CPU_LIST=0,1", None, {"affinity": "0-1"}, 2),
-        # No scheduler says anything.
+        # No scheduler grants anything.
         ("NCPUS=8 NSLOTS=8 PBS_NUM_PPN=8 LSB_MCPU_HOSTS=nodea|8", None, {}, 96),
         ("JOB_ID=build-17", None, {}, 96),
         (f"{PBS} NCPUS=many", "nodea", {}, 96),
         (f"{PBS} PBS_NUM_PPN=1 SLURM_JOB_ID=3", None, {}, 96),
     ],
 )
-def test_a_batch_job_has_what_its_scheduler_granted(
+def test_a_batch_job_is_limited_to_its_schedulers_grant(
     allowance, monkeypatch, tmp_path, text, file, limits, cpus
 ):
     monkeypatch.setattr("hwcfg._machine.slots._host_name", lambda: "nodea")
@@ -140,7 +140,7 @@ def test_a_nodes_ranks_divide_the_grant(allowance, name):
 @pytest.mark.parametrize(
     ("cpuset", "cpus"), [(b"/pbs_jobs.service/jobid/7.server\n", 0), (b"/\n", 16), (b"/77\n", 16)]
 )
-def test_a_jobs_own_cpuset_holds_although_it_is_the_whole_node(monkeypatch, cpuset, cpus):
+def test_a_jobs_own_cpuset_wins_even_if_it_is_the_whole_node(monkeypatch, cpuset, cpus):
     """With ncpus=64:mpiprocs=4:ompthreads=16, NCPUS is only one rank's part."""
     monkeypatch.setattr("hwcfg._machine.ancestors.read_proc_file", lambda *_: cpuset)
     assert under("PBS_JOBID=7.server NCPUS=16", lambda: grant.cpus_on_this_node(live=True)) == cpus
@@ -153,7 +153,7 @@ def test_a_jsrun_tasks_cpuset_is_its_own(allowance):
     assert (allowed.share(8), allowed.pinned) == (6, True)
 
 
-def test_fluxs_tasks_leave_room_for_each_other_although_it_does_not_count_them(allowance):
+def test_flux_tasks_share_the_cpus_without_a_local_world_size(allowance):
     task = variables("FLUX_TASK_RANK=5 FLUX_TASK_LOCAL_ID=1 FLUX_JOB_SIZE=7 FLUX_JOB_NNODES=2")
     assert allowance(task).share(1) == 24
 
@@ -163,7 +163,7 @@ def test_ranks_that_a_lone_process_starts_share_its_affinity(allowance):
 
 
 @pytest.mark.parametrize("text", ["", "x", "a:b:c:d:e:f:g", "a:0:1:2:2:3", ":" * 100])
-def test_a_garbled_record_of_a_binding_is_ignored(monkeypatch, text):
+def test_a_malformed_saved_binding_is_ignored(monkeypatch, text):
     monkeypatch.setenv(share.BINDING_VARIABLE, text)
     assert share.cpu_share() == hwcfg.cpu().usable
 
@@ -187,7 +187,7 @@ for own_cpus in ({first, *others}, {first}):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("name", LAUNCHERS)
-def test_an_affinity_that_the_launcher_has_too_is_not_a_ranks_own(name):
+def test_an_affinity_inherited_from_the_launcher_does_not_count_as_pinning(name):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two CPUs")
     command = [sys.executable, "-c", LAUNCHER, RANK]

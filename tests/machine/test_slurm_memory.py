@@ -56,7 +56,7 @@ def test_unequal_nodes(monkeypatch):
         f"PROCID=0 MEM_PER_CPU={2**40} CPUS_ON_NODE={2**40}",
     ],
 )
-def test_no_false_alarm(monkeypatch, variables):
+def test_variables_that_imply_no_limit_are_ignored(monkeypatch, variables):
     before = hwcfg.memory().usable_bytes
     enter(monkeypatch, variables)
     assert (_core.slurm_grant(), hwcfg.memory().usable_bytes) == (None, before)
@@ -87,13 +87,13 @@ def test_a_capture_keeps_its_own_grant_whoever_replays_it(tmp_path, monkeypatch)
         ("", {"memory.max": 50000, "memory.current": 9000}, 4000, 3700),
         ("slurmd.service", {"slurmd.service/memory.current": 3900}, 4000, 3700),
         ("", {}, 4000, 3700),
-        # The step's limit is in sight. It allows more, or the variable is another job's.
+        # The step's limit is visible. It allows more, or the variable is another job's.
         (f"{STEP}/task_0", {f"{STEP}/memory.max": 4400, f"{STEP}/memory.current": 400}, 4400, 4000),
         (f"{STEP}/task_0", {f"{STEP}/memory.max": 65536}, 65536, 60000),
         (f"{STEP}/task_0", {f"{STEP.removesuffix('/user')}/memory.current": 2500}, 4000, 1500),
     ],
 )
-def test_the_grant_beside_the_cgroups(tmp_path, group, files_mib, limit, left):
+def test_the_grant_combined_with_cgroup_limits(tmp_path, group, files_mib, limit, left):
     files = in_cgroup({name: mib * MIB for name, mib in files_mib.items()}, f"/{group}")
     files["proc/meminfo"] = f"MemTotal: {64 << 20} kB\nMemAvailable: {60000 << 10} kB"
     files["proc/self/status"] = f"RssAnon: {200 << 10} kB\nRssShmem: {100 << 10} kB"

@@ -97,7 +97,9 @@ def test_hybrid_cores_without_smt(cpu_of, sign):
         ),
     ],
 )
-def test_arm_cores_go_by_design(cpu_of, parts, capacities, performance, name):
+def test_arm_efficiency_cores_are_recognized_by_their_design(
+    cpu_of, parts, capacities, performance, name
+):
     entry = "processor\t: {}\nFeatures\t: fp asimd asimddp\nCPU implementer\t: 0x41\n"
     entry += "CPU architecture: 8\nCPU part\t: {:#x}\n"
     files = {"proc/cpuinfo": "\n".join(entry.format(*pair) for pair in enumerate(parts))}
@@ -143,7 +145,7 @@ def sparse_terabyte(path):
     ],
     ids=["cut", "binary", "loop", "absolute link", "link out", "pipe", "folder", "huge"],
 )
-def test_a_bad_file_costs_only_its_own_facts(tmp_path, spoil):
+def test_a_bad_file_makes_only_its_own_facts_unknown(tmp_path, spoil):
     root = write_files(tmp_path / "root", machine(4))
     write_files(tmp_path, {"outside": "MemTotal: 1 kB"})
     (root / "proc/meminfo").unlink()
@@ -154,7 +156,7 @@ def test_a_bad_file_costs_only_its_own_facts(tmp_path, spoil):
 
 
 @pytest.mark.parametrize("function", [hwcfg.cpu, hwcfg.memory, hwcfg.gpus])
-def test_what_is_no_sysroot_is_named(tmp_path, function):
+def test_an_invalid_sysroot_raises_with_the_cause(tmp_path, function):
     (tmp_path / "root.tar").write_bytes(b"\xfd7zXZ")
     for name, cause in (("", "neither proc/"), ("absent", "not exist"), ("root.tar", "unpack")):
         with pytest.raises(ValueError, match=f"sysroot.*{cause}"):
@@ -180,7 +182,7 @@ def test_virtualization(tmp_path, files, container, hypervisor):
 
 
 @pytest.mark.linux
-def test_every_real_root_and_its_capture(machines, tmp_path):
+def test_every_real_machines_dump_and_its_capture(machines, tmp_path):
     expected = json.loads((machines / "sysroots" / "expected.json").read_text())
     assert len(expected) >= 33
     found = {}

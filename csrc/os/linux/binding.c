@@ -8,20 +8,20 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A thread that has not moved yet may start another, so the list is read until none is left. */
-#define MOST_PASSES 64
+/* A thread that has not moved yet may start another, so the list is re-read until all have. */
+#define MAX_PASSES 64
 
 /* One cpu_set_t holds only 1,024 CPUs. */
 typedef cpu_set_t wide_cpu_set[HW_MAX_IDS / (8 * sizeof(cpu_set_t))];
 
-/* NULL without /proc, or with one of another PID namespace, whose numbers mean others here. */
+/* Returns NULL if /proc is missing or belongs to another PID namespace, whose thread ids differ. */
 static DIR *open_own_threads(void) {
     char own[64];
     snprintf(own, sizeof own, "/proc/self/task/%ld", syscall(SYS_gettid));
     return access(own, F_OK) == 0 ? opendir("/proc/self/task") : NULL;
 }
 
-/* A thread may end meanwhile, and the kernel's own (io_uring's) may refuse. Neither is a fault. */
+/* A thread may exit meanwhile, and kernel threads (io_uring's) may refuse. Neither is an error. */
 static bool move_stragglers(DIR *threads, const wide_cpu_set wanted) {
     bool moved = false;
     rewinddir(threads);
@@ -43,11 +43,12 @@ hw_status hw_os_bind_process(const hw_idset *cpus) {
     DIR *threads = open_own_threads();
     if (!threads)
         return HW_ABSENT;
-    /* The kernel drops the CPUs that the cpuset forbids, so the others get what this one got. */
+    /* The kernel drops the CPUs that the cpuset forbids, so the other threads get this thread's
+     * result. */
     bool bound =
         sched_setaffinity(0, sizeof set, set) == 0 && sched_getaffinity(0, sizeof set, set) == 0;
     int passes = 0;
-    while (bound && passes < MOST_PASSES && move_stragglers(threads, set))
+    while (bound && passes < MAX_PASSES && move_stragglers(threads, set))
         passes++;
     closedir(threads);
     return bound ? HW_OK : HW_DENIED;

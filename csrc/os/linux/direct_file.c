@@ -11,7 +11,7 @@
 #include "os/thread.h"
 
 #define READ_NOWAIT 8 /* RWF_NOWAIT, which older C libraries lack, as they do preadv2 */
-#define TWO_CLOCK_TICKS_NS 20000000 /* of the coarse clock that stamps files, at its slowest */
+#define TWO_CLOCK_TICKS_NS 20000000 /* of the slowest clock for file timestamps */
 
 bool hw_posix_bypass_cache(int direct, int buffered) {
     if (fcntl(direct, F_SETFL, O_DIRECT) != 0)
@@ -21,8 +21,9 @@ bool hw_posix_bypass_cache(int direct, int buffered) {
     return true;
 }
 
-/* A read that may not wait succeeds only on a cached page. A miss may fetch that page, so the clock
- * picks a different one each time. Overlayfs and FUSE, among others, refuse such a read. */
+/* A non-blocking (RWF_NOWAIT) read succeeds only on a cached page. A miss may fetch that page, so
+ * the clock picks a different one each time. Overlayfs and FUSE, among others, refuse such a read.
+ */
 int hw_posix_probe_cache(int buffered, int64_t offset, size_t size) {
     char byte = 0;
     struct iovec into = {&byte, 1};
@@ -32,8 +33,8 @@ int hw_posix_probe_cache(int buffered, int64_t offset, size_t size) {
 }
 
 /* A read lease is refused with EAGAIN while the file is open for writing. Only the file's owner and
- * root may ask. A writer that comes during the lease raises a signal, which by default would be the
- * fatal SIGIO; SIGURG is ignored. */
+ * root may ask. A writer that opens it during the lease raises a signal, which by default would be
+ * the fatal SIGIO; SIGURG is ignored. */
 static bool has_writer(int descriptor) {
     if (fcntl(descriptor, F_SETSIG, SIGURG) != 0)
         return false;
@@ -43,9 +44,9 @@ static bool has_writer(int descriptor) {
     return false;
 }
 
-/* A write through a mapping stamps the file only if its page was clean, so the pages are cleaned.
- * The wait makes the next stamp differ from the last. A file with no writer is spared both, since
- * one that was just saved would take seconds to reach the disk. */
+/* A write through a mapping updates the file's mtime only if the page was clean, so dirty pages are
+ * flushed first. The wait makes the next mtime differ from the last. Both steps are skipped if the
+ * file has no writer, because flushing a file that was just saved takes seconds. */
 void hw_os_file_expose_writes(const hw_os_file *file) {
     if (!has_writer((int)file->buffered))
         return;

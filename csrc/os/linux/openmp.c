@@ -57,7 +57,7 @@ static void add_places_of(void *runtime, const hw_idset *pinned_to, hw_idset *cp
         (int (*)(int))hw_library_function(runtime, "omp_get_place_num_procs"),
         (void (*)(int, int *))hw_library_function(runtime, "omp_get_place_proc_ids"),
     };
-    /* LLVM's and Intel's runtimes start at the first question, and have pinned nothing before. */
+    /* LLVM's and Intel's runtimes initialize on the first call, and pin nothing before it. */
     int (*known_threads)(void *) =
         (int (*)(void *))hw_library_function(runtime, "__kmpc_global_num_threads");
     if (!places.count || !places.size_of || !places.cpus_of ||
@@ -67,7 +67,7 @@ static void add_places_of(void *runtime, const hw_idset *pinned_to, hw_idset *cp
     hw_idset first = {0};
     if (count > 0)
         add_place(&places, 0, &first);
-    /* Any other affinity was set by someone else, and stands. */
+    /* Any other affinity was set by someone else, and is kept. */
     if (memcmp(&first, pinned_to, sizeof first) == 0)
         for (int place = 1; place < count; place++)
             add_place(&places, place, cpus);
@@ -87,7 +87,7 @@ void hw_os_add_openmp_places(hw_idset *cpus) {
             dlclose(runtime);
         }
     }
-    /* LLVM's runtime also pins each thread that asks it for the first time. */
+    /* LLVM's runtime also pins each thread the first time that it calls the runtime. */
     hw_idset after;
     if (hw_os_affinity(&after) && memcmp(&after, &pinned_to, sizeof after) != 0)
         sched_setaffinity(0, sizeof before, before);

@@ -7,7 +7,7 @@ bool hw_posix_bypass_cache(int direct, int buffered) {
     return fcntl(direct, F_NOCACHE, 1) != -1;
 }
 
-/* macOS has no second way to ask. */
+/* macOS has no alternative to mincore. */
 int hw_posix_probe_cache(int buffered, int64_t offset, size_t size) {
     (void)buffered;
     (void)offset;

@@ -20,7 +20,7 @@ static int open_for_reading(const char *path) {
     return descriptor;
 }
 
-/* The path may have been given to another file since the first open. */
+/* The path may have come to name another file since the first open. */
 static int open_direct(const char *path, int buffered, const struct stat *first) {
     int direct = open_for_reading(path);
     if (direct < 0)
@@ -33,7 +33,7 @@ static int open_direct(const char *path, int buffered, const struct stat *first)
     return -1;
 }
 
-/* How many of the pages from `first` on are cached, or -1. The mapping is never touched, so a file
+/* Returns how many pages from `first` on are cached, or -1. The mapping is never touched, so a file
  * that shrinks cannot raise SIGBUS. */
 static int count_cached_pages(int descriptor, size_t first, size_t pages) {
     size_t page = hw_page_size();

@@ -99,7 +99,7 @@ static hw_status read_open_file(hw_root *root, int descriptor, size_t enough) {
     return HW_OK;
 }
 
-/* A file of sys/ comes whole in one read unless it is long, and detection reads thousands. */
+/* One read returns all of a short sysfs file. Detection reads thousands, so this saves time. */
 static bool read_at_once(hw_root *root, int descriptor) {
     if (hw_root_reserve(root, SHORT_FILE_BYTES) != HW_OK)
         return false;

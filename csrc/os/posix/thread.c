@@ -8,7 +8,7 @@
 
 #define NS_PER_SECOND INT64_C(1000000000)
 #define SMALL_STACK ((size_t)256 << 10)
-#define LEAST_FULL_STACK ((size_t)2 << 20) /* macOS and musl default to far less */
+#define MIN_FULL_STACK ((size_t)2 << 20) /* macOS and musl default to far less */
 
 static struct timespec to_timespec(int64_t ns) {
     return (struct timespec){.tv_sec = (time_t)(ns / NS_PER_SECOND),
@@ -31,7 +31,7 @@ static hw_status start(hw_thread *thread, void (*run)(void *), void *argument, b
     thread->run = run;
     thread->argument = argument;
 
-    /* The mask is inherited. Faults stay open, so that crash handlers still see them. */
+    /* The new thread inherits this mask. Fault signals stay unblocked for crash handlers. */
     sigset_t blocked, previous;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
@@ -43,8 +43,8 @@ static hw_status start(hw_thread *thread, void (*run)(void *), void *argument, b
     pthread_attr_init(&attributes);
     size_t usual = 0;
     pthread_attr_getstacksize(&attributes, &usual);
-    if (small_stack || usual < LEAST_FULL_STACK)
-        pthread_attr_setstacksize(&attributes, small_stack ? SMALL_STACK : LEAST_FULL_STACK);
+    if (small_stack || usual < MIN_FULL_STACK)
+        pthread_attr_setstacksize(&attributes, small_stack ? SMALL_STACK : MIN_FULL_STACK);
     int error = pthread_create(&thread->handle, &attributes, thread_main, thread);
     /* Thread-local storage comes out of the stack, and some processes have more than fits. */
     if (error == EINVAL)

@@ -2,7 +2,7 @@
 
 #include "os/windows/win32.h"
 
-/* A process's mask speaks of one processor group, so a machine with several is left alone. */
+/* A process's mask covers one processor group, so a machine with several is left alone. */
 hw_status hw_os_bind_process(const hw_idset *cpus) {
     if (GetActiveProcessorGroupCount() != 1 || hw_idset_next(cpus, 8 * sizeof(DWORD_PTR)) >= 0)
         return HW_ABSENT;

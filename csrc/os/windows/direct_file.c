@@ -25,7 +25,7 @@ static int to_errno(DWORD error) {
 }
 
 /* The handle is overlapped, because Windows runs one read at a time on any other kind. Windows does
- * not tell a process what its file cache holds, so every read goes through that cache. */
+ * not report which pages are in its file cache, so every read goes through that cache. */
 int hw_os_file_open(hw_os_file *file, const char *path, bool direct) {
     (void)direct;
     wchar_t wide[HW_MAX_PATH];
@@ -62,7 +62,7 @@ int hw_os_file_stat(const hw_os_file *file, hw_os_file_status *status) {
     return 0;
 }
 
-/* Windows does not stamp a file for a write through a mapping. */
+/* Windows does not update a file's timestamp for a write through a mapping. */
 void hw_os_file_expose_writes(const hw_os_file *file) {
     (void)file;
 }

@@ -97,8 +97,8 @@ static void release_folder(hw_root *root) {
     free(root->backend);
 }
 
-/* No links are read: all that detection follows have PCI addresses as names, and those have colons,
- * which Windows forbids. */
+/* No links are read: every link that detection follows is named after a PCI address, and Windows
+ * forbids the colons in those. */
 hw_status hw_os_open_root(hw_root *root, const char *folder) {
     *root = (hw_root){.read = read_file, .list = list_folder, .live = folder == NULL};
     if (!folder)

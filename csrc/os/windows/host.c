@@ -106,7 +106,7 @@ void hw_os_fetch_processors(hw_raw_processors *processors) {
     }
 }
 
-/* The masks speak of one group. A process that was not narrowed there may use every group. */
+/* The masks cover one processor group. A process that is unrestricted there may use all groups. */
 /* The affinity below is the process's, which a pinned thread does not change. */
 void hw_os_add_openmp_places(hw_idset *cpus) {
     (void)cpus;

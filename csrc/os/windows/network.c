@@ -1,7 +1,6 @@
 #include "os/network.h"
 
-/* Only NCCL's settings are held against the interfaces, and Windows builds of torch have no NCCL.
- */
+/* The interfaces are needed only to check NCCL's settings, and torch on Windows has no NCCL. */
 bool hw_os_interfaces(hw_interface_visitor *visit, void *context) {
     (void)visit;
     (void)context;

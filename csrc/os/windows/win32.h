@@ -1,4 +1,4 @@
-/* windows.h, and text in the UTF-16 that it speaks. */
+/* Includes windows.h, and converts between UTF-8 and Windows's UTF-16. */
 #ifndef HW_OS_WINDOWS_WIN32_H
 #define HW_OS_WINDOWS_WIN32_H
 
@@ -10,7 +10,7 @@
 
 #include <stdbool.h>
 
-/* Both give false if the text does not fit. */
+/* Both return false if the text does not fit. */
 
 static inline bool hw_widen(const char *text, wchar_t *out, size_t capacity) {
     return MultiByteToWideChar(CP_UTF8, 0, text, -1, out, (int)capacity) > 0;

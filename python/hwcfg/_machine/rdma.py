@@ -1,12 +1,12 @@
 """The ports of the InfiniBand, RoCE and EFA adapters."""
 
 import sys
+from typing import NamedTuple
 
 from hwcfg import _core
-from hwcfg._base import Record
 
 
-class RdmaPort(Record):
+class RdmaPort(NamedTuple):
     """One port. A fact that is unknown is None.
 
     Attributes:

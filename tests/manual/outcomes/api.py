@@ -1,4 +1,4 @@
-"""What the recipes of docs/api.md must have done, by the kernel's and torch's own account."""
+"""Checks the results of the examples in docs/api.md against the kernel and torch."""
 
 import ast
 import os

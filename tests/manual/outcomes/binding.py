@@ -1,4 +1,4 @@
-"""What the recipes of docs/binding.md must have done, by the kernel's and torch's own account."""
+"""Checks the results of the examples in docs/binding.md against the kernel and torch."""
 
 import os
 import sys
