@@ -208,6 +208,16 @@ def test_last_level_caches_stay_together(machines, tmp_path):
     assert sorted(lists(bind_all(root, 2))) == ["2,6-7", "3-5"]
 
 
+def test_one_numa_boundary_outweighs_several_cache_boundaries():
+    """Sizes of 3, 3, 2 and 2 would cut between caches three times, but span the two nodes."""
+    caches = [0, 0, 0, 1, 2, 2, 3, 3, 4, 4]
+    cores = [
+        Core(cpus=(n,), node=int(n >= 4), cache=cache, efficiency=False)
+        for n, cache in enumerate(caches)
+    ]
+    assert [{core.node for core in part} for part in divide(cores, 4)] == [{0}, {0}, {1}, {1}]
+
+
 def test_no_rank_gets_only_efficiency_cores():
     cores = [Core(cpus=(n,), node=0, cache=0, efficiency=n >= 6) for n in range(14)]
     kinds = [Counter(core.efficiency for core in part) for part in divide(cores, 2)]

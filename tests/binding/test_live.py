@@ -75,6 +75,15 @@ def test_every_thread_moves_and_the_variables_are_set(halves):
     assert not {"torch", "numpy", "threadpoolctl"} & {*loaded}
 
 
+def test_numexpr_is_never_given_more_than_its_default_maximum_of_64_threads():
+    code = """
+        from hwcfg._runtime.thread_pools import ThreadPools
+        ThreadPools({96}, 96).resize(96)
+        result = os.environ["OMP_NUM_THREADS"], os.environ["NUMEXPR_NUM_THREADS"]
+    """
+    assert run(code) == ["96", "64"]
+
+
 def test_it_imports_nothing_slow():
     code = "import sys; before = set(sys.modules); import hwcfg; hwcfg.bind()\n"
     code += "print(*(name for name in set(sys.modules) - before if not name.startswith('hwcfg')))"

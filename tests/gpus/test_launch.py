@@ -7,6 +7,7 @@ import types
 import pytest
 
 import hwcfg
+from hwcfg import _core
 from hwcfg._machine.launcher import this_rank
 from support import sim
 from support.jobs import RECORDED, under, variables
@@ -129,6 +130,16 @@ def test_lightnings_own_rank_beats_the_count_of_gpus(monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("exported", "expected"), [(0, ("slurm", 3)), (1, ("slurm", 3)), (2, ("torchrun", 2))]
+)
+def test_an_exported_local_rank_is_a_gpu_index_only_if_some_gpu_count_gives_it(exported, expected):
+    """Local rank 3 takes GPU 3 % count, which can be 0, 1 or 3 but never 2."""
+    job = f"{SRUN} RANK=7 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500"
+    here = under(f"{job} LOCAL_RANK={exported}", this_rank)
+    assert (here.launcher, here.local_rank) == expected
+
+
+@pytest.mark.parametrize(
     ("text", "node"),
     [
         ("", 0),
@@ -182,6 +193,13 @@ def test_a_cold_start_imports_only_the_modules_that_it_needs(text, needed):
         result = sorted(name[15:] for name in sys.modules if name.startswith("hwcfg._machine."))
     """
     assert evaluate(code, env=variables(text)) == sorted(["rank", *needed])
+
+
+@pytest.mark.parametrize("call", ["HardwareConfig(1, 1)", "detect_hardware()"])
+def test_a_cold_start_without_an_accelerator_skips_the_gpu_package(call):
+    if _core.gpu_vendors() or _core.has_backend(sys.path, False):
+        pytest.skip("needs a machine with no accelerator")
+    assert not evaluate(f"import sys; hwcfg.{call}; result = 'hwcfg._gpu' in sys.modules")
 
 
 @pytest.mark.linux

@@ -195,6 +195,15 @@ def test_a_lone_process_has_its_own_port_and_loads_the_rule_on_first_use(text):
     assert not loaded and int(other) != port(text)
 
 
+def test_equal_pids_in_two_containers_give_different_ports(monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: 7)
+    ports = set()
+    for namespace in (b"pid:[4026531836]", b"pid:[4026532201]"):
+        monkeypatch.setattr("hwcfg._core.read_link", lambda *_, link=namespace: link)
+        ports.add(port(""))
+    assert len(ports) == 2
+
+
 def test_a_lone_process_on_windows_does_not_make_accelerate_start_nccl(monkeypatch):
     here = hwcfg.launch()
     monkeypatch.setattr("hwcfg._machine.rendezvous.sys", type("sys", (), {"platform": "win32"}))
