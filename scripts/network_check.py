@@ -2,7 +2,7 @@
 
 Usage: python scripts/network_check.py [throttled] [even] [unshaped] [dead]
 It needs Linux, root, iproute2 and torch. The namespaces reach only each other, and are deleted at
-the end. The ranks meet over one network and run their all-reduces over another, as in a cluster.
+the end. As in a cluster, the ranks use one network for the store and another for the all-reduces.
 """
 
 import contextlib
@@ -20,7 +20,13 @@ LINK_FINDINGS = ("slow-", "dead-link", "collective", "rank-silent", "exchange-fa
 
 
 class Case(NamedTuple):
-    """`mbits` has each node's rate: None for no limit, and 0 for a cable that is cut."""
+    """One network to test.
+
+    Attributes:
+        mbits: Each node's link rate in Mbit/s. None is unlimited, and 0 is a cut cable.
+        expected: The id and the ranks of each finding about links that the check must report.
+        timeout: The check's --timeout.
+    """
 
     mbits: tuple[int | None, ...]
     expected: list[tuple[str, list[int]]]
@@ -41,7 +47,7 @@ def run(command: str) -> None:
 
 @contextlib.contextmanager
 def cluster(mbits: tuple[int | None, ...]) -> Iterator[list[str]]:
-    """The nodes' namespaces. Node N is 10.0.0.N+1 on `control`, and 10.0.1.N+1 on `data`."""
+    """Creates the nodes' namespaces. Node N is 10.0.0.N+1 on `control`, 10.0.1.N+1 on `data`."""
     nodes = [f"{HUB}-{number}" for number in range(NODES)]
     with contextlib.ExitStack() as cleanup:
         for name in (HUB, *nodes):
@@ -66,7 +72,7 @@ def cluster(mbits: tuple[int | None, ...]) -> Iterator[list[str]]:
 
 
 def check(case: Case) -> tuple[dict[str, Any], list[int]]:
-    """Rank 0's result, and the exit status of each node's torchrun."""
+    """Returns rank 0's result, and the exit status of each node's torchrun."""
     env = os.environ | {"GLOO_SOCKET_IFNAME": "data", "CUDA_VISIBLE_DEVICES": ""}
     with (
         cluster(case.mbits) as nodes,
@@ -99,11 +105,11 @@ def main(names: list[str]) -> int:
         case = CASES[name]
         result, statuses = check(case)
         about_links = [f for f in result["findings"] if f["id"].startswith(LINK_FINDINGS)]
-        is_right = [(finding["id"], finding["ranks"]) for finding in about_links] == case.expected
-        is_right &= statuses == [int(not result["ok"])] * NODES
-        is_right &= not (case.expected and result["ok"])
-        failures += not is_right
-        print(f"{name}, {case.mbits} Mbit/s: {'as expected' if is_right else 'WRONG'}")
+        passed = [(finding["id"], finding["ranks"]) for finding in about_links] == case.expected
+        passed &= statuses == [int(not result["ok"])] * NODES
+        passed &= not (case.expected and result["ok"])
+        failures += not passed
+        print(f"{name}, {case.mbits} Mbit/s: {'as expected' if passed else 'WRONG'}")
         print(f"  exit statuses: {statuses}")
         if collectives := result["collectives"]:
             pairs = [pair["bus_gbps"] for pair in collectives["pairs"]]

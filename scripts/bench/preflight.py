@@ -55,7 +55,7 @@ def _one_node() -> Iterator[Row]:
     from support import health, process, sim
 
     with tempfile.TemporaryDirectory() as folder:
-        cards = sim.environment([sim.H100] * 8) | health.of_cards(*[health.SOUND] * 8)
+        cards = sim.environment([sim.H100] * 8) | health.of_cards(*[health.HEALTHY] * 8)
         env = process.environment(cards | sim.torch_build(folder, archs="sm_80 sm_90"))
         if "CUDA works on 8 GPUs" not in _hwcfg("check", env=env):
             raise RuntimeError("the simulated cards did not pass the CUDA test")
@@ -95,12 +95,12 @@ def _evidence(ranks: int) -> summary.Evidence:
         with mock.patch.object(entry, "sample_again", lambda same: same):
             return json.dumps(to_json(entry.check_rank(own)))
 
-    texts = {(n, is_odd): message(n, is_odd) for n in range(8) for is_odd in (False, True)}
+    messages = {(n, is_odd): message(n, is_odd) for n in range(8) for is_odd in (False, True)}
     entries, outcomes = [], {}
     for rank in range(ranks):
         node, is_odd = rank // 8, rank // 8 % 100 == 7
         # Parsing a message for each rank gives rank 0 as many objects as a real job would.
-        received = from_json(entry.RankEntry, json.loads(texts[rank % 8, is_odd]))
+        received = from_json(entry.RankEntry, json.loads(messages[rank % 8, is_odd]))
         entries.append(
             received._replace(identity=RankIdentity(rank, rank % 8, node, f"host{node}"))
         )

@@ -1,4 +1,4 @@
-"""Each card's health as `hwcfg check` reads it, against nvidia-smi."""
+"""Compares each GPU's health, as `hwcfg check` reads it, with what nvidia-smi reports."""
 
 import json
 import subprocess
@@ -9,7 +9,7 @@ from typing import Any
 from bench.harness import Row
 from gpu_checks._runner import Checks, Skipped
 
-# By the report's name: the field of `nvidia-smi --query-gpu` that should say the same.
+# Maps each key of the report to the field of `nvidia-smi --query-gpu` that should agree with it.
 FIELDS = {
     "ecc_enabled": "ecc.mode.current",
     "ecc_uncorrected": "ecc.errors.uncorrected.volatile.total",
@@ -31,51 +31,53 @@ FIELDS = {
     "persistence": "persistence_mode",
     "vbios": "vbios_version",
 }
-# nvidia-smi's words, where they are not the report's.
-_WORDS: dict[str, object] = {"reset": "gpu-reset", "reboot": "node-reboot"}
-_WORDS |= dict.fromkeys(("enabled", "yes", "active"), True)
-_WORDS |= dict.fromkeys(("disabled", "no", "not-active"), False)
+# Maps nvidia-smi's values to the report's, where the two differ.
+_REPORT_VALUES: dict[str, object] = {"reset": "gpu-reset", "reboot": "node-reboot"}
+_REPORT_VALUES |= dict.fromkeys(("enabled", "yes", "active"), True)
+_REPORT_VALUES |= dict.fromkeys(("disabled", "no", "not-active"), False)
 
 
 def nvidia_smi(address: str, field: str) -> str | None:
-    """None if this driver's nvidia-smi does not know the field."""
+    """Returns one field of the GPU at a PCI address, or None if nvidia-smi lacks that field."""
     query = ["-i", address, f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, check=False)
     except FileNotFoundError:
         raise Skipped("nvidia-smi is not installed") from None
-    said = (done.stdout + done.stderr).strip()
-    if "not a valid field" in said:
+    output = (done.stdout + done.stderr).strip()
+    if "not a valid field" in output:
         return None
     if done.returncode:
-        raise RuntimeError(f"nvidia-smi ended with status {done.returncode}: {said}")
+        raise RuntimeError(f"nvidia-smi ended with status {done.returncode}: {output}")
     return done.stdout.strip()
 
 
-def _meaning(said: str) -> object:
-    """What the report would hold for a value of nvidia-smi's."""
-    word = "-".join(said.lower().replace("_", " ").split())
+def _as_report_value(output: str) -> object:
+    """Converts a value that nvidia-smi printed to the value that the report should have."""
+    word = "-".join(output.lower().replace("_", " ").split())
     if word in ("n/a", "not-supported") or word.startswith("["):
         return None
-    return int(float(word)) if word.replace(".", "", 1).isdecimal() else _WORDS.get(word, word)
+    return (
+        int(float(word)) if word.replace(".", "", 1).isdecimal() else _REPORT_VALUES.get(word, word)
+    )
 
 
 def compare(card: dict[str, Any], name: str) -> Row:
     measure, ours, address = f"GPU {card['index']}: {name}", card[name], card["pci_bus_id"]
-    said = nvidia_smi(address, FIELDS[name])
-    if said is None:
+    output = nvidia_smi(address, FIELDS[name])
+    if output is None:
         return Row(measure, str(ours), f"nvidia-smi has no {FIELDS[name]}", "", "", None)
-    theirs = _meaning(said)
-    if theirs == "completed":  # the fabric's registration has ended, well or badly
+    theirs = _as_report_value(output)
+    if theirs == "completed":  # Fabric registration has finished, but it may have failed.
         status = nvidia_smi(address, "fabric.status") or "N/A"
-        said = f"{said}, {status}"
-        theirs = _meaning(status) and ("ready" if status == "Success" else "failed")
+        output = f"{output}, {status}"
+        theirs = _as_report_value(status) and ("ready" if status == "Success" else "failed")
     met = theirs == (ours.lower() if isinstance(ours, str) else ours)
-    return Row(measure, str(ours), f"nvidia-smi {said}", "", "equal", met)
+    return Row(measure, str(ours), f"nvidia-smi {output}", "", "equal", met)
 
 
 def result_of_check(command: list[str]) -> dict[str, Any]:
-    """The check's JSON, which goes to the log too. Its findings decide, and not its status."""
+    """Runs the check, logs its JSON and returns it. The caller judges it by its findings."""
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     print(done.stdout)
     if not done.stdout.strip():
@@ -83,14 +85,14 @@ def result_of_check(command: list[str]) -> dict[str, Any]:
     return dict(json.loads(done.stdout))
 
 
-def verdict(result: dict[str, Any]) -> Iterator[Row]:
+def finding_rows(result: dict[str, Any]) -> Iterator[Row]:
     for finding in (*result["findings"], *result["notes"]):
         met = False if finding["severity"] == "error" else None
         yield Row(f"{finding['severity']} {finding['id']}", finding["message"], "", "", "", met)
 
 
 def _check() -> tuple[dict[str, Any], dict[str, Any]]:
-    """The result, and its only rank."""
+    """Returns the result of a local check, and the entry of its only rank."""
     result = result_of_check([sys.executable, "-m", "hwcfg", "check", "--local", "--json"])
     (entry,) = result["ranks"]
     return result, entry
@@ -98,9 +100,11 @@ def _check() -> tuple[dict[str, Any], dict[str, Any]]:
 
 def check() -> Iterator[Row]:
     result, entry = _check()
-    yield from verdict(result)
+    yield from finding_rows(result)
     proven, cards = entry["proven_gpus"], entry["report"]["health"]["gpus"]
-    yield Row("GPUs proven", str(proven), "", "", "all", 0 < len(proven) == len(cards))
+    yield Row(
+        "GPUs that passed the CUDA test", str(proven), "", "", "all", 0 < len(proven) == len(cards)
+    )
 
 
 def against_nvidia_smi() -> Iterator[Row]:
@@ -109,7 +113,8 @@ def against_nvidia_smi() -> Iterator[Row]:
         for name, value in card.items():
             if name not in (*FIELDS, "index", "number"):
                 yield Row(f"GPU {card['index']}: {name}", str(value), "", "", "", None)
-    subprocess.run(["nvidia-smi", "-q"], check=False)  # for the log, to explain a difference
+    # The full output goes to the log, where it helps to explain a difference.
+    subprocess.run(["nvidia-smi", "-q"], check=False)
 
 
 def checks() -> Checks:

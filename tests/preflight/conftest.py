@@ -7,8 +7,8 @@ from hwcfg import _cli
 from hwcfg._preflight.job import entry
 from support import sim
 
-# What the machine that runs the tests may bring about.
-ABOUT_THE_HOST = ("small-shm", "numa-mismatch", "few-open-files", "node-busy", "rdma-")
+# The machine that runs the tests may itself cause these findings.
+HOST_FINDINGS = ("small-shm", "numa-mismatch", "few-open-files", "node-busy", "rdma-")
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def machine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def check(machine, capsys):
-    """The result of `hwcfg check` on simulated cards, less any findings about this host."""
+    """Runs `hwcfg check` on simulated cards, and drops any findings about the real host."""
 
     def run(cards, *flags, **settings):
         machine(cards, **settings)
@@ -46,7 +46,7 @@ def check(machine, capsys):
         fails = any("--strict" in flags or finding["severity"] == "error" for finding in findings)
         assert (output.err, result["ok"], status) == ("", not fails, int(fails))
         assert all(finding["message"] and finding["remedy"] for finding in findings)
-        result["findings"] = [f for f in findings if not f["id"].startswith(ABOUT_THE_HOST)]
+        result["findings"] = [f for f in findings if not f["id"].startswith(HOST_FINDINGS)]
         result["ids"] = [finding["id"] for finding in result["findings"]]
         return result
 
@@ -55,5 +55,5 @@ def check(machine, capsys):
 
 @pytest.fixture
 def no_second_sample(monkeypatch):
-    """For snapshots made by hand, whose cards and ports are not this machine's."""
+    """Skips the second reading of health, which would query this machine for a made-up snapshot."""
     monkeypatch.setattr(entry, "sample_again", lambda snapshot: snapshot)

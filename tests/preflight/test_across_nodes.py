@@ -1,4 +1,4 @@
-"""The ranks of a job on threads, with a store in memory; and one job under the real torchrun."""
+"""Checks of whole jobs: on threads with an in-memory store, and under the real torchrun."""
 
 import importlib.util
 import json
@@ -35,14 +35,14 @@ def free_port():
 
 
 def ranks(*nodes, per_node=2):
-    """A snapshot for each rank of these nodes, which are keywords for `snapshot`."""
+    """Returns a snapshot for each rank. Each node is a dict of keywords for `snapshot`."""
     return [
         snapshot(rank_of(number, nodes=len(nodes), per_node=per_node), **nodes[number // per_node])
         for number in range(len(nodes) * per_node)
     ]
 
 
-def until(condition):
+def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
@@ -57,7 +57,7 @@ def has_sent(store, count):
 
 @pytest.fixture
 def quick_bench(monkeypatch):
-    """Measurements that take no time. Gives the setups that the collectives were run with."""
+    """Makes all measurements instant. Returns the setups that the all-reduces were run with."""
     setups = []
 
     def run(setup, steps):
@@ -71,7 +71,7 @@ def quick_bench(monkeypatch):
     return setups
 
 
-def test_like_nodes_pass_and_one_rank_a_node_measures(quick_bench):
+def test_identical_nodes_pass_and_one_rank_per_node_measures_the_host(quick_bench):
     result, statuses = run_job(ranks({}, {}), bench=True)
     assert (statuses, result["findings"]) == ([0] * 4, [])
     assert [(e["rank"], e["node"], "probes" in e["report"]) for e in result["ranks"]] == [
@@ -115,13 +115,13 @@ def test_the_node_with_other_gpus_and_software_is_named():
 
 @pytest.mark.parametrize("victim", [1, 3], ids=["beside rank 0", "on the other node"])
 def test_a_killed_rank_is_named(monkeypatch, victim):
-    """torchrun then sends its neighbour SIGTERM, and rank 0 must not wait out its deadline."""
+    """torchrun then sends SIGTERM to the node's other ranks, so rank 0 must stop waiting early."""
     monkeypatch.setattr(exchange, "_SECONDS_AFTER_SIGTERM", 0)
     store, alive = MemoryStore(), [s for s in ranks({}, {}) if s.rank.rank != victim]
     exchanges = [Exchange(own.rank.rank, 4, 600) for own in alive]
     with ThreadPoolExecutor(3) as threads:
         ends = threads.map(lambda s, e: run_rank(s, lambda: store, exchange=e), alive, exchanges)
-        until(has_sent(store, 2))
+        wait_until(has_sent(store, 2))
         exchanges[0].on_sigterm()
         (status, result), *others = ends
     assert (status, others) == (1, [(1, None)] * 2)
@@ -129,7 +129,7 @@ def test_a_killed_rank_is_named(monkeypatch, victim):
     assert [entry["answered"] for entry in result["ranks"]] == [n != victim for n in range(4)]
 
 
-def test_sigterm_cuts_the_measurements_short_and_is_no_pass(quick_bench, monkeypatch):
+def test_sigterm_stops_the_measurements_and_fails_the_check(quick_bench, monkeypatch):
     alone = Exchange(0, 1, 60)
     monkeypatch.setattr(collectives, "run", lambda *_: alone.on_sigterm())
     status, result = run_rank(snapshot(), MemoryStore, bench=True, exchange=alone)
@@ -162,7 +162,7 @@ def test_a_pass_says_what_it_left_out(capsys):
     down = [RdmaPort(adapter="mlx5_0", port=1, state="DOWN")]
     run_job(ranks(*[{"gpus": 2, "shm_bytes": 1 << 20, "ports": down}] * 2), show_page=True)
     page = " ".join(capsys.readouterr().out.split())
-    assert "CUDA works on 4 GPUs; no all-reduce was tried (--bench)" in page
+    assert "CUDA works on 4 GPUs; no all-reduce was run (add --bench)" in page
     assert "warning small-shm ranks 0-3 on host0, host1" in page
     assert "Note: These RDMA ports are down" in page and "Passed: 0 errors, 1 warning" in page
 
@@ -173,13 +173,13 @@ def test_a_second_check_sees_only_its_own_answers():
     result, statuses = run_job(ranks({}, BROKEN), store)
     assert statuses == [1] * 4 and by_id(result)["nccl-no-interface"]["ranks"] == [2, 3]
     assert run_job(ranks({}, {}), store)[1] == [0] * 4
-    # Nor do the last check's answers stand in for ranks that are gone.
+    # The previous check's answers must not be taken for those of ranks that are gone.
     result, _ = run_job(ranks({}, {})[:1], store, seconds=1)
     assert by_id(result)["rank-silent"]["ranks"] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("earlier", ["passed", "was killed", "was killed before this rank came"])
-def test_a_rank_that_comes_before_rank_0_ignores_the_earlier_check(earlier):
+def test_a_rank_that_starts_before_rank_0_ignores_the_earlier_check(earlier):
     store, (first, second) = MemoryStore(), ranks({}, BROKEN, per_node=1)
     if earlier == "passed":
         run_job(ranks({}, {}, per_node=1), store)
@@ -189,13 +189,13 @@ def test_a_rank_that_comes_before_rank_0_ignores_the_earlier_check(earlier):
     early = Exchange(1, 2, 60)
     with ThreadPoolExecutor(1) as threads:
         waiting = threads.submit(run_rank, second, lambda: store, exchange=early)
-        until(lambda: early._last_session_seen)
+        wait_until(lambda: early._last_session_seen)
         status, result = run_rank(first, lambda: store)
         assert (status, waiting.result()) == (1, (1, None))
     assert [*by_id(result)] == ["nccl-no-interface"]
 
 
-def test_a_rank_of_another_world_size_is_no_answer():
+def test_a_rank_with_another_world_size_counts_as_silent():
     store, first, stranger = MemoryStore(), ranks({}, {}, per_node=1)[0], ranks({}, {})[1]
     waiting = Exchange(1, 4, 60)
     with ThreadPoolExecutor(1) as threads:
@@ -206,7 +206,7 @@ def test_a_rank_of_another_world_size_is_no_answer():
     assert (status, by_id(result)["rank-silent"]["ranks"]) == (1, [1])
 
 
-def test_a_rank_outlives_the_store_of_the_earlier_checks_rank_0():
+def test_a_rank_reconnects_when_the_earlier_checks_store_closes():
     class Gone(MemoryStore):
         def check(self, keys):
             raise RuntimeError("Connection reset by peer")
@@ -218,21 +218,21 @@ def test_a_rank_outlives_the_store_of_the_earlier_checks_rank_0():
 
 
 def test_no_rank_hangs_on_a_store_that_never_answers():
-    thaw, (first, second) = threading.Event(), ranks({}, {}, per_node=1)
+    unblock, (first, second) = threading.Event(), ranks({}, {}, per_node=1)
     stuck = Exchange(1, 2, 0.1)
-    failure, _ = run_rank(second, thaw.wait, exchange=stuck)
-    status, result = run_rank(first, thaw.wait, seconds=0.1)
-    thaw.set()
+    failure, _ = run_rank(second, unblock.wait, exchange=stuck)
+    status, result = run_rank(first, unblock.wait, seconds=0.1)
+    unblock.set()
     assert isinstance(failure, ExchangeError) and stuck.is_stuck
     assert status == 1 and by_id(result).keys() == {"rank-silent", "exchange-failed"}
 
 
 def test_a_slow_store_cannot_change_the_entries_after_its_deadline():
     class Slow(MemoryStore):
-        thaw, done = threading.Event(), threading.Event()
+        unblock, done = threading.Event(), threading.Event()
 
         def get(self, key):
-            self.thaw.wait()
+            self.unblock.wait()
             return super().get(key)
 
         def delete_key(self, key):
@@ -243,11 +243,11 @@ def test_a_slow_store_cannot_change_the_entries_after_its_deadline():
     store.values = {"s/result/count": b"1", "s/result/1": b'[1, "late"]'}
     with pytest.raises(ExchangeError):
         first.gather(LAST_ROUND, str, entries)
-    store.thaw.set()
+    store.unblock.set()
     assert store.done.wait(60) and entries == {}
 
 
-def test_nodes_are_told_apart_where_the_launcher_does_not_number_them():
+def test_ranks_are_grouped_by_node_when_the_launcher_sets_no_node_number():
     def nodes(*places):
         return group_by_node(
             RankIdentity(rank, local_rank, None, host)
@@ -276,13 +276,13 @@ def test_a_job_with_many_faults_fits_a_screen(capsys, monkeypatch):
     assert "error rank-silent" in page and "more findings (" in page
 
 
-def by_hand(rank, port):
+def manual_launch(rank, port):
     job = {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     return job | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @needs_torch
-def test_without_an_agent_rank_0_keeps_the_store(monkeypatch):
+def test_without_an_agent_rank_0_hosts_the_store(monkeypatch):
     address = "127.0.0.1", free_port()
     monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "FATAL")
     served = store_opener(address, 60, serve=True)()
@@ -294,7 +294,7 @@ def test_without_an_agent_rank_0_keeps_the_store(monkeypatch):
             threads.submit(run_rank, last, store_opener(address, 60, serve=False)),
         ]
         watcher = store_opener(address, 60, serve=False)()
-        until(lambda: lead.session and watcher.add(f"{lead.session}/result/count", 0))
+        wait_until(lambda: lead.session and watcher.add(f"{lead.session}/result/count", 0))
         monkeypatch.setattr(exchange, "_SECONDS_AFTER_SIGTERM", 1)
         lead.on_sigterm()
         (status, result), other = (end.result() for end in ends)
@@ -303,10 +303,10 @@ def test_without_an_agent_rank_0_keeps_the_store(monkeypatch):
 
 
 def test_with_a_broken_torch_each_rank_says_so(tmp_path):
-    done = run_hwcfg("check", env=by_hand(0, 1) | sim.torch_build(tmp_path))
+    done = run_hwcfg("check", env=manual_launch(0, 1) | sim.torch_build(tmp_path))
     assert (done.returncode, done.stderr) == (1, "")
     assert "exchange-failed" in done.stdout and "ranks 1-2" in done.stdout
-    done = run_hwcfg("check", env=by_hand(1, 1) | sim.torch_build(tmp_path))
+    done = run_hwcfg("check", env=manual_launch(1, 1) | sim.torch_build(tmp_path))
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("hwcfg: Rank 1 cannot reach the other ranks")
 
@@ -324,7 +324,7 @@ def under_mpirun(rank, per_node):
         (under_mpirun(3, 16) | {"MASTER_PORT": 1}, False, "torch, which is not installed"),
     ],
 )
-def test_ranks_that_cannot_meet_fail_unless_local_is_asked(
+def test_ranks_that_cannot_connect_fail_unless_local_is_passed(
     machine, monkeypatch, capsys, variables, has_torch, words
 ):
     machine([], cuda=None, **variables)
@@ -337,7 +337,7 @@ def test_ranks_that_cannot_meet_fail_unless_local_is_asked(
 
 
 @needs_torch
-def test_the_tasks_of_srun_meet_with_no_master_addr():
+def test_srun_tasks_connect_without_master_addr():
     step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_NTASKS": 2, "SLURM_NODEID": 0}
     step |= {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2, "CUDA_VISIBLE_DEVICES": ""}
 

@@ -1,4 +1,4 @@
-"""The all-reduces, the pairing of nodes and the matrix product."""
+"""Tests the all-reduces, the pairing of nodes and the matmul of `check --bench`."""
 
 import itertools
 from types import SimpleNamespace
@@ -20,7 +20,7 @@ SETUP = Setup(ADDRESS, "prefix", "gloo", "cpu", participants=1, seconds=60)
 
 
 @pytest.mark.parametrize("count", [*range(1, 14), 2048])
-def test_the_rounds_do_not_grow_and_every_node_meets_two_partners(count):
+def test_the_number_of_rounds_is_constant_and_every_node_gets_two_partners(count):
     (whole,), *rounds = links.schedule(count)
     assert whole == tuple(range(count)) and len(rounds) == 3 * (count > 2)
     partners = {node: set() for node in whole}
@@ -32,7 +32,7 @@ def test_the_rounds_do_not_grow_and_every_node_meets_two_partners(count):
     assert count < 3 or min(map(len, partners.values())) >= 2
 
 
-def test_the_members_of_a_group_agree_on_it():
+def test_the_members_of_a_group_agree_on_its_size_and_their_positions():
     layout = [[0, 5], [1], [2, 3], [4], [6]]
     for steps in zip(*(links.steps_of(rank, layout) for rank in range(7)), strict=True):
         for _, members in itertools.groupby(sorted(s for s in steps if s.size), lambda s: s.group):
@@ -40,8 +40,8 @@ def test_the_members_of_a_group_agree_on_it():
             assert places == [(position, len(places)) for position in range(len(places))]
 
 
-def judged(rates, pairs=None, silent=(), racks=None):
-    """Nodes of two ranks whose links have these rates, 0 if dead. `pairs` overrules some groups."""
+def link_findings(rates, pairs=None, silent=(), racks=None):
+    """Simulates two-rank nodes with these link rates (0 is dead). `pairs` overrides some groups."""
     layout = [[2 * node, 2 * node + 1] for node in range(len(rates))]
     outcomes = {rank: [] for ranks in layout for rank in ranks}
     for groups in links.schedule(len(rates)):
@@ -60,15 +60,17 @@ def judged(rates, pairs=None, silent=(), racks=None):
 
 @given(st.lists(st.floats(8, 10), min_size=3, max_size=40), st.data())
 def test_the_bad_node_is_named_and_not_its_partners(rates, data):
-    assert judged(rates) == []
+    assert link_findings(rates) == []
     bad = data.draw(st.integers(0, len(rates) - 1))
     for rate, name in ((4, "slow-link"), (1, "slow-link"), (0, "dead-link")):
-        assert judged([*rates[:bad], rate, *rates[bad + 1 :]]) == [("error", name, [bad])]
+        assert link_findings([*rates[:bad], rate, *rates[bad + 1 :]]) == [("error", name, [bad])]
 
 
 @given(st.lists(st.sampled_from([0, 1, 10]), min_size=2, max_size=20))
-def test_a_dead_link_never_passes_and_a_sound_node_is_never_named_alone(rates):
-    errors = [(name, nodes) for severity, name, nodes in judged(rates) if severity == "error"]
+def test_a_dead_link_never_passes_and_a_healthy_node_is_never_blamed_alone(rates):
+    errors = [
+        (name, nodes) for severity, name, nodes in link_findings(rates) if severity == "error"
+    ]
     assert errors or 0 not in rates
     assert all(rates[nodes[0]] < 10 for _, nodes in errors if len(nodes) == 1)
 
@@ -91,37 +93,37 @@ def test_a_dead_link_never_passes_and_a_sound_node_is_never_named_alone(rates):
     ],
 )
 def test_faults_of_several_nodes_or_of_none(case, expected):
-    assert judged(**case) == expected
+    assert link_findings(**case) == expected
 
 
-def in_racks(racks, network=50, nvlink=None):
-    """What is found where pairs within a rack reach 800, or a node's own rate in `nvlink`."""
+def rack_findings(racks, network=50, nvlink=None):
+    """Simulates racks in which pairs reach 800, unless `nvlink` gives a node a lower rate."""
     rates = [network] * len(racks) if isinstance(network, int) else network
     within = {
         pair: min((nvlink or {}).get(node, 800) for node in pair)
         for pair in itertools.combinations(range(len(racks)), 2)
         if racks[pair[0]] == racks[pair[1]]
     }
-    return judged(rates, within, racks=racks)
+    return link_findings(rates, within, racks=racks)
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=3, max_size=40))
-def test_links_between_racks_are_not_slow_for_being_slower_than_nvlink(racks):
+def test_links_between_racks_are_not_compared_with_nvlink(racks):
     for order in (racks, sorted(racks)):
-        assert {severity for severity, _, _ in in_racks(order)} <= {"note"}
+        assert {severity for severity, _, _ in rack_findings(order)} <= {"note"}
 
 
-def test_a_slow_link_of_either_kind_is_held_against_its_like():
+def test_a_slow_link_is_compared_with_links_of_the_same_type():
     racks = "aaaaaabbbbbb"
-    assert in_racks(racks) == []
-    assert in_racks(racks, nvlink={1: 200}) == [("error", "slow-link", [1])]
-    assert in_racks(racks, network=[*[50] * 5, 10, *[50] * 6]) == [("error", "slow-link", [5])]
-    assert in_racks("aaab") == [("note", "links-not-compared", [3])]
+    assert rack_findings(racks) == []
+    assert rack_findings(racks, nvlink={1: 200}) == [("error", "slow-link", [1])]
+    assert rack_findings(racks, network=[*[50] * 5, 10, *[50] * 6]) == [("error", "slow-link", [5])]
+    assert rack_findings("aaab") == [("note", "links-not-compared", [3])]
 
 
 @pytest.mark.usefixtures("no_second_sample")
 @pytest.mark.parametrize(("last", "found"), [((1, 5), ["slow-link"]), ((1, 6), []), ((2, 5), [])])
-def test_a_rack_is_known_by_its_cluster_and_clique(last, found):
+def test_a_rack_is_identified_by_its_cluster_and_clique(last, found):
     entries, layout = [], [[0], [1], [2], [3]]
     for rank, (cluster, clique) in enumerate([(1, 5)] * 3 + [last]):
         card = CardHealth(index=0, fabric_cluster=cluster, fabric_clique=clique)
@@ -133,7 +135,7 @@ def test_a_rack_is_known_by_its_cluster_and_clique(last, found):
 
 
 def test_bus_bandwidth_is_that_of_nccl_tests():
-    """Its PERFORMANCE.md: the size over the time, times 2 (n - 1) / n."""
+    """Its PERFORMANCE.md defines it as size / time * 2 (n - 1) / n."""
     assert [collectives.bus_gbps(10**9, n, 0.5) for n in (1, 2, 8)] == [0, 2, 3.5]
 
 
@@ -141,28 +143,28 @@ def test_every_element_of_every_sum_is_verified(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setitem(collectives.MESSAGE_BYTES, "gloo", 4096)
 
-    def with_a_partner(spoiled):
-        """The partner's values are one more than this rank's. One call spoils one element."""
+    def with_a_partner(corrupted):
+        """The partner's values are one more than this rank's. One call corrupts an element."""
         calls = itertools.count()
 
         def all_reduce(values):
             values += values + 1
-            values[-1] += next(calls) == spoiled
+            values[-1] += next(calls) == corrupted
 
         return collectives.time_all_reduce(all_reduce, SETUP, Step(0, 0, 0, 2))
 
     assert with_a_partner(None).seconds > 0
-    wrong = Outcome(error="its sums were wrong")
+    wrong = Outcome(error="the sums were wrong")
     assert [with_a_partner(call) for call in (1, 5, 11)] == [wrong] * 3
     assert collectives.time_all_reduce(lambda _: None, SETUP, Step(0, 0, 0, 2)) == wrong
 
 
 @pytest.mark.parametrize(
-    ("seconds", "partner_has_enough", "repeats"),
+    ("seconds", "partner_votes_to_stop", "repeats"),
     [(0.01, False, 20), (0.125, False, 8), (9, False, 5), (0.01, True, 5)],
 )
-def test_the_ranks_repeat_until_one_has_had_enough(
-    monkeypatch, seconds, partner_has_enough, repeats
+def test_the_ranks_repeat_until_one_votes_to_stop(
+    monkeypatch, seconds, partner_votes_to_stop, repeats
 ):
     pytest.importorskip("torch")
     monkeypatch.setitem(collectives.MESSAGE_BYTES, "gloo", 4096)
@@ -172,14 +174,14 @@ def test_the_ranks_repeat_until_one_has_had_enough(
 
     def all_reduce(values):
         if len(values) == 1:
-            values += partner_has_enough
+            values += partner_votes_to_stop
         else:
             values += values + 1
             done.append(values)
 
     outcome = collectives.time_all_reduce(all_reduce, SETUP, Step(0, 0, 0, 2))
     assert outcome == Outcome(seconds=pytest.approx(seconds))
-    assert len(done) == 1 + repeats  # the first warms up
+    assert len(done) == 1 + repeats  # The first is the warm-up.
 
 
 def test_a_child_that_dies_fails_its_round_and_another_takes_over(monkeypatch):
@@ -191,25 +193,25 @@ def test_a_child_that_dies_fails_its_round_and_another_takes_over(monkeypatch):
 
     monkeypatch.setattr(child, "call", call)
     outcomes = collectives.run(SETUP, [Step(number, 0, 0, 2) for number in range(3)])
-    crashed = Outcome(error="its process crashed with signal 11")
+    crashed = Outcome(error="the child process crashed with signal 11")
     assert outcomes == [Outcome(seconds=1), crashed, Outcome(seconds=1)]
 
 
-def test_the_product_is_verified(monkeypatch):
+def test_the_matmul_is_verified(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(matmul, "_SAMPLE_SECONDS", 0)
     answer = matmul.sample("cpu", 64)
     assert answer["is_correct"] and min(answer["tflops"]) > 0
 
-    def spoiled(left, right, out, mm=torch.mm):
+    def corrupted(left, right, out, mm=torch.mm):
         mm(left, right, out=out)[63, 7] += 1
 
-    monkeypatch.setattr(torch, "mm", spoiled)
+    monkeypatch.setattr(torch, "mm", corrupted)
     assert not matmul.sample("cpu", 64)["is_correct"]
 
 
 @pytest.mark.usefixtures("no_second_sample")
-def test_a_slow_card_and_a_wrong_one_are_named(monkeypatch):
+def test_a_slow_gpu_and_one_with_a_wrong_result_are_named(monkeypatch):
     rates = [650, 700, 400, 690, 680, 660]
     answers = iter({"tflops": [rate] * 7, "is_correct": rate != 680} for rate in rates)
     monkeypatch.setattr(child, "call_all", lambda calls, timeout: [next(answers) for _ in calls])

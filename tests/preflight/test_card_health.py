@@ -1,4 +1,4 @@
-"""From the simulated NVML and AMD's files, through the C readers, to findings and reports."""
+"""Tests GPU health end to end: from the simulated NVML or AMD's sysfs files to the findings."""
 
 import json
 
@@ -10,13 +10,14 @@ from hwcfg._preflight.comparison.groups import Node, compare
 from hwcfg._preflight.node.report import NodeReport
 from hwcfg._report import capture
 from support import health, sim
-from support.health import SOUND
+from support.health import HEALTHY
 from support.preflight import by_id
 from support.process import evaluate, run_hwcfg
 from support.roots import kfd, machine, write_files
 
 NO_SWITCH = {"switch_links": 0, "fabric_state": 0}
-# Changes to a sound card, and what must be found. The limits are DCGM's, and Azure's for the flood.
+# Each change to a healthy card, and the expected finding. The limits are DCGM's, except Azure's
+# limit on corrected errors.
 RULES = [
     ({}, None),
     ({"replays": "!15"}, "error gpu-lost"),
@@ -74,22 +75,22 @@ def faults_of(report):
     return faults_in(NodeReport.from_json(report))
 
 
-def said_of(report, gpus):
+def faults_by_gpu(report, gpus):
     faults = faults_of(report)
     return [[f"{f.severity} {f.id}" for f in faults if gpu in f.gpus] for gpu in gpus]
 
 
 def test_each_rule_for_one_card():
-    """Each card is a model of its own, so that none is held against another."""
+    """Each card has its own model name, so that the cards are not compared with each other."""
     cards = [sim.H100.but(name=f"Model {number}") for number in range(len(RULES))]
-    report = report_on([SOUND | changes for changes, _ in RULES], cards)
-    said = said_of(report, range(len(RULES)))
-    assert [(changes, own) for (changes, _), own in zip(RULES, said, strict=True)] == [
+    report = report_on([HEALTHY | changes for changes, _ in RULES], cards)
+    found = faults_by_gpu(report, range(len(RULES)))
+    assert [(changes, own) for (changes, _), own in zip(RULES, found, strict=True)] == [
         (changes, [expected] if expected else []) for changes, expected in RULES
     ]
 
 
-def test_a_card_unlike_its_neighbours():
+def test_a_card_that_differs_from_others_of_its_model():
     rules = [
         ({}, []),
         ({"width": 8}, ["warning gpu-narrow-pcie"]),
@@ -99,10 +100,10 @@ def test_a_card_unlike_its_neighbours():
         ({"links_down": 1}, ["error gpu-links-down"]),
         ({"links_asleep": 18}, []),
         ({"last_link_code": 999}, ["warning gpu-query-failed"]),
-        (dict.fromkeys(SOUND, "!4"), []),
+        (dict.fromkeys(HEALTHY, "!4"), []),
     ]
-    report = report_on([SOUND | changes for changes, _ in rules])
-    assert said_of(report, range(len(rules))) == [expected for _, expected in rules]
+    report = report_on([HEALTHY | changes for changes, _ in rules])
+    assert faults_by_gpu(report, range(len(rules))) == [expected for _, expected in rules]
 
 
 PCIE = sim.A100.but(name="NVIDIA A100 80GB PCIe")
@@ -126,7 +127,7 @@ PCIE = sim.A100.but(name="NVIDIA A100 80GB PCIe")
     ],
     ids=[
         "all links down",
-        "a guest with one GPU",
+        "a virtual machine with one GPU",
         "no peer",
         "no bridge",
         "no switch",
@@ -135,9 +136,9 @@ PCIE = sim.A100.but(name="NVIDIA A100 80GB PCIe")
         "four cards with no bridges",
     ],
 )
-def test_links_that_no_neighbour_can_vouch_for(card, changes, expected):
-    report = report_on([SOUND | own for own in changes], [card] * len(changes))
-    assert said_of(report, [0]) == [expected]
+def test_link_faults_that_no_comparison_with_a_healthy_card_can_show(card, changes, expected):
+    report = report_on([HEALTHY | own for own in changes], [card] * len(changes))
+    assert faults_by_gpu(report, [0]) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -151,8 +152,8 @@ def test_links_that_no_neighbour_can_vouch_for(card, changes, expected):
     ],
     ids=["half of it", "two far corners", "a board of four", "all of it", "no link at all"],
 )
-def test_links_of_a_cube_mesh_may_lead_to_cards_of_another_guest(links, at_fault):
-    facts = [SOUND | NO_SWITCH | {"links": 6, "links_down": 6 - up} for up in links]
+def test_links_of_a_cube_mesh_may_lead_to_another_virtual_machine(links, at_fault):
+    facts = [HEALTHY | NO_SWITCH | {"links": 6, "links_down": 6 - up} for up in links]
     faults = faults_of(report_on(facts, [sim.V100] * len(links)))
     assert {fault.severity: fault.gpus for fault in faults} == at_fault
     assert all(fault.id == "gpu-links-down" for fault in faults)
@@ -160,7 +161,7 @@ def test_links_of_a_cube_mesh_may_lead_to_cards_of_another_guest(links, at_fault
 
 def test_a_whole_card_among_mig_cards_needs_no_peer():
     sliced = sim.H100.but(slices=(("1g.10gb", 9984),))
-    facts = [SOUND | {"peer_path": 0}] * 3
+    facts = [HEALTHY | {"peer_path": 0}] * 3
     report = report_on(facts, [sim.H100, sliced, sliced], CUDA_VISIBLE_DEVICES=sim.uuid_of(0))
     assert report["health"]["gpus"][0]["linked_peers"] == 0 and faults_of(report) == []
 
@@ -170,12 +171,12 @@ def test_the_fabrics_health_mask():
     nv = pytest.importorskip("pynvml")
 
     def mask(**parts):
-        sound = dict.fromkeys(("DEGRADED_BW", "ROUTE_RECOVERY", "ROUTE_UNHEALTHY"), "FALSE")
-        sound |= {"ACCESS_TIMEOUT_RECOVERY": "FALSE", "INCORRECT_CONFIGURATION": "NONE"}
+        healthy = dict.fromkeys(("DEGRADED_BW", "ROUTE_RECOVERY", "ROUTE_UNHEALTHY"), "FALSE")
+        healthy |= {"ACCESS_TIMEOUT_RECOVERY": "FALSE", "INCORRECT_CONFIGURATION": "NONE"}
         prefix = "NVML_GPU_FABRIC_HEALTH_MASK"
         return sum(
             getattr(nv, f"{prefix}_{part}_{value}") << getattr(nv, f"{prefix}_SHIFT_{part}")
-            for part, value in (sound | parts).items()
+            for part, value in (healthy | parts).items()
         )
 
     masks = {
@@ -187,15 +188,15 @@ def test_the_fabrics_health_mask():
         "access-timeout-recovery": mask(ACCESS_TIMEOUT_RECOVERY="TRUE"),
         "incorrect-configuration": mask(INCORRECT_CONFIGURATION="NO_PARTITION"),
     }
-    report = report_on([SOUND | {"fabric_health": value} for value in masks.values()])
+    report = report_on([HEALTHY | {"fabric_health": value} for value in masks.values()])
     assert [card["fabric_fault"] for card in report["health"]["gpus"]] == [*masks]
-    assert said_of(report, range(7)) == [[], [], *[["error gpu-fabric-unhealthy"]] * 5]
+    assert faults_by_gpu(report, range(7)) == [[], [], *[["error gpu-fabric-unhealthy"]] * 5]
 
 
 @pytest.mark.parametrize("without", [(), ("nvmlDeviceGetGpuFabricInfoV",)])
-def test_cards_tell_their_nvlink_domain(without):
+def test_cards_report_their_nvlink_domain(without):
     racks = [{}, *({"cluster": cluster, "clique": 4026} for cluster in (7, 7, 8))]
-    cards = report_on([SOUND | rack for rack in racks], without=without)["health"]["gpus"]
+    cards = report_on([HEALTHY | rack for rack in racks], without=without)["health"]["gpus"]
     alone, first, second, other = ((c["fabric_cluster"], c["fabric_clique"]) for c in cards)
     assert alone == (None, None) and first == second != other and first[1] == other[1] == 4026
 
@@ -207,14 +208,14 @@ GEFORCE = [
 ]
 
 
-def test_a_workstation_with_cards_of_two_makers_is_sound(check):
+def test_a_workstation_with_cards_from_two_board_makers_is_healthy(check):
     assert check([sim.RTX5090] * 2, "--strict", **health.of_cards(*GEFORCE))["ids"] == []
     narrowed = [GEFORCE[0], GEFORCE[1] | {"width": 1, "power_limit_mw": 400_000}]
-    said = said_of(report_on(narrowed, [sim.RTX5090] * 2), [0, 1])
-    assert said == [[], ["warning gpu-narrow-pcie", "warning gpu-low-power-limit"]]
+    found = faults_by_gpu(report_on(narrowed, [sim.RTX5090] * 2), [0, 1])
+    assert found == [[], ["warning gpu-narrow-pcie", "warning gpu-low-power-limit"]]
 
 
-def test_nodes_differ_in_nothing_that_a_cards_maker_or_place_in_a_mesh_explains():
+def test_compare_ignores_differences_due_to_board_maker_or_position_in_a_mesh():
     meshes = ([{"links": 6, "links_down": down}] * 2 for down in (4, 5))
     for reports in (
         [report_on([facts], [sim.RTX5090]) for facts in GEFORCE],
@@ -224,10 +225,10 @@ def test_nodes_differ_in_nothing_that_a_cards_maker_or_place_in_a_mesh_explains(
         assert compare(nodes).differences == []
 
 
-def test_a_missing_call_costs_only_its_own_fact():
+def test_a_missing_nvml_function_leaves_only_its_own_field_unknown():
     without = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetGpuFabricInfoV")
     without += ("nvmlDeviceGetMarginTemperature",)
-    facts = [SOUND | {"reasons": 0x80}]
+    facts = [HEALTHY | {"reasons": 0x80}]
     (new,), (old,) = (report_on(facts, without=w)["health"]["gpus"] for w in ((), without))
     assert (new["thermal_margin_c"], new["power_brake"], new["fabric"]) == (46, True, "ready")
     assert old == new | {"thermal_margin_c": None}
@@ -275,12 +276,12 @@ def test_nvidias_own_client_reads_the_same():
         )
         result = hwcfg.report.collect(skip_bench=True)["health"]["gpus"][0], theirs
     """
-    env = sim.environment([sim.H100]) | health.of_cards(SOUND | facts | {"processes": 2})
+    env = sim.environment([sim.H100]) | health.of_cards(HEALTHY | facts | {"processes": 2})
     ours, theirs = evaluate(code, env=env)
     assert {name: ours[name] for name in theirs} == theirs and None not in theirs.values()
 
 
-def test_what_changes_while_the_cards_are_used(check):
+def test_errors_that_occur_during_the_check_are_found(check):
     changes = [
         {"link_crc_errors": 500, "replays": "120>121"},
         {"link_replays": "5>6"},
@@ -289,7 +290,7 @@ def test_what_changes_while_the_cards_are_used(check):
         {"margin": "46>!15"},
         {"processes": "0>1"},
     ]
-    result = check([sim.H100] * 6, **health.of_cards(*(SOUND | own for own in changes)))
+    result = check([sim.H100] * 6, **health.of_cards(*(HEALTHY | own for own in changes)))
     assert {finding["id"]: finding["gpus"] for finding in result["findings"]} == {
         "gpu-link-errors": [1],
         "gpu-pcie-replays": [2],
@@ -298,7 +299,7 @@ def test_what_changes_while_the_cards_are_used(check):
     }
 
 
-def test_a_driver_that_dies_under_the_proof_is_no_pass():
+def test_a_driver_that_dies_during_the_cuda_test_is_reported_as_unresponsive():
     code = """
         from hwcfg._preflight.node.inspection import inspect_again
         result = inspect_again("nvidia", [dict(index=0, number=0)])["cards"][0]["unresponsive"]
@@ -306,11 +307,11 @@ def test_a_driver_that_dies_under_the_proof_is_no_pass():
     assert evaluate(code, env=sim.environment([sim.H100], faults={"nvmlInit_v2": 9})) is True
 
 
-def test_health_that_cannot_be_read_is_said(check):
+def test_unreadable_health_is_reported(check):
     (finding,) = check([sim.H100] * 2, nvml=False)["findings"]
     assert (finding["id"], finding["gpus"]) == ("gpu-health-unknown", [0, 1])
-    forbidden = SOUND | {"volatile_uncorrected": "!4"}
-    result = check([sim.H100] * 2, **health.of_cards(SOUND, forbidden))
+    forbidden = HEALTHY | {"volatile_uncorrected": "!4"}
+    result = check([sim.H100] * 2, **health.of_cards(HEALTHY, forbidden))
     (note,) = (note for note in result["notes"] if note["id"].startswith("gpu"))
     assert (result["ids"], note["gpus"]) == ([], [1]) and "memory errors" in note["message"]
 
@@ -323,18 +324,18 @@ def test_health_that_cannot_be_read_is_said(check):
     ],
     ids=["before this rank's own", "hidden"],
 )
-def test_another_card_that_hangs_the_reading(check, variables, severity):
-    settings = health.of_cards(SOUND | {"ecc": "hang"}, SOUND) | {"HWCFG_GPU_TIMEOUT": 6}
+def test_a_hang_while_reading_another_card_is_reported(check, variables, severity):
+    settings = health.of_cards(HEALTHY | {"ecc": "hang"}, HEALTHY) | {"HWCFG_GPU_TIMEOUT": 6}
     result = check([sim.H100] * 2, **settings, **variables)
     assert by_id(result)["gpu-driver-unresponsive"]["severity"] == severity
 
 
 def amd_card(number, **files):
-    sound = {"ras/umc_err_count": "ue: 0\nce: 3", "ras/gfx_err_count": "ue: 0\nce: 0"}
-    sound |= {"ras/gpu_vram_bad_pages": "0x00000001 : 0x00001000 : R", "xgmi_error": "0"}
-    sound |= {"xgmi_num_links": "00 0a 01", "current_link_width": 16, "vbios_version": "113-D67"}
+    healthy = {"ras/umc_err_count": "ue: 0\nce: 3", "ras/gfx_err_count": "ue: 0\nce: 0"}
+    healthy |= {"ras/gpu_vram_bad_pages": "0x00000001 : 0x00001000 : R", "xgmi_error": "0"}
+    healthy |= {"xgmi_num_links": "00 0a 01", "current_link_width": 16, "vbios_version": "113-D67"}
     device = f"sys/class/drm/renderD{128 + number}/device"
-    return {f"{device}/{name}": text for name, text in (sound | files).items()}
+    return {f"{device}/{name}": text for name, text in (healthy | files).items()}
 
 
 AMD_RULES = [
@@ -358,7 +359,7 @@ def test_amd_cards_in_a_replayed_root(tmp_path, capsys):
     root = write_files(tmp_path, AMD_FILES)
     assert _cli.main(["report", "--sysroot", str(root), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert said_of(report, range(len(AMD_RULES))) == [expected for _, expected in AMD_RULES]
+    assert faults_by_gpu(report, range(len(AMD_RULES))) == [expected for _, expected in AMD_RULES]
     first = report["health"]["gpus"][0]
     assert (first["ecc_corrected"], first["active_links"]) == (3, 11)
 
@@ -373,21 +374,21 @@ def test_a_capture_keeps_amds_health_and_never_reads_the_file_that_reading_clear
 
 @pytest.mark.linux
 def test_a_capture_replays_a_cards_faults_on_the_page(tmp_path):
-    faults = SOUND | {"reasons": 0x88, "remap_pending": 1}
-    env = sim.environment([sim.H100] * 2) | health.of_cards(SOUND, faults)
+    faults = HEALTHY | {"reasons": 0x88, "remap_pending": 1}
+    env = sim.environment([sim.H100] * 2) | health.of_cards(HEALTHY, faults)
     assert run_hwcfg("capture", tmp_path / "node.json", env=env).returncode == 0
     assert sim.uuid_of(1) not in (tmp_path / "node.json").read_text()
     page = run_hwcfg("report", "--sysroot", tmp_path / "node.json", env={"COLUMNS": 88}).stdout
-    assert "Fault     GPU 1 (0000:19:00.0): the power brake holds the clocks down." in page
-    assert "Warning   GPU 1 (0000:19:00.0): a bad memory row waits" in page
+    assert "Fault     GPU 1 (0000:19:00.0): the power brake is throttling the clocks." in page
+    assert "Warning   GPU 1 (0000:19:00.0): a bad memory row is waiting" in page
     assert "GPU 0 (" not in page
 
 
-def test_compare_sees_faults_and_nodes_unlike_the_rest(tmp_path, capsys):
-    sound = report_on([SOUND] * 2)
-    odd = report_on([SOUND | {"links_down": 2, "width": 8, "remap_failed": n} for n in (0, 1)])
+def test_compare_reports_card_faults_and_nodes_that_differ(tmp_path, capsys):
+    healthy = report_on([HEALTHY] * 2)
+    odd = report_on([HEALTHY | {"links_down": 2, "width": 8, "remap_failed": n} for n in (0, 1)])
     with_points = json.loads(json.dumps(odd), parse_int=float)
-    for name, report in {"a": sound, "b": odd, "c": with_points}.items():
+    for name, report in {"a": healthy, "b": odd, "c": with_points}.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(report))
     assert _cli.main(["compare", str(tmp_path), "--json"]) == 1
     result = json.loads(capsys.readouterr().out)

@@ -1,4 +1,4 @@
-"""The manual lists every finding and every fact of health."""
+"""The manual lists every finding and every health field."""
 
 import re
 
@@ -15,12 +15,12 @@ def page(name):
 def test_every_finding_is_listed_with_its_severity_and_a_remedy():
     row = r"^\| `([a-z-]+?)(?:-TRAIT)?` \| (error|warning|note) \| .+ \| .+ \|$"
     listed = dict(re.findall(row, page("cli.md"), re.MULTILINE))
-    # A kind's first wording has its usual severity.
+    # The first template of each id has its usual severity.
     assert listed == {
         name.partition("/")[0]: CATALOGUE[name].severity for name in reversed(CATALOGUE)
     }
 
 
-def test_every_fact_of_health_is_listed():
+def test_every_health_field_is_listed():
     named = set(re.findall(r"`(\w+)`", page("check.md")))
     assert {*CardHealth._fields, *RdmaPort._fields} - named == set()

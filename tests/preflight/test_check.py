@@ -53,7 +53,7 @@ def test_a_lost_card_is_not_blamed_on_the_scheduler(check):
 
 
 @pytest.mark.parametrize("function", ["nvmlInit_v2", "cuInit"])
-def test_a_wedged_driver_is_a_finding_and_leaves_no_process(check, tmp_path, function):
+def test_a_hung_driver_is_a_finding_and_leaves_no_process(check, tmp_path, function):
     settings = {"faults": {function: "hang"}, "log": tmp_path / "calls", "HWCFG_GPU_TIMEOUT": 4}
     result = check([sim.T4, sim.H100], **settings)
     assert (
@@ -64,13 +64,13 @@ def test_a_wedged_driver_is_a_finding_and_leaves_no_process(check, tmp_path, fun
         os.kill(process, 0)
 
 
-def test_a_child_that_cannot_start_is_no_pass_and_blames_no_driver(check, monkeypatch):
+def test_a_child_that_cannot_start_fails_the_check_without_blaming_the_driver(check, monkeypatch):
     monkeypatch.setattr("sys.executable", "")
     assert check([sim.H100])["ids"] == ["not-checked"]
 
 
-def test_a_limit_on_processes_is_no_pass_and_no_traceback(check, monkeypatch):
-    """`ulimit -u` counts threads too, but does not hold root."""
+def test_a_limit_on_processes_fails_the_check_without_a_traceback(check, monkeypatch):
+    """`ulimit -u` counts threads too, but does not apply to root, so it is simulated."""
 
     def refuse(_thread):
         raise RuntimeError("can't start new thread")
@@ -99,14 +99,14 @@ def test_cuda_starts_on_every_card_and_never_in_the_calling_process(tmp_path):
 
 
 def test_cuda_that_cannot_start_names_the_fabric_manager(check):
-    """huggingface/huggingface_hub#4128: NVML is fine, and the cards are alike."""
+    """huggingface/huggingface_hub#4128: NVML reports no fault, and the cards are identical."""
     result = check([H200] * 8, "--expect-gpus", 8, faults={"cuInit": 802})
     (finding,) = result["findings"]
     assert (finding["id"], finding["gpus"], proven(result)) == ("cuda-failed", [*range(8)], [])
     assert "802" in finding["message"] and "fabric manager" in finding["remedy"]
 
 
-def test_an_exclusive_card_fails_when_held_and_passes_under_mps(check):
+def test_an_exclusive_card_fails_when_in_use_and_passes_under_mps(check):
     """jade-hpc-gpu/jade-hpc-gpu.github.io#73. The MPS server is the one process on its card."""
     settings = health.of_cards({"compute_mode": 3, "processes": 1}) | {"cuda": "12.6"}
     held = check([sim.V100.but(used_mib=900)], faults={"cuDevicePrimaryCtxRetain": 46}, **settings)
@@ -127,16 +127,16 @@ def test_a_virtual_gpu_without_a_licence_is_not_blamed_on_exclusive_mode(check):
 
 def test_a_card_is_too_occupied_once_a_plan_would_not_fit_on_it(check):
     """A plan leaves 10% and 1 GiB of an H100's 81,105 MiB free, which is 9,134.5 MiB."""
-    held = [77 << 10, 9135, 9134, 900]
+    used_mib = [77 << 10, 9135, 9134, 900]
     users = health.of_cards(*({"processes": count} for count in (1, 0, 1, 0)))
-    result = check([sim.H100.but(used_mib=mib) for mib in held], **users)
+    result = check([sim.H100.but(used_mib=mib) for mib in used_mib], **users)
     assert [(f["id"], f["severity"], f["gpus"]) for f in result["findings"]] == [
         ("gpu-occupied", severity, [gpu])
         for gpu, severity in enumerate(("error", "error", "warning"))
     ]
 
 
-def test_a_card_that_cannot_say_how_full_it_is_is_no_pass(check):
+def test_a_failed_query_of_memory_use_is_an_error(check):
     (finding,) = check([sim.H100.but(memory_error=999)])["findings"]
     assert (finding["id"], finding["severity"]) == ("gpu-query-failed", "error")
     assert "memory use with error 999" in finding["message"]
@@ -165,17 +165,17 @@ def test_each_failing_card_is_named_with_its_cause(check):
         assert faults[index][1] in finding["message"]
 
 
-def test_a_driver_without_a_call_proves_nothing_and_is_no_pass(check):
+def test_a_driver_that_lacks_a_function_fails_the_cuda_test(check):
     result = check([sim.H100], without=("cuMemAlloc_v2",))
     assert (result["ok"], result["ids"], proven(result)) == (False, ["cuda-failed"], [])
 
 
-def test_a_card_that_cuda_skips_is_not_taken_for_the_last(check):
+def test_the_message_says_that_cuda_may_have_skipped_an_earlier_card(check):
     (finding,) = check([sim.H100], faults={"cuDeviceGet": 101})["findings"]
     assert finding["id"] == "cuda-failed" and "this or an earlier card" in finding["message"]
 
 
-def test_hung_cards_share_one_deadline_and_hide_no_other(check, monkeypatch):
+def test_hung_cards_share_one_timeout_and_the_other_cards_are_still_tested(check, monkeypatch):
     batches = []
 
     def call_all(calls, real=child.call_all, **options):
@@ -203,15 +203,15 @@ def test_hung_cards_share_one_deadline_and_hide_no_other(check, monkeypatch):
     ],
     ids=["its own", "its share of those expected", "the node's only task"],
 )
-def test_a_rank_proves_its_own_cards(check, flags, variables, own):
-    result = check([sim.H100] * 4, *flags, **variables, **health.of_cards(*[health.SOUND] * 4))
+def test_a_rank_tests_cuda_on_its_own_cards(check, flags, variables, own):
+    result = check([sim.H100] * 4, *flags, **variables, **health.of_cards(*[health.HEALTHY] * 4))
     assert proven(result) == own
     assert [card["index"] for card in result["ranks"][0]["report"]["health"]["gpus"]] == own
     assert [note["id"] for note in result["notes"]] == ["ranks-not-compared"]
 
 
-def test_a_rank_is_not_alarmed_by_its_neighbours_cards(check):
-    """Rank 1 is proving card 1. No rank uses card 2, and the mask hides card 3."""
+def test_a_rank_ignores_other_ranks_cards_and_hidden_cards(check):
+    """Rank 1 is testing card 1. No rank uses card 2, and the mask hides card 3."""
     cards = [sim.H100, sim.H100.but(used_mib=500), sim.H100, sim.H100]
     bad = {"volatile_uncorrected": 1}
     job = {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2}
@@ -225,7 +225,7 @@ def test_a_rank_is_not_alarmed_by_its_neighbours_cards(check):
 
 @pytest.fixture
 def check_in_process(monkeypatch, capsys):
-    """For hardware whose stand-in a child would not see."""
+    """Runs the check without child processes, which would not see monkeypatched hardware."""
 
     def run():
         monkeypatch.setattr(
@@ -233,13 +233,13 @@ def check_in_process(monkeypatch, capsys):
         )
         _cli.main(["check", "--json"])
         result = json.loads(capsys.readouterr().out)
-        said = (f["id"] for f in (*result["findings"], *result["notes"]))
-        return [name for name in said if name.startswith(("gpu", "cuda"))], proven(result)
+        ids = (f["id"] for f in (*result["findings"], *result["notes"]))
+        return [name for name in ids if name.startswith(("gpu", "cuda"))], proven(result)
 
     return run
 
 
-def test_other_vendors_cards_are_not_called_proven(check_in_process, monkeypatch, tmp_path):
+def test_other_vendors_gpus_are_not_listed_as_proven(check_in_process, monkeypatch, tmp_path):
     stand_ins.amd(monkeypatch, tmp_path, kfd({}, {"gfx_target_version": 110000}))
     assert check_in_process() == (["gpu-mixed-models", "gpu-not-tried", "gpu-health-partial"], [])
     stand_ins.mac(monkeypatch, "arm64", "24.0.0")
@@ -270,7 +270,7 @@ def test_a_card_that_fails_the_bench_fails_the_check_and_is_tried_no_further(ben
     }
 
 
-def test_a_missing_runtime_blames_no_card_and_a_torch_that_cannot_compute_does(bench):
+def test_a_missing_runtime_is_a_warning_and_a_failed_matmul_is_an_error(bench):
     product, copies = bench([sim.H100], HWCFG_CUDART="absent")["findings"]
     assert (copies["id"], copies["severity"]) == ("gpu-not-measured", "warning")
     assert (product["id"], product["severity"]) == ("gpu-bench-failed", "error")

@@ -1,3 +1,5 @@
+"""Tests `hwcfg compare`."""
+
 import copy
 import functools
 import json
@@ -21,7 +23,7 @@ RAM = "probes.bandwidth_dram"
 
 
 def report(changes=None):
-    """The stored sample with eight GPUs, and these changes by dotted path."""
+    """Returns the stored report with eight GPUs. The keys of `changes` are dotted paths."""
     data = copy.deepcopy(STORED) | {"gpus": [H100] * 8}
     for path, value in (changes or {}).items():
         *sections, key = path.split(".")
@@ -30,7 +32,7 @@ def report(changes=None):
 
 
 def older(data):
-    """Only the keys that were there before schema_version."""
+    """Converts a report to the format of releases that had no schema_version."""
     kept = ("platform", "cpu", "isa", "memory", "virtualization", "bandwidth_ladder")
     data = {key: data[key] for key in kept}
     data["cpu"] = {k: data["cpu"][k] for k in ("logical_processors", "physical_cores", "cache")}
@@ -61,11 +63,11 @@ def run(tmp_path, monkeypatch, capsys):
     return compare_files
 
 
-def odd_ones(result):
+def outliers(result):
     return {d["id"]: [v["members"] for v in d["values"][1:]] for d in result["differences"]}
 
 
-def test_what_varies_by_the_moment_or_the_slot_is_no_difference(run):
+def test_values_that_vary_between_identical_nodes_are_ignored(run):
     moved = {"memory.available_gb": 1.0, "cpu.max_clock_mhz": 1200, "limits.affinity": [8, 9]}
     moved |= {"memory.total_gb": STORED["memory"]["total_gb"] + 0.01}
     moved |= {"gpus": [H100 | {"total_bytes": 85017624576, "free_bytes": 5}] * 8}
@@ -86,9 +88,9 @@ def test_what_varies_by_the_moment_or_the_slot_is_no_difference(run):
         ({"memory.total_gb": 12.5}, "memory", "12.5 GB"),
     ],
 )
-def test_the_odd_one_out(run, changes, name, shown):
+def test_the_node_that_differs_is_named(run, changes, name, shown):
     result = run(report(changes), report(), report())
-    assert odd_ones(result) == {name: [["0.json"]]}
+    assert outliers(result) == {name: [["0.json"]]}
     assert result["differences"][0]["values"][1]["value"] == shown
     assert result["groups"] == [
         {"members": ["1.json", "2.json"], "differs_in": []},
@@ -96,9 +98,9 @@ def test_the_odd_one_out(run, changes, name, shown):
     ]
 
 
-def test_of_two_machines_the_one_with_fewer_gpus_is_odd(run):
+def test_of_two_machines_the_one_with_fewer_gpus_is_the_outlier(run):
     fewer = report({"gpus": [H100] * 7, "platform.python": "3.99"})
-    assert odd_ones(run(fewer, report())) == {"gpu-count": [["0.json"]], "python": [["0.json"]]}
+    assert outliers(run(fewer, report())) == {"gpu-count": [["0.json"]], "python": [["0.json"]]}
 
 
 @pytest.mark.parametrize(
@@ -113,13 +115,13 @@ def test_of_two_machines_the_one_with_fewer_gpus_is_odd(run):
     ],
     ids=["half", "close", "all scattered", "noisy", "busy", "another cpu"],
 )
-def test_stragglers_lie_beyond_the_noise(run, rates, changes, slow):
+def test_a_straggler_must_be_slower_than_the_noise_explains(run, rates, changes, slow):
     *others, last = ({f"{RAM}.value": rate} for rate in rates)
     result = run(*map(report, [*others, last | changes]))
     assert [straggler["name"] for straggler in result["stragglers"]] == slow
 
 
-def test_older_reports_and_single_gpus_can_straggle(run):
+def test_stragglers_are_found_in_older_reports_and_by_a_single_slow_gpu(run):
     ladders = (older(report({"bandwidth_ladder.dram_class.gbps": rate})) for rate in (20, 9))
     assert [slow["gbps"] for slow in run(*ladders)["stragglers"]] == [9]
     links = [{f"probes.gpu{n}_host_to_device": {"value": 52} for n in range(8)} for _ in range(3)]
@@ -148,9 +150,9 @@ def test_files_as_windows_saves_them(run):
 )
 def test_a_broken_file_is_named_and_the_rest_are_compared(run, contents, reason):
     result = run(report(), contents, report({"gpus": []}))
-    ((file, said),) = [item.values() for item in result["unreadable"]]
-    assert file == "1.json" and reason in said
-    assert odd_ones(result) == {"gpu-count": [["2.json"]]}
+    ((file, message),) = [item.values() for item in result["unreadable"]]
+    assert file == "1.json" and reason in message
+    assert outliers(result) == {"gpu-count": [["2.json"]]}
 
 
 def test_problems_that_all_share_are_still_findings(run):
@@ -163,11 +165,11 @@ def test_a_folder(run, capsys):
     assert capsys.readouterr().out == "Compared 2 reports: no differences.\n"
 
 
-def test_a_crowd_fits_a_screen_and_its_text_stays_text(run):
-    dice = random.Random(0)
+def test_many_reports_fit_a_screen_and_control_characters_are_escaped(run):
+    rng = random.Random(0)
     paths = ("platform.cpu_model", "platform.python", "platform.os_release", "platform.os")
-    crowd = [report({path: f"[red]\x1b{dice.random():.2f}" for path in paths}) for _ in range(150)]
-    page = run(*crowd, *[report({"gpus": [H100] * 7})] * 50, page=True)
+    reports = [report({path: f"[red]\x1b{rng.random():.2f}" for path in paths}) for _ in range(150)]
+    page = run(*reports, *[report({"gpus": [H100] * 7})] * 50, page=True)
     assert len(page.splitlines()) <= 25 and max(map(len, page.splitlines())) <= 80
     assert "[red]\\x1b" in page and "\x1b" not in page
     assert "7 · 150.json, 151.json and 48 more" in page

@@ -1,4 +1,4 @@
-"""scripts/gpu_check.sh rarely meets a GPU, so its health and NCCL parts are kept working here."""
+"""scripts/gpu_check.sh rarely runs on a GPU, so its health and NCCL parts are tested here."""
 
 import csv
 import os
@@ -28,25 +28,27 @@ def fake_nvidia_smi(folder, commands):
 def test_the_health_table_agrees_with_a_real_nvidia_smi(
     machines, machine, monkeypatch, tmp_path, name
 ):
-    """The simulator is fed from `nvidia-smi -q`, and the peer is the same node's CSV."""
+    """The simulator replays `nvidia-smi -q`, and the reference is the same node's CSV output."""
     from gpu_checks import health as table
 
     path = machines / "gpus" / "nvidia-smi" / name
     text = recordings.section(path.read_text(), "idle :: query-gpu (csv, what the exporter parses)")
     names, values = csv.reader(text.strip().splitlines(), skipinitialspace=True)
-    said = {n.partition(" [")[0]: v.removesuffix(" W") for n, v in zip(names, values, strict=True)}
-    monkeypatch.setattr(table, "nvidia_smi", lambda address, field: said[field])
+    smi_values = {
+        n.partition(" [")[0]: v.removesuffix(" W") for n, v in zip(names, values, strict=True)
+    }
+    monkeypatch.setattr(table, "nvidia_smi", lambda address, field: smi_values[field])
     cards, facts = recordings.cards(path)
     machine(cards, **health.of_cards(*facts), **sim.torch_build(tmp_path))
     monkeypatch.setenv("PATH", f"{fake_nvidia_smi(tmp_path, 'true')}:{os.environ['PATH']}")
-    said["pcie.link.width.current"] = "4"
-    judged = [row for row in table.against_nvidia_smi() if row.met is not None]
-    assert len(judged) == len(table.FIELDS)
-    assert [row.measure for row in judged if not row.met] == ["GPU 0: pcie_width"]
+    smi_values["pcie.link.width.current"] = "4"
+    compared = [row for row in table.against_nvidia_smi() if row.met is not None]
+    assert len(compared) == len(table.FIELDS)
+    assert [row.measure for row in compared if not row.met] == ["GPU 0: pcie_width"]
 
 
 @pytest.mark.parametrize(
-    ("name", "ours", "said", "status"),
+    ("name", "ours", "smi_value", "status"),
     [
         ("fabric", "in-progress", "In Progress", "N/A"),
         ("fabric", "not-started", "Not Started", "N/A"),
@@ -60,10 +62,12 @@ def test_the_health_table_agrees_with_a_real_nvidia_smi(
         ("compute_mode", "exclusive-process", "Exclusive_Process", None),
     ],
 )
-def test_nvidia_smis_words_match_their_own_value_alone(monkeypatch, name, ours, said, status):
+def test_each_nvidia_smi_value_matches_only_its_own_report_value(
+    monkeypatch, name, ours, smi_value, status
+):
     from gpu_checks import health as table
 
-    answers = {table.FIELDS[name]: said, "fabric.status": status}
+    answers = {table.FIELDS[name]: smi_value, "fabric.status": status}
     monkeypatch.setattr(table, "nvidia_smi", lambda address, field: answers[field])
     for value in (ours, None, "ready", "failed", "in-progress", "none", "default"):
         card = {"index": 0, "pci_bus_id": "0000:18:00.0", name: value}
@@ -71,7 +75,7 @@ def test_nvidia_smis_words_match_their_own_value_alone(monkeypatch, name, ours, 
 
 
 @pytest.mark.linux
-def test_an_nvidia_smi_without_an_answer_agrees_with_nothing(monkeypatch, tmp_path):
+def test_a_missing_or_failing_nvidia_smi_never_counts_as_a_match(monkeypatch, tmp_path):
     from gpu_checks import health as table
 
     card = {"index": 0, "pci_bus_id": "0000:18:00.0", "remap_pending": None}
@@ -90,7 +94,7 @@ def test_an_nvidia_smi_without_an_answer_agrees_with_nothing(monkeypatch, tmp_pa
     [
         ("nccl", Outcome(seconds=1), []),
         ("gloo", Outcome(seconds=1), ["Backend"]),
-        ("nccl", Outcome(error="its sums were wrong"), ["All-reduce", "error collective-failed"]),
+        ("nccl", Outcome(error="the sums were wrong"), ["All-reduce", "error collective-failed"]),
     ],
 )
 @pytest.mark.usefixtures("no_second_sample")

@@ -1,4 +1,4 @@
-"""RDMA ports, from their files to findings."""
+"""Tests RDMA ports end to end, from their sysfs files to the findings."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def read(tmp_path_factory):
     return ports
 
 
-def said(own):
+def findings_of(own):
     return [f"{severity_of(finding)} {finding.id}" for finding in run_checks(own)]
 
 
@@ -42,7 +42,7 @@ def said(own):
     ],
 )
 def test_one_node(read, adapters, expected):
-    assert said(snapshot(ports=read(*adapters))) == expected
+    assert findings_of(snapshot(ports=read(*adapters))) == expected
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,11 @@ def test_one_node(read, adapters, expected):
 def test_only_a_counters_growth_is_a_fault(read, counter, growth, ranks, expected):
     own = snapshot(rank_of(**ranks), ports=read({counter: 200}))
     later = own.first._replace(ports=read({counter: 200 + growth}), taken_at=2.0)
-    assert said(own._replace(latest=later)) == expected
+    assert findings_of(own._replace(latest=later)) == expected
 
 
 def verbs(*in_dev):
-    """Two adapters whose files are uverbs4 and uverbs5, and a /dev with some of those."""
+    """Returns files for two adapters, uverbs4 and uverbs5, and a /dev with the given numbers."""
     folder = "sys/class/infiniband/mlx5_{}/device/infiniband_verbs/uverbs{}/abi_version"
     files = {folder.format(n, n + 4): "1" for n in (0, 1)} | {"dev/null": ""}
     return files | {f"dev/infiniband/uverbs{n}": "" for n in in_dev}
@@ -122,10 +122,10 @@ TWO_NODES = {"rank": rank_of(nodes=2)}
 def test_ports_that_nccl_cannot_open(read, layer, in_dev, job, expected):
     """NVIDIA/nccl#451: a container sees its host's sysfs, but not its device files."""
     ports = read(*[{"layer": layer}] * 2, files=verbs(*in_dev))
-    assert said(snapshot(ports=ports, **job)) == expected
+    assert findings_of(snapshot(ports=ports, **job)) == expected
 
 
-def test_an_efa_port_goes_by_its_interface(read):
+def test_an_efa_port_is_active_unless_its_interface_is_down(read):
     device = "sys/class/infiniband/mlx5_{}/device/".format
     files = {f"{device(n)}uevent": "DRIVER=efa\nPCI_CLASS=20000" for n in range(3)}
     files |= {f"{device(0)}net/eth0/operstate": "up", f"{device(1)}net/eth1/operstate": "down"}
@@ -147,7 +147,7 @@ def test_other_nodes_show_that_a_nodes_ports_are_missing(read, odd):
 
 
 @pytest.mark.usefixtures("no_second_sample")
-def test_virtual_functions_of_other_jobs_are_no_difference(read):
+def test_virtual_functions_of_other_jobs_are_ignored(read):
     function = {"sys/class/infiniband/mlx5_1/device/physfn/vendor": "0x15b3"}
     nodes = [read({}), read({}, {}, files=function)]
     result, _ = run_job([snapshot(rank_of(n, nodes=2), ports=nodes[n]) for n in (0, 1)])

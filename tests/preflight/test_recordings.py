@@ -1,4 +1,4 @@
-"""Each recorded fault of a real node is found, and each sound recording passes."""
+"""Each recorded fault of a real node is found, and each healthy recording passes."""
 
 import os
 import re
@@ -19,7 +19,7 @@ def smi(machines):
 
 @pytest.fixture
 def check_strictly(check):
-    """The findings as {"severity id": GPUs}, once it is seen that every card was proven."""
+    """Asserts that every card passes the CUDA test, and returns {"severity id": GPUs}."""
 
     def run(cards, facts):
         sliced = {"CUDA_VISIBLE_DEVICES": sim.uuid_of(0, 0)} if cards[0].slices else {}
@@ -38,11 +38,11 @@ def occupied(*gpus, severity="warning"):
     return {f"{severity} gpu-occupied": [*gpus]}
 
 
-# A plan leaves 3,446 MiB of an RTX 4090 free. Others hold 2,520 and 2,064 MiB of cards 2 and 6.
+# A plan leaves 3,446 MiB of an RTX 4090 free. Others use 2,520 and 2,064 MiB of cards 2 and 6.
 BUSY_4090S = occupied(2, 6) | occupied(0, 1, 3, 4, 5, 7, severity="error")
 
 
-# With a few of the first card's facts, as the recording shows them.
+# `facts` has a few of the first card's values, copied from the recording.
 @pytest.mark.parametrize(
     ("name", "expected", "facts"),
     [
@@ -81,24 +81,26 @@ def test_a_recorded_node(smi, check_strictly, name, expected, facts):
 
 
 @pytest.mark.parametrize("name", ["8x4090-idle.txt", "tesla-t4.xml", "4xk80-retired-pages.xml"])
-def test_without_its_processes_it_passes(smi, check_strictly, name):
+def test_an_occupied_recording_passes_once_its_processes_are_removed(smi, check_strictly, name):
     cards, facts = recordings.cards(smi / name)
     empty = [card.but(used_mib=0) for card in cards], [own | {"processes": 0} for own in facts]
     assert check_strictly(*empty)[0] == {}
 
 
 @pytest.mark.parametrize(("name", "severity"), [(H100_VM, "error"), (L40S, "warning")])
-def test_under_load_a_sound_card_is_only_occupied(smi, check_strictly, name, severity):
-    """The load holds 19,818 MiB of the first, and 1,235 of the second."""
+def test_a_healthy_card_under_load_is_only_reported_as_occupied(
+    smi, check_strictly, name, severity
+):
+    """The recorded load uses 19,818 MiB of the H100, and 1,235 MiB of the L40S."""
     found, _ = check_strictly(*recordings.cards(smi / name, "load"))
     assert found == occupied(0, severity=severity)
 
 
 def test_the_a100_with_no_active_link(smi, check_strictly):
-    sound = recordings.active_links((smi / "nvidia-smi.nvlink.status.a100").read_text())
+    healthy = recordings.active_links((smi / "nvidia-smi.nvlink.status.a100").read_text())
     (bad,) = recordings.active_links((smi / "bad_nvlink_status.txt").read_text())
-    assert (sound, bad) == ([12] * 8, 0)
-    facts = [{"links": 12, "links_down": 12 - up} for up in (*sound[:6], bad, sound[7])]
+    assert (healthy, bad) == ([12] * 8, 0)
+    facts = [{"links": 12, "links_down": 12 - up} for up in (*healthy[:6], bad, healthy[7])]
     assert check_strictly([sim.A100] * 8, facts)[0] == {"error gpu-links-down": [6]}
     assert check_strictly([sim.A100] * 2, facts[:2])[0] == {}
 
@@ -111,29 +113,29 @@ def test_real_drivers_export_the_calls(smi, name):
     assert len(called) > 20 and called <= set(exported)
 
 
-SOUND_ROCE, RAILS_DOWN = "ibstat-h100-roce.txt", "ibstat-h100-two-rails-down.txt"
+HEALTHY_ROCE, RAILS_DOWN = "ibstat-h100-roce.txt", "ibstat-h100-two-rails-down.txt"
 UNUSED, GOOD = "ibstat-h100-unused-ports-down.txt", "learn_good.json"
 
 
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        ([SOUND_ROCE] * 2, {}),
+        ([HEALTHY_ROCE] * 2, {}),
         ([UNUSED] * 2, {}),
         ([GOOD] * 2, {}),
-        (["sys-class-infiniband-h100.tar.gz"] * 2, {}),  # its link_downed of 255 is history
+        (["sys-class-infiniband-h100.tar.gz"] * 2, {}),  # Its link_downed of 255 is in the past.
         ([RAILS_DOWN], {"rdma-port-down": ("warning", [0], "mlx5_5:1, mlx5_11:1")}),
         (
-            [SOUND_ROCE, RAILS_DOWN],
+            [HEALTHY_ROCE, RAILS_DOWN],
             {
                 "rdma-ports-missing": ("error", [1], "6 Ethernet ports are up at 400 Gb/s"),
                 "rdma-port-down": ("warning", [1], "mlx5_5:1"),
             },
         ),
         (
-            [RAILS_DOWN, RAILS_DOWN, SOUND_ROCE],
+            [RAILS_DOWN, RAILS_DOWN, HEALTHY_ROCE],
             {
-                "rdma-ports-missing": ("error", [0, 1], "where other nodes have 8"),
+                "rdma-ports-missing": ("error", [0, 1], "but other nodes have 8"),
                 "rdma-port-down": ("warning", [0, 1], "mlx5_5:1"),
             },
         ),

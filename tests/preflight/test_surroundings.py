@@ -1,4 +1,4 @@
-"""The checks of a rank's CPUs, limits and variables."""
+"""Tests the checks of a rank's CPUs, resource limits and environment variables."""
 
 import json
 import subprocess
@@ -114,7 +114,7 @@ def test_lists_are_read_as_nccl_reads_them(value, selected):
     assert [f"{a}:{p}" for a, p in ports if nccl_selects(value, a, p)] == selected.split()
 
 
-def test_nccls_file_counts_where_the_environment_is_silent(tmp_path, monkeypatch):
+def test_nccls_file_applies_unless_an_environment_variable_overrides_it(tmp_path, monkeypatch):
     text = (
         "\ufeffNCCL_IB_DISABLE=1\r\n\r\n# NCCL_NET=Socket\r\nNCCL_IB_HCA==mlx5_0\r\nNCCL_ALGO=Ring"
     )
@@ -155,26 +155,26 @@ def misread(tmp_path, monkeypatch):
     ],
 )
 def test_a_file_that_nccl_misreads(misread, text, variables, expected):
-    said = misread(text, "2.28.9", **variables)
-    assert [finding.severity for finding in said] == expected[:1]
-    assert all(words in said[0].message for words in expected[1:])
+    findings = misread(text, "2.28.9", **variables)
+    assert [finding.severity for finding in findings] == expected[:1]
+    assert all(words in findings[0].message for words in expected[1:])
 
 
 @pytest.mark.parametrize(
     ("nccl", "expected"), [("2.29.7", ["error"]), ("2.30.3", []), (None, ["warning"])]
 )
-def test_later_nccls_read_crlf(misread, nccl, expected):
+def test_crlf_is_accepted_from_nccl_2_30(misread, nccl, expected):
     """With this file, ncclGetUniqueId of the real 2.29.7 fails, and that of 2.30.3 works."""
-    assert [said.severity for said in misread("NCCL_SOCKET_IFNAME=lo\r\n", nccl)] == expected
+    assert [finding.severity for finding in misread("NCCL_SOCKET_IFNAME=lo\r\n", nccl)] == expected
 
 
 def test_a_file_from_windows_powershell(misread):
-    (said,) = misread("NCCL_ALGO=Ring\r\n", "2.30.3", "utf-16")
-    assert said.severity == "error" and "UTF-16, so NCCL ignores NCCL_ALGO" in said.message
+    (finding,) = misread("NCCL_ALGO=Ring\r\n", "2.30.3", "utf-16")
+    assert finding.severity == "error" and "UTF-16, so NCCL ignores NCCL_ALGO" in finding.message
 
 
 def test_an_interface_counts_once_it_is_up_and_has_an_address():
-    """In a network namespace of its own, where lo starts down and with no address."""
+    """This runs in its own network namespace, where lo starts down and with no address."""
     code = """
         import fcntl, json, os, socket, struct
         from hwcfg._preflight.node import surroundings

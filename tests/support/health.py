@@ -1,9 +1,9 @@
-"""The health of simulated cards and of replayed RDMA ports."""
+"""Sets the health of simulated GPUs, and builds the sysfs files of RDMA ports."""
 
 from support import sim
 
-# An idle H100 of an HGX board, under the names that tests/sim/nvml/health.c reads.
-SOUND = {
+# A healthy, idle H100 on an HGX board. The keys are those that tests/sim/nvml/health.c reads.
+HEALTHY = {
     **dict.fromkeys(("volatile_corrected", "volatile_uncorrected", "rows_uncorrectable"), 0),
     **dict.fromkeys(
         ("unrepairable", "recovery", "inforom_corrupt", "processes", "compute_mode"), 0
@@ -28,7 +28,7 @@ SOUND = {
 
 
 def of_cards(*facts):
-    """Changes to sim.environment that give the cards, in order, these facts.
+    """Returns variables to add to sim.environment, which give each card in order its values.
 
     A value is a number; "!N" to fail with code N; "hang" or "crash"; "A>B" for A until a card has
     been used and B after, which needs SIM_USED to name a file; or None for not supported.
@@ -41,7 +41,7 @@ def of_cards(*facts):
 
 
 def port_files(adapter, *, state="4: ACTIVE", gbps=400, layer="InfiniBand", model="MT4129", **more):
-    """The files of an adapter with one port. `more` are the port's other files."""
+    """Returns the sysfs files of an adapter with one port. `more` adds files to the port."""
     physical = "3: Disabled" if "DOWN" in state else "5: LinkUp"
     port = {"state": state, "phys_state": physical, "link_layer": layer, **more}
     port["rate"] = f"{gbps} Gb/sec (4X NDR)"

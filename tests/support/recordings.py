@@ -1,4 +1,4 @@
-"""Turns the output of nvidia-smi and ibstat into simulated cards and into the files of a root."""
+"""Converts recorded output of nvidia-smi to simulated cards, and that of ibstat to sysfs files."""
 
 import json
 import re
@@ -12,8 +12,8 @@ _CAPABILITIES |= {"3090": (8, 6), "4090": (8, 9), "L40S": (8, 9), "H100": (9, 0)
 _WORDS = {"No": 0, "Disabled": 0, "Not Active": 0, "None": 0, "Default": 0, "Success": 0}
 _WORDS |= {"Yes": 1, "Enabled": 1, "Active": 1, "Completed": 3}
 
-# A fact of tests/sim/nvml/health.c, and the end of its path in the text and in the XML. Where
-# several values match, they are added up.
+# Maps each key of tests/sim/nvml/health.c to a pattern for the end of its path, in nvidia-smi's
+# text and in its XML. If several values match, they are added up.
 _FACTS = {
     "persistence": "persistence_mode",
     "compute_mode": "compute_mode",
@@ -46,14 +46,14 @@ _REASONS = {"idle": 0x1, "sw_power_cap": 0x4, "hw_slowdown": 0x8, "sw_thermal_sl
 _REASONS |= {"hw_thermal_slowdown": 0x40, "hw_power_brake_slowdown": 0x80}
 
 
-def _leaves(element, path=""):
+def _xml_leaves(element, path=""):
     for child in element:
-        yield from _leaves(child, f"{path}/{child.tag}")
+        yield from _xml_leaves(child, f"{path}/{child.tag}")
     if not len(element):
         yield path, (element.text or "").strip()
 
 
-def _indented(text):
+def _parse_indented_text(text):
     names = []
     for line in filter(str.strip, text.splitlines()):
         name, colon, value = line.partition(" : ")
@@ -69,7 +69,7 @@ def _values(card, pattern):
 
 
 def _number(card, pattern):
-    """None for "N/A" and other words that are no value."""
+    """Returns the sum of the matching values, or None if there are only words such as "N/A"."""
     numbers = (_WORDS.get(v, re.match(r"\d*", v)[0]) for v in _values(card, pattern))
     known = [int(number) for number in numbers if number != ""]
     return sum(known) if known else None
@@ -100,24 +100,26 @@ def _simulated(card):
 
 
 def section(text, title):
-    """One command's output in a capture of nvidia_gpu_exporter, or else all of the text."""
+    """Returns one command's output from a capture of nvidia_gpu_exporter, or else all the text."""
     found = re.search(rf"^# {re.escape(title)}\n(#.*\n)+((?:[^#].*\n|\n)*)", text, re.MULTILINE)
     return found[2] if found else text
 
 
 def active_links(text):
-    """For each card of `nvidia-smi nvlink -s`, its links that are up."""
+    """Counts each card's active links in the output of `nvidia-smi nvlink -s`."""
     return [len(re.findall(r"Link \d+: \d", card)) for card in re.split(r"(?m)^GPU \d+:", text)[1:]]
 
 
 def cards(path, state="idle"):
-    """The cards of `nvidia-smi -q`, with or without -x, and the facts of each."""
+    """Parses `nvidia-smi -q`, with or without -x. Returns the cards and each one's health."""
     text = path.read_text(encoding="utf-8")
     if path.suffix == ".xml":
-        read = [[*_leaves(gpu)] for gpu in ElementTree.fromstring(text).iter("gpu")]
+        read = [[*_xml_leaves(gpu)] for gpu in ElementTree.fromstring(text).iter("gpu")]
     else:
         query = section(text, f"{state} :: query (-q)")
-        read = [[*_indented(gpu)] for gpu in re.split(r"(?m)^GPU [0-9A-F:.]+$", query)[1:]]
+        read = [
+            [*_parse_indented_text(gpu)] for gpu in re.split(r"(?m)^GPU [0-9A-F:.]+$", query)[1:]
+        ]
     facts = [*map(_facts, read)]
     for own, links in zip(
         facts, active_links(section(text, "capabilities :: nvlink -s")), strict=False
@@ -126,23 +128,23 @@ def cards(path, state="idle"):
     return [*map(_simulated, read)], facts
 
 
-def _ibstat(text):
+def _files_from_ibstat(text):
     files = {}
     states = {"Active": "4: ACTIVE", "Down": "1: DOWN"}
     for adapter, block in re.findall(r"CA '(\w+)'\n((?:\t.*\n?)+)", text):
-        said = dict(re.findall(r"\t([\w ]+): (.*)", block))
+        fields = dict(re.findall(r"\t([\w ]+): (.*)", block))
         files |= health.port_files(
             adapter,
-            state=states[said["State"]],
-            gbps=said["Rate"],
-            layer=said["Link layer"],
-            model=said["CA type"],
+            state=states[fields["State"]],
+            gbps=fields["Rate"],
+            layer=fields["Link layer"],
+            model=fields["CA type"],
         )
     return files
 
 
 def rdma_root(path, folder):
-    """A root with the ports of ibstat's output, of a map of sysfs, or of an archive of it."""
+    """Writes a sysroot with the ports from ibstat's output, a JSON map of sysfs or an archive."""
     if path.suffix == ".gz":
         unpack(path, folder / "sys/class/infiniband")
     elif path.suffix == ".json":
@@ -150,5 +152,5 @@ def rdma_root(path, folder):
         files = {name.partition("/infiniband/")[2]: text.strip() for name, text in stored.items()}
         write_files(folder / "sys/class/infiniband", {n: t for n, t in files.items() if "/" in n})
     else:
-        write_files(folder, _ibstat(path.read_text(encoding="utf-8")))
+        write_files(folder, _files_from_ibstat(path.read_text(encoding="utf-8")))
     return folder

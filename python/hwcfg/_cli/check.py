@@ -80,7 +80,7 @@ def _store_address(rank: Rank) -> Address:
     address = meeting_point(rank)
     if rank.rank is None or rank.world_size is None:
         raise UnstatedError(
-            "the launcher does not number them; set RANK and WORLD_SIZE on every rank"
+            "the launcher sets no rank numbers; set RANK and WORLD_SIZE on every rank"
         )
     return address
 
@@ -127,6 +127,6 @@ def run(args: argparse.Namespace) -> int:
         else:
             if find("torch"):
                 return _check_all_ranks(args, rank, address)
-            obstacle = "they do so through torch, which is not installed"
+            obstacle = "they need torch, which is not installed"
     own = snapshot.take(args.expect_gpus)
     return _print_result(args, protocol.check_alone(own, bench=args.bench, obstacle=obstacle))

@@ -35,8 +35,8 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 def show_check(result: "CheckResult") -> None:
     sheet, is_job = Sheet(), result.rank_count > 1
     group_count = len(result.comparison.groups)
-    kinds = f", of {group_count:,} kinds" if group_count > 1 else ""
-    sheet.line((f"Checked {_what_was_checked(result)}{kinds}.", "bold"))
+    configurations = f", with {group_count:,} different configurations" if group_count > 1 else ""
+    sheet.line((f"Checked {_what_was_checked(result)}{configurations}.", "bold"))
     if group_count == 1:
         _draw_node(sheet, result.entries[0].report)
     _draw_what_works(sheet, result)
@@ -98,16 +98,16 @@ def _draw_what_works(sheet: Sheet, result: "CheckResult") -> None:
     tflops = [probe["value"] for probe in probes if probe["unit"] == "TFLOP/s" and probe["value"]]
     parts = [f"CUDA works on {counted(len(working), 'GPU')}"] if working else []
     if tflops:
-        parts.append(f"matrix products: {_format_range(tflops)} TFLOP/s")
+        parts.append(f"matmul: {_format_range(tflops)} TFLOP/s")
     if result.collectives:
         parts += _describe_all_reduces(result.collectives)
     elif result.ok and len(entries) > 1:
-        parts.append("no all-reduce was tried (--bench)")
+        parts.append("no all-reduce was run (add --bench)")
     sheet.hanging("  ", "; ".join(parts))
 
 
-def _and_more(count: int) -> str:
-    return f" And {count:,} more like it." if count else ""
+def _omitted_suffix(count: int) -> str:
+    return f" ({count:,} similar not shown.)" if count else ""
 
 
 def _line_count(texts: Sequence[str], width: int) -> int:
@@ -118,7 +118,9 @@ def _draw_notes(sheet: Sheet, notes: list[WordedFinding]) -> int:
     """Draws the first note of each id, and returns the number of lines used."""
     counts, prefix = Counter(note.id for note in notes), "  Note: "
     first_messages = {note.id: note.message for note in reversed(notes)}
-    texts = [first_messages[note_id] + _and_more(count - 1) for note_id, count in counts.items()]
+    texts = [
+        first_messages[note_id] + _omitted_suffix(count - 1) for note_id, count in counts.items()
+    ]
     for text in texts:
         sheet.hanging(prefix, text, "dim")
     return _line_count(texts, sheet.width - len(prefix))
@@ -152,7 +154,7 @@ def _draw_findings(
     for number, group in enumerate(groups.values()):
         first, shown = group[0], group[: 1 if is_job else _MAX_MESSAGES]
         messages = [finding.message for finding in shown]
-        messages[-1] += _and_more(len(group) - len(shown))
+        messages[-1] += _omitted_suffix(len(group) - len(shown))
         line_budget -= 2 + _line_count([*messages, first.remedy], sheet.width - 2)
         if line_budget < 0 and number > 0:
             left_out[first.id] += len(group)
@@ -167,7 +169,7 @@ def _draw_findings(
         sheet.hanging("  ", first.remedy, "cyan")
     if left_out:
         rest = counted(left_out.total(), "more finding")
-        sheet.hanging("", f"and {rest} ({some_of([*left_out], 2)}); --json has all", "dim")
+        sheet.hanging("", f"and {rest} ({some_of([*left_out], 2)}); see --json", "dim")
 
 
 # hwcfg report
@@ -189,7 +191,7 @@ def draw_health(sheet: Sheet, data: dict[str, Any]) -> None:
 def show_comparison(result: "CompareResult") -> None:
     sheet, (groups, differences, stragglers) = Sheet(), result.comparison
     reports = counted(sum(len(group.members) for group in groups), "report")
-    outcome = f"{len(groups):,} kinds of machine" if len(groups) > 1 else "no differences"
+    outcome = f"{len(groups):,} different configurations" if len(groups) > 1 else "no differences"
     sheet.line((f"Compared {reports}: {outcome}.", "bold"))
     if differences:
         _draw_groups(sheet, groups)
@@ -197,7 +199,7 @@ def show_comparison(result: "CompareResult") -> None:
     if stragglers:
         sheet.heading("Stragglers")
         for slow in stragglers[:_MAX_ROWS]:
-            rates = f"{figure(slow.value)} GB/s against {figure(slow.usual)}"
+            rates = f"{figure(slow.value)} GB/s, usually {figure(slow.usual)}"
             _draw_row(sheet, LABELS[slow.probe], f"{rates} · {slow.name}")
         _draw_omitted(sheet, stragglers, "straggler")
     _draw_by_file(sheet, "GPU problems", result.gpu_problems)
@@ -214,13 +216,13 @@ def _draw_omitted(sheet: Sheet, items: Sized, noun: str, indent: int = 2) -> Non
     """Says how many items were left out after the first _MAX_ROWS."""
     if len(items) > _MAX_ROWS:
         rest = counted(len(items) - _MAX_ROWS, f"more {noun}")
-        sheet.hanging(" " * indent, f"and {rest}; --json has all", "dim")
+        sheet.hanging(" " * indent, f"and {rest}; see --json", "dim")
 
 
 def _draw_groups(sheet: Sheet, groups: list[Group]) -> None:
     for group in groups[:_MAX_ROWS]:
         traits = some_of([TRAITS[name].label for name in group.differs_in], 2)
-        text = some_of(group.members, 2) + (f" (odd in {traits})" if traits else "")
+        text = some_of(group.members, 2) + (f" (differing in {traits})" if traits else "")
         _draw_row(sheet, counted(len(group.members), "report"), text)
     _draw_omitted(sheet, groups, "group")
 
@@ -237,7 +239,7 @@ def _draw_differences(sheet: Sheet, differences: list[Difference]) -> None:
             _draw_row(sheet, label, text)
         _draw_omitted(sheet, difference.variants, "value", _LABEL_WIDTH)
     if others := [TRAITS[difference.trait].label for difference in differences[len(shown) :]]:
-        _draw_row(sheet, "Also", f"{', '.join(others)}; --json has all")
+        _draw_row(sheet, "Also", f"{', '.join(others)}; see --json")
 
 
 def _draw_by_file(sheet: Sheet, title: str, rows: Sequence[tuple[str, str]]) -> None:

@@ -95,7 +95,7 @@ def run(setup: Setup, steps: Sequence[Step]) -> list[Outcome]:
             try:
                 child.call(f"{__name__}:run_steps", *arguments, timeout=timeout, env=_ENVIRONMENT)
             except child.ChildError as error:
-                failure = Outcome(error=f"its process {error}")
+                failure = Outcome(error=f"the child process {error}")
             with contextlib.suppress(FileNotFoundError), open(log, encoding="utf-8") as lines:
                 outcomes += [from_json(Outcome, json.loads(line)) for line in lines]
         if failure and len(outcomes) < len(steps):
@@ -175,4 +175,4 @@ def time_all_reduce(all_reduce: Any, setup: Setup, step: Step) -> Outcome:
         values[0].item()
         times.append(time.perf_counter() - start)
         is_correct &= torch.equal(values, (pattern + repeat) * step.size + sum_of_offsets)
-    return Outcome(seconds=min(times[1:])) if is_correct else Outcome(error="its sums were wrong")
+    return Outcome(seconds=min(times[1:])) if is_correct else Outcome(error="the sums were wrong")

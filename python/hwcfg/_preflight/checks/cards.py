@@ -164,7 +164,7 @@ def _missing_health_fields(card: CardHealth) -> list[str]:
     is_missing = {
         "memory errors": card.ecc_enabled and card.ecc_uncorrected is None,
         "slowdowns": card.hardware_slowdown is None,
-        "users": card.used_bytes is None and card.processes is None,
+        "use by other processes": card.used_bytes is None and card.processes is None,
     }
     return [name for name, missing in is_missing.items() if missing]
 

@@ -99,7 +99,9 @@ class Exchange:
             self.is_stuck = True
             raise ExchangeError("the store gave no answer in time") from None
         except RuntimeError:
-            raise ExchangeError("this process may start no more threads (see ulimit -u)") from None
+            raise ExchangeError(
+                "this process is not allowed to start a thread (see ulimit -u)"
+            ) from None
 
     def connect(self, open_store: Callable[[], Store]) -> None:
         self._open_store, self._store = open_store, self._call_store(open_store)
