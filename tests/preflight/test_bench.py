@@ -4,7 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hwcfg._base import child
@@ -67,6 +67,7 @@ def test_the_bad_node_is_named_and_not_its_partners(rates, data):
 
 
 @given(st.lists(st.sampled_from([0, 1, 10]), min_size=2, max_size=20))
+@example([0, 0, 10, 10, 0, 1, 10])  # Node 2's only partners are the dead 0 and the slow 5.
 def test_a_dead_link_never_passes_and_a_healthy_node_is_never_blamed_alone(rates):
     errors = [
         (name, nodes) for severity, name, nodes in link_findings(rates) if severity == "error"

@@ -97,9 +97,9 @@ class _Diagnosis(NamedTuple):
         best_gbps: Each node's best bandwidth with any partner, or 0 if all its trials failed.
         usual_gbps: The best bandwidth of a healthy node.
         faulty: Nodes with a partner that did well with another node.
-        untested: Nodes whose partners are all faulty.
-        slow_group: The remaining nodes that completed a trial. They were paired only with other
-            slow nodes, so the trials cannot show which of them is at fault.
+        untested: Nodes that were paired, or completed a trial, only with faulty partners.
+        slow_group: Nodes that were slow with each other and had no healthy partner, so the trials
+            cannot show which of them is at fault.
     """
 
     best_gbps: list[float]
@@ -121,8 +121,11 @@ def _diagnose(pairs: list[Trial], node_count: int) -> _Diagnosis:
     threshold = _SLOW_NODE_FRACTION * usual
     slow = {node for node in range(node_count) if partners[node] and best[node] <= threshold}
     faulty = {node for node in slow if not partners[node] <= slow}
-    untested = {node for node in slow - faulty if partners[node] <= faulty}
-    slow_group = {node for node in slow - faulty - untested if best[node]}
+    # A trial with a faulty partner says nothing about a node's own link.
+    informative = (pair for pair in pairs if pair.gbps and faulty.isdisjoint(pair.nodes))
+    slow_group = slow & {node for pair in informative for node in pair.nodes}
+    remaining = slow - faulty - slow_group
+    untested = {node for node in remaining if best[node] or partners[node] <= faulty}
     return _Diagnosis(best, usual, faulty, untested, slow_group)
 
 
