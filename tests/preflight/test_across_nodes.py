@@ -13,6 +13,7 @@ import pytest
 from hwcfg import _cli
 from hwcfg._base.child import ChildError
 from hwcfg._cli.render.preflight import show_check
+from hwcfg._gpu.card_health import CardHealth
 from hwcfg._machine.rdma import RdmaPort
 from hwcfg._preflight.bench import collectives, probes
 from hwcfg._preflight.bench.collectives import Outcome
@@ -21,7 +22,7 @@ from hwcfg._preflight.job.exchange import LAST_ROUND, Exchange
 from hwcfg._preflight.job.identity import RankIdentity, group_by_node
 from hwcfg._preflight.store import ExchangeError, store_opener
 from support import sim
-from support.preflight import MemoryStore, by_id, rank_of, run_job, run_rank, snapshot
+from support.preflight import MemoryStore, by_id, printed_json, rank_of, run_job, run_rank, snapshot
 from support.process import run_hwcfg, run_python
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
@@ -156,6 +157,43 @@ def test_ranks_that_were_all_given_the_same_gpu(capsys):
     assert "CUDA works on 1 GPU\n" in capsys.readouterr().out
     tasks[1] = tasks[1]._replace(gpus=given.gpus._replace(identities=["another"]))
     assert run_job(tasks)[1] == [0, 0]
+
+
+def test_a_slow_copy_is_found_when_every_rank_calls_its_gpu_0():
+    """With `srun --gpus-per-task=1`, the measurements of a node's ranks all have the same name."""
+    snapshots = ranks({}, {}, {})
+    for own in snapshots:
+        gbps = 10 if own.rank.rank == 2 else 50
+        own.report["probes"] = {"gpu0_host_to_device": {"value": gbps, "flags": []}}
+    assert by_id(run_job(snapshots)[0])["straggler"]["ranks"] == [2, 3]
+
+
+def test_a_ranks_entry_arrives_unchanged():
+    port = RdmaPort(adapter="mlx5_0", port=1, state="DOWN")
+    cards = [CardHealth(index=n, ecc_uncorrected=3, vbios="96.00") for n in (0, 1)]
+    snapshots = ranks({"gpus": 2, "cards": cards, "ports": [port]})
+    received = run_job(snapshots)[0]["ranks"][1]
+    assert received == printed_json(entry.check_rank(snapshots[1]))
+    assert received["findings"] and received["notes"] and received["gpu_ids"] == {"1": "card 1"}
+
+
+def test_a_rank_with_an_unreadable_entry_counts_as_silent():
+    store, (first, _, last) = MemoryStore(), ranks({}, {}, {}, per_node=1)
+    other_version = Exchange(1, 3, 60)
+    other_version.connect(lambda: store)
+    with ThreadPoolExecutor(1) as threads:
+        status = threads.submit(other_version.ask, LAST_ROUND, {"rank": 1}, int)
+        result, statuses = run_job([first, last], store, seconds=2)
+    assert (statuses, status.result(), by_id(result)["rank-silent"]["ranks"]) == ([1, 1], 1, [1])
+
+
+def test_a_rank_that_may_not_start_a_thread_says_so(monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    with pytest.raises(ExchangeError, match="ulimit -u"):
+        Exchange(1, 2, 60).connect(MemoryStore)
 
 
 def test_a_pass_says_what_it_left_out(capsys):

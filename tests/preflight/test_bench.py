@@ -1,6 +1,7 @@
 """Tests the all-reduces, the pairing of nodes and the matmul of `check --bench`."""
 
 import itertools
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -135,6 +136,13 @@ def test_a_rack_is_identified_by_its_cluster_and_clique(last, found):
     assert [*by_id(json_result(evidence))] == found
 
 
+def test_a_failed_all_reduce_reports_the_error_of_the_rank_that_caused_it():
+    errors = ["connection closed by peer", "out of memory", "connection closed by peer"]
+    outcomes = {rank: [Outcome(error=error)] for rank, error in enumerate(errors)}
+    (trial,) = links.trials("gloo", [[0, 1, 2]], outcomes)
+    assert trial.error == "out of memory"
+
+
 def test_bus_bandwidth_is_that_of_nccl_tests():
     """Its PERFORMANCE.md defines it as size / time * 2 (n - 1) / n."""
     assert [collectives.bus_gbps(10**9, n, 0.5) for n in (1, 2, 8)] == [0, 2, 3.5]
@@ -185,6 +193,19 @@ def test_the_ranks_repeat_until_one_votes_to_stop(
     assert len(done) == 1 + repeats  # The first is the warm-up.
 
 
+def test_an_all_reduce_that_hangs_or_raises_becomes_an_error(monkeypatch):
+    unblock, setup, step = threading.Event(), SETUP._replace(seconds=0.1), Step(0, 0, 0, 2)
+    monkeypatch.setattr(collectives, "_all_reduce_in_group", lambda *_: unblock.wait())
+    assert collectives._run_step(None, setup, step).error == "it did not finish in 0.1 s"
+    unblock.set()
+
+    def fail(*_):
+        raise TimeoutError("Timed out in gloo.\nA stack trace")
+
+    monkeypatch.setattr(collectives, "_all_reduce_in_group", fail)
+    assert collectives._run_step(None, SETUP, step).error == "Timed out in gloo"
+
+
 def test_a_child_that_dies_fails_its_round_and_another_takes_over(monkeypatch):
     def call(_function, _setup, steps, log, **_options):
         with open(log, "w") as lines:
@@ -196,6 +217,14 @@ def test_a_child_that_dies_fails_its_round_and_another_takes_over(monkeypatch):
     outcomes = collectives.run(SETUP, [Step(number, 0, 0, 2) for number in range(3)])
     crashed = Outcome(error="the child process crashed with signal 11")
     assert outcomes == [Outcome(seconds=1), crashed, Outcome(seconds=1)]
+
+
+def test_a_matmul_counts_a_multiplication_and_an_addition_per_term(monkeypatch):
+    """The product of two 10 x 10 matrices has 100 elements of 10 terms, so it takes 2,000 FLOPs."""
+    pytest.importorskip("torch")
+    one_second_per_call = SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(matmul, "time", one_second_per_call)
+    assert matmul.sample("cpu", 10)["tflops"] == pytest.approx([2000 / 1e12] * 7, abs=0, rel=1e-9)
 
 
 def test_the_matmul_is_verified(monkeypatch):

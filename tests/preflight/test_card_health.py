@@ -5,13 +5,15 @@ import json
 import pytest
 
 from hwcfg import _cli
+from hwcfg._gpu.card_health import CardHealth
+from hwcfg._preflight.checks.registry import run_checks
 from hwcfg._preflight.checks.report_faults import faults_in
 from hwcfg._preflight.comparison.groups import Node, compare
 from hwcfg._preflight.node.report import NodeReport
 from hwcfg._report import capture
 from support import health, sim
 from support.health import HEALTHY
-from support.preflight import by_id
+from support.preflight import by_id, snapshot
 from support.process import evaluate, run_hwcfg
 from support.roots import kfd, machine, write_files
 
@@ -297,6 +299,26 @@ def test_errors_that_occur_during_the_check_are_found(check):
         "gpu-ecc-uncorrected": [3],
         "gpu-lost": [4],
     }
+
+
+@pytest.mark.parametrize(
+    ("generation", "width", "seconds", "allowed"),
+    [(5, 16, 2, 30), (5, 16, 60, 30), (5, 16, 600, 307), (5, 8, 60, 15), (4, 16, 120, 30)],
+)
+def test_the_pcie_replay_allowance_scales_with_time_and_link_speed(
+    generation, width, seconds, allowed
+):
+    """DCGM allows 0.06 replays a minute per GT/s per lane: 30.72 for 16 lanes of 32 GT/s."""
+    card = CardHealth(index=0, pcie_max_generation=generation, pcie_width=width, pcie_replays=100)
+    own = snapshot(gpus=1, cards=[card])
+
+    def findings_after(replays):
+        cards = [card._replace(pcie_replays=100 + replays)]
+        later = own.first._replace(cards=cards, taken_at=own.first.taken_at + seconds)
+        return [finding.id for finding in run_checks(own._replace(latest=later))]
+
+    assert findings_after(allowed) == []
+    assert findings_after(allowed + 1) == ["gpu-pcie-replays"]
 
 
 def test_a_driver_that_dies_during_the_cuda_test_is_reported_as_unresponsive():

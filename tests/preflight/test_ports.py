@@ -65,6 +65,15 @@ def test_only_a_counters_growth_is_a_fault(read, counter, growth, ranks, expecte
     assert findings_of(own._replace(latest=later)) == expected
 
 
+@pytest.mark.parametrize(("growth", "expected"), [(50, []), (51, ["warning rdma-port-errors"])])
+def test_a_long_check_allows_more_link_recoveries(read, growth, expected):
+    """NVSentinel allows 5 recoveries a minute, which makes 50 in ten minutes."""
+    counter = "counters/link_error_recovery"
+    own = snapshot(ports=read({counter: 0}))
+    later = own.first._replace(ports=read({counter: growth}), taken_at=600.0)
+    assert findings_of(own._replace(latest=later)) == expected
+
+
 def verbs(*in_dev):
     """Returns files for two adapters, uverbs4 and uverbs5, and a /dev with the given numbers."""
     folder = "sys/class/infiniband/mlx5_{}/device/infiniband_verbs/uverbs{}/abi_version"

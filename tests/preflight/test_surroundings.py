@@ -38,6 +38,8 @@ def setting(**variables):
     [
         ({}, []),
         ({"shm_bytes": 64 << 20}, ["small-shm", "64 MiB", "--shm-size"]),  # pytorch/pytorch#5040
+        ({"shm_bytes": 512 << 20, "memory_bytes": 2 << 30}, []),  # a quarter of the RAM is enough
+        ({"shm_bytes": 511 << 20, "memory_bytes": 2 << 30}, ["warning small-shm"]),
         (setting(OMP_NUM_THREADS="64", MKL_NUM_THREADS="many"), []),
         (
             setting(OMP_NUM_THREADS="9,2") | {"cpu_share": 8},
