@@ -25,7 +25,7 @@ from hwcfg._model.formulas import (
     read_shape,
     typical_decoder,
 )
-from hwcfg._model.formulas.config import head_task
+from hwcfg._model.formulas.config import read_task
 from hwcfg._model.recipe import Quantization
 
 Method = Literal["auto", "formula", "trace"]
@@ -140,7 +140,7 @@ def _from_config(
 ) -> Model:
     if method == "trace" or example is not None:
         return _trace(config, example)
-    other_head = head_task(config) is None
+    other_head = read_task(config) is None
     towers = any(config.get(key) for key in _TOWER_KEYS)
     if method == "auto" and (other_head or towers) and _can_trace():
         return _trace(config, None)

@@ -1,6 +1,7 @@
-"""A decoder's passes: its runs of like layers, between the embedding and the loss."""
+"""Describes a whole decoder: the embedding, the layers, the head and the loss."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from hwcfg._model.description import (
     FLOAT32,
@@ -8,211 +9,364 @@ from hwcfg._model.description import (
     Block,
     Model,
     Moment,
+    MomentName,
     PassProfile,
     PassSettings,
 )
-from hwcfg._model.formulas.operations import DecoderLayer, Stage, Value
-from hwcfg._model.formulas.shape import Layer, Shape, head_matrix, outer_parameters
+from hwcfg._model.formulas.layer import LayerMemory
+from hwcfg._model.formulas.operations import Activation, MemoryCounter
+from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix, outer_parameters
 from hwcfg._model.kernel_rules import liger_chunk_rows
+
+_TOKEN_CLASSIFIER_DROPOUT = 0.1  # transformers' default
 
 
 class Decoder(Model):
+    """A decoder-only transformer whose memory is computed by formulas.
+
+    Attributes:
+        layer_kinds: The number of dense layers with the parameters of one, and then the same for
+            the layers with experts. The order of the real layers may differ. This one errs high,
+            because it puts the costlier layers last, where backward has freed nothing yet.
+    """
+
+    method = "formula"
     training_bounds_evaluation = True
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        # Layers of a kind are taken together, the costlier last, where backward starts.
-        kinds = ((shape.layers - shape.sparse_layers, False), (shape.sparse_layers, True))
-        self.layers = [(n, Layer(shape, sparse=sparse)) for n, sparse in kinds if n]
-        self.blocks = tuple(Block(n, tuple(layer.parameters)) for n, layer in self.layers)
-        self.outer = tuple(outer_parameters(shape))
-        self.method, self.summary = "formula", shape.summary()
-        self.task, self.grouped_keys = shape.task, shape.key_heads < shape.heads
-        self.max_positions, self.trained_positions = (
-            shape.positions or None,
-            shape.trained_positions,
-        )
-        if shape.family == "gemma2":  # SDPA cannot cap the scores
-            self.attn_implementations = tuple(a for a in self.attn_implementations if a != "sdpa")
-        if shape.sparse_layers:
+        self.head = head_matrix(shape)
+        self.layer_kinds: list[tuple[int, LayerParameters]] = []
+        if dense_layers := shape.num_layers - shape.moe_layers:
+            self.layer_kinds.append((dense_layers, LayerParameters(shape, has_experts=False)))
+        if shape.moe_layers:
+            self.layer_kinds.append((shape.moe_layers, LayerParameters(shape, has_experts=True)))
             self.assumptions = (
-                "experts run as transformers 5's grouped products, whose memory does not depend "
+                "the experts run as transformers 5's grouped matmuls, whose memory does not depend "
                 "on how evenly tokens are routed",
             )
+        self.blocks = tuple(Block(count, tuple(layer.all)) for count, layer in self.layer_kinds)
+        self.outer = tuple(outer_parameters(shape))
+        self.summary = shape.summary()
+        self.task = shape.task
+        self.grouped_keys = shape.num_kv_heads < shape.num_heads
+        self.max_positions = shape.learned_positions or None
+        self.trained_positions = shape.trained_positions
+        if shape.family == "gemma2":  # SDPA cannot soft-cap the attention scores.
+            supported = self.attn_implementations
+            self.attn_implementations = tuple(name for name in supported if name != "sdpa")
 
-    def profile(self, run: PassSettings, micro_batch: int) -> PassProfile:
-        """A formula's profile is exact at every micro batch."""
-        return self.memoized(run, lambda: _Passes(self, run).profile())
+    def profile(self, settings: PassSettings, micro_batch: int) -> PassProfile:
+        """Returns a profile that is exact at every micro batch."""
+        return self.memoized(settings, lambda: _ProfileBuilder(self, settings).build())
 
-    def evaluation_bytes(self, run: PassSettings, batch: int) -> int:
-        assert run.seq_len is not None
-        shape, (outputs, inputs) = self.shape, head_matrix(self.shape).shape
-        layers = [
-            (count, DecoderLayer(shape, run, run.seq_len, layer, masked=run.attention_mask))
-            for count, layer in self.layers
-        ]
-        # Without gradients a layer keeps nothing, so this bounds what it holds at once.
-        in_layer = max(layer.kept + layer.largest_temporary for _, layer in layers)
-        # The logits and their float32 copy. The plain loss adds the log-probabilities.
-        copies = (run.compute_itemsize != FLOAT32) + (run.loss == "plain")
-        at_loss = outputs * (run.compute_itemsize + FLOAT32 * copies)
-        casts = sum(count * layer.cached_weights for count, layer in layers)
-        casts += run.compute_itemsize * outputs * inputs * run.autocast
-        each_token = TOKEN_BYTES + run.weight_itemsize * shape.hidden + max(in_layer, at_loss)
-        return batch * run.seq_len * each_token + casts
+    def evaluation_bytes(self, settings: PassSettings, batch: int) -> int:
+        assert settings.seq_len is not None
+        (outputs, inputs), itemsize = self.head.shape, settings.compute_itemsize
+        layer_bytes_per_token = 0
+        autocast_cache_bytes = itemsize * outputs * inputs if settings.autocast else 0
+        for count, parameters in self.layer_kinds:
+            layer = LayerMemory(self.shape, settings, parameters, masked=settings.attention_mask)
+            # Without gradients a layer saves nothing, so its peak in training is an upper bound.
+            peak = layer.saved_bytes_per_token + layer.largest_temporary_per_token
+            layer_bytes_per_token = max(layer_bytes_per_token, peak)
+            autocast_cache_bytes += count * layer.autocast_cache_bytes
+
+        bytes_per_logit = _itemsize_with_float32_copy(itemsize)
+        if settings.loss == "plain":
+            bytes_per_logit += FLOAT32  # the log-probabilities
+        bytes_per_token = (
+            TOKEN_BYTES
+            + settings.weight_itemsize * self.shape.hidden_size
+            + max(layer_bytes_per_token, bytes_per_logit * outputs)
+        )
+        return batch * settings.seq_len * bytes_per_token + autocast_cache_bytes
 
 
-class _Passes:
-    """Goes forward through the model, noting what backward will find at each place."""
+def _itemsize_with_float32_copy(itemsize: int) -> int:
+    """Returns the bytes per element of a tensor and its `.float()`, which may be itself."""
+    return FLOAT32 if itemsize == FLOAT32 else itemsize + FLOAT32
 
-    def __init__(self, decoder: Decoder, run: PassSettings) -> None:
-        assert run.seq_len is not None
+
+class _LayerGroup(NamedTuple):
+    """Consecutive layers that all need the same memory."""
+
+    layers: int
+    memory: LayerMemory  # of one layer
+
+
+class _ProfileBuilder:
+    """Walks through the model in forward order, and records what is in memory at each place.
+
+    These attributes are running totals, up to the place that the walk has reached:
+        saved_bytes_per_token: The inputs, and the activations that autograd has saved.
+        weight_copy_bytes, autocast_cache_bytes: As in MemoryCounter.
+        trainable_params_above: The trainable elements that come later in the model. When backward
+            reaches this place, their gradients are in `.grad`.
+
+    These are constant:
+        hidden_bytes_per_token: One tensor of hidden states, or its gradient.
+        returned_logit_bytes_per_token: The logits that the training loop keeps during backward.
+        head_grad_bytes: The gradient of the head's weight, or 0 if the head is frozen.
+        tied_head_grad_bytes: That same gradient, if the head is tied to the embedding. Autograd
+            then holds it all through backward, until it can add the embedding's gradient to it.
+    """
+
+    def __init__(self, decoder: Decoder, settings: PassSettings) -> None:
+        assert settings.seq_len is not None
         self.shape = shape = decoder.shape
-        self.run, self.seq_len, self.head = run, run.seq_len, head_matrix(shape)
-        self.stream = run.weight_itemsize * shape.hidden
+        self.settings, self.seq_len, self.head = settings, settings.seq_len, decoder.head
+        self.groups = list(self._layer_groups(decoder))
         self.moments: list[Moment] = []
-        self.kept = TOKEN_BYTES
-        self.copied_weights = self.cached_weights = 0
-        # accelerate hands back an autocast model's logits in float32.
-        self.held_logits = run.keep_logits * run.weight_itemsize * self.head.shape[0]
 
-        runs = list(self._runs(decoder))
         outputs, inputs = self.head.shape
-        self.head_trained = not run.lora or self.head.role == "classifier"
-        self.head_gradient = run.trainable_itemsize * outputs * inputs * self.head_trained
-        # A shared head's gradient waits for the embedding's.
-        self.waiting = self.head_gradient * shape.tied
-        self.after_head = outputs * inputs * (self.head_trained and not shape.tied)
-        self.above = self.after_head + sum(length * layer.trained for length, layer in runs)
+        head_elements = outputs * inputs if self.head.is_trained_with(settings.lora) else 0
+        self.hidden_bytes_per_token = settings.weight_itemsize * shape.hidden_size
+        # The logits have the weights' type, because accelerate upcasts an autocast model's outputs.
+        self.returned_logit_bytes_per_token = (
+            settings.weight_itemsize * outputs if settings.keep_logits else 0
+        )
+        self.head_grad_bytes = settings.trainable_itemsize * head_elements
+        self.tied_head_grad_bytes = self.head_grad_bytes if shape.tied_head else 0
 
-        self._embedding()
-        start = 0
-        for length, layer in runs:
-            self._layers(start, length, layer)
-            start += length
-        self._head()
+        self.saved_bytes_per_token = TOKEN_BYTES
+        self.weight_copy_bytes = 0
+        self.autocast_cache_bytes = 0
+        self.trainable_params_above = 0 if shape.tied_head else head_elements
+        for layers, memory in self.groups:
+            self.trainable_params_above += layers * memory.trainable_elements
 
-    def profile(self) -> PassProfile:
-        seq_len, (vocabulary, hidden) = self.seq_len, self.head.shape
+    def build(self) -> PassProfile:
+        self._add_embedding()
+        first_layer = 0
+        for layers, memory in self.groups:
+            self._add_layers(first_layer, layers, memory)
+            first_layer += layers
+        self._add_head()
+
+        seq_len, (vocab_size, hidden_size) = self.seq_len, self.head.shape
 
         def chunk_rows(micro_batch: int) -> int:
-            return liger_chunk_rows(seq_len * micro_batch, vocabulary, hidden)
+            return liger_chunk_rows(seq_len * micro_batch, vocab_size, hidden_size)
 
         return PassProfile(
             self.moments,
             input_bytes=TOKEN_BYTES * seq_len,
-            chunk_rows=chunk_rows if self.run.loss == "chunked" else None,
+            chunk_rows=chunk_rows if self.settings.loss == "chunked" else None,
         )
 
-    def _note(self, name: str, layer: int, kept: int, logits: int, buffers: int, done: int) -> None:
-        moment = Moment(name, layer, self.seq_len * kept, self.seq_len * logits, buffers, done)  # type: ignore[arg-type]
-        self.moments.append(moment)
-
-    def _windowed(self) -> int:
-        shape = self.shape
-        return shape.window_layers if shape.window and self.seq_len >= shape.window else 0
-
-    def _runs(self, decoder: Decoder) -> Iterator[tuple[int, DecoderLayer]]:
-        """Runs of like layers, with their lengths. Those with a mask are apart from the rest."""
-        shape = self.shape
-        unmasked = 0 if self.run.attention_mask else shape.layers - self._windowed()
-        for length, layer in decoder.layers:
-            plain = min(length, unmasked)
-            unmasked -= plain
-            runs = [
-                (count, DecoderLayer(shape, self.run, self.seq_len, layer, masked=masked))
-                for count, masked in ((plain, False), (length - plain, True))
-                if count
+    def _layer_groups(self, decoder: Decoder) -> Iterator[_LayerGroup]:
+        """Splits each kind of layer into those with and those without an attention mask."""
+        shape, settings = self.shape, self.settings
+        if settings.attention_mask:
+            unmasked_left = 0
+        elif shape.sliding_window and self.seq_len >= shape.sliding_window:
+            # transformers builds a mask for a sliding window even if the batch has no padding.
+            unmasked_left = shape.num_layers - shape.sliding_window_layers
+        else:
+            unmasked_left = shape.num_layers
+        for count, parameters in decoder.layer_kinds:
+            unmasked = min(count, unmasked_left)
+            unmasked_left -= unmasked
+            groups = [
+                _LayerGroup(layers, LayerMemory(shape, settings, parameters, masked=masked))
+                for layers, masked in ((unmasked, False), (count - unmasked, True))
+                if layers
             ]
-            yield from runs if shape.windows_last else sorted(runs, key=lambda run: run[1].kept)
+            if not shape.sliding_window_layers_last:
+                # The real layers alternate. Putting the costlier ones last errs high.
+                groups.sort(key=lambda group: group.memory.saved_bytes_per_token)
+            yield from groups
 
-    def _embedding(self) -> None:
-        shape, run = self.shape, self.run
-        entry = Stage(shape, run, self.seq_len)
-        # Checkpointing makes a frozen embedding's output need a gradient.
-        if not run.lora or run.checkpointing:
-            entry.dropout(Value(shape.hidden, run.weight_itemsize), shape.embedding_dropout)
-        self.kept += entry.kept
-        gradient = 0 if run.lora else run.trainable_itemsize * shape.vocabulary * shape.hidden
-        # Shared, the head's gradient and the embedding's are summed into a third.
-        tables = gradient * (3 if shape.tied else 1)
-        self._note("embedding", -1, self.kept + self.stream, self.held_logits, tables, self.above)
-        if run.checkpointing:  # the layers keep the masks that they were called with
-            masks = 2 if 0 < shape.window_layers < shape.layers else 1
-            if run.attn_implementation == "eager":
-                self.kept += masks * run.weight_itemsize * self.seq_len
-            elif run.attn_implementation == "sdpa" and run.attention_mask:
-                self.kept += masks * self.seq_len
+    def _add_moment(
+        self,
+        name: MomentName,
+        layer: int,
+        *,
+        extra_bytes_per_token: int = 0,
+        logit_bytes_per_token: int = 0,
+        buffer_bytes: int,
+        gradient_elements: int = 0,
+        chunk_row_bytes: int = 0,
+    ) -> None:
+        """Records a moment whose activations are those saved so far, and the extra ones."""
+        activations = self.seq_len * (self.saved_bytes_per_token + extra_bytes_per_token)
+        logits = self.seq_len * logit_bytes_per_token
+        self.moments.append(
+            Moment(
+                name, layer, activations, logits, buffer_bytes, gradient_elements, chunk_row_bytes
+            )
+        )
 
-    def _layers(self, start: int, length: int, layer: DecoderLayer) -> None:
-        run, stream, seq_len = self.run, self.stream, self.seq_len
-        each, copies = (stream, 0) if run.checkpointing else (layer.kept, layer.copied_weights)
-        # A checkpointed layer's input is kept anyway, and is not counted again with its tensors.
-        own_input = stream if run.checkpointing and not layer.keeps_input else 0
-        if run.lora and not run.checkpointing and not start:
-            self.kept -= layer.first_norm  # nothing before it needs a gradient
-        logits = seq_len * self.held_logits
-        moments = layer.possible_peaks()
-        for index in {0, length - 1}:
-            # Backward reaches a layer with all the lower ones' tensors still kept.
-            kept = self.kept + index * each + own_input + stream
-            buffers = self.waiting + self.copied_weights + index * copies
-            done = self.above - index * layer.trained
+    def _add_embedding(self) -> None:
+        shape, settings = self.shape, self.settings
+        # Dropout saves its mask only if the embedding's output needs a gradient. With
+        # checkpointing, transformers makes it need one even if the embedding is frozen.
+        if shape.embedding_dropout and (not settings.lora or settings.checkpointing):
+            counter = MemoryCounter(shape, settings)
+            embedded = Activation(shape.hidden_size, settings.weight_itemsize)
+            counter.dropout(embedded, shape.embedding_dropout)
+            self.saved_bytes_per_token += counter.saved_bytes_per_token
+
+        trainable_elements = 0 if settings.lora else shape.vocab_size * shape.hidden_size
+        # If the head is tied, its gradient and the embedding's are summed into a third tensor.
+        gradient_tensors = 3 if shape.tied_head else 1
+        self._add_moment(
+            "embedding",
+            -1,
+            extra_bytes_per_token=self.hidden_bytes_per_token,
+            logit_bytes_per_token=self.returned_logit_bytes_per_token,
+            buffer_bytes=gradient_tensors * settings.trainable_itemsize * trainable_elements,
+            gradient_elements=self.trainable_params_above,
+        )
+
+        if settings.checkpointing:
+            # A checkpointed layer keeps its arguments, which include the attention mask. There are
+            # two masks if only some layers have a sliding window. SDPA's masks are bools.
+            masks = 2 if 0 < shape.sliding_window_layers < shape.num_layers else 1
+            if settings.attn_implementation == "eager":
+                self.saved_bytes_per_token += masks * settings.weight_itemsize * self.seq_len
+            elif settings.attn_implementation == "sdpa" and settings.attention_mask:
+                self.saved_bytes_per_token += masks * self.seq_len
+
+    def _add_layers(self, first_layer: int, layers: int, memory: LayerMemory) -> None:
+        """Records the possible peaks of backward in the first and the last layer of a group."""
+        settings, seq_len, hidden_bytes = self.settings, self.seq_len, self.hidden_bytes_per_token
+        # This is what the running layer needs beside its own operations. It is the gradient of the
+        # residual stream and, under checkpointing, the input, unless the layer counts that itself.
+        running_layer_bytes = hidden_bytes
+        if settings.checkpointing:
+            saved_per_layer, weight_copies_per_layer = hidden_bytes, 0
+            if not memory.saves_input:
+                running_layer_bytes += hidden_bytes
+        else:
+            saved_per_layer = memory.saved_bytes_per_token
+            weight_copies_per_layer = memory.weight_copy_bytes
+            if settings.lora and first_layer == 0:
+                # The model's first norm saves nothing, as nothing before it needs a gradient.
+                self.saved_bytes_per_token -= memory.first_norm_bytes_per_token
+
+        logits = seq_len * self.returned_logit_bytes_per_token
+        peaks = memory.possible_peaks()
+        for index in (0, layers - 1) if layers > 1 else (0,):
+            # When backward reaches a layer, all the earlier layers still have their saved tensors.
+            saved = self.saved_bytes_per_token + index * saved_per_layer + running_layer_bytes
+            weight_copies = self.weight_copy_bytes + index * weight_copies_per_layer
+            buffers = self.tied_head_grad_bytes + weight_copies
+            gradient_elements = self.trainable_params_above - index * memory.trainable_elements
             self.moments += [
                 Moment(
-                    "backward", start + index, seq_len * (kept + t), logits, buffers + w, done - n
+                    "backward",
+                    first_layer + index,
+                    seq_len * (saved + bytes_per_token),
+                    logits,
+                    buffers + weight_bytes,
+                    gradient_elements - pending_gradient_elements,
                 )
-                for t, w, n in moments
+                for bytes_per_token, weight_bytes, pending_gradient_elements in peaks
             ]
-        self.kept += length * each
-        self.copied_weights += length * copies
-        self.above -= length * layer.trained
-        self.cached_weights += length * layer.cached_weights
-        if self.cached_weights and run.checkpointing:  # autocast caches their casts too
-            kept = self.kept + layer.largest_temporary
-            self._note("forward", start + length - 1, kept, 0, self.cached_weights, 0)
 
-    def _head(self) -> None:
-        shape, run, top = self.shape, self.run, self.shape.layers
-        stage = Stage(shape, run, self.seq_len)
-        hidden = stage.norm(Value(shape.hidden, run.weight_itemsize))
-        buffers = self.waiting + self.copied_weights
-        for size, _, _ in stage.moments:
-            self._note("backward", top, self.kept + size, self.held_logits, buffers, self.above)
-        if shape.task == "TOKEN_CLS":
-            hidden = stage.dropout(hidden, 0.1)
-        if run.loss == "chunked":
-            self._chunked_loss(self.kept + stage.kept)
-            return
-        stage.linear(hidden, self.head)
-        kept, buffers = self.kept + stage.kept, self.copied_weights + stage.copied_weights
-        width, held = self.head.shape[0], self.held_logits
-        logits, floats = run.compute_itemsize * width, FLOAT32 * width
-        capped = logits if shape.logit_cap and shape.task == "CAUSAL_LM" else 0
-        self._note(
-            "backward", top, kept + self.stream, held + logits, buffers + self.head_gradient, 0
-        )
-        # Plain: the log-probabilities, their gradient and the logits' gradient, all in float32.
-        # Fused: the kernel works in place on a float32 copy, and older transformers shifts another.
-        copies = 3 if run.loss == "plain" else 2
-        self._note("loss", top, kept, held + capped + copies * floats, buffers, 0)
-        # The logits, their float32 copy and the log-probabilities; or accelerate's copy of them.
-        copies = (run.compute_itemsize != FLOAT32) + (run.loss == "plain" or run.autocast)
-        cached = max(self.cached_weights, self.copied_weights) + stage.copied_weights
-        self._note("forward", top, kept + self.stream, capped + logits + copies * floats, cached, 0)
-
-    def _chunked_loss(self, kept: int) -> None:
-        """Liger makes both gradients during forward, from one chunk of logits at a time."""
-        run, (vocabulary, hidden) = self.run, self.head.shape
-        table = vocabulary * hidden
-        buffers = max(self.cached_weights, self.copied_weights) + self.head_gradient
-        if run.autocast:
-            buffers += run.compute_itemsize * table
-        in_place = run.liger_accumulates_in_place
-        if self.head_trained and not in_place:  # a chunk's gradient, and that in float32
-            buffers += table * (
-                FLOAT32 + (run.compute_itemsize if run.compute_itemsize != FLOAT32 else 0)
+        self.saved_bytes_per_token += layers * saved_per_layer
+        self.weight_copy_bytes += layers * weight_copies_per_layer
+        self.autocast_cache_bytes += layers * memory.autocast_cache_bytes
+        self.trainable_params_above -= layers * memory.trainable_elements
+        if settings.checkpointing and self.autocast_cache_bytes:
+            # Checkpointing does not free autocast's cache, so the peak can be in the forward pass.
+            self._add_moment(
+                "forward",
+                first_layer + layers - 1,
+                extra_bytes_per_token=memory.largest_temporary_per_token,
+                buffer_bytes=self.autocast_cache_bytes,
             )
-        row = vocabulary * run.compute_itemsize
-        activations = self.seq_len * (kept + 2 * self.stream)
-        self.moments.append(Moment("forward", self.shape.layers, activations, 0, buffers, 0, row))
+
+    def _add_head(self) -> None:
+        """Records the last norm, the head and the loss."""
+        shape, settings = self.shape, self.settings
+        counter = MemoryCounter(shape, settings)
+        hidden = counter.norm(Activation(shape.hidden_size, settings.weight_itemsize))
+        for peak in counter.peaks:
+            self._add_moment(
+                "backward",
+                shape.num_layers,
+                extra_bytes_per_token=peak.bytes_per_token,
+                logit_bytes_per_token=self.returned_logit_bytes_per_token,
+                buffer_bytes=self.tied_head_grad_bytes + self.weight_copy_bytes,
+                gradient_elements=self.trainable_params_above,
+            )
+        if shape.task == "TOKEN_CLS":
+            hidden = counter.dropout(hidden, _TOKEN_CLASSIFIER_DROPOUT)
+        if settings.loss == "chunked":
+            self.saved_bytes_per_token += counter.saved_bytes_per_token
+            self._add_chunked_loss()
+        else:
+            counter.linear(hidden, self.head)
+            self.saved_bytes_per_token += counter.saved_bytes_per_token
+            self._add_loss_over_full_logits(head_copy_bytes=counter.weight_copy_bytes)
+
+    def _add_loss_over_full_logits(self, head_copy_bytes: int) -> None:
+        """`head_copy_bytes` is the size of autocast's casts of the head and of its adapter."""
+        shape, settings = self.shape, self.settings
+        outputs, itemsize = self.head.shape[0], settings.compute_itemsize
+        returned_logits = self.returned_logit_bytes_per_token
+        weight_copy_bytes = self.weight_copy_bytes + head_copy_bytes
+        # The tanh that soft-caps the logits saves its output.
+        is_softcapped = shape.logit_softcap and shape.task == "CAUSAL_LM"
+        tanh_output = itemsize * outputs if is_softcapped else 0
+
+        # The head's backward pass holds the gradients of the logits, its input and its weight.
+        self._add_moment(
+            "backward",
+            shape.num_layers,
+            extra_bytes_per_token=self.hidden_bytes_per_token,
+            logit_bytes_per_token=returned_logits + itemsize * outputs,
+            buffer_bytes=weight_copy_bytes + self.head_grad_bytes,
+        )
+
+        # The plain loss's backward pass holds the log-probabilities, their gradient and the logits'
+        # gradient. The fused kernel works in place on a float32 copy of the logits, and older
+        # versions of transformers make a second copy to shift them by one token.
+        float32_tensors = 3 if settings.loss == "plain" else 2
+        self._add_moment(
+            "loss",
+            shape.num_layers,
+            logit_bytes_per_token=(
+                returned_logits + tanh_output + float32_tensors * FLOAT32 * outputs
+            ),
+            buffer_bytes=weight_copy_bytes,
+        )
+
+        # Forward ends with the logits, their float32 copy, and either the plain loss's
+        # log-probabilities or the float32 copy that accelerate returns from an autocast model.
+        bytes_per_logit = _itemsize_with_float32_copy(itemsize)
+        if settings.loss == "plain" or settings.autocast:
+            bytes_per_logit += FLOAT32
+        self._add_moment(
+            "forward",
+            shape.num_layers,
+            extra_bytes_per_token=self.hidden_bytes_per_token,
+            logit_bytes_per_token=tanh_output + bytes_per_logit * outputs,
+            buffer_bytes=max(self.autocast_cache_bytes, self.weight_copy_bytes) + head_copy_bytes,
+        )
+
+    def _add_chunked_loss(self) -> None:
+        """Records Liger's fused linear cross entropy.
+
+        It builds one chunk of logits at a time, and computes the gradients of the head's weight and
+        of the hidden states during the forward pass.
+        """
+        settings, (vocab_size, hidden_size) = self.settings, self.head.shape
+        itemsize, head_elements = settings.compute_itemsize, vocab_size * hidden_size
+        buffer_bytes = max(self.autocast_cache_bytes, self.weight_copy_bytes) + self.head_grad_bytes
+        if settings.autocast:
+            buffer_bytes += itemsize * head_elements  # autocast's cast of the head
+        if self.head_grad_bytes and not settings.liger_accumulates_in_place:
+            # Each chunk gives a temporary gradient of the head's weight, which is then upcast.
+            buffer_bytes += _itemsize_with_float32_copy(itemsize) * head_elements
+        self._add_moment(
+            "forward",
+            self.shape.num_layers,
+            # These are the hidden states and their gradient.
+            extra_bytes_per_token=2 * self.hidden_bytes_per_token,
+            buffer_bytes=buffer_bytes,
+            chunk_row_bytes=itemsize * vocab_size,
+        )

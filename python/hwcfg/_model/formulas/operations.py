@@ -1,302 +1,237 @@
-"""What each operation of a decoder keeps for backward, as transformers, peft and Liger write it."""
+"""Counts the tensors that norms, linear layers, LoRA and dropout save for backward.
 
-import operator
+Each count follows the code of transformers, peft, bitsandbytes or Liger. An activation is counted
+in bytes for each token, and a weight or its gradient in plain bytes.
+"""
+
+from typing import NamedTuple
 
 from hwcfg._model.description import FLOAT32, Parameter, PassSettings
-from hwcfg._model.formulas.families import ACTIVATIONS
-from hwcfg._model.formulas.shape import Layer, Shape
-from hwcfg._model.kernel_rules import LARGEST_FLASH_HEAD_DIM
+from hwcfg._model.formulas.shape import Shape
+from hwcfg._model.kernel_rules import LigerKernels, liger_kernels
 
-_INDEX = 8  # an int64
-
-
-class Value:
-    """A tensor with `width` elements for each token. Operations that keep it share it."""
-
-    __slots__ = ("element", "kept", "width")
-
-    def __init__(self, width: int, element: int, *, kept: bool = False) -> None:
-        self.width, self.element, self.kept = width, element, kept
-
-    def keep(self) -> int:
-        """The bytes that keeping it adds."""
-        was_kept, self.kept = self.kept, True
-        return 0 if was_kept else self.width * self.element
+_NO_LIGER = LigerKernels()
 
 
-class Stage:
-    """Operations in forward order. Sizes are bytes per token, but for those of weights.
+class Activation:
+    """A tensor that has `width` elements for each token, and `itemsize` bytes in each element."""
 
-    Backward undoes the operations last first. So while it is at one of them, memory holds what
-    was kept up to there and that operation's own temporaries: one entry of `moments`.
+    __slots__ = ("is_saved", "itemsize", "width")
+
+    def __init__(self, width: int, itemsize: int, is_saved: bool = False) -> None:
+        self.width = width
+        self.itemsize = itemsize
+        self.is_saved = is_saved
+
+    def save(self) -> int:
+        """Marks the tensor as saved for backward, and returns the bytes per token that this adds.
+
+        It adds nothing the second time, because operations that save the same tensor share it.
+        """
+        if self.is_saved:
+            return 0
+        self.is_saved = True
+        return self.width * self.itemsize
+
+
+class OperationPeak(NamedTuple):
+    """What is in memory while one operation runs.
+
+    Backward visits the operations in reverse order, and frees what each has saved. So while it is
+    at one of them, memory holds the tensors that were saved up to that one, and its temporaries.
+
+    Attributes:
+        bytes_per_token: Those saved tensors and temporaries.
+        weight_bytes: The copies of weights that were made up to this operation, and the gradient
+            of its own weight, which has not reached `.grad` yet.
+        pending_gradient_elements: The trainable elements up to and including this operation.
+            Backward has not put their gradients in `.grad` yet.
     """
 
-    def __init__(self, shape: Shape, run: PassSettings, seq_len: int) -> None:
-        self.shape, self.run, self.seq_len, self.compute = shape, run, seq_len, run.compute_itemsize
-        self.fused = run.loss != "plain" and shape.norm != "layer"  # Liger's norms and rotations
-        self.kept = 0
-        self.copied_weights = 0  # autocast's casts, and experts merged with their adapters
-        self.cached_weights = 0  # the casts that autocast holds until forward ends
-        self.trained = 0  # elements of the matrices so far
-        self.largest_temporary = 0
-        self.returned = 0  # attention's weights, where the layer holds a copy that is not kept
-        self.early_gradients = 0  # made before a checkpointed layer is rerun
-        self.held: list[Value] = []  # by the layer's own variables, while forward is in a branch
-        # Bytes per token, bytes of weights, and the elements that still lack their gradient.
-        self.moments: list[tuple[int, int, int]] = []
+    bytes_per_token: int
+    weight_bytes: int
+    pending_gradient_elements: int
 
-    def add(self, kept: int, temporary: int, weight_gradient: int = 0) -> None:
-        self.kept += kept
-        if temporary > self.largest_temporary:
-            self.largest_temporary = temporary
-        weights = self.copied_weights + weight_gradient
-        self.moments.append((self.kept + temporary, weights, self.trained))
 
-    def norm(self, x: Value) -> Value:
-        run, kind, width = self.run, self.shape.norm, x.width
-        if kind == "layer" or self.fused:
-            self.add(x.keep(), 2 * x.element * width)
-            return Value(width, x.element)
-        # RMSNorm is written out in float32. Its backward has five such tensors alive, of which
-        # one is the residual's gradient where that is float32 too.
-        alive = 4 if x.element == FLOAT32 else 5
-        self.add(x.keep() if x.element == FLOAT32 else FLOAT32 * width, alive * FLOAT32 * width)
-        product = FLOAT32 if kind == "rms-float32" else run.weight_itemsize
-        if not run.lora:
-            normalized = FLOAT32 if kind == "rms-float32" else x.element
-            self.add(normalized * width, 3 * product * width)
-        return Value(width, x.element if kind == "rms-float32" else run.weight_itemsize)
+class MemoryCounter:
+    """Follows a forward pass one operation at a time, and adds up the memory that each needs.
+
+    Each operation is a method that takes an Activation and returns the Activation of its output.
+
+    Attributes:
+        saved_bytes_per_token: The activations that autograd has saved so far.
+        largest_temporary_per_token: The most bytes of temporaries that one operation needs.
+        weight_copy_bytes: The copies of weights that autograd has saved so far. These are
+            autocast's 16-bit casts, and stacks of experts that peft has merged with adapters.
+        autocast_cache_bytes: The casts of trainable weights. Autocast caches them until the
+            forward pass ends, even under checkpointing.
+        trainable_elements: The elements of the trainable matrices so far.
+        peaks: One entry for each operation, in forward order.
+        local_variables: The activations that the calling layer's own variables keep alive during
+            forward, whether or not they are saved.
+        early_grad_bytes_per_token: The gradients that backward has already computed when it starts
+            to recompute a checkpointed layer.
+    """
+
+    def __init__(self, shape: Shape, settings: PassSettings) -> None:
+        self.shape = shape
+        self.settings = settings
+        self.compute_itemsize = settings.compute_itemsize
+        # The type in which an adapter's two matmuls run.
+        self.lora_itemsize = (
+            self.compute_itemsize if settings.autocast else settings.trainable_itemsize
+        )
+        # Asking for one of Liger's losses turns on its other kernels too.
+        self.liger = _NO_LIGER if settings.loss == "plain" else liger_kernels(shape.family)
+        self.saved_bytes_per_token = 0
+        self.largest_temporary_per_token = 0
+        self.weight_copy_bytes = 0
+        self.autocast_cache_bytes = 0
+        self.trainable_elements = 0
+        self.peaks: list[OperationPeak] = []
+        self.local_variables: list[Activation] = []
+        self.early_grad_bytes_per_token = 0
+
+    def record(self, saved: int, temporary: int, weight_grad_bytes: int = 0) -> None:
+        """Adds one operation.
+
+        Args:
+            saved: The bytes per token that it saves for backward, and that were not saved already.
+            temporary: The most bytes per token that it needs beside those, in either pass.
+            weight_grad_bytes: The bytes that it needs to compute the gradient of its weight.
+        """
+        self.saved_bytes_per_token += saved
+        if temporary > self.largest_temporary_per_token:
+            self.largest_temporary_per_token = temporary
+        self.peaks.append(
+            OperationPeak(
+                self.saved_bytes_per_token + temporary,
+                self.weight_copy_bytes + weight_grad_bytes,
+                self.trainable_elements,
+            )
+        )
+
+    def norm(self, x: Activation) -> Activation:
+        shape, settings, width = self.shape, self.settings, x.width
+        if shape.norm == "layer" or self.liger.rms_norm:
+            # A single kernel saves its input. Backward holds the output's and input's gradients.
+            self.record(saved=x.save(), temporary=2 * x.itemsize * width)
+            return Activation(width, x.itemsize)
+
+        # transformers writes RMSNorm as elementwise operations on a float32 copy of the input.
+        # Their backward pass holds five float32 tensors at once. If the input is float32 already,
+        # one of the five is the residual's gradient, which the caller counts.
+        if x.itemsize == FLOAT32:
+            self.record(saved=x.save(), temporary=4 * FLOAT32 * width)
+        else:
+            self.record(saved=FLOAT32 * width, temporary=5 * FLOAT32 * width)
+
+        if shape.norm == "rms-float32":
+            normalized_itemsize = product_itemsize = FLOAT32
+            output_itemsize = x.itemsize
+        else:
+            normalized_itemsize = x.itemsize
+            product_itemsize = output_itemsize = settings.weight_itemsize
+        if not settings.lora:
+            # Multiplying by a trainable weight saves the normalized input. Backward holds the
+            # output's gradient, and its product with each of the two factors.
+            self.record(saved=normalized_itemsize * width, temporary=3 * product_itemsize * width)
+        return Activation(width, output_itemsize)
 
     def linear(
-        self, x: Value, matrix: Parameter, *, ends_branch: bool = False, last: bool = False
-    ) -> Value:
-        """At the end of a branch, the output's gradient is the residual's, counted apart.
+        self,
+        x: Activation,
+        matrix: Parameter,
+        *,
+        feeds_residual: bool = False,
+        is_last_to_save: bool = False,
+    ) -> Activation:
+        """Adds a Linear, with its LoRA adapter if it has one.
 
-        `last` says that nothing later in the layer keeps a tensor.
+        Args:
+            x: The input.
+            matrix: The weight.
+            feeds_residual: Whether the output is added to the residual stream. Its gradient is then
+                the residual's gradient, which the caller counts.
+            is_last_to_save: Whether no later operation in the layer saves a tensor.
         """
-        run, element = self.run, self.compute
+        settings, itemsize = self.settings, self.compute_itemsize
         outputs, inputs = matrix.shape
-        packed = run.quantized and matrix.role == "linear"
-        # bitsandbytes returns its input's type, under autocast too.
-        result = Value(outputs, x.element if packed else element)
-        cast = element * inputs * outputs if run.autocast and not packed else 0
-        self.copied_weights += cast
-        gradients = element * inputs + (0 if ends_branch else result.element * outputs)
-        if matrix.is_adapted_by(run.lora):
-            self._adapter(x, result, matrix, packed=packed, last=last)
-        elif run.lora and matrix.role != "classifier":
-            self.add(0, gradients + (0 if x.kept else x.element * inputs))
+        is_quantized = settings.quantized and matrix.role == "linear"
+        # bitsandbytes returns its input's type, even under autocast.
+        output = Activation(outputs, x.itemsize if is_quantized else itemsize)
+        cast_bytes = itemsize * inputs * outputs if settings.autocast and not is_quantized else 0
+        self.weight_copy_bytes += cast_bytes
+        # Backward holds the gradients of the input and of the output.
+        gradients = itemsize * inputs + (0 if feeds_residual else output.itemsize * outputs)
+
+        if not settings.lora or matrix.role == "classifier":
+            self.trainable_elements += inputs * outputs
+            self.autocast_cache_bytes += cast_bytes
+            # An input of another type is cast by autocast, and each matmul saves its own cast.
+            saved = x.save() if x.itemsize == itemsize else itemsize * inputs
+            # Under autocast, the weight's gradient is computed in 16 bits and then upcast.
+            weight_grad_bytes = settings.trainable_itemsize * inputs * outputs + cast_bytes
+            self.record(saved, gradients, weight_grad_bytes)
+        elif matrix.is_adapted_by(settings.lora):
+            self._lora_linear(x, output, is_quantized, is_last_to_save)
         else:
-            self.trained += inputs * outputs
-            self.cached_weights += cast
-            kept = x.keep() if x.element == element else element * inputs
-            self.add(kept, gradients, run.trainable_itemsize * inputs * outputs + cast)
-        return result
+            # A frozen matrix saves nothing, so its input is alive only while the matmul runs.
+            unsaved_input = 0 if x.is_saved else x.itemsize * inputs
+            self.record(saved=0, temporary=gradients + unsaved_input)
+        return output
 
-    def _adapter(
-        self, x: Value, result: Value, matrix: Parameter, *, packed: bool, last: bool
+    def _lora_linear(
+        self, x: Activation, output: Activation, is_quantized: bool, is_last_to_save: bool
     ) -> None:
-        run, inputs, outputs = self.run, x.width, result.width
-        assert run.lora
-        size = run.lora.rank * (inputs + outputs)
-        self.trained += size
-        if run.autocast:
-            self.copied_weights += self.compute * size
-            self.cached_weights += self.compute * size
-        adapter = self.compute if run.autocast else run.trainable_itemsize
-        # peft converts the input to the adapter's type, and each conversion is a new copy.
-        converted = x.element if packed and run.autocast else run.trainable_itemsize
-        copied = not x.element == converted == adapter or run.lora.dropout > 0
-        kept = adapter * run.lora.rank + (adapter * inputs if copied else x.keep())
-        # Forward holds the frozen result, the adapter's and its scaled copy.
-        # A checkpointed layer is rerun only as far as its last kept tensor.
-        results = result.element + (0 if last and run.checkpointing else 2 * adapter)
-        forward = results * outputs + (x.element * inputs if copied and not x.kept else 0)
-        if run.lora.dropout:
-            kept += inputs * (1 if run.device == "cuda" else converted)
-            forward += converted * inputs if converted != adapter else 0
-        if converted != x.element and (run.lora.dropout or converted != adapter):
-            forward += converted * inputs
-        for value in self.held:
-            forward += 0 if value.kept or value is x else value.width * value.element
-        self.add(kept, max(forward + self.early_gradients, self.compute * (2 * inputs + outputs)))
+        """Adds peft's `base_layer(x) + lora_B(lora_A(dropout(x))) * scaling`."""
+        settings, lora, lora_itemsize = self.settings, self.settings.lora, self.lora_itemsize
+        assert lora
+        inputs, outputs = x.width, output.width
+        adapter_elements = lora.rank * (inputs + outputs)
+        self.trainable_elements += adapter_elements
+        if settings.autocast:
+            self.weight_copy_bytes += lora_itemsize * adapter_elements
+            self.autocast_cache_bytes += lora_itemsize * adapter_elements
 
-    def dropout(self, x: Value, probability: float) -> Value:
+        # The input can be copied three times on its way to lora_A. peft converts it to the type of
+        # the adapter's weights, except for a quantized matrix under autocast. Then dropout copies
+        # it, and then autocast casts it. lora_A saves the last copy, and the others are temporary.
+        skips_conversion = is_quantized and settings.autocast
+        converted_itemsize = x.itemsize if skips_conversion else settings.trainable_itemsize
+        copies = []
+        if converted_itemsize != x.itemsize:
+            copies.append(converted_itemsize * inputs)
+        if lora.dropout:
+            copies.append(converted_itemsize * inputs)
+        if lora_itemsize != converted_itemsize:
+            copies.append(lora_itemsize * inputs)
+        saved = copies.pop() if copies else x.save()
+        saved += lora_itemsize * lora.rank  # lora_B saves its input too.
+        if lora.dropout:
+            saved += self.dropout_mask_itemsize(converted_itemsize) * inputs
+
+        # Forward also holds the base layer's output, lora_B's output and its scaled copy. The
+        # recomputation of a checkpointed layer stops at its last saved tensor, before those two.
+        forward = sum(copies) + output.itemsize * outputs + self.early_grad_bytes_per_token
+        if not (is_last_to_save and settings.checkpointing):
+            forward += 2 * lora_itemsize * outputs
+        if not x.is_saved:
+            forward += x.itemsize * inputs
+        for variable in self.local_variables:
+            if not variable.is_saved and variable is not x:
+                forward += variable.itemsize * variable.width
+        # Backward holds the output's gradient, and the input's gradient from each of the two paths.
+        backward = self.compute_itemsize * (outputs + 2 * inputs)
+        self.record(saved, max(forward, backward))
+
+    def dropout(self, x: Activation, probability: float) -> Activation:
         if not probability:
             return x
-        # CUDA keeps a mask of bytes, and the CPU scaled noise.
-        self.add(x.width * (1 if self.run.device == "cuda" else x.element), x.element * x.width)
-        return Value(x.width, x.element)
+        mask = self.dropout_mask_itemsize(x.itemsize) * x.width
+        self.record(saved=mask, temporary=x.itemsize * x.width)
+        return Activation(x.width, x.itemsize)
 
-    def attention(self, x: Value, layer: Layer, *, masked: bool) -> Value:
-        shape, element = self.shape, self.compute
-        queries, keys = shape.heads * shape.head_dim, shape.key_heads * shape.head_dim
-        for index, matrix in enumerate(layer.qkv):
-            projected = self.linear(x, matrix)
-            if shape.query_norms and index < 2:
-                self.norm(projected)
-        kernel = attention_kernel(shape, self.run)
-        # With a mask, transformers repeats grouped keys and values for SDPA.
-        repeats = kernel != "flash" and (masked or shape.head_dim > LARGEST_FLASH_HEAD_DIM)
-        if kernel in ("math", "eager") or (
-            kernel == "ungrouped" and keys < queries and not repeats
-        ):
-            self._whole_scores(queries, eager=kernel == "eager")
-            return Value(queries, element)
-        repeated = queries if repeats else keys
-        stored = repeated if shape.key_heads > 1 else keys  # one head repeats as a view
-        kept = element * 2 * (queries + stored) + FLOAT32 * shape.heads
-        if masked and kernel != "flash":
-            kept += element * self.seq_len  # each layer converts the mask to its own type
-        unpadded = kernel == "flash" and self.run.attention_mask  # into copies, and back
-        # Rotating slices of one projection copies them, heads first. The values still pin the
-        # whole projection, and SDPA's output has to be copied back to tokens first.
-        sliced = shape.fused_qkv and not shape.positions
-        if sliced and stored == keys and not unpadded and projected.element == element:
-            kept += element * (queries + keys)
-        temporary = element * 2 * (queries + repeated)
-        if self.run.device == "cuda":
-            # The kernels sum the queries' gradient in float32, and give each head its own keys'.
-            temporary += FLOAT32 * queries + (2 * element * queries if repeated < queries else 0)
-        elif self.run.autocast and not shape.positions and not self.fused:
-            temporary += FLOAT32 * queries  # rotation by float32 tables gives float32
-        self.add(kept, temporary)
-        rearranged = sliced and kernel != "flash" and not self.fused
-        return Value(queries, element, kept=not (rearranged or unpadded))
-
-    def _whole_scores(self, queries: int, *, eager: bool) -> None:
-        shape, run = self.shape, self.run
-        element = self.compute if eager else FLOAT32
-        kept = softmax = FLOAT32 if shape.float32_softmax or run.autocast else element
-        if shape.attention_dropout:
-            kept += element + (1 if run.device == "cuda" else element)
-        elif element != softmax:
-            kept += element
-        scores = shape.heads * self.seq_len
-        # Backward frees the rest before it holds the softmax and two gradients of its size.
-        # CUDA's kernel first multiplies the softmax by its gradient, which makes a fourth.
-        alive = 4 if run.device == "cuda" else 3
-        temporary = max(alive * softmax - kept, element)
-        if eager and shape.score_cap:
-            kept += element
-        self.add(3 * element * queries + kept * scores, temporary * scores + element * queries)
-        if eager and run.autocast and shape.attention_dropout and not shape.positions:
-            self.returned = FLOAT32 * scores
-
-    def mlp(self, x: Value, layer: Layer) -> Value:
-        """Up to the input of its last matrix."""
-        shape = self.shape
-        element = self.linear(x, layer.mlp_inputs[0]).element
-        wide = element * shape.mlp
-        inner, alive, output_kept = ACTIVATIONS[shape.activation]
-        if self.run.autocast and shape.activation == "gelu_new" and element != FLOAT32:
-            # CUDA's autocast runs pow in float32, which doubles all that comes after it.
-            inner, alive = 2 * inner - 1, 2 * alive
-        self.add((inner + (output_kept or shape.gated)) * wide, (alive + shape.fused_gate) * wide)
-        if shape.gated:
-            if not shape.fused_gate:
-                self.linear(x, layer.mlp_inputs[1])
-            self.add(wide, 3 * wide)
-        return Value(shape.mlp, element, kept=output_kept and not shape.gated)
-
-    def experts(self, x: Value, layer: Layer) -> Value:
-        """transformers' grouped products, which autocast leaves in the weights' type."""
-        shape, element, active = self.shape, self.run.weight_itemsize, self.shape.active_experts
-        rows, wide = element * active * shape.hidden, element * active * shape.expert_mlp
-        inner, alive, _ = ACTIVATIONS[shape.activation]
-        routing = FLOAT32 * (shape.experts + 2 * active) + 3 * _INDEX * active
-        if not self.run.lora or layer.router.is_adapted_by(self.run.lora):
-            routing += x.keep() if x.element == self.compute else self.compute * shape.hidden
-        self.add(routing, rows + 2 * element * shape.hidden)
-        self._grouped_product(layer.mlp_inputs[0], rows, 2 * wide)
-        self.add((inner + 2) * wide, max(alive + 1, 3) * wide)
-        self._grouped_product(layer.mlp_output, wide, rows)
-        # The results are kept twice: as they were sorted, and back in the tokens' order.
-        self.add(2 * rows, 2 * rows)
-        return Value(shape.hidden, x.element)
-
-    def _grouped_product(self, stack: Parameter, inputs: int, outputs: int) -> None:
-        run, size = self.run, stack.size
-        if not run.lora:
-            self.trained += size
-        elif stack.is_adapted_by(run.lora):  # peft adds the adapters to a copy of the stack
-            self.trained += sum(a * b for a, b in stack.adapter_shapes(run.lora.rank))
-            self.copied_weights += run.weight_itemsize * size
-        else:
-            self.add(0, inputs + outputs)
-            return
-        self.add(inputs, inputs + outputs, run.weight_itemsize * size)
-
-
-def attention_kernel(shape: Shape, run: PassSettings) -> str:
-    """ "math" and "eager" keep whole score matrices, and "flash" and SDPA's "fused" do not.
-
-    "ungrouped" is CUDA's SDPA without its flash kernel: fused, but math for grouped keys.
-    """
-    if run.attn_implementation != "sdpa":
-        return "eager" if run.attn_implementation == "eager" else "flash"
-    if run.device == "cuda":
-        return "fused" if run.sdpa_has_flash_kernel else "ungrouped"
-    # The CPU's fused kernel takes no dropout, and mps has none for backward.
-    return "math" if run.device == "mps" or shape.attention_dropout else "fused"
-
-
-class DecoderLayer(Stage):
-    def __init__(
-        self, shape: Shape, run: PassSettings, seq_len: int, layer: Layer, *, masked: bool
-    ) -> None:
-        super().__init__(shape, run, seq_len)
-        last = not (shape.post_norms or shape.residual_dropout or layer.sparse)
-        if run.checkpointing and last and layer.mlp_output.is_adapted_by(run.lora):
-            # The last adapter's gradient is converted and scaled before it needs a kept tensor.
-            adapter = self.compute if run.autocast else run.trainable_itemsize
-            converted = self.compute if run.autocast or adapter != self.compute else 0
-            self.early_gradients = (adapter + converted) * shape.hidden
-        stream = Value(shape.hidden, run.weight_itemsize)
-        x = self._start_branch(stream)
-        self.first_norm = self.kept
-        x = self.attention(x, layer, masked=masked)
-        self._end_branch(self.linear(x, layer.output, ends_branch=not shape.post_norms))
-        self.keeps_input = stream.kept
-
-        x = self._start_branch(
-            stream if shape.parallel_residual else Value(shape.hidden, run.weight_itemsize)
-        )
-        if shape.family in ("gpt2", "gpt_neox"):  # attention's result has a variable of its own
-            self.held.append(Value(shape.hidden, self.compute))
-        if layer.sparse:
-            self.experts(x, layer)
-            return
-        x = self.linear(
-            self.mlp(x, layer), layer.mlp_output, ends_branch=not shape.post_norms, last=last
-        )
-        self._end_branch(x)
-        if self.returned:  # beside an operation of the MLP's forward pass
-            self.add(0, self.returned + 2 * self.compute * shape.mlp)
-
-    def possible_peaks(self) -> list[tuple[int, int, int]]:
-        """The moments that no other exceeds at every batch, which are all that a search needs.
-
-        The leanest two stay as well, for what the layer holds before and after its operations.
-        """
-        peaks, sizes = [], list[tuple[int, int]]()
-        for moment in sorted(self.moments, reverse=True):
-            per_token, weights, without_gradient = moment
-            # For one sample: where gradients are there all along, and where they come as it goes.
-            size = self.seq_len * per_token + weights
-            growing = size - self.run.trainable_itemsize * without_gradient
-            for other, other_growing in sizes:
-                if other >= size and other_growing >= growing:
-                    break
-            else:
-                peaks.append(moment)
-                sizes.append((size, growing))
-        leanest = min(self.moments), min(self.moments, key=operator.itemgetter(1))
-        return [*dict.fromkeys((*peaks, *leanest))]
-
-    def _start_branch(self, stream: Value) -> Value:
-        self.held = [stream, self.norm(stream)] if self.shape.pre_norms else [stream]
-        return self.held[-1]
-
-    def _end_branch(self, x: Value) -> None:
-        self.dropout(self.norm(x) if self.shape.post_norms else x, self.shape.residual_dropout)
+    def dropout_mask_itemsize(self, input_itemsize: int) -> int:
+        """CUDA's dropout saves a mask of bools. The CPU's saves noise in the input's type."""
+        return 1 if self.settings.device == "cuda" else input_itemsize
