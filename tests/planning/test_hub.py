@@ -1,4 +1,4 @@
-"""Hub names, through the real huggingface_hub, against a hub of our own on loopback."""
+"""Looks up Hub names with the real huggingface_hub, against a fake Hub server on loopback."""
 
 import hashlib
 import json
@@ -19,17 +19,17 @@ from support.process import evaluate
 constants = pytest.importorskip("huggingface_hub.constants")
 
 LLAMA = tiny("llama")
-FOREIGN = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+REMOTE_CODE = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
 REPOSITORIES = {
     "lab/llama": {"config.json": LLAMA, "model.safetensors": "weights"},
     "lab/adapter": {"adapter_config.json": {"base_model_name_or_path": "lab/llama"}},
     "lab/weights-only": {"model.gguf": "weights"},
     "lab/list": {"config.json": [LLAMA]},
     "lab/huge": {"config.json": " " * (17 << 20)},
-    "lab/own-type": {"config.json": {"model_type": "own", "auto_map": FOREIGN}, "own.py": ""},
-    "lab/own-code": {"config.json": tiny("phi", auto_map=FOREIGN), "own.py": ""},
+    "lab/own-type": {"config.json": {"model_type": "own", "auto_map": REMOTE_CODE}, "own.py": ""},
+    "lab/own-code": {"config.json": tiny("phi", auto_map=REMOTE_CODE), "own.py": ""},
 }
-# The statuses and codes that huggingface_hub's hf_raise_for_status tells apart.
+# The HTTP statuses and error codes that huggingface_hub's hf_raise_for_status() distinguishes.
 REFUSALS = {
     "lab/gated": (403, "GatedRepo"),
     "lab/gated-anonymous": (401, "GatedRepo"),
@@ -44,15 +44,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         repository, _, rest = self.path[1:].partition("/resolve/")
         file = rest.partition("/")[2]
-        self.server.asked.append((self.command, repository, file))
-        if self.server.silent == self.command:
+        self.server.requests.append((self.command, repository, file))
+        if self.server.hanging_method == self.command:
             self.server.released.wait()
             return
         files, body = REPOSITORIES.get(repository), b""
         headers = {"X-Repo-Commit": self.server.commit}
         if repository in REFUSALS:
             status, code = REFUSALS[repository]
-        elif self.server.refused == self.command:
+        elif self.server.refused_method == self.command:
             status, code = 403, None
         elif files is None or file not in files:
             status, code = 404, "EntryNotFound" if files else "RepoNotFound"
@@ -73,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def point_at(monkeypatch, port):
+def use_hub_at_port(monkeypatch, port):
     endpoint = f"http://127.0.0.1:{port}"
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setenv("HF_ENDPOINT", endpoint)
@@ -84,10 +84,10 @@ def point_at(monkeypatch, port):
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.asked, server.silent, server.released = [], None, threading.Event()
-    server.commit, server.refused = "1" * 40, None
+    server.requests, server.hanging_method, server.released = [], None, threading.Event()
+    server.commit, server.refused_method = "1" * 40, None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    point_at(monkeypatch, server.server_port)
+    use_hub_at_port(monkeypatch, server.server_port)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
@@ -102,10 +102,10 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     yield server
-    server.silent = None
+    server.hanging_method = None
     server.released.set()
-    for thread in threading.enumerate():  # it must not outlive the settings above
-        if thread.name == "hwcfg-hub":
+    for thread in threading.enumerate():  # A request must not outlive the settings above.
+        if thread.name == "hwcfg-deadline":
             thread.join()
     server.shutdown()
     server.server_close()
@@ -115,8 +115,8 @@ def estimate(model, **recipe):
     return hwcfg.estimate_memory(model, seq_len=64, micro_batch=1, **recipe)
 
 
-def fetched(server):
-    return [f"{repository}/{file}" for verb, repository, file in server.asked if verb == "GET"]
+def downloaded_files(server):
+    return [f"{repository}/{file}" for verb, repository, file in server.requests if verb == "GET"]
 
 
 def save(path, config):
@@ -126,7 +126,7 @@ def save(path, config):
 
 def test_only_the_config_is_fetched_and_only_once(server):
     assert estimate("lab/llama") == estimate("lab/llama") == estimate(LLAMA)
-    assert fetched(server) == ["lab/llama/config.json"]
+    assert downloaded_files(server) == ["lab/llama/config.json"]
 
 
 def test_the_command_takes_a_name_and_prints_only_the_plan(capfd):
@@ -135,27 +135,27 @@ def test_the_command_takes_a_name_and_prints_only_the_plan(capfd):
     assert (json.loads(out)["memory"]["parameters"], err) == (estimate(LLAMA).parameters, "")
 
 
-def test_a_path_that_exists_wins(server):
+def test_an_existing_path_is_preferred_to_a_repository_of_the_same_name(server):
     local = tiny("llama", num_hidden_layers=5)
     save("lab/llama/config.json", local)
-    assert (estimate("lab/llama"), server.asked) == (estimate(local), [])
+    assert (estimate("lab/llama"), server.requests) == (estimate(local), [])
 
 
 @pytest.mark.parametrize("path", ["./lab/llama", "a/b/c", "lab/llama.json", Path("lab/llama")])
-def test_what_can_only_be_a_path_is_not_looked_up(server, path):
+def test_a_name_that_can_only_be_a_path_is_not_looked_up(server, path):
     with pytest.raises(FileNotFoundError, match="no such file"):
         estimate(path)
-    assert server.asked == []
+    assert server.requests == []
 
 
-def test_a_slip_inside_a_folder_that_exists_is_a_missing_file():
+def test_a_typo_inside_an_existing_folder_is_reported_as_a_missing_file():
     Path("runs").mkdir()
     with pytest.raises(FileNotFoundError, match=r"no such file.*runs/lama"):
         estimate("runs/lama")
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "words"),
+    ("name", "error_type", "message"),
     [
         ("lab/gated", PermissionError, "gated repository: accept its terms"),
         ("lab/gated-anonymous", PermissionError, "gated repository: accept its terms"),
@@ -169,26 +169,26 @@ def test_a_slip_inside_a_folder_that_exists_is_a_missing_file():
         ("lab/huge", ValueError, "limit of 16 MiB"),
     ],
 )
-def test_each_failure_is_told_apart(name, kind, words, server, capsys):
-    with pytest.raises(kind, match=words):
+def test_each_failure_has_its_own_error(name, error_type, message, server, capsys):
+    with pytest.raises(error_type, match=message):
         estimate(name)
-    assert "lab/huge/config.json" not in fetched(server)
+    assert "lab/huge/config.json" not in downloaded_files(server)
     assert main(["plan", name]) == 2
     assert capsys.readouterr().err.count("\n") == 1
 
 
-def test_an_unreachable_hub_leaves_the_cache(monkeypatch):
+def test_the_cache_is_used_if_the_hub_is_unreachable(monkeypatch):
     expected = estimate("lab/llama")
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        point_at(monkeypatch, unheard.getsockname()[1])
-        monkeypatch.setattr(hub, "_REQUEST_SECONDS", 0.5)  # macOS drops instead of refusing
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        use_hub_at_port(monkeypatch, not_listening.getsockname()[1])
+        monkeypatch.setattr(hub, "_REQUEST_SECONDS", 0.5)  # macOS hangs instead of refusing.
         assert estimate("lab/llama") == expected
         with pytest.raises(ConnectionError, match="could not be reached"):
             estimate("lab/adapter")
 
 
-def publish_newer(server, monkeypatch):
+def publish_newer_config(server, monkeypatch):
     newer = tiny("llama", num_hidden_layers=5)
     monkeypatch.setitem(REPOSITORIES, "lab/llama", {"config.json": newer})
     server.commit = "2" * 40
@@ -196,35 +196,35 @@ def publish_newer(server, monkeypatch):
 
 
 @pytest.mark.parametrize("has_old_config", [False, True])
-def test_a_cache_that_cannot_be_written_is_done_without(has_old_config, server, monkeypatch):
-    """A file stands where a folder is needed, as root would write to a read-only folder."""
+def test_a_config_is_fetched_even_if_the_cache_is_not_writable(has_old_config, server, monkeypatch):
+    """A file is put where the cache needs a folder, since root can write to a read-only folder."""
     if has_old_config:
         estimate("lab/llama")
     save("cache/models--lab--llama/snapshots/" + "2" * 40 if has_old_config else "cache", {})
-    newer = publish_newer(server, monkeypatch)
+    newer = publish_newer_config(server, monkeypatch)
     assert estimate("lab/llama") == estimate(newer)
 
 
-def test_a_config_that_is_known_to_be_old_is_never_used(server, monkeypatch, tmp_path):
+def test_a_cached_config_that_is_known_to_be_outdated_is_never_used(server, monkeypatch, tmp_path):
     estimate("lab/llama")
-    publish_newer(server, monkeypatch)
-    server.refused = "GET"
+    publish_newer_config(server, monkeypatch)
+    server.refused_method = "GET"
     with pytest.raises(ConnectionError, match="HTTP 403") as caught:
         estimate("lab/llama")
     assert str(tmp_path / "cache") in str(caught.value)
 
 
 @pytest.mark.parametrize("verb", ["HEAD", "GET"])
-def test_a_hub_that_never_answers_is_given_up_on(server, monkeypatch, verb):
-    server.silent = verb
+def test_a_hub_that_never_answers_times_out(server, monkeypatch, verb):
+    server.hanging_method = verb
     monkeypatch.setattr(hub, "_DEADLINE_SECONDS", 0.3)
     with pytest.raises(ConnectionError, match=r"no answer in 0\.3 s"):
         estimate("lab/llama")
 
 
-def test_offline_mode_uses_the_cache_and_asks_nothing(server):
+def test_offline_mode_uses_the_cache_and_sends_no_request(server):
     expected = estimate("lab/llama").peak_bytes
-    server.asked.clear()
+    server.requests.clear()
     code = """
         result = [hwcfg.estimate_memory("lab/llama", seq_len=64, micro_batch=1).peak_bytes]
         try:
@@ -233,10 +233,10 @@ def test_offline_mode_uses_the_cache_and_asks_nothing(server):
             result.append(str(error))
     """
     peak, error = evaluate(code, env={"HF_HUB_OFFLINE": "1"})
-    assert (peak, server.asked) == (expected, []) and "HF_HUB_OFFLINE" in error
+    assert (peak, server.requests) == (expected, []) and "HF_HUB_OFFLINE" in error
 
 
-def test_an_adapter_leads_to_its_base():
+def test_an_adapter_is_estimated_as_lora_on_its_base_model():
     save("tuned/adapter_config.json", {"base_model_name_or_path": "lab/llama"})
     save("again/adapter_config.json", {"base_model_name_or_path": "tuned"})
     for adapter in ("lab/adapter", "tuned", "tuned/adapter_config.json", "again"):
@@ -244,7 +244,7 @@ def test_an_adapter_leads_to_its_base():
 
 
 @pytest.mark.parametrize(
-    ("base", "kind", "words"),
+    ("base", "error_type", "message"),
     [
         (None, ValueError, "names no model"),
         ("tuned", ValueError, "lead to one another"),
@@ -253,13 +253,13 @@ def test_an_adapter_leads_to_its_base():
         ("-", FileNotFoundError, "the base model of the adapter"),  # not standard input
     ],
 )
-def test_an_adapter_that_leads_nowhere(base, kind, words):
+def test_an_adapter_whose_base_model_cannot_be_found_is_an_error(base, error_type, message):
     save("tuned/adapter_config.json", {"base_model_name_or_path": base})
-    with pytest.raises(kind, match=words):
+    with pytest.raises(error_type, match=message):
         estimate("tuned")
 
 
-def test_without_the_extra_the_error_names_it(monkeypatch):
+def test_without_huggingface_hub_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(FileNotFoundError, match="'hub' extra"):
         estimate("lab/llama")
@@ -271,9 +271,9 @@ def test_a_repositorys_code_is_neither_fetched_nor_run(server):
     assert estimate("lab/own-code") == estimate(tiny("phi"))
     with pytest.raises(ValueError, match="own code is never run"):
         estimate("lab/own-type")
-    assert {file for _, _, file in server.asked} == {"config.json"}
+    assert {file for _, _, file in server.requests} == {"config.json"}
 
-    save("copy/config.json", tiny("phi", auto_map=FOREIGN))
+    save("copy/config.json", tiny("phi", auto_map=REMOTE_CODE))
     Path("copy/own.py").write_text("open('ran', 'w')")
     assert estimate("copy") == estimate(tiny("phi")) and not Path("ran").exists()
 
@@ -283,4 +283,4 @@ def test_a_config_cannot_make_transformers_fetch_another(server):
     pytest.importorskip("transformers")
     with pytest.raises(ValueError, match="'backbone' is another repository"):
         estimate({"model_type": "upernet", "backbone": "lab/llama"})
-    assert server.asked == []
+    assert server.requests == []
