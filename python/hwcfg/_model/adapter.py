@@ -1,86 +1,115 @@
-"""A saved LoRA adapter, whose rank, targets and dropout are the defaults for its base model."""
+"""Reads a saved LoRA adapter's config. Its rank, targets and dropout become a plan's defaults."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from hwcfg._model.description import Model
+from hwcfg._model.description import Model, Parameter
 from hwcfg._model.recipe import ALL_LINEAR
 
 AdapterConfig = Mapping[str, Any]
 
-_DEFAULT_RANK = 8  # peft's
-# Each of these trains or keeps more than plain LoRA does.
-_UNCOUNTED = ("use_dora", "layer_replication", "trainable_token_indices", "lora_bias")
-# A classifier's new head is trained whole beside the adapters, and plans count that.
-_HEADS = {
-    "SEQ_CLS": "SequenceClassification",
-    "TOKEN_CLS": "TokenClassification",
-    "QUESTION_ANS": "QuestionAnswering",
+_PEFT_DEFAULT_RANK = 8
+# Each of these options trains or saves more tensors than plain LoRA does.
+_UNSUPPORTED_OPTIONS = ("use_dora", "layer_replication", "trainable_token_indices", "lora_bias")
+_CLASS_NAMES_BY_TASK = {
+    "SEQ_CLS": "ModelForSequenceClassification",
+    "TOKEN_CLS": "ModelForTokenClassification",
+    "QUESTION_ANS": "ModelForQuestionAnswering",
 }
-_HEAD_MODULES = ("classifier", "score", "pre_classifier", "qa_outputs")
-_FUSED_EXPERTS = "gate_up_proj"  # two matrices in one tensor, which peft gives twice the rank
+# A classifier's new head is trained in full beside the adapters, which a plan does count.
+_CLASSIFIER_MODULES = ("classifier", "score", "pre_classifier", "qa_outputs")
+# This stack of experts holds two matrices for each expert, so peft gives it twice the rank.
+_FUSED_EXPERTS = "gate_up_proj"
 
 
 class BadAdapter(Exception):
-    """Why an adapter cannot be planned."""
+    """The adapter's config is invalid, or needs memory that a plan does not count."""
 
 
-def with_adapters_head(config: Mapping[str, Any], adapter: AdapterConfig) -> Mapping[str, Any]:
-    """The base model's config, with the head that the adapter was trained for."""
-    head = _HEADS.get(str(adapter.get("task_type")))
-    return {**config, "architectures": [f"ModelFor{head}"]} if head else config
+def with_adapter_head(config: Mapping[str, Any], adapter: AdapterConfig) -> Mapping[str, Any]:
+    """Returns the base model's config, changed to have the head that the adapter was made for."""
+    class_name = _CLASS_NAMES_BY_TASK.get(str(adapter.get("task_type")))
+    return {**config, "architectures": [class_name]} if class_name else config
 
 
 def lora_defaults(adapter: AdapterConfig, model: Model) -> dict[str, Any]:
-    """Its lora_rank, lora_targets and lora_dropout. Raises BadAdapter if those leave memory out."""
-    kind = str(adapter.get("peft_type") or "LORA")
-    if kind.upper() != "LORA":
-        raise BadAdapter(f"its 'peft_type' is {kind[:40]!r}, and only LoRA can be planned")
-    rank, dropout = adapter.get("r", _DEFAULT_RANK), adapter.get("lora_dropout") or 0.0
+    """Returns the adapter's lora_rank, lora_targets and lora_dropout.
+
+    Raises BadAdapter if a plan with those settings would need less memory than the adapter does.
+    """
+    peft_type = str(adapter.get("peft_type") or "LORA")
+    if peft_type.upper() != "LORA":
+        raise BadAdapter(f"its 'peft_type' is {peft_type[:40]!r}, and only LoRA can be planned")
+    rank, dropout = adapter.get("r", _PEFT_DEFAULT_RANK), adapter.get("lora_dropout") or 0.0
     if type(rank) is not int or rank < 1:
-        raise BadAdapter("its 'r' must be a whole number from 1 upward")
+        raise BadAdapter("its 'r' must be a whole number of at least 1")
     if type(dropout) not in (int, float) or not 0 <= dropout < 1:
         raise BadAdapter("its 'lora_dropout' must be a probability below 1")
-    if key := next((key for key in _UNCOUNTED if adapter.get(key)), None):
-        raise BadAdapter(f"it has {key!r}, whose memory a plan does not count")
+    _require_plain_lora(adapter, rank)
+    targets = _read_targets(adapter, model)
+    return {"lora_rank": rank, "lora_targets": targets, "lora_dropout": dropout}
+
+
+def _require_plain_lora(adapter: AdapterConfig, rank: int) -> None:
+    for option in _UNSUPPORTED_OPTIONS:
+        if adapter.get(option):
+            raise BadAdapter(f"it has {option!r}, whose memory a plan does not count")
     if (adapter.get("bias") or "none") != "none":
-        raise BadAdapter("its 'bias' trains the model's own biases, unlike a plan")
-    if whole := [name for name in _names(adapter, "modules_to_save") if name not in _HEAD_MODULES]:
-        raise BadAdapter(f"its 'modules_to_save' trains all of {whole[0][:60]!r}, unlike a plan")
+        raise BadAdapter("its 'bias' trains the base model's biases, which a plan does not count")
+    for module in _read_names(adapter, "modules_to_save"):
+        if module not in _CLASSIFIER_MODULES:
+            raise BadAdapter(
+                f"its 'modules_to_save' trains all of {module[:60]!r}, which a plan does not count"
+            )
     ranks = adapter.get("rank_pattern") or {}
     if not isinstance(ranks, dict) or any(
-        type(own) is not int or own > rank * (2 if name.endswith(_FUSED_EXPERTS) else 1)
-        for name, own in ranks.items()
+        type(module_rank) is not int
+        or module_rank > (2 * rank if module.endswith(_FUSED_EXPERTS) else rank)
+        for module, module_rank in ranks.items()
     ):
-        raise BadAdapter("its 'rank_pattern' gives some modules more than its one rank, 'r'")
-    return {"lora_rank": rank, "lora_targets": _targets(adapter, model), "lora_dropout": dropout}
+        raise BadAdapter("its 'rank_pattern' gives some modules a higher rank than its 'r'")
 
 
-def _names(adapter: AdapterConfig, key: str) -> list[str]:
+def _read_names(adapter: AdapterConfig, key: str) -> list[str]:
     names = adapter.get(key) or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise BadAdapter(f"its {key!r} must be a list of names")
     return names
 
 
-def _targets(adapter: AdapterConfig, model: Model) -> str | list[str]:
+def _read_targets(adapter: AdapterConfig, model: Model) -> str | list[str]:
     modules = adapter.get("target_modules")
-    # A regular expression, or peft's own choice, takes in no more than every linear layer.
+    # A string is a regular expression, and with no targets peft chooses them itself. In both cases,
+    # every linear layer is an upper bound.
     if isinstance(modules, str) or not (modules or adapter.get("target_parameters")):
         return ALL_LINEAR
-    # peft may list each layer's modules apart. A plan adapts all layers alike.
-    names = {re.sub(r"^.*\b\d+\.", "", name) for name in _names(adapter, "target_modules")}
+    # peft may list each layer's modules separately, as in "model.layers.0.mlp.up_proj". A plan
+    # adapts every layer in the same way, so this drops everything up to the layer's number.
+    targets = {re.sub(r"^.*\b\d+\.", "", name) for name in _read_names(adapter, "target_modules")}
     parameters = model.distinct_parameters
-    for name in sorted(names):
-        if not any(parameter.matches_target(name) for parameter in parameters):
-            raise BadAdapter(f"its 'target_modules' has {name[:60]!r}, which is no linear layer")
-    # peft saves the targets among experts and routers as the names of bare tensors.
-    bare = {(p.role == "experts", len(p.lora_names)): p.lora_names for p in parameters}
-    kinds = {"gate.weight": (False, 1), _FUSED_EXPERTS: (True, 2), "down_proj": (True, 1)}
-    for tensor in _names(adapter, "target_parameters"):
-        kind = next((kind for end, kind in kinds.items() if tensor.endswith(end)), None)
-        if kind not in bare:
-            raise BadAdapter(f"its 'target_parameters' has {tensor[:60]!r}, unlike a plan")
-        names.update(bare[kind])
-    return sorted(names)
+    for target in sorted(targets):
+        if not any(parameter.matches_target(target) for parameter in parameters):
+            raise BadAdapter(
+                f"its 'target_modules' has {target[:60]!r}, which is not a linear layer"
+            )
+    # peft saves the targets among experts and routers under another key, by their tensors' names.
+    for tensor_name in _read_names(adapter, "target_parameters"):
+        matches = [parameter for parameter in parameters if _is_named(parameter, tensor_name)]
+        if not matches:
+            raise BadAdapter(
+                f"its 'target_parameters' has {tensor_name[:60]!r}, which is not one of the "
+                "model's routers or stacks of experts"
+            )
+        targets.update(matches[-1].lora_names)
+    return sorted(targets)
+
+
+def _is_named(parameter: Parameter, tensor_name: str) -> bool:
+    """Whether the parameter is the router or stack of experts that has this name in the model."""
+    matrices = len(parameter.lora_names)
+    if parameter.role != "experts":
+        return matrices == 1 and tensor_name.endswith("gate.weight")
+    if matrices == 2:
+        return tensor_name.endswith(_FUSED_EXPERTS)
+    return matrices == 1 and tensor_name.endswith("down_proj")

@@ -1,4 +1,4 @@
-"""From what a user calls a model to its description, by a formula or by a trace."""
+"""Turns the `model` that a user passes into a description, by a formula or by a trace."""
 
 import numbers
 import os
@@ -10,12 +10,7 @@ from typing import Any, Literal, get_args
 
 from hwcfg._base import no_fork
 from hwcfg._base.arguments import finite_number, one_of
-from hwcfg._model.adapter import (
-    AdapterConfig,
-    BadAdapter,
-    lora_defaults,
-    with_adapters_head,
-)
+from hwcfg._model.adapter import AdapterConfig, BadAdapter, lora_defaults, with_adapter_head
 from hwcfg._model.description import Model
 from hwcfg._model.float16 import overflowing_family
 from hwcfg._model.formulas import (
@@ -23,105 +18,97 @@ from hwcfg._model.formulas import (
     Decoder,
     NoFormula,
     read_shape,
+    read_task,
     typical_decoder,
 )
-from hwcfg._model.formulas.config import read_task
-from hwcfg._model.recipe import Quantization
+from hwcfg._model.quantization_config import read_quantization, without_quantization
 
 Method = Literal["auto", "formula", "trace"]
 METHODS: tuple[Method, ...] = get_args(Method)
 
-_SIZE = r"(?ia)\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([KMBT]?)\s*"
-_BILLIONS = {"K": 1e-6, "M": 1e-3, "B": 1, "": 1, "T": 1e3}
+_SIZE_PATTERN = r"(?ia)\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([KMBT]?)\s*"  # such as "1.3B"
+_BILLIONS_BY_SUFFIX = {"K": 1e-6, "M": 1e-3, "B": 1, "": 1, "T": 1e3}
 _TOWER_KEYS = ("vision_config", "audio_config")
 _TRACE_ADVICE = "tracing it needs torch and transformers: pip install 'hwcfg[trace]'"
 _SIZE_ADVICE = "For a rough figure, give the size in billions of parameters instead, such as 7"
 
 
 def describe(model: object, method: object = "auto", example: object = None) -> Model:
-    """`model`, `method` and `example` are as for estimate_memory()."""
-    chosen = one_of("method", method, METHODS)
+    """Returns the description of a model. The arguments are those of estimate_memory()."""
+    valid_method = one_of("method", method, METHODS)
     if example is not None and not isinstance(example, Mapping):
         raise TypeError(
             f"example must be a dict of one sample's inputs, not {type(example).__name__}"
         )
-    if example is not None and chosen == "formula":
+    if example is not None and valid_method == "formula":
         raise ValueError("example contradicts method='formula': only a trace can run it")
 
-    if (billions := _size(model)) is not None:
-        if chosen == "trace" or example is not None:
-            asked = "method='trace'" if example is None else "example"
-            raise ValueError(f"{asked} needs a config or a module, and model is only a size")
+    if (billions := _parse_billions(model)) is not None:
+        if valid_method == "trace" or example is not None:
+            argument = "method='trace'" if example is None else "example"
+            raise ValueError(f"{argument} needs a config or a module, and model is only a size")
         return typical_decoder(billions)
-    # Another thread may be halfway through importing torch.
-    module_class = getattr(sys.modules.get("torch.nn.modules.module"), "Module", ())
-    if isinstance(model, module_class):
-        if chosen != "formula":
-            return _from_module(model, example)
+    if _is_torch_module(model):
+        if valid_method != "formula":
+            return _describe_module(model, example)
         if not hasattr(model, "config"):
             raise ValueError("method='formula' needs a config, and model is a module without one")
         model = model.config
-    source, config, adapter = _config(model)
-    if adapter is not None:
-        config = with_adapters_head(config, adapter)
+
+    source_name, config, adapter = _load_config(model)
     try:
-        stored = _quantization(config)
-        description = _from_config(_unquantized(config), chosen, example)
-        if adapter is not None:
-            description.recipe_defaults = lora_defaults(adapter, description)
-            if description.task in ("SEQ_CLS", "TOKEN_CLS"):
-                description.assumptions += ("the head has as many labels as the base config says",)
+        return _describe_config(config, adapter, valid_method, example)
     except (BadConfig, NoFormula) as cause:
-        raise ValueError(f"{source}: {cause}. {_SIZE_ADVICE}") from None
+        raise ValueError(f"{source_name}: {cause}. {_SIZE_ADVICE}") from None
     except BadAdapter as cause:
-        advice = "For plain LoRA, give its base model and a lora_rank"
+        advice = "To plan plain LoRA instead, give its base model and a lora_rank"
         raise ValueError(f"the adapter {model} cannot be planned: {cause}. {advice}") from None
-    description.quantization, description.quant_storage_dtype, description.dequantize = stored
-    if description.quantization:
-        description.recipe_defaults = {
-            **description.recipe_defaults,
-            "quantization": description.quantization,
-        }
-    if description.dequantize:
-        description.assumptions += ("the MXFP4 weights are unpacked, as only so are they trained",)
-    description.model_type = str(config.get("model_type")).strip().lower()
-    description.overflows_float16 = overflowing_family(config)
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    description.stored_dtype = str(dtype).removeprefix("torch.") if dtype else None
-    return description
 
 
-def _from_module(module: Any, example: Mapping[str, object] | None) -> Model:
-    description = _trace(module, example)
-    elements: Counter[str] = Counter()
-    for weight in module.parameters():
-        if weight.is_floating_point() and not weight.is_meta:
-            elements[str(weight.dtype).removeprefix("torch.")] += weight.numel()
-    description.loaded_dtype = max(elements, key=elements.__getitem__, default=None)
-    found = (vars(part).get("config") for part in module.modules())
-    distinct = {id(config): config for config in found if hasattr(config, "model_type")}
-    configs = [vars(config) | {"model_type": config.model_type} for config in distinct.values()]
-    description.model_type = configs[0]["model_type"] if configs else None
-    description.overflows_float16 = next(filter(None, map(overflowing_family, configs)), None)
-    return description
-
-
-def _size(model: object) -> float | None:
+def _parse_billions(model: object) -> float | None:
+    """Returns the billions of parameters, if `model` is a size such as 7 or "125M"."""
     if isinstance(model, numbers.Real):
         return finite_number("model", model)
     if (
         isinstance(model, str)
-        and (size := re.fullmatch(_SIZE, model))
+        and (size := re.fullmatch(_SIZE_PATTERN, model))
         and not os.path.exists(model)
     ):
-        return finite_number("model", float(size[1]) * _BILLIONS[size[2].upper()])
+        return finite_number("model", float(size[1]) * _BILLIONS_BY_SUFFIX[size[2].upper()])
     return None
 
 
-def _config(model: object) -> tuple[str, Mapping[str, object], AdapterConfig | None]:
-    """What to call it, the config, and the config of the saved adapter that led to it."""
+def _is_torch_module(model: object) -> bool:
+    """Never imports torch, and is safe while another thread is halfway through importing it."""
+    module_class = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
+    return module_class is not None and isinstance(model, module_class)
+
+
+def _describe_module(module: Any, example: Mapping[str, object] | None) -> Model:
+    description = _trace(module, example)
+    elements_by_dtype: Counter[str] = Counter()
+    for weight in module.parameters():
+        if weight.is_floating_point() and not weight.is_meta:
+            elements_by_dtype[str(weight.dtype).removeprefix("torch.")] += weight.numel()
+    if elements_by_dtype:
+        description.loaded_dtype = elements_by_dtype.most_common(1)[0][0]
+
+    # The module may wrap one or more transformers models. The outermost one comes first.
+    configs: dict[int, dict[str, Any]] = {}
+    for submodule in module.modules():
+        config: Any = vars(submodule).get("config")
+        if hasattr(config, "model_type") and id(config) not in configs:
+            configs[id(config)] = vars(config) | {"model_type": config.model_type}
+    description.model_type = next((config["model_type"] for config in configs.values()), None)
+    families = map(overflowing_family, configs.values())
+    description.overflows_float16 = next(filter(None, families), None)
+    return description
+
+
+def _load_config(model: object) -> tuple[str, Mapping[str, object], AdapterConfig | None]:
+    """Returns a name for error messages, the model's config, and a saved adapter's config."""
     if isinstance(model, str | os.PathLike):
-        with no_fork:  # json takes longer to import than a plan
+        with no_fork:  # This is imported late because importing json takes longer than a plan.
             from hwcfg._model import hub
 
         return hub.read_config(model)
@@ -135,14 +122,49 @@ def _config(model: object) -> tuple[str, Mapping[str, object], AdapterConfig | N
     return "model config", model, None
 
 
-def _from_config(
+def _describe_config(
+    config: Mapping[str, object],
+    adapter: AdapterConfig | None,
+    method: Method,
+    example: Mapping[str, object] | None,
+) -> Model:
+    """Describes the architecture, and adds what the config and adapter say about the checkpoint."""
+    if adapter is not None:
+        config = with_adapter_head(config, adapter)
+    quantization = read_quantization(config)
+    description = _describe_architecture(without_quantization(config), method, example)
+
+    recipe_defaults = {}
+    if adapter is not None:
+        recipe_defaults = lora_defaults(adapter, description)
+        if description.task in ("SEQ_CLS", "TOKEN_CLS"):
+            description.assumptions += (
+                "the classifier has the number of labels in the base model's config",
+            )
+    if quantization.format:
+        recipe_defaults["quantization"] = quantization.format
+    if quantization.is_mxfp4:
+        description.assumptions += ("the MXFP4 weights are dequantized, as training requires",)
+    description.recipe_defaults = recipe_defaults
+    description.quantization = quantization.format
+    description.quant_storage_dtype = quantization.storage_dtype
+    description.dequantize = quantization.is_mxfp4
+    description.model_type = str(config.get("model_type")).strip().lower()
+    description.overflows_float16 = overflowing_family(config)
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    description.stored_dtype = str(dtype).removeprefix("torch.") if dtype else None
+    return description
+
+
+def _describe_architecture(
     config: Mapping[str, object], method: Method, example: Mapping[str, object] | None
 ) -> Model:
+    """Chooses between a formula and a trace. "auto" takes the formula if it covers the model."""
     if method == "trace" or example is not None:
         return _trace(config, example)
-    other_head = read_task(config) is None
-    towers = any(config.get(key) for key in _TOWER_KEYS)
-    if method == "auto" and (other_head or towers) and _can_trace():
+    has_unknown_head = read_task(config) is None
+    has_tower = any(config.get(key) for key in _TOWER_KEYS)
+    if method == "auto" and (has_unknown_head or has_tower) and _can_trace():
         return _trace(config, None)
     try:
         decoder = Decoder(read_shape(config))
@@ -152,17 +174,17 @@ def _from_config(
         if not _can_trace():
             raise NoFormula(f"{cause}, and {_TRACE_ADVICE}") from None
         return _trace(config, None)
-    if towers and method == "auto":
+    if has_tower and method == "auto":
         raise NoFormula(
             f"no formula covers its vision or audio tower, and {_TRACE_ADVICE}. "
             "method='formula' plans the language model alone"
         )
     if config.get("text_config"):
         decoder.summary += ", the language model only"
-    if towers:
+    if has_tower:
         decoder.assumptions += ("the vision or audio tower is left out; a trace counts it",)
-    if other_head:
-        decoder.assumptions += ("the head is taken for a causal language model's",)
+    if has_unknown_head:
+        decoder.assumptions += ("the model is assumed to have a causal language model's head",)
     return decoder
 
 
@@ -178,42 +200,3 @@ def _trace(model: object, example: Mapping[str, object] | None) -> Model:
         from hwcfg._model import tracing
 
     return tracing.trace_model(model, example)
-
-
-def _unquantized(config: Mapping[str, object]) -> dict[str, object]:
-    return {
-        key: _unquantized(value) if key == "text_config" and isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if key != "quantization_config"
-    }
-
-
-def _quantization(config: Mapping[str, object]) -> tuple[Quantization | None, str | None, bool]:
-    """The config's own packing, the type that holds it, and whether it is undone for training."""
-    given, text_config = config.get("quantization_config"), config.get("text_config")
-    if not given and isinstance(text_config, Mapping):
-        given = text_config.get("quantization_config")
-    if not given:
-        return None, None, False
-    if hasattr(given, "to_dict"):
-        given = given.to_dict()
-    if not isinstance(given, Mapping):
-        raise BadConfig(f"'quantization_config' must be an object, not {type(given).__name__}")
-    kind = given.get("quant_method") or "bitsandbytes"
-    if kind == "mxfp4":
-        return None, None, True
-    if kind != "bitsandbytes" or not (given.get("load_in_4bit") or given.get("_load_in_4bit")):
-        named = f"quant_method {str(kind)[:40]!r}" if kind != "bitsandbytes" else "another format"
-        raise BadConfig(
-            f"'quantization_config' asks for {named}, and only MXFP4 and bitsandbytes' 4-bit "
-            "formats can be planned; use the unquantized model's config, or one without that key"
-        )
-    skipped = given.get("llm_int8_skip_modules") or []
-    if skipped not in ([], ["lm_head"]):
-        raise BadConfig(
-            "'quantization_config' leaves modules unpacked with 'llm_int8_skip_modules', which "
-            "cannot be planned; use the unquantized model's config, or one without that key"
-        )
-    storage = str(given.get("bnb_4bit_quant_storage") or "uint8").removeprefix("torch.")
-    # FP4 is stored as NF4 is.
-    return "nf4-double" if given.get("bnb_4bit_use_double_quant") else "nf4", storage, False
