@@ -1,4 +1,7 @@
-"""Estimates for NF4 and 8-bit AdamW against bitsandbytes itself, on the CPU. Prints JSON lines."""
+"""Compares the estimates for NF4, 8-bit AdamW and Adafactor with real allocations on the CPU.
+
+Prints one line of JSON for each comparison.
+"""
 
 import json
 import tempfile
@@ -22,12 +25,12 @@ CONFIG = {
 }
 
 
-def _bytes(tensors: Iterable[Any]) -> int:
+def _storage_bytes(tensors: Iterable[Any]) -> int:
     storages = [tensor.untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def _breakdown(**settings: Any) -> dict[str, int]:
+def _estimated_breakdown(**settings: Any) -> dict[str, int]:
     return hwcfg.estimate_memory(
         CONFIG, seq_len=8, micro_batch=1, precision="bf16-true", **settings
     ).breakdown
@@ -51,15 +54,15 @@ def _qlora_model(folder: str, *, double: bool) -> Any:
     return peft.get_peft_model(model, adapters).train()
 
 
-def _weights(model: Any) -> int:
-    """Weights, scales and adapters, without the tables of 16 or 256 values that each matrix has."""
+def _weight_bytes(model: Any) -> int:
+    """Counts weights, scales and adapters, but not each matrix's code book of 16 or 256 values."""
     states = [p.quant_state for p in model.parameters() if hasattr(p, "quant_state")]
     states += [state.state2 for state in states if state.nested]
-    return _bytes([*model.parameters(), *(state.absmax for state in states)])
+    return _storage_bytes([*model.parameters(), *(state.absmax for state in states)])
 
 
-def _qlora_step(model: Any) -> tuple[int, int]:
-    """The estimated and the real peak, with the CPU's kernels."""
+def _qlora_step_peaks(model: Any) -> tuple[int, int]:
+    """Returns the estimated and the measured peak of one step with the CPU's kernels."""
     case = {"seq_len": 64, "micro_batch": 2}
     settings = {
         "precision": "bf16-true",
@@ -77,8 +80,8 @@ def _qlora_step(model: Any) -> tuple[int, int]:
     return estimate_of(describe(CONFIG), case | settings).peak_bytes, counter.peak
 
 
-def _optimizer_state(model: Any, folder: str, name: str) -> int:
-    """After a step of the optimizer that Trainer makes."""
+def _optimizer_state_bytes(model: Any, folder: str, name: str) -> int:
+    """Returns the size of the state of Trainer's optimizer with this name, after one step."""
     import torch
     import transformers
 
@@ -88,11 +91,11 @@ def _optimizer_state(model: Any, folder: str, name: str) -> int:
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
     values = [value for state in optimizer.state.values() for value in state.values()]
-    return _bytes(value for value in values if torch.is_tensor(value))
+    return _storage_bytes(value for value in values if torch.is_tensor(value))
 
 
 def comparisons() -> Iterator[tuple[str, int, int]]:
-    """What is compared, the estimate, and the real bytes."""
+    """Yields the name of each comparison, its estimated bytes and its measured bytes."""
     import torch
     import transformers
 
@@ -102,13 +105,15 @@ def comparisons() -> Iterator[tuple[str, int, int]]:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         for name in ("nf4", "nf4-double"):
-            packed = _qlora_model(folder, double=name == "nf4-double")
-            estimate = _breakdown(lora_rank=8, lora_targets=TARGETS, quantization=name)["weights"]
-            yield name, estimate, _weights(packed)
-        yield "a QLoRA step", *_qlora_step(packed)
-        for name, trainers_name in (("adamw-8bit", "adamw_bnb_8bit"), ("adafactor", "adafactor")):
-            estimate = _breakdown(optimizer=name)["optimizer"]
-            yield name, estimate, _optimizer_state(model, folder, trainers_name)
+            quantized = _qlora_model(folder, double=name == "nf4-double")
+            estimate = _estimated_breakdown(lora_rank=8, lora_targets=TARGETS, quantization=name)[
+                "weights"
+            ]
+            yield name, estimate, _weight_bytes(quantized)
+        yield "a QLoRA step", *_qlora_step_peaks(quantized)
+        for name, name_in_trainer in (("adamw-8bit", "adamw_bnb_8bit"), ("adafactor", "adafactor")):
+            estimate = _estimated_breakdown(optimizer=name)["optimizer"]
+            yield name, estimate, _optimizer_state_bytes(model, folder, name_in_trainer)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@ import hwcfg
 TABLE = Path(__file__).resolve().parents[1] / "tests" / "planning" / "published_runs.json"
 
 
-class Run(NamedTuple):
+class PublishedRun(NamedTuple):
+    """A training run on a real GPU. `allocated_bytes` is its peak, if that was measured."""
+
     gpu: str
     gpu_mib: int
     config: dict[str, Any]
@@ -20,18 +22,17 @@ class Run(NamedTuple):
     completed: bool
 
     def error(self) -> float:
+        """Returns the estimate's relative error, which is negative if the estimate is too low."""
         assert self.allocated_bytes
-        return (
-            hwcfg.estimate_memory(self.config, **self.settings).peak_bytes / self.allocated_bytes
-            - 1
-        )
+        estimate = hwcfg.estimate_memory(self.config, **self.settings)
+        return estimate.peak_bytes / self.allocated_bytes - 1
 
     def packs_experts(self) -> bool:
-        """transformers 4 could. Version 5 cannot, and the estimate is for that."""
+        """transformers 4 could quantize experts. Estimates are for version 5, which cannot."""
         return "quantization" in self.settings and "num_local_experts" in self.config
 
 
-def read_runs() -> list[Run]:
+def read_runs() -> list[PublishedRun]:
     table = json.loads(TABLE.read_text(encoding="utf-8"))
     runs = []
     for source in table["sources"]:
@@ -40,7 +41,7 @@ def read_runs() -> list[Run]:
             config = table["configs"][row.pop("model")]
             outcome = row.pop("allocated_bytes", None), row.pop("completed", True)
             settings = source["settings"] | (source["lora"] if "lora_rank" in row else {}) | row
-            runs.append(Run(source["gpu"], source["gpu_mib"], config, settings, *outcome))
+            runs.append(PublishedRun(source["gpu"], source["gpu_mib"], config, settings, *outcome))
     return runs
 
 
@@ -50,11 +51,10 @@ def main() -> None:
         if run.allocated_bytes:
             loss = run.settings.get("loss", "plain")
             kind = "Mixtral in NF4" if run.packs_experts() else f"{loss} loss"
-            groups[f"{run.gpu}, {kind}"].append(run.error())
-            groups["all, plain loss" if loss == "plain" else "all, other losses"].append(
-                run.error()
-            )
-    print("| Runs | Count | Median size of error | Lowest | Highest |\n|---|---|---|---|---|")
+            overall = "all, plain loss" if loss == "plain" else "all, other losses"
+            for group in (f"{run.gpu}, {kind}", overall):
+                groups[group].append(run.error())
+    print("| Runs | Count | Median absolute error | Lowest | Highest |\n|---|---|---|---|---|")
     for name, errors in sorted(groups.items()):
         median, lowest, highest = statistics.median(map(abs, errors)), min(errors), max(errors)
         print(f"| {name} | {len(errors)} | {median:.1%} | {lowest:+.1%} | {highest:+.1%} |")

@@ -1,11 +1,13 @@
-"""Plans against Trainer itself, run with their hf_args() as one rank of a fake process group.
+"""Compares the memory of sharded plans with what the real Trainer allocates.
 
-accelerate wraps the model with FSDP2 as it does on GPUs, and the live bytes of real CPU tensors
-are counted. Prints the errors against tests/planning/sharded.jsonl. To add a case, add a line
-without "measured" there and run with --fill; --again measures every line anew.
+Trainer runs each plan's hf_args() as one rank of a fake process group. accelerate wraps the model
+with FSDP2 as it does on GPUs, and this script counts the live bytes of the CPU tensors.
 
-The estimates follow the newest releases of the libraries, and may be high for older ones. With
---older every line is measured, nothing is saved, and only an estimate that is too low fails.
+The cases and their measurements are in tests/planning/sharded.jsonl. To add a case, add a line
+without "measured" there, and run with --fill. To measure every line again, run with --again.
+
+The estimates follow the newest releases of the libraries, and may be too high for older ones. With
+--older, every line is measured, nothing is saved, and only an estimate that is too low fails.
 """
 
 import argparse
@@ -43,6 +45,7 @@ def plan_for(config: dict[str, Any], case: Case) -> hwcfg.Plan:
 
 
 def live_bytes_counter() -> Any:
+    """Returns a context manager whose `live` and `peak` count the bytes of CPU tensors."""
     import torch
     from torch.distributed.tensor import DTensor
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -50,6 +53,7 @@ def live_bytes_counter() -> Any:
     class LiveBytes(TorchDispatchMode):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
+            # By the id of a storage: a weak reference to it, and the bytes counted for it.
             self.storages: dict[int, tuple[object, int]] = {}
             self.live = self.peak = 0
 
@@ -66,21 +70,21 @@ def live_bytes_counter() -> Any:
             self.live -= self.storages.pop(key)[1]
 
         def resize(self, storage: Any, size: int) -> None:
-            """FSDP frees and refills a weight by resizing its storage, which is no operation."""
+            """FSDP frees and gathers a weight by resizing its storage, which is not dispatched."""
             torch._C.StorageBase.resize_(storage, size)
             self.count(storage)
 
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if DTensor in types:  # it comes back here with the local shards
+            if DTensor in types:  # DTensor dispatches the operation again on its local shards.
                 return NotImplemented
-            if op is torch.ops.aten.mm.default:  # its values do not matter, and take the longest
+            if op is torch.ops.aten.mm.default:  # Skip the slow part, as values do not matter.
                 result = args[0].new_zeros(len(args[0]), args[1].shape[1])
             else:
                 result = op(*args, **(kwargs or {}))
             for tensor in result if isinstance(result, tuple | list) else (result,):
-                # Not the fake tensors of the whole size, on which DTensor works out shapes.
+                # This leaves out the full-size fake tensors that DTensor uses to infer shapes.
                 if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
                     self.count(tensor.untyped_storage())
             return result
@@ -95,7 +99,7 @@ def _fake_ranks(world_size: int) -> Iterator[None]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size)}
-    variables |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}  # never connected to
+    variables |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}  # Nothing connects to it.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     try:
         with mock.patch.dict(os.environ, variables):
@@ -107,7 +111,7 @@ def _fake_ranks(world_size: int) -> Iterator[None]:
 
 
 def measure(config: dict[str, Any], case: Case) -> int:
-    """The peak of the second step, when the optimizer's state exists."""
+    """Returns the peak bytes of the second step, by which time the optimizer's state exists."""
     import peft
     import torch
     import transformers
@@ -116,7 +120,7 @@ def measure(config: dict[str, Any], case: Case) -> int:
     transformers.logging.set_verbosity_error()
     plan, counter = plan_for(config, case), live_bytes_counter()
 
-    class SecondStep(transformers.TrainerCallback):  # type: ignore[misc]
+    class ResetPeakAtEachStep(transformers.TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
             gc.collect()
             counter.peak = 0
@@ -127,12 +131,12 @@ def measure(config: dict[str, Any], case: Case) -> int:
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: counter.resize(s, n)),
         counter,
     ):
-        wanted = plan.hf_args()
-        # No rank has weights to send, and there is no GPU to pin memory for.
-        wanted["fsdp_config"] |= {"cpu_ram_efficient_loading": False}
-        wanted |= {"use_cpu": True, "dataloader_pin_memory": False}
+        hf_args = plan.hf_args()
+        # No other rank exists to broadcast the weights, and there is no GPU to pin memory for.
+        hf_args["fsdp_config"] |= {"cpu_ram_efficient_loading": False}
+        hf_args |= {"use_cpu": True, "dataloader_pin_memory": False}
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
-        arguments = transformers.TrainingArguments(folder, max_steps=2, **quiet, **wanted)
+        arguments = transformers.TrainingArguments(folder, max_steps=2, **quiet, **hf_args)
         # accelerate shards only on accelerators.
         arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
         model = transformers.AutoModelForCausalLM.from_config(
@@ -146,11 +150,11 @@ def measure(config: dict[str, Any], case: Case) -> int:
         sample = {
             "input_ids": tokens,
             "labels": tokens,
-            "attention_mask": [1] * len(tokens[1:]) + [0],
+            "attention_mask": [1] * (len(tokens) - 1) + [0],  # The padding forces a mask.
         }
         samples = [sample] * 2 * plan.micro_batch * plan.grad_accum * plan.world_size
         trainer = transformers.Trainer(
-            model, arguments, train_dataset=samples, callbacks=[SecondStep]
+            model, arguments, train_dataset=samples, callbacks=[ResetPeakAtEachStep]
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
@@ -162,7 +166,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fill", action="store_true", help="measure the lines with no result")
     parser.add_argument("--again", action="store_true", help="measure every line")
-    parser.add_argument("--older", action="store_true", help="measure older releases")
+    parser.add_argument(
+        "--older", action="store_true", help="check older releases of the libraries"
+    )
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     table = TABLES / "sharded.jsonl"
@@ -171,10 +177,10 @@ def main() -> int:
     errors = []
     for case in cases:
         config = configs[case["model"]]
-        saves = args.again or (args.fill and "measured" not in case)
-        if saves or args.older:
+        should_save = args.again or (args.fill and "measured" not in case)
+        if should_save or args.older:
             case["measured"] = measure(config, case)
-        if saves:
+        if should_save:
             table.write_text("".join(f"{json.dumps(row)}\n" for row in cases), encoding="utf-8")
         if "measured" in case:
             memory = plan_for(config, case).memory

@@ -2,10 +2,12 @@
 
     python scripts/trainer_check.py [RECIPE ...]
 
-Each recipe is loaded with model_args() and lora_args(), and with hf_args() it is trained, evaluated
-and saved at stages 0, 2 and 3. It passes if every layer is sharded, the losses are stage 0's,
-the trained weights have the planned type, and the host holds what a plan for GPUs counts.
-scripts/oldest_check.sh runs it with the oldest releases that sharded plans support.
+Each recipe's model is loaded with model_args() and lora_args(). It is then trained, evaluated and
+saved with hf_args(), at ZeRO stages 0, 2 and 3. A sharded run passes if every layer is sharded, its
+losses match those of stage 0, the trained weights have the planned type, and it uses no more host
+memory than a plan for GPUs counts.
+
+scripts/oldest_check.sh runs this script with the oldest releases that sharded plans support.
 """
 
 import os
@@ -24,7 +26,7 @@ from hwcfg._cost.library_versions import installed_version
 
 RECIPES: dict[str, dict[str, Any]] = {
     "mixed": {"precision": "bf16-mixed", "checkpointing": True},
-    "tied": {"precision": "bf16-mixed"},  # its head shares the embedding's weights
+    "tied": {"precision": "bf16-mixed"},  # Its head shares the embedding's weight.
     "true": {"precision": "bf16-true"},
     "foreach": {"precision": "32-true", "optimizer": "adamw-foreach"},
     "lora": {"precision": "bf16-true", "lora_rank": 4},
@@ -39,15 +41,25 @@ TINY_LLAMA = {
     "vocab_size": 128,
 }
 SEQ_LEN, GLOBAL_BATCH, STEPS = 16, 4, 4
-TOLERANCE = 0.02  # of a loss, for 16-bit arithmetic in another order
+TOLERANCE = 0.02  # Sharding changes the order of 16-bit arithmetic, and so the losses.
 
 
-class Run(NamedTuple):
-    losses: list[float]  # of each step, and then of the evaluation
+class TrainingResult(NamedTuple):
+    """What one training run did.
+
+    Attributes:
+        losses: The loss of each step, and then that of the evaluation.
+        sharded: Whether FSDP wrapped every layer.
+        trained_dtypes: The types of the trained weights and of the optimizer's moments.
+        upcasting_ranks: The number of ranks that made a float32 copy of the whole model.
+        saved_bytes: The size of the largest state dict that this rank gathered in order to save it.
+    """
+
+    losses: list[float]
     sharded: bool
-    trained_dtypes: set[str]  # of the trained weights and of the optimizer's moments
-    upcasting_ranks: int  # that made a float32 copy of the whole model
-    saved_bytes: int  # of the largest state that the first rank gathered
+    trained_dtypes: set[str]
+    upcasting_ranks: int
+    saved_bytes: int
 
 
 def tensor_bytes(state: Any) -> int:
@@ -68,7 +80,7 @@ def plan_for(folder: str, recipe: dict[str, Any], zero: int, **machine: Any) -> 
     )
 
 
-def train(folder: str, recipe: dict[str, Any], zero: int) -> Run:
+def train(folder: str, recipe: dict[str, Any], zero: int) -> TrainingResult:
     import accelerate
     import peft
     import torch
@@ -87,16 +99,16 @@ def train(folder: str, recipe: dict[str, Any], zero: int) -> Run:
             report_to="none",
             disable_tqdm=True,
         )
-    if zero:  # accelerate uses FSDP only on GPUs, though torch's runs on CPUs too
+    if zero:  # accelerate uses FSDP only on GPUs, although FSDP itself runs on CPUs too.
         accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **plan.model_args())
-    layers, loaded = list(model.model.layers), model.model.norm.weight
-    loaded_dtype = loaded.dtype
+    layers, loaded_weight = list(model.model.layers), model.model.norm.weight
+    loaded_dtype = loaded_weight.dtype
     torch.manual_seed(0)
     if plan.lora_rank:
         model = peft.get_peft_model(model, peft.LoraConfig(**plan.lora_args()))
-    counting = torch.arange(GLOBAL_BATCH)[:, None] + torch.arange(SEQ_LEN)
-    dataset = [{"input_ids": tokens, "labels": tokens} for tokens in counting]
+    sequences = torch.arange(GLOBAL_BATCH)[:, None] + torch.arange(SEQ_LEN)
+    dataset = [{"input_ids": tokens, "labels": tokens} for tokens in sequences]
     trainer = transformers.Trainer(model=model, args=arguments, train_dataset=dataset)
     trainer.remove_callback(transformers.PrinterCallback)
     with (
@@ -109,20 +121,21 @@ def train(folder: str, recipe: dict[str, Any], zero: int) -> Run:
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     losses.append(trainer.evaluate(dataset)["eval_loss"])
     os.environ.pop("ACCELERATE_USE_FSDP", None)
-    states = trainer.optimizer.state.items()
-    upcasts = torch.tensor(int(loaded.dtype != loaded_dtype))
+    states = trainer.optimizer.state
+    trained_tensors = [*states, *(state["exp_avg"] for state in states.values())]
+    upcasts = torch.tensor(int(loaded_weight.dtype != loaded_dtype))
     torch.distributed.all_reduce(upcasts)
-    return Run(
+    return TrainingResult(
         losses=losses,
         sharded=all(isinstance(layer, FSDPModule) for layer in layers),
-        trained_dtypes={str(t.dtype) for weight, own in states for t in (weight, own["exp_avg"])},
+        trained_dtypes={str(tensor.dtype) for tensor in trained_tensors},
         upcasting_ranks=int(upcasts),
         saved_bytes=max(map(tensor_bytes, saved), default=0),
     )
 
 
-def faults_of(run: Run, expected: Run, plan: hwcfg.Plan) -> Iterator[str]:
-    """`expected` is the run at stage 0, and `plan` is for the same job on GPUs."""
+def find_problems(run: TrainingResult, expected: TrainingResult, plan: hwcfg.Plan) -> Iterator[str]:
+    """Yields what is wrong with a run. `expected` is at stage 0, and `plan` is for GPUs."""
     if not run.sharded:
         yield "the layers are not sharded"
     if loss_error(run, expected) > TOLERANCE or run.losses[-1] >= run.losses[0]:
@@ -130,8 +143,9 @@ def faults_of(run: Run, expected: Run, plan: hwcfg.Plan) -> Iterator[str]:
     dtype = "float32" if plan.lora_rank else plan.dtype_name
     if run.trained_dtypes != {f"torch.{dtype}"}:
         yield f"the trained weights and their moments are {run.trained_dtypes}, not {dtype}"
-    upcasting = plan.world_size if installed_version("accelerate") < ONE_RANK_UPCASTS else 1
-    upcasting *= plan.precision.endswith("mixed") and not plan.lora_rank
+    upcasting = 0
+    if plan.precision.endswith("mixed") and not plan.lora_rank:
+        upcasting = plan.world_size if installed_version("accelerate") < ONE_RANK_UPCASTS else 1
     if run.upcasting_ranks != upcasting:
         yield f"{run.upcasting_ranks} ranks made a float32 copy of the model, not {upcasting}"
     counted = (plan.host_bytes or 0) - plan.world_size * FIXED_HEADROOM
@@ -139,7 +153,7 @@ def faults_of(run: Run, expected: Run, plan: hwcfg.Plan) -> Iterator[str]:
         yield f"saving gathered {run.saved_bytes:,} bytes, and {counted:,} were counted"
 
 
-def loss_error(run: Run, expected: Run) -> float:
+def loss_error(run: TrainingResult, expected: TrainingResult) -> float:
     return max(abs(a / b - 1) for a, b in zip(run.losses, expected.losses, strict=True))
 
 
@@ -151,26 +165,28 @@ def run_rank(folder: str, names: list[str]) -> int:
 
     dist.init_process_group("gloo")
     transformers.logging.disable_progress_bar()
-    is_first, failures = dist.get_rank() == 0, 0
-    if is_first:
+    is_first_rank, has_failed = dist.get_rank() == 0, False
+    if is_first_rank:
         print(f"transformers {transformers.__version__}, accelerate {accelerate.__version__}")
     for name in names:
-        if is_first:
+        if is_first_rank:
             config = transformers.LlamaConfig(**TINY_LLAMA, tie_word_embeddings=name == "tied")
             transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
         dist.barrier()
         expected = train(folder, RECIPES[name], 0)
         for zero in (2, 3):
             run = train(folder, RECIPES[name], zero)
-            faults = [*faults_of(run, expected, plan_for(folder, RECIPES[name], zero, gpu="H100"))]
-            failures += bool(faults)
-            if is_first:
+            gpu_plan = plan_for(folder, RECIPES[name], zero, gpu="H100")
+            problems = list(find_problems(run, expected, gpu_plan))
+            if problems:
+                has_failed = True
+            if is_first_rank:
                 passed = f"ok, with losses within {loss_error(run, expected):.2%} of stage 0's"
-                outcome = f"FAILED: {'; '.join(faults)}" if faults else passed
+                outcome = f"FAILED: {'; '.join(problems)}" if problems else passed
                 print(f"{name}, stage {zero}: {outcome}", flush=True)
         dist.barrier()
     dist.destroy_process_group()
-    return int(failures > 0)
+    return int(has_failed)
 
 
 def main() -> int:

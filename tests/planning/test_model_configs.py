@@ -1,3 +1,5 @@
+"""How a Hugging Face config is read, and how an invalid one is reported."""
+
 import json
 import types
 
@@ -29,7 +31,7 @@ def estimate(model, seq_len=512, **settings):
     ],
     ids=["clean", "bom", "utf-16", "crlf", "nulls", "spelling"],
 )
-def test_a_file_as_users_save_it_reads_as_a_clean_one(tmp_path, contents):
+def test_encodings_nulls_and_spellings_do_not_change_the_estimate(tmp_path, contents):
     path = tmp_path / "config.json"
     path.write_bytes(contents)
     assert estimate(path) == estimate(str(path)) == estimate(tmp_path) == estimate(LLAMA)
@@ -45,7 +47,7 @@ def test_a_nested_text_config_is_the_model():
     assert nested.model.endswith("the language model only")
 
 
-def test_a_nested_config_takes_tying_from_outside_unless_it_says():
+def test_a_nested_config_inherits_weight_tying_unless_it_sets_its_own():
     inner = LLAMA | {"tie_word_embeddings": None}
     outer = {"model_type": "llava", "tie_word_embeddings": True, "text_config": inner}
     assert estimate(outer).parameters == estimate(LLAMA).parameters
@@ -58,7 +60,7 @@ def test_a_nested_config_may_leave_out_sizes_that_are_the_default():
     assert estimate(config).parameters == 6_738_415_616
 
 
-def test_null_key_heads_are_not_the_default_key_heads():
+def test_null_key_heads_mean_one_for_each_query_head_and_not_the_default():
     omitted, null, eight, all_heads = (
         estimate(tiny("mistral", **changes)).parameters
         for changes in ({}, *({"num_key_value_heads": n} for n in (None, 8, 32)))
@@ -66,7 +68,7 @@ def test_null_key_heads_are_not_the_default_key_heads():
     assert omitted == eight < null == all_heads
 
 
-def test_a_sliding_window_costs_a_mask_from_its_length_on():
+def test_a_sliding_window_needs_a_mask_once_the_sequence_is_as_long():
     def peak(seq_len, **changes):
         return estimate(tiny("mistral", **changes), seq_len, attention_mask=False).peak_bytes
 
@@ -87,7 +89,7 @@ BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_typ
 
 
 @pytest.mark.parametrize(("double", "name"), [(False, "nf4"), (True, "nf4-double")])
-def test_a_configs_own_quantization_is_heeded(double, name):
+def test_a_4_bit_checkpoint_is_estimated_in_its_own_format(double, name):
     config = LLAMA | {"quantization_config": BNB | {"bnb_4bit_use_double_quant": double}}
     asked = estimate(LLAMA, lora_rank=8, quantization=name)
     assert (
@@ -109,7 +111,7 @@ def test_a_configs_own_quantization_is_heeded(double, name):
         ("nf4", {}, "'quantization_config' must be an object"),
     ],
 )
-def test_a_configs_own_quantization_is_otherwise_refused(given, settings, cause):
+def test_an_unsupported_or_contradicted_quantization_config_is_refused(given, settings, cause):
     with pytest.raises(ValueError, match=cause):
         estimate(LLAMA | {"quantization_config": given}, **settings)
 
@@ -153,7 +155,7 @@ def test_an_unusable_config_names_the_cause_and_offers_a_size(config, cause):
 @pytest.mark.parametrize(
     "contents", ["", "{", "[]", "[" * 100_000, '{"model_type": "t5"}'], ids=len
 )
-def test_a_broken_file_is_named(tmp_path, contents):
+def test_the_error_for_a_broken_file_names_the_file(tmp_path, contents):
     (tmp_path / "config.json").write_text(contents)
     with pytest.raises(ValueError, match=r"config\.json: "):
         estimate(tmp_path, method="formula")

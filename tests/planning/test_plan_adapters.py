@@ -24,23 +24,27 @@ def adapter(tmp_path):
     return save
 
 
-def lora(plan):
+def lora_settings(plan):
     return plan.lora_rank, plan.lora_targets, plan.lora_dropout
 
 
-def test_its_settings_are_the_defaults(adapter, capsys):
+def test_the_adapters_settings_are_the_plans_defaults(adapter, capsys):
     plan = hwcfg.plan(adapter(), gpu="H100")
-    assert lora(plan) == (16, ("q_proj", "v_proj"), 0.05) and plan.precision == "bf16-true"
+    assert lora_settings(plan) == (16, ("q_proj", "v_proj"), 0.05) and plan.precision == "bf16-true"
     assert lines(plan, "lora_rank=16") == ["from the saved adapter"]
     assert plan.memory.trainable_parameters == 2 * 2 * 16 * (128 + 128)
     main(["plan", str(adapter()), "--gpu", "H100", "--json"])
     assert json.loads(capsys.readouterr().out).items() >= plan.to_dict().items()
 
 
-def test_a_keyword_wins_even_with_the_usual_default(adapter):
+def test_a_keyword_overrides_the_adapter_even_if_it_has_its_usual_default_value(adapter):
     plan = hwcfg.plan(adapter(), gpu="H100", lora_targets="all-linear", lora_dropout=0.0)
-    assert lora(plan) == (16, "all-linear", 0.0)
-    assert lora(hwcfg.plan(adapter(), gpu="H100", lora_rank=4)) == (4, ("q_proj", "v_proj"), 0.05)
+    assert lora_settings(plan) == (16, "all-linear", 0.0)
+    assert lora_settings(hwcfg.plan(adapter(), gpu="H100", lora_rank=4)) == (
+        4,
+        ("q_proj", "v_proj"),
+        0.05,
+    )
 
 
 @pytest.mark.parametrize("targets", [None, "all-linear", r".*\.(q|v)_proj"])
@@ -65,7 +69,7 @@ def test_targets_that_are_not_listed_count_as_every_linear_layer(adapter, target
     ],
     ids=str,
 )
-def test_what_would_take_more_than_is_counted_is_refused_by_its_key(adapter, changes):
+def test_an_option_that_a_plan_cannot_count_is_refused_by_name(adapter, changes):
     with pytest.raises(
         ValueError, match=f"adapter .* cannot be planned: .*'{next(iter(changes))}'"
     ):
@@ -82,7 +86,9 @@ def test_what_would_take_more_than_is_counted_is_refused_by_its_key(adapter, cha
     ids=["gpt2", "mixtral", "classifier"],
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_an_adapter_as_peft_saves_it(config, head, task, tmp_path):
+def test_an_adapter_saved_by_peft_has_the_trainable_parameters_that_peft_counts(
+    config, head, task, tmp_path
+):
     peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
     transformers.AutoConfig.for_model(**config).save_pretrained(tmp_path / "base")
     base = getattr(transformers, f"AutoModelFor{head}").from_config(

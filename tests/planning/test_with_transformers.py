@@ -1,4 +1,4 @@
-"""Against transformers and torch themselves, on the CPU."""
+"""Compares the formulas with what transformers and torch really do on the CPU."""
 
 from unittest import mock
 
@@ -17,7 +17,7 @@ pytestmark = [
 ]
 
 
-def counted_by_transformers(config):
+def parameters_in_transformers(config):
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
 
@@ -30,22 +30,22 @@ def estimate(config):
 def test_omitted_keys_take_transformers_defaults(family):
     defaults = transformers.AutoConfig.for_model(family)
     brief = estimate({"text_config": {"model_type": family}})
-    assert brief.parameters == counted_by_transformers(defaults)
+    assert brief.parameters == parameters_in_transformers(defaults)
     assert brief.breakdown == estimate(defaults).breakdown
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("switch", [False, True])
-def test_keys_count_only_in_the_families_that_read_them(family, switch):
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_key_has_an_effect_only_in_the_families_that_read_it(family, enabled):
     config = tiny(family, num_key_value_heads=8, head_dim=16, max_position_embeddings=96)
     config |= {"pad_token_id": 0}
-    config |= dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), switch)
-    expected = counted_by_transformers(transformers.AutoConfig.for_model(**config))
+    config |= dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), enabled)
+    expected = parameters_in_transformers(transformers.AutoConfig.for_model(**config))
     assert estimate(config).parameters == expected
 
 
 @pytest.mark.parametrize("padded", [False, True])
-def test_real_tensors_peak_where_estimated(padded):
+def test_the_estimate_matches_the_peak_of_real_tensors(padded):
     config = tiny("llama", num_attention_heads=4, num_key_value_heads=2)
     case = {"seq_len": 512, "micro_batch": 1, "precision": "32-true", "kernels": "cpu"}
     case["attention_mask"] = padded
@@ -54,7 +54,7 @@ def test_real_tensors_peak_where_estimated(padded):
     assert tracer.estimate(config, case).peak_bytes == pytest.approx(peak, rel=0.02)
 
 
-def test_the_tracer_gives_what_the_table_holds():
+def test_the_tracer_reproduces_a_recorded_trace():
     case = next(case for case in TRACES if case["model"] == "neox-bytes")
     traced = script("trace_memory").trace(CONFIGS["neox-bytes"], case)
     assert traced["peak_bytes"] == pytest.approx(case["traced"]["peak_bytes"], rel=0.01)
@@ -68,7 +68,7 @@ def test_the_tracer_gives_what_the_table_holds():
         {"precision": "16-true", "lora_rank": 4, "lora_targets": ["q_proj"], "lora_dropout": 0.1},
     ],
 )
-def test_the_gpu_checks_loop_takes_two_steps(others):
+def test_the_training_loop_of_the_gpu_check_takes_two_optimizer_steps(others):
     pytest.importorskip("peft")
     with mock.patch.object(torch.optim.AdamW, "step", autospec=True) as step:
         script("gpu_checks.planning").train(
@@ -77,7 +77,7 @@ def test_the_gpu_checks_loop_takes_two_steps(others):
     assert step.call_count == 2
 
 
-def test_every_case_of_the_gpu_check_would_be_run_on_an_h100():
+def test_every_case_of_the_gpu_check_fits_on_an_h100():
     check = script("gpu_checks.planning")
     for model, micro_batch, seq_len, precision, others in check.ESTIMATES:
         case = {"micro_batch": micro_batch, "seq_len": seq_len, "precision": precision} | others
