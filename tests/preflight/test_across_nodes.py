@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -366,7 +367,8 @@ def test_ranks_that_cannot_connect_fail_unless_local_is_passed(
     machine, monkeypatch, capsys, variables, has_torch, words
 ):
     machine([], cuda=None, **variables)
-    monkeypatch.setattr("hwcfg._cli.check.find", lambda _: has_torch)
+    if not has_torch:
+        monkeypatch.setitem(sys.modules, "torch", None)
     assert _cli.main(["check"]) == 1
     page = " ".join(capsys.readouterr().out.split())
     assert "Checked rank 3 alone" in page and "error ranks-not-compared" in page and words in page
