@@ -114,6 +114,39 @@ def test_only_the_renderers_use_rich_and_matplotlib(trees):
     assert {module.rpartition(".")[0] for module in users} == {"hwcfg._cli.render"}
 
 
+def test_no_file_is_more_than_two_folders_below_the_package():
+    depths = {path: len(path.relative_to(PYTHON / "hwcfg").parts) - 1 for path in SOURCES.values()}
+    assert max(depths.values()) == 2
+
+
+def test_a_private_packages_init_only_exports(trees):
+    def is_export(statement):
+        text = ast.unparse(statement)
+        return isinstance(statement, ast.ImportFrom) or text.startswith("__all__ = ")
+
+    private = [name for name in trees if "._" in name and SOURCES[name].name == "__init__.py"]
+    assert "hwcfg._plan" in private
+    assert [name for name in private if not all(map(is_export, trees[name].body[1:]))] == []
+
+
+def test_nothing_above_the_model_asks_how_it_was_described(trees):
+    """A model's `method` may be shown to the user, but no code may depend on its value."""
+    above = [name for name in trees if layer_of(name) > layer_of("hwcfg._model")]
+    comparisons = [
+        (name, ast.unparse(node))
+        for name in above
+        for node in ast.walk(trees[name])
+        if isinstance(node, ast.Compare) and re.search(r"'(formula|trace)'", ast.unparse(node))
+    ]
+    imports = [
+        (name, target)
+        for name in above
+        for target in imports_in(trees[name])
+        if target.startswith(("hwcfg._model.formulas", "hwcfg._model.tracing"))
+    ]
+    assert "hwcfg._cost.step" in above and comparisons + imports == []
+
+
 def includes(name):
     return re.findall(r'^#include "(.*)"', C_FILES[name], re.MULTILINE)
 

@@ -142,6 +142,19 @@ def test_each_choice_has_one_line():
     assert "10% for fragmentation and 1 GiB for the CUDA context" in result.reasons[-1]
 
 
+@pytest.mark.parametrize(
+    ("gib", "per_rank", "micro_batch", "reason"),
+    [
+        (26, 64, 1, "only 1 sequence fits at a time"),
+        (80, 1, 1, "a rank's whole share of the global batch fits at once"),
+        (80, 61, 1, "sequences fit at a time, and this is the most that divides a rank's share"),
+    ],
+)
+def test_the_micro_batchs_reason_says_what_limits_it(gib, per_rank, micro_batch, reason):
+    result = plan(CONFIGS["llama-1.1b"], 1, gib, sequences=per_rank, checkpointing=False)
+    assert reason in lines(result, f"micro_batch={micro_batch}")[0]
+
+
 def test_lora_fits_a_7b_model_on_one_small_card():
     assert not plan(CONFIGS["mistral-7b"], 1, 24).fits
     result = plan(CONFIGS["mistral-7b"], 1, 24, lora_rank=16)
@@ -163,6 +176,14 @@ def test_lora_fits_a_7b_model_on_one_small_card():
 def test_local_ranks_share_the_cpus(keywords, threads, workers):
     result = plan(1, **keywords)
     assert (result.num_threads, result.dataloader_workers) == (threads, workers)
+
+
+@pytest.mark.parametrize("record", [hwcfg.Plan, hwcfg.MemoryEstimate])
+def test_every_field_of_a_result_is_required(record):
+    fields = plan(1)._asdict() if record is hwcfg.Plan else plan(1).memory._asdict()
+    for name in fields:
+        with pytest.raises(TypeError, match=name):
+            record(**{other: value for other, value in fields.items() if other != name})
 
 
 def test_a_plan_is_a_value():
@@ -234,11 +255,17 @@ def test_a_contradiction_names_both_settings(keywords, names):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
-def test_what_the_model_cannot_run_is_refused():
-    with pytest.raises(ValueError, match=r"loss='chunked'.*Liger.*gpt2"):
-        plan(CONFIGS["gpt2-124m"], seq_len=512, loss="chunked")
-    with pytest.raises(ValueError, match=r"loss='chunked'.*Liger.*granite"):
-        plan(tiny("granite"), loss="chunked")
+@pytest.mark.parametrize(
+    ("model_type", "loss"), [("gpt2", "chunked"), ("gpt2", "fused"), ("granite", "chunked")]
+)
+def test_plans_and_estimates_both_refuse_a_loss_that_liger_lacks(model_type, loss):
+    config = CONFIGS["gpt2-124m"] if model_type == "gpt2" else tiny(model_type)
+    for function in (plan, hwcfg.estimate_memory):
+        with pytest.raises(ValueError, match=rf"loss='{loss}'.*Liger.*{model_type}"):
+            function(config, seq_len=512, micro_batch=1, loss=loss)
+
+
+def test_an_attention_that_the_model_lacks_is_refused():
     gemma = tiny("gemma2", num_key_value_heads=4)
     assert plan(gemma).attn_implementation == "eager"
     with pytest.raises(ValueError, match=r"attn_implementation='sdpa'.*only.*eager"):
@@ -356,6 +383,21 @@ def test_a_checkpoint_that_every_rank_converts_counts_for_each(only_loading):
         plan(CONFIGS["llama-8b"] | {"torch_dtype": name}, **job) for name in ("bfloat16", "float16")
     )
     assert converted.host_bytes - 8 * GIB == 8 * (as_stored.host_bytes - 8 * GIB)
+
+
+def test_every_rank_stacks_its_own_copy_of_the_experts(only_loading):
+    experts = 32 * 8 * 3 * 14336 * 4096
+    result = plan(CONFIGS["mixtral-8x7b"], precision="bf16-true", zero=3)
+    assert result.host_bytes == 2 * result.memory.parameters + 7 * 2 * experts + 8 * GIB
+
+
+def test_each_unsharded_rank_loads_one_tensor_at_a_time(only_loading):
+    embedding = 128_256 * 4096
+    assert plan(CONFIGS["llama-8b"], zero=0).host_bytes == 8 * (4 * embedding + GIB)
+
+
+def test_an_unsharded_model_is_saved_in_files_of_50_gb():
+    assert plan(20, 1, 1000).host_bytes == 50 * 10**9 + GIB
 
 
 def test_qlora_fits_a_free_notebook():

@@ -25,6 +25,13 @@ def test_the_page_and_the_table_hold_every_reason():
     assert ["zero", "3"] in [row[:2] for row in rows]
 
 
+def test_the_verdict_comes_first_and_then_what_would_fit():
+    assert str(plan(1)).startswith("Fits: training peaks at ")
+    assert plan(1)._repr_html_().startswith("<p><b>Fits: </b>")
+    verdict, remedies, *_ = str(plan(70)).split("\n\n")
+    assert verdict.startswith("Does not fit: ") and "would make it fit" in remedies
+
+
 def test_a_captures_text_stays_text(tmp_path):
     capture = json.loads((DATA / "capture-v1.json").read_bytes())
     card = {"name": "<script>\x1b[2J", "total_bytes": 1 << 36, "bf16": True}
@@ -44,6 +51,7 @@ def test_a_plan_that_the_first_release_pickled_prints_and_gives_its_arguments():
         "adamw_torch_fused",
     )
     assert old.model_args()["attn_implementation"] == "sdpa"
+    assert str(old).startswith("Fits\n") and old.memory.method == "formula"
     assert (old.seq_len, old.global_batch, old.dtype_name) == (None, 128, "float32")
 
 

@@ -10,4 +10,4 @@ def hwcfg(recipe):
     assert int(ram_bytes) > 0
     choices = dict(line.split()[:2] for line in plan if len(line.split()) > 1)
     assert int(choices["micro_batch"]) * int(choices["grad_accum"]) * 8 == 1024
-    assert "Fits:" in choices
+    assert plan[0].startswith("Fits:")
