@@ -145,7 +145,7 @@ def test_each_choice_has_one_line():
 @pytest.mark.parametrize(
     ("gib", "per_rank", "micro_batch", "reason"),
     [
-        (26, 64, 1, "only 1 sequence fits at a time"),
+        (30, 64, 1, "only 1 sequence fits at a time"),
         (80, 1, 1, "a rank's whole share of the global batch fits at once"),
         (80, 61, 1, "sequences fit at a time, and this is the most that divides a rank's share"),
     ],
@@ -278,6 +278,20 @@ def test_a_configs_quantization_is_heeded():
     assert plan(config, lora_rank=8).quantization == "nf4"
     with pytest.raises(ValueError, match="quantization_config needs lora_rank"):
         plan(config)
+
+
+@pytest.mark.parametrize(("storage", "can_shard"), [("uint8", False), ("bfloat16", True)])
+def test_a_quantized_checkpoint_is_sharded_only_if_it_is_stored_as_floats(storage, can_shard):
+    stored = {"load_in_4bit": True, "bnb_4bit_quant_storage": storage}
+    result = plan(CONFIGS["llama-8b"] | {"quantization_config": stored}, gib=8, lora_rank=8)
+    assert ("stored as uint8" in lines(result, f"zero={result.zero}")[0]) != can_shard
+
+
+@pytest.mark.parametrize(("key_heads", "keeps_scores"), [(32, False), (8, True)])
+def test_only_grouped_keys_make_an_unpadded_batch_keep_its_scores(key_heads, keeps_scores):
+    """A T4 has no flash kernel, and SDPA's memory-efficient one takes no grouped keys."""
+    result = hwcfg.plan(tiny("llama", num_key_value_heads=key_heads), gpu="T4")
+    assert any("full attention scores" in text for text in result.assumptions) == keeps_scores
 
 
 def test_the_length_and_the_batch_have_stated_defaults():

@@ -39,6 +39,12 @@ def test_with_no_room_for_logits_only_the_loss_is_evaluated(installed):
         plan.hf_args()
 
 
+def test_the_chunked_loss_does_not_excuse_an_evaluation_batch_above_the_micro_batch():
+    job = LORA | {"loss": "chunked", "seq_len": 65536, "micro_batch": 1}
+    assert hwcfg.plan(LLAMA, **job, eval_batch=1).fits
+    assert not hwcfg.plan(LLAMA, **job, eval_batch=64).fits
+
+
 def test_the_logits_of_every_rank_are_gathered_on_each():
     job = LORA | {"checkpointing": True, "micro_batch": 8, "grad_accum": 1}
     one, sixteen, many = (hwcfg.plan(LLAMA, **job, world_size=n) for n in (1, 16, 256))
