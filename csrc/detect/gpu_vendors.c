@@ -15,6 +15,11 @@ static bool nvidia_installed(void) {
 
 hw_gpu_vendors hw_find_gpu_vendors(hw_root *root) {
     if (HW_OS == HW_MACOS)
-        return (hw_gpu_vendors){.apple = true};
-    return (hw_gpu_vendors){.nvidia = nvidia_installed(), .amd = hw_kfd_loaded(root)};
+        return (hw_gpu_vendors){.count = 1, .names = {"apple"}};
+    hw_gpu_vendors found = {0};
+    if (nvidia_installed())
+        found.names[found.count++] = "nvidia";
+    if (hw_kfd_loaded(root))
+        found.names[found.count++] = "amd";
+    return found;
 }

@@ -43,7 +43,9 @@ hw_gpu_fault hw_amd_fault(int status);
 
 /* The vendors whose drivers are installed. Finding out initialises no driver, so it cannot hang. */
 typedef struct {
-    bool nvidia, amd, apple;
+    int count;
+    /* Each is a value of `Gpu.vendor`, in the order of VENDORS in _gpu/survey.py. */
+    const char *names[8];
 } hw_gpu_vendors;
 
 hw_gpu_vendors hw_find_gpu_vendors(hw_root *root);

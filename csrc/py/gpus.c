@@ -232,12 +232,8 @@ static PyObject *gpu_vendors(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
     if (!hw_py_with_root(Py_None, find_vendors, &found))
         return NULL;
     PyObject *names = PyList_New(0);
-    if (found.nvidia)
-        hw_py_append(&names, PyUnicode_FromString("nvidia"));
-    if (found.amd)
-        hw_py_append(&names, PyUnicode_FromString("amd"));
-    if (found.apple)
-        hw_py_append(&names, PyUnicode_FromString("apple"));
+    for (int i = 0; i < found.count; i++)
+        hw_py_append(&names, PyUnicode_FromString(found.names[i]));
     return names;
 }
 

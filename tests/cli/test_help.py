@@ -23,8 +23,6 @@ def help_of(command, capsys):
 
 def examples_of(command):
     module = importlib.import_module(f"hwcfg._cli.{command or 'command'}")
-    if not hasattr(module, "EXAMPLES"):
-        pytest.skip("the command has no examples")
     return module.EXAMPLES
 
 
@@ -72,7 +70,6 @@ def test_the_parser_accepts_every_example(command):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_but_help_is_in_a_titled_group(command, capsys):
-    examples_of(command)
     untitled = help_of(command, capsys).partition("\noptions:\n")[2].partition("\n\n")[0]
     assert re.findall(r"^  (-[\w-]+)", untitled, re.MULTILINE) == ["-h"]
 

@@ -80,12 +80,12 @@ def test_zfs_gives_no_room_beyond_the_limit_that_lxcfs_shows(root):
 
 
 def test_the_loader_counts_on_what_zfs_can_evict(tmp_path, monkeypatch):
-    from hwcfg.device._room import Demand
+    from hwcfg.device._host_memory import MemoryDemand
 
     folder = write_files(
         tmp_path, {"proc/meminfo": "MemTotal: 65000000 kB\nMemAvailable: 25585938 kB"}
     )
-    replay, checkpoint = _core.memory, Demand("model", 32_800_000_000)
+    replay, checkpoint = _core.memory, MemoryDemand("model", 32_800_000_000)
     monkeypatch.setattr(_core, "memory", lambda _: replay(os.fsencode(folder)))
     monkeypatch.setattr("sys.platform", "linux")
     with pytest.raises(MemoryError, match=r"room for 26\.2 GB"):

@@ -1,12 +1,15 @@
 """Python reads /proc and /sys through the C root, like the rest of detection."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from hwcfg import _core
+from support import REPOSITORY
 
 
 @pytest.mark.linux
@@ -37,3 +40,28 @@ def test_an_empty_file_differs_from_one_that_cannot_be_read(tmp_path):
     assert _core.read_file(root, "proc/%s") == b"not a format"
     for path in ("proc/absent", "proc", "proc/../proc/empty", "/proc/empty"):
         assert _core.read_file(root, path) is None
+
+
+def paths_opened(source):
+    """Returns the literal /proc and /sys paths that the code passes to any call but a regex's."""
+    calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    return [
+        node.value
+        for call in calls
+        if not ast.unparse(call.func).startswith("re.")
+        for node in ast.walk(call)
+        if isinstance(node, ast.Constant) and re.match(r"/(proc|sys)(/|$)", str(node.value))
+    ]
+
+
+@pytest.mark.parametrize(
+    "code", ['open(f"/proc/{pid}/stat")', 'Path("/sys", name)', 'os.readlink("/proc/self/ns/pid")']
+)
+def test_the_search_for_direct_reads_finds_them(code):
+    assert paths_opened(code)
+
+
+def test_no_python_module_opens_proc_or_sys_itself():
+    sources = sorted((REPOSITORY / "python").rglob("*.py"))
+    found = [(path.name, opened) for path in sources for opened in paths_opened(path.read_bytes())]
+    assert sources and found == []

@@ -73,7 +73,7 @@ def test_each_probe_is_sampled_throughout_the_time_budget(monkeypatch, fast, sec
     for kind in ("probe_bandwidth", "probe_latency", "probe_ping_pong"):
         monkeypatch.setattr(_core, kind, probe(kind))
     monkeypatch.setattr(suite, "time", types.SimpleNamespace(monotonic=lambda: len(calls) * 0.004))
-    suite.run({}, fast=fast, progress=probes.silent)
+    suite.run({}, fast=fast, progress=probes.no_progress)
     assert len(calls) * 0.004 == pytest.approx(seconds, abs=0.06)
     for one_probe in set(calls):
         moments = [0, *(n for n, call in enumerate(calls) if call == one_probe), len(calls)]
@@ -90,7 +90,7 @@ def test_sleeping_threads_are_flagged_busy_only_if_running_threads_lost_cpu_time
     monkeypatch.setattr(_core, "probe_latency", lambda *_: running)
     monkeypatch.setattr(_core, "probe_ping_pong", lambda _, spin, __: running if spin else sleeping)
     monkeypatch.setattr(host, "throttled_ns", lambda: None)
-    results = suite.run({}, fast=True, progress=probes.silent)["probes"]
+    results = suite.run({}, fast=True, progress=probes.no_progress)["probes"]
     assert results["sync_block"]["flags"] == flags
 
 

@@ -21,7 +21,7 @@ _LEDGER = ("device blocks", "device bytes", "pinned blocks", "streams", "events"
 @functools.cache
 def runtime():
     _cuda_runtime.load()
-    names = _cuda_runtime._NAMES.values()
+    names = _cuda_runtime._LIBRARY_NAMES.values()
     name = next(name for name in names if hwcfg._tensor.is_loaded(name.encode()))
     return ctypes.CDLL(name)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hwcfg.device import _room, ensure_on, load_weights, open_weights
+from hwcfg.device import _host_memory, ensure_on, load_weights, open_weights
 from support import REPOSITORY
 from support.checkpoints import bits_by_safetensors, saved
 from support.disk import disk_bytes, evict
@@ -88,7 +88,7 @@ def test_open_weights_uses_direct_io_above_half_of_the_free_memory(
 ):
     """The file has 12 MiB. After direct I/O, the second read has to go to the disk again."""
     with monkeypatch.context() as patch:
-        patch.setattr(_room, "available", lambda: free_memory)
+        patch.setattr(_host_memory, "available", lambda: free_memory)
         weight = open_weights(path)["weight"]
     assert fraction_from_disk(lambda: ensure_on(weight, "cpu")) == 1
     assert fraction_from_disk(lambda: ensure_on(weight, "cpu")) == second_read

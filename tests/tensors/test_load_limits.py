@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from hwcfg import _core
-from hwcfg.device import _room, ensure_on, load_weights, open_weights
+from hwcfg.device import _host_memory, ensure_on, load_weights, open_weights
 from support import sim
 from support.checkpoints import bits_by_safetensors, sharded, sparse
 from support.process import evaluate
@@ -34,7 +34,7 @@ def test_weights_between_biases_use_only_their_size_and_are_freed(tmp_path):
 def test_the_memory_check_counts_the_padding_of_scattered_tensors(tmp_path, monkeypatch):
     """Each selected byte is in its own 4 KiB block, so 2 kB of tensors take 8 MB."""
     path = sparse(tmp_path / "w.safetensors", *[1, 4095] * 2000)
-    monkeypatch.setattr(_room, "available", lambda: 4 * MIB)
+    monkeypatch.setattr(_host_memory, "available", lambda: 4 * MIB)
     with pytest.raises(MemoryError, match=r"w\.safetensors: the weights need"):
         load_weights(path, lambda name: None if int(name[1:]) % 2 else "cpu")
 
@@ -43,16 +43,16 @@ def test_the_memory_check_counts_page_tables_and_a_reserve(monkeypatch):
     """A page table has an entry of 8 bytes for each page of 4 KiB. The manual gives the reserve."""
     size = 512 << 30
     needed = size + size // 4096 * 8 + 32 * MIB
-    monkeypatch.setattr(_room, "available", lambda: needed)
-    _room.Demand("model", size).check()
-    monkeypatch.setattr(_room, "available", lambda: needed - 1)
+    monkeypatch.setattr(_host_memory, "available", lambda: needed)
+    _host_memory.MemoryDemand("model", size).check()
+    monkeypatch.setattr(_host_memory, "available", lambda: needed - 1)
     with pytest.raises(MemoryError):
-        _room.Demand("model", size).check()
+        _host_memory.MemoryDemand("model", size).check()
 
 
 def test_the_memory_check_covers_a_streamed_tensor(tmp_path, monkeypatch):
     weights = open_weights(sparse(tmp_path / "w.safetensors", 9 * MIB, 9))
-    monkeypatch.setattr(_room, "available", lambda: 8 * MIB)
+    monkeypatch.setattr(_host_memory, "available", lambda: 8 * MIB)
     assert not ensure_on(weights["w1"], "cpu").any()
     with pytest.raises(MemoryError, match=r"w\.safetensors: the weights need"):
         ensure_on(weights["w0"], "cpu")
@@ -91,7 +91,7 @@ def test_a_limit_on_address_space_counts_the_weights_once(tmp_path):
 
 def test_the_memory_check_counts_the_pinned_ring(tmp_path):
     code = f"""
-        hwcfg.device._room.available = lambda: 1 << 20
+        hwcfg.device._host_memory.available = lambda: 1 << 20
         try:
             hwcfg.device.load_weights({str(sparse(tmp_path / "w.safetensors", 9))!r}, "cuda")
         except MemoryError as error:

@@ -68,7 +68,7 @@ FIT = """
 NO_RUNTIME = """
     import sys
     from hwcfg.device import _cuda_runtime
-    sys.modules["cuda.pathfinder"], _cuda_runtime._NAMES = None, {13: "absent.so"}
+    sys.modules["cuda.pathfinder"], _cuda_runtime._LIBRARY_NAMES = None, {13: "absent.so"}
 """
 
 

@@ -80,7 +80,7 @@ def test_the_error_says_what_is_missing(settings, words):
 
 
 def test_a_missing_runtime_suggests_the_cuda_extra():
-    hide = "\n    hwcfg.device._cuda_runtime._NAMES = {13: 'absent.so'}"
+    hide = "\n    hwcfg.device._cuda_runtime._LIBRARY_NAMES = {13: 'absent.so'}"
     available, message = evaluate(NO_PATHFINDER + hide + COPY, env=sim.environment([sim.H100]))
     assert not available and "no usable CUDA runtime" in message and "hwcfg[cuda]" in message
 

@@ -38,7 +38,7 @@ def cpu_list(cpus: "Iterable[int]") -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def some_of(names: "Sequence[str]", shown: int) -> str:
+def short_list(names: "Sequence[str]", shown: int) -> str:
     """Joins names, and shortens a long list as in "a, b and 7 more"."""
     if len(names) <= shown + 1:
         return ", ".join(names)

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from hwcfg._base.printable import plain
+from hwcfg._base.printable import escaped
 from hwcfg._report.capture import this_machine
 
 EXAMPLES = (
@@ -31,5 +31,5 @@ def run(args: argparse.Namespace) -> int:
         )
     capture = this_machine()
     Path(args.file).write_text(json.dumps(capture, indent=1) + "\n", encoding="utf-8")
-    print(f"Saved {len(capture['files'])} files in {plain(args.file)}.", file=sys.stderr)
+    print(f"Saved {len(capture['files'])} files in {escaped(args.file)}.", file=sys.stderr)
     return 0

@@ -6,11 +6,11 @@ import signal
 import sys
 from functools import partial
 
-from hwcfg._base.printable import plain
+from hwcfg._base.printable import escaped
 from hwcfg._cli.render.terminal import write_json
-from hwcfg._gpu.software import find
+from hwcfg._gpu.software import find_module
 from hwcfg._machine.launcher import Rank, this_rank
-from hwcfg._machine.rendezvous import UnstatedError, meeting_point
+from hwcfg._machine.rendezvous import RendezvousError, master_endpoint
 from hwcfg._preflight.finding import found
 from hwcfg._preflight.job import protocol, summary
 from hwcfg._preflight.job.exchange import Exchange
@@ -76,10 +76,10 @@ def _print_result(args: argparse.Namespace, evidence: summary.Evidence) -> int:
 
 
 def _store_address(rank: Rank) -> Address:
-    """Returns the address that Launch.torch_environ() would give, or raises UnstatedError."""
-    address = meeting_point(rank)
+    """Returns the address that Launch.torch_environ() would give, or raises RendezvousError."""
+    address = master_endpoint(rank)
     if rank.rank is None or rank.world_size is None:
-        raise UnstatedError(
+        raise RendezvousError(
             "the launcher sets no rank numbers; set RANK and WORLD_SIZE on every rank"
         )
     return address
@@ -102,7 +102,7 @@ def _check_all_ranks(args: argparse.Namespace, rank: Rank, address: Address) -> 
         finding = put_in_words(
             found("exchange-failed", rank=exchange.rank, address=address, failure=str(failure))
         )
-        print(f"hwcfg: {plain(finding.message)} {finding.remedy}", file=sys.stderr, flush=True)
+        print(f"hwcfg: {escaped(finding.message)} {finding.remedy}", file=sys.stderr, flush=True)
         status = 1
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
@@ -122,10 +122,10 @@ def run(args: argparse.Namespace) -> int:
     if is_distributed and not args.local:
         try:
             address = _store_address(rank)
-        except UnstatedError as error:
+        except RendezvousError as error:
             obstacle = str(error)
         else:
-            if find("torch"):
+            if find_module("torch"):
                 return _check_all_ranks(args, rank, address)
             obstacle = "they need torch, which is not installed"
     own = snapshot.take(args.expect_gpus)

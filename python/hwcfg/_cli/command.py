@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from hwcfg._base.errors import DeviceError
-from hwcfg._base.printable import plain
+from hwcfg._base.printable import escaped
 from hwcfg._base.version import VERSION
 from hwcfg._cli.help import ParserWithExamples
 from hwcfg._cli.render.terminal import write
@@ -53,7 +53,7 @@ def build_parser(chosen_command: str) -> ParserWithExamples:
         if name == chosen_command:
             module = importlib.import_module(f"{__package__}.{name}")
             module.add_arguments(command)
-            command.examples = getattr(module, "EXAMPLES", ())
+            command.examples = module.EXAMPLES
             command.set_defaults(run=module.run)
     return parser
 
@@ -79,7 +79,7 @@ def _parse_and_run(argv: list[str]) -> int:
 
 
 def _show_warning(message: Warning | str, *_args: object, **_kwargs: object) -> None:
-    print(f"hwcfg: warning: {plain(message)}", file=sys.stderr)
+    print(f"hwcfg: warning: {escaped(message)}", file=sys.stderr)
 
 
 def _print_error(error: Exception) -> None:
@@ -87,7 +87,7 @@ def _print_error(error: Exception) -> None:
         message = f"{error.filename}: {error.strerror}"
     else:
         message = str(error)
-    print(f"hwcfg: {plain(message)}", file=sys.stderr)
+    print(f"hwcfg: {escaped(message)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

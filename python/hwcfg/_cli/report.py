@@ -10,7 +10,7 @@ from typing import Any
 
 from hwcfg._cli.render.terminal import bar, write_json
 from hwcfg._measure import sweep
-from hwcfg._measure.probes import Progress, silent
+from hwcfg._measure.probes import Progress, no_progress
 from hwcfg._report import collect
 
 EXAMPLES = (
@@ -61,7 +61,7 @@ def _progress_bar() -> Iterator[Progress]:
     The bar is redrawn only between probes, because a background refresh thread would disturb them.
     """
     if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
-        yield silent
+        yield no_progress
         return
 
     def draw(text: str) -> None:

@@ -5,7 +5,7 @@ import os
 from typing import Literal
 
 from hwcfg._base import no_fork
-from hwcfg._gpu.software import constants, find, version_numbers
+from hwcfg._gpu.software import find_module, read_constants, version_numbers
 
 Library = Literal["transformers", "accelerate"]
 Version = tuple[int, ...]
@@ -22,7 +22,7 @@ def installed_version(library: Library) -> Version:
     newest release.
     """
     with no_fork:
-        spec = find(library)
+        spec = find_module(library)
     path = spec.origin if spec and spec.origin else ""
     found = _version_in(path, os.stat(path).st_mtime_ns) if os.path.exists(path) else ()
     return found or _NEWEST[library]
@@ -31,7 +31,7 @@ def installed_version(library: Library) -> Version:
 @functools.lru_cache(maxsize=8)
 def _version_in(path: str, _modified_ns: int) -> Version:
     """Reading transformers' long __init__.py each time would take as long as a whole plan."""
-    return version_numbers(constants(path).get("__version__"))
+    return version_numbers(read_constants(path).get("__version__"))
 
 
 def release_name(library: Library, version: Version) -> str:

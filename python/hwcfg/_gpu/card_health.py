@@ -1,12 +1,12 @@
 """The health readings of one physical GPU card, with field names that suit every vendor."""
 
-from hwcfg._base import Record
+from typing import NamedTuple
 
 # "gfx1" is here because AMD's driver may report only a Radeon's architecture as its name.
 _RETAIL_NAMES = ("GeForce", "RTX", "Quadro", "TITAN", "Radeon", "gfx1")
 
 
-class CardHealth(Record):
+class CardHealth(NamedTuple):
     """The health readings that a card's driver reports. A reading that is unknown is None.
 
     Attributes:
@@ -64,7 +64,7 @@ class CardHealth(Record):
         vbios: The version of the card's firmware.
     """
 
-    index: int | None = None
+    index: int | None = None  # type: ignore[assignment]  # it hides tuple.index
     number: int | None = None
     name: str | None = None
     pci_bus_id: str | None = None
@@ -114,7 +114,7 @@ class CardHealth(Record):
     vbios: str | None = None
 
 
-def is_retail(name: str | None) -> bool:
+def is_retail_card(name: str | None) -> bool:
     """Whether a card with this name is a consumer or workstation model.
 
     Many manufacturers sell each such model with their own VBIOS and power limit, so a difference in

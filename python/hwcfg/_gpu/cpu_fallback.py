@@ -6,7 +6,7 @@ import warnings
 from hwcfg._base import Record
 from hwcfg._base.errors import DeviceError
 from hwcfg._gpu import diagnosis
-from hwcfg._gpu.records import WITHHELD, Problem, in_words
+from hwcfg._gpu.records import WITHHELD, Problem, format_problems
 from hwcfg._gpu.software import installed_torch
 
 TYPE_CHECKING = False
@@ -53,10 +53,10 @@ class Fallback(Record):
 
 
 def _fallback_for(kind: "FallbackKind", problems: "Iterable[Problem]") -> Fallback:
-    return Fallback(kind=kind, reasons=" ".join(in_words(problems)))
+    return Fallback(kind=kind, reasons=" ".join(format_problems(problems)))
 
 
-def judge(survey: "Survey") -> Fallback | None:
+def find_reason(survey: "Survey") -> Fallback | None:
     """The reason for falling back to the CPU, or None if there is nothing to report.
 
     There is nothing to report if a GPU is usable, if the machine has only a CPU, or if the user
@@ -71,9 +71,9 @@ def judge(survey: "Survey") -> Fallback | None:
         return None
     faults, maybe_intended, mask_variable = [], [], _DEFAULT_MASK_VARIABLE
     for vendor, problem in diagnosis.problems_by_vendor(survey):
-        if vendor.hides_all() or problem.id == "mask-hides-all":
+        if vendor.masks_hide_all_gpus() or problem.id == "mask-hides-all":
             continue
-        torch_targets_vendor = build and vendor.toolkit_of(build)
+        torch_targets_vendor = build and vendor.toolkit_version(build)
         if problem.id in WITHHELD:
             if torch_targets_vendor:
                 maybe_intended.append(problem)
@@ -100,17 +100,17 @@ def _concerns_discrete_gpu(survey: "Survey", vendor: "type[Vendor]", problem: Pr
     return problem.gpu is not None and not vendor.is_integrated_graphics(survey.gpus[problem.gpu])
 
 
-def warn_of_gpu(survey: "Survey", index: int) -> None:
+def warn_if_gpu_unusable(survey: "Survey", index: int) -> None:
     """Warns that a call is using the CPU instead of GPU `index`, unless the CPU is expected."""
     if survey.usable and index in survey.obstacles:
         _fallback_for("fault", [survey.obstacles[index]]).warn()
-    elif fallback := judge(survey):
+    elif fallback := find_reason(survey):
         fallback.warn()
 
 
-def explain_to_rank(survey: "Survey", device: str, local_rank: int | None) -> None:
+def check_rank_device(survey: "Survey", device: str, local_rank: int | None) -> None:
     """Raises or warns when a rank unexpectedly gets the CPU or has to share another rank's GPU."""
-    if fallback := judge(survey):
+    if fallback := find_reason(survey):
         if fallback.kind == "fault":
             raise fallback.error(f"set {fallback.mask_variable} to the empty string")
         fallback.warn()
@@ -118,7 +118,7 @@ def explain_to_rank(survey: "Survey", device: str, local_rank: int | None) -> No
         problems = diagnosis.problems(survey)
         if faults := [problem for problem in problems if problem.id not in WITHHELD]:
             sharing = f"local rank {local_rank} shares {device} with another rank."
-            warn(" ".join((sharing, *in_words(faults))))
+            warn(" ".join((sharing, *format_problems(faults))))
     elif survey.usable:
         reason = f"torch.distributed has no backend for {survey.device_type}."
         Fallback(kind="unsupported", reasons=reason).warn()

@@ -4,8 +4,6 @@ The rest of this package is imported only when it is needed, so that a machine w
 starts quickly.
 """
 
-import sys
-
 from hwcfg import _core
 from hwcfg._core import no_fork
 
@@ -20,22 +18,6 @@ def detect() -> "Survey | None":
     """Returns the GPU survey, or None if no GPU driver is installed."""
     with no_fork:
         if not _core.gpu_vendors():
-            return None
-        from hwcfg._gpu.survey import Survey
-
-        return Survey()
-
-
-def detect_for_device(*, look_for_cards: bool) -> "Survey | None":
-    """The survey for a call that names a device, or None where the CPU needs no explanation.
-
-    With no GPU driver, the installed packages may still drive some other accelerator.
-    `look_for_cards` also has a CUDA build of torch start a search of the PCI bus, which takes
-    milliseconds on a large server, for cards whose driver is not installed or not passed in.
-    """
-    with no_fork:
-        # software.gpu_backends() has the exact answer, but would add a third to a cold start.
-        if not (_core.gpu_vendors() or _core.has_backend(sys.path, look_for_cards)):
             return None
         from hwcfg._gpu.survey import Survey
 
@@ -73,10 +55,10 @@ def gpu_problems() -> tuple[str, ...]:
         ()
     """
     with no_fork:
-        from hwcfg._gpu.diagnosis import sentences
+        from hwcfg._gpu.diagnosis import problem_messages
         from hwcfg._gpu.survey import Survey
 
-    return sentences(Survey())
+    return problem_messages(Survey())
 
 
 def require_gpus(n: int = 1) -> "tuple[Gpu, ...]":

@@ -4,7 +4,7 @@ A job on a healthy machine does not need to import this module.
 """
 
 from hwcfg._core import no_fork
-from hwcfg._gpu.records import Gpu, Problem, in_words
+from hwcfg._gpu.records import Gpu, Problem, format_problems
 from hwcfg._gpu.software import gpu_backends, installed_torch
 from hwcfg._gpu.survey import VENDORS, Survey, vendor_named
 from hwcfg._gpu.vendors.interface import format_masks
@@ -27,7 +27,7 @@ def unsupported_accelerators(survey: Survey) -> list[Problem]:
         from hwcfg._gpu import other_accelerators
 
         backends = gpu_backends()
-        if vendor_named("amd").hides_all():
+        if vendor_named("amd").masks_hide_all_gpus():
             backends.pop("hip", None)
         # If hwcfg lists a card, guessing at another accelerator would only obscure that card's
         # problem.
@@ -76,9 +76,9 @@ def problems(survey: Survey) -> tuple[Problem, ...]:
     return tuple(dict.fromkeys((*supported, *unsupported_accelerators(survey))))
 
 
-def sentences(survey: Survey) -> tuple[str, ...]:
+def problem_messages(survey: Survey) -> tuple[str, ...]:
     """One sentence for each distinct problem, including its remedy."""
-    return in_words(problems(survey))
+    return format_problems(problems(survey))
 
 
 def require(survey: Survey, count: int) -> tuple[Gpu, ...]:
@@ -90,7 +90,7 @@ def require(survey: Survey, count: int) -> tuple[Gpu, ...]:
         from hwcfg._base.errors import DeviceError
 
     needed = "1 GPU is" if count == 1 else f"{count} GPUs are"
-    messages = in_words((*problems(survey), *survey.obstacles.values()))
+    messages = format_problems((*problems(survey), *survey.obstacles.values()))
     reasons = " ".join(messages) or _why_too_few_gpus(survey)
     raise DeviceError(f"{needed} required and {len(usable) or 'none'} can be used. {reasons}")
 
@@ -106,5 +106,5 @@ def _why_too_few_gpus(survey: Survey) -> str:
 def for_capture(survey: Survey) -> "dict[str, Any]":
     """The top-level keys that a capture needs, besides its files, to replay GPUs and problems."""
     parts = [vendor_named(name).for_capture(survey.gpus) for name in VENDORS]
-    parts.append({"gpu_problems": list(sentences(survey))})
+    parts.append({"gpu_problems": list(problem_messages(survey))})
     return {key: value for part in parts for key, value in part.items()}

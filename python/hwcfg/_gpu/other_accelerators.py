@@ -121,7 +121,7 @@ def _with_article(name: str) -> str:
     return f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
 
 
-def read_facts(root: object) -> None:
+def read_files_for_capture(root: object) -> None:
     """Reads every file that this module may need, so that a capture records them."""
     _core.has_dxg(root)
     for family in _FAMILIES.values():

@@ -83,12 +83,12 @@ class Problem(Record):
         return f"{self.message}; {self.remedy}."
 
 
-def in_words(problems: "Iterable[Problem]") -> tuple[str, ...]:
+def format_problems(problems: "Iterable[Problem]") -> tuple[str, ...]:
     """Returns one sentence per problem. Identical GPUs with the same problem share a sentence."""
     return tuple(dict.fromkeys(map(str, problems)))
 
 
-def numbered(vendor: str, entries: "list[dict[str, Any]]") -> tuple[Gpu, ...]:
+def make_gpus(vendor: str, entries: "list[dict[str, Any]]") -> tuple[Gpu, ...]:
     """Converts a driver's entries to Gpu records, indexed in the given order."""
     gpus = []
     for index, entry in enumerate(entries):

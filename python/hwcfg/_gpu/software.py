@@ -26,7 +26,7 @@ _MAX_SOURCE_BYTES = 1 << 16
 _TORCH_LIBRARY = "torch_python.dll" if sys.platform == "win32" else "libtorch_python.so"
 
 
-def find(name: str) -> ModuleSpec | None:
+def find_module(name: str) -> ModuleSpec | None:
     """Returns the spec of a top-level module or package, ignoring folders with no __init__.py."""
     spec: ModuleSpec | None = None
     if name in sys.modules:
@@ -48,7 +48,7 @@ def find(name: str) -> ModuleSpec | None:
     return spec
 
 
-def constants(path: str) -> dict[str, str | None]:
+def read_constants(path: str) -> dict[str, str | None]:
     """Returns a source file's top-level variables that are assigned a string literal or None."""
     try:
         with open(path, "rb") as file:
@@ -103,11 +103,11 @@ class TorchBuild(Record):
 
 def installed_torch(*, with_archs: bool = True) -> TorchBuild | None:
     """Returns torch's build, or None if torch is not installed or its version.py is unreadable."""
-    spec = find("torch")
+    spec = find_module("torch")
     if spec is None or not spec.origin:
         return None
     folder = os.path.dirname(spec.origin)
-    values = constants(os.path.join(folder, "version.py"))
+    values = read_constants(os.path.join(folder, "version.py"))
     if "cuda" not in values:
         return None
     cuda, hip = values["cuda"], values.get("hip")
@@ -126,7 +126,7 @@ def gpu_backends() -> dict[str, str]:
 
     torch's own builds are of the kinds "cuda", "hip" and "xpu".
     """
-    found = {kind: package for package, kind in _core.backend_packages() if find(package)}
+    found = {kind: package for package, kind in _core.backend_packages() if find_module(package)}
     if build := installed_torch(with_archs=False):
         kinds = [kind for kind in ("cuda", "hip", "xpu") if getattr(build, kind)]
         found |= dict.fromkeys(kinds, f"torch {build.version}")

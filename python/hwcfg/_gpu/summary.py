@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def described(gpu: Gpu, driver_version: str | None) -> "dict[str, Any]":
+def gpu_as_json(gpu: Gpu, driver_version: str | None) -> "dict[str, Any]":
     """One item of the report's `gpus` list."""
     return shareable(gpu) | {"driver_version": driver_version}
 
@@ -18,8 +18,8 @@ def described(gpu: Gpu, driver_version: str | None) -> "dict[str, Any]":
 def sections(survey: Survey) -> "dict[str, Any]":
     """The report's `gpus`, `gpu_problems` and `topology` sections."""
     return {
-        "gpus": [described(gpu, survey.driver_version) for gpu in survey.gpus],
-        "gpu_problems": list(diagnosis.sentences(survey)),
+        "gpus": [gpu_as_json(gpu, survey.driver_version) for gpu in survey.gpus],
+        "gpu_problems": list(diagnosis.problem_messages(survey)),
         "topology": topology.section(survey.gpus),
     }
 

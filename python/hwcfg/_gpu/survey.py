@@ -2,7 +2,7 @@
 
 from hwcfg import _core
 from hwcfg._core import no_fork
-from hwcfg._gpu.records import Gpu, Problem, numbered
+from hwcfg._gpu.records import Gpu, Problem, make_gpus
 from hwcfg._gpu.software import installed_torch
 
 TYPE_CHECKING = False
@@ -29,12 +29,6 @@ def vendor_named(name: str) -> "type[Vendor]":
         from hwcfg._gpu.vendors.apple import Apple
 
         return Apple
-
-
-def mask_variables() -> tuple[str, ...]:
-    """Returns every vendor's variables that select visible GPUs, such as CUDA_VISIBLE_DEVICES."""
-    names = (variable for name in VENDORS for variable in vendor_named(name).mask_variables)
-    return tuple(dict.fromkeys(names))
 
 
 class Survey:
@@ -95,7 +89,7 @@ class Survey:
 def _choose_vendor(vendors: "list[Vendor]") -> "Vendor | None":
     """A torch build supports one vendor, so the build decides if there are GPUs of several."""
     if len(vendors) > 1 and (build := installed_torch()):
-        vendors = [v for v in vendors if v.toolkit_of(build) and v.reachable] or vendors
+        vendors = [v for v in vendors if v.toolkit_version(build) and v.reachable] or vendors
     return vendors[0] if vendors else None
 
 
@@ -127,7 +121,7 @@ def replay(root: object, *, masks: bool = False) -> tuple[Gpu, ...]:
     """Returns a resolved sysroot's GPUs. This process's mask variables apply only if `masks`."""
     for vendor in map(vendor_named, VENDORS):
         if entries := vendor.replay(root):
-            return numbered(vendor.name, vendor.apply_masks(entries) if masks else entries)
+            return make_gpus(vendor.name, vendor.apply_masks(entries) if masks else entries)
     return ()
 
 
@@ -138,7 +132,7 @@ def specs_of(number: int) -> "dict[str, Any]":
         return next((answer for answer in answers if answer is not None), {})
 
 
-def runs(kernel: str, gpu: Gpu) -> bool:
+def can_run_kernel(kernel: str, gpu: Gpu) -> bool:
     """Whether an attention kernel is installed and the GPU can run it."""
     vendor = vendor_named(gpu.vendor)
     with no_fork:

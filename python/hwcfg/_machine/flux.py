@@ -1,7 +1,7 @@
 """Reads the rank of a Flux task. Flux can run inside any other launcher, and any inside Flux."""
 
 from hwcfg._machine import ancestors
-from hwcfg._machine.rank import Rank, number_in, read_rank_and_size, text_of
+from hwcfg._machine.rank import Rank, env_int, env_text, read_rank_and_size
 
 # Each of these is set by exactly one other launcher. The launchers that usually run inside Flux
 # come first.
@@ -20,12 +20,12 @@ def _read_task() -> Rank | None:
     rank, size = read_rank_and_size("FLUX_TASK_RANK", "FLUX_JOB_SIZE")
     if rank is None:
         return None  # the shell of `flux batch`, `flux alloc` or `flux start`
-    nodes = number_in("FLUX_JOB_NNODES", 1)
+    nodes = env_int("FLUX_JOB_NNODES", 1)
     one_task_per_node = size is not None and nodes == size
     return Rank(
         launcher="flux",
         rank=rank,
-        local_rank=number_in("FLUX_TASK_LOCAL_ID"),
+        local_rank=env_int("FLUX_TASK_LOCAL_ID"),
         world_size=size,
         local_world_size=size if nodes == 1 else 1 if one_task_per_node else None,
         node=0 if nodes == 1 else rank if one_task_per_node else None,
@@ -37,10 +37,10 @@ def _ran_inside_flux(other: Rank, flux: Rank | None) -> bool:
 
     Otherwise that launcher started Flux, or Flux itself set the variables that `other` came from.
     """
-    variable = next(filter(text_of, _OTHER_LAUNCHER_VARIABLES), None)
+    variable = next(filter(env_text, _OTHER_LAUNCHER_VARIABLES), None)
     if variable is None and flux:
         return False  # Flux sets PMI's and PMIx's variables itself
-    variable = variable or ("PMI_RANK" if text_of("PMI_RANK") else "PMIX_RANK")
+    variable = variable or ("PMI_RANK" if env_text("PMI_RANK") else "PMIX_RANK")
     flux_variable = "FLUX_JOB_ID" if flux else "FLUX_URI"
     if later := ancestors.variable_set_last(flux_variable, variable):
         return later == variable

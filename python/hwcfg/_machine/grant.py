@@ -6,7 +6,7 @@ Many sites do not enforce the grant with a cpuset, so the scheduler's variables 
 import os
 
 from hwcfg._machine import ancestors, slots
-from hwcfg._machine.rank import env_count, text_of
+from hwcfg._machine.rank import env_count, env_text
 
 
 def _pbs_cpus() -> int:
@@ -35,7 +35,7 @@ def _grid_engine_cpus() -> int:
 
 def _lsf_cpus() -> int:
     """Returns 0 if LSF pinned the job, because a slot can then consist of several cores."""
-    return 0 if text_of("LSB_BIND_CPU_LIST") else slots.on_this_host(slots.from_lsf())
+    return 0 if env_text("LSB_BIND_CPU_LIST") else slots.on_this_host(slots.from_lsf())
 
 
 def _has_own_cpuset(job: str) -> bool:
@@ -52,12 +52,12 @@ def cpus_on_this_node(*, live: bool) -> int:
     """
     readers = {"PBS_JOBID": _pbs_cpus, "LSB_JOBID": _lsf_cpus, "JOB_ID": _grid_engine_cpus}
     for job, read in readers.items():
-        if text_of(job) and (granted := read()):
-            return 0 if live and _has_own_cpuset(text_of(job)) else granted
+        if env_text(job) and (granted := read()):
+            return 0 if live and _has_own_cpuset(env_text(job)) else granted
     return 0
 
 
 def pbs_threads() -> int:
     """Returns the OMP_NUM_THREADS that PBS Pro sets for a job with one process here, or 0."""
-    one_process = text_of("PBS_JOBID") and slots.on_this_host(slots.from_file("PBS_NODEFILE")) <= 1
+    one_process = env_text("PBS_JOBID") and slots.on_this_host(slots.from_file("PBS_NODEFILE")) <= 1
     return env_count("NCPUS") if one_process else 0

@@ -10,7 +10,7 @@ import zlib
 
 from hwcfg import _core
 from hwcfg._machine import ancestors
-from hwcfg._machine.launcher import Rank, number_in, text_of
+from hwcfg._machine.launcher import Rank, env_int, env_text
 
 # rendezvous.py has just over 119 * 119 ports, so 119 consecutive Slurm jobs with 119 consecutive
 # steps each never collide.
@@ -19,34 +19,34 @@ _MPI_RANK = re.compile(rb"(?:^|\0)(?:(?:OMPI|MV2)_COMM_WORLD_RANK|PMIX?_RANK|PMI
 
 
 def _hash_of_variable(variable: str) -> int | None:
-    return zlib.crc32(os.fsencode(name)) if (name := text_of(variable)) else None
+    return zlib.crc32(os.fsencode(name)) if (name := env_text(variable)) else None
 
 
 def _slurm_number() -> int | None:
-    job = number_in("SLURM_JOB_ID") or number_in("SLURM_JOBID")
-    step = number_in("SLURM_STEP_ID") or number_in("SLURM_STEPID") or 0
+    job = env_int("SLURM_JOB_ID") or env_int("SLURM_JOBID")
+    step = env_int("SLURM_STEP_ID") or env_int("SLURM_STEPID") or 0
     return job and job * _STEPS_PER_JOB + step
 
 
 def _flux_number() -> int | None:
     """Ignores the job id's prefix, which is U+0192 in a UTF-8 locale and a plain f in others."""
-    name = text_of("FLUX_JOB_ID").encode("ascii", "ignore").lstrip(b"f")
+    name = env_text("FLUX_JOB_ID").encode("ascii", "ignore").lstrip(b"f")
     return zlib.crc32(name) if name else None
 
 
 def _jsrun_number() -> int | None:
     """Includes the PMIx namespace, which is all that differs between the steps of one job."""
-    names = [*map(text_of, ("LSB_JOBID", "LSB_JOBINDEX", "PMIX_NAMESPACE"))]
+    names = [*map(env_text, ("LSB_JOBID", "LSB_JOBINDEX", "PMIX_NAMESPACE"))]
     return zlib.crc32(os.fsencode(" ".join(names))) if any(names) else None
 
 
 def _open_mpi_number(one_node: bool) -> int | None:
     """Uses the PMIx server's port on one node. Across nodes, only the job's name is the same."""
-    server = re.search(r":([0-9]{1,5})$", text_of("PMIX_SERVER_URI2"))
+    server = re.search(r":([0-9]{1,5})$", env_text("PMIX_SERVER_URI2"))
     if not (one_node and server):
         return _hash_of_variable("PMIX_NAMESPACE")
     # A server that runs several jobs appends @1, @2 and so on to their names.
-    job_count = re.search(r"@([0-9]{1,9})$", text_of("PMIX_NAMESPACE"))
+    job_count = re.search(r"@([0-9]{1,9})$", env_text("PMIX_NAMESPACE"))
     return int(server[1]) + (int(job_count[1]) - 1 if job_count else 0)
 
 
@@ -72,15 +72,15 @@ def _launcher_pid() -> int | None:
 
 def under_mpich() -> bool:
     """Whether this rank was started by Hydra, MPICH's launcher, and can connect to its proxy."""
-    return bool(text_of("MPI_LOCALRANKID") and (text_of("PMI_FD") or text_of("PMI_PORT")))
+    return bool(env_text("MPI_LOCALRANKID") and (env_text("PMI_FD") or env_text("PMI_PORT")))
 
 
 def _mpi_number(one_node: bool) -> int | None:
-    if text_of("OMPI_COMM_WORLD_RANK"):
+    if env_text("OMPI_COMM_WORLD_RANK"):
         return _open_mpi_number(one_node)
-    if text_of("MV2_COMM_WORLD_RANK") and text_of("MPIRUN_ID"):
-        return number_in("MPIRUN_ID")
-    if text_of("MPI_LOCALRANKID"):
+    if env_text("MV2_COMM_WORLD_RANK") and env_text("MPIRUN_ID"):
+        return env_int("MPIRUN_ID")
+    if env_text("MPI_LOCALRANKID"):
         return _hash_of_variable("I_MPI_HYDRA_UUID") or _mpich_port()
     return _hash_of_variable("PALS_APID") or _hash_of_variable("PMIX_NAMESPACE")
 

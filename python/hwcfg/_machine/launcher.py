@@ -18,8 +18,8 @@ from hwcfg._machine.rank import (
     read_rank_and_size,
 )
 from hwcfg._machine.rank import Rank as Rank
-from hwcfg._machine.rank import number_in as number_in
-from hwcfg._machine.rank import text_of as text_of
+from hwcfg._machine.rank import env_int as env_int
+from hwcfg._machine.rank import env_text as env_text
 
 # Slurm numbers its batch, extern and interactive steps from here up, or below zero.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -41,33 +41,33 @@ TORCH_VARIABLES = (
 
 
 def world_size_variable() -> int:
-    return number_in("WORLD_SIZE", 1) or 1
+    return env_int("WORLD_SIZE", 1) or 1
 
 
 def _mpi_task() -> Rank | None:
     """Reads the variables that only an MPI launcher sets."""
-    if text_of(_OPEN_MPI[0]) or text_of(_OPEN_MPI[1]):
+    if env_text(_OPEN_MPI[0]) or env_text(_OPEN_MPI[1]):
         return read_rank("mpi", _OPEN_MPI)
-    if text_of(_MVAPICH[0]):
+    if env_text(_MVAPICH[0]):
         return read_rank("mpi", _MVAPICH)
-    if text_of(_HYDRA[2]):
+    if env_text(_HYDRA[2]):
         task = read_rank("mpi", _HYDRA)
         # With -pmi-port, Hydra gives the rank as PMI_ID and no size.
-        return task._replace(rank=first_not_none(task.rank, number_in("PMI_ID")))
-    if text_of(_PALS[0]) and not _in_srun():  # srun --mpi=cray_shasta sets some of these too
-        task = read_rank("mpi", _PALS, number_in("PALS_NODEID"))
-        return task._replace(local_world_size=task.local_world_size or number_in(_PMI[3], 1))
+        return task._replace(rank=first_not_none(task.rank, env_int("PMI_ID")))
+    if env_text(_PALS[0]) and not _in_srun():  # srun --mpi=cray_shasta sets some of these too
+        task = read_rank("mpi", _PALS, env_int("PALS_NODEID"))
+        return task._replace(local_world_size=task.local_world_size or env_int(_PMI[3], 1))
     return None
 
 
 def _pmi_task() -> Rank | None:
     """Reads the PMI and PMIx variables, which both srun and the MPI launchers set."""
-    if text_of(_PMI[0]):
+    if env_text(_PMI[0]):
         return read_rank("mpi", _PMI)
-    rank = number_in("PMIX_RANK")
+    rank = env_int("PMIX_RANK")
     # A program that initializes Open MPI without mpirun, as importing mpi4py does, passes PMIX_RANK
     # on to its children.
-    if rank is None or text_of("OMPI_MCA_ess") == "singleton":
+    if rank is None or env_text("OMPI_MCA_ess") == "singleton":
         return None
     return Rank(launcher="mpi", rank=rank)
 
@@ -77,23 +77,23 @@ def _in_srun() -> bool:
 
     The shells of sbatch and salloc also look like task 0, but they have no step or a special one.
     """
-    if text_of("SLURM_PTY_PORT"):
+    if env_text("SLURM_PTY_PORT"):
         with no_fork:
             from hwcfg._machine import ancestors
 
         # srun --pty gives only task 0 a terminal, so the shells of the other tasks end at once.
         if ancestors.in_interactive_shell():
             return False
-    if step := text_of("SLURM_STEP_ID") or text_of("SLURM_STEPID"):
+    if step := env_text("SLURM_STEP_ID") or env_text("SLURM_STEPID"):
         return is_number(step) and int(step) < _FIRST_SPECIAL_STEP
     return bool(
-        text_of("SLURM_STEP_NUM_TASKS") or number_in("SLURM_PROCID") or number_in("SLURM_LOCALID")
+        env_text("SLURM_STEP_NUM_TASKS") or env_int("SLURM_PROCID") or env_int("SLURM_LOCALID")
     )
 
 
 def slurm_ranks_on_node() -> list[int]:
     """Returns the ranks that srun started on this node, or [] if SLURM_GTIDS is not set."""
-    text = text_of("SLURM_GTIDS")
+    text = env_text("SLURM_GTIDS")
     ranks = text.split(",") if text else []
     if not all(map(is_number, ranks)):
         raise ValueError(f"SLURM_GTIDS must look like '0,1,4', not {text[:40]!r}")
@@ -106,14 +106,14 @@ def _slurm_tasks_on_node(node: int | None) -> int | None:
     In Slurm's notation "2(x3),1", three nodes have two tasks and the fourth has one.
     """
     name = "SLURM_STEP_TASKS_PER_NODE"
-    name = name if text_of(name) else "SLURM_TASKS_PER_NODE"
-    if not text_of(name):
-        return number_in("SLURM_NTASKS_PER_NODE", 1)
+    name = name if env_text(name) else "SLURM_TASKS_PER_NODE"
+    if not env_text(name):
+        return env_int("SLURM_NTASKS_PER_NODE", 1)
     counts, nodes_before = set(), 0
-    for item in text_of(name).split(","):
+    for item in env_text(name).split(","):
         tasks, _, nodes = item.removesuffix(")").partition("(x")
         if not is_number(tasks) or not is_number(nodes or "1"):
-            raise ValueError(f"{name} must look like '2(x3),1', not {text_of(name)[:40]!r}")
+            raise ValueError(f"{name} must look like '2(x3),1', not {env_text(name)[:40]!r}")
         if node is None or nodes_before <= node < nodes_before + int(nodes or 1):
             counts.add(int(tasks))
         nodes_before += int(nodes or 1)
@@ -123,13 +123,13 @@ def _slurm_tasks_on_node(node: int | None) -> int | None:
 def _slurm_task() -> Rank | None:
     if not _in_srun():
         return None
-    size_name = "SLURM_STEP_NUM_TASKS" if text_of("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    size_name = "SLURM_STEP_NUM_TASKS" if env_text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     rank, size = read_rank_and_size("SLURM_PROCID", size_name)
-    node = number_in("SLURM_NODEID")
+    node = env_int("SLURM_NODEID")
     return Rank(
         launcher="slurm",
         rank=rank,
-        local_rank=number_in("SLURM_LOCALID"),
+        local_rank=env_int("SLURM_LOCALID"),
         world_size=size,
         # A heterogeneous step numbers its nodes in one order and counts their tasks in another.
         local_world_size=len(slurm_ranks_on_node()) or _slurm_tasks_on_node(node),
@@ -139,13 +139,13 @@ def _slurm_task() -> Rank | None:
 
 def sagemaker_hosts() -> list[str]:
     """SM_HOSTS is a JSON list of host names, and a host name contains no comma or quote."""
-    return [host.strip('" ') for host in text_of("SM_HOSTS").strip("[]").split(",")]
+    return [host.strip('" ') for host in env_text("SM_HOSTS").strip("[]").split(",")]
 
 
 def _sagemaker_task() -> Rank | None:
     """With no distribution chosen, SageMaker starts the script once on each host."""
     hosts = sagemaker_hosts()
-    if len(hosts) < 2 or (host := text_of("SM_CURRENT_HOST")) not in hosts:
+    if len(hosts) < 2 or (host := env_text("SM_CURRENT_HOST")) not in hosts:
         return None
     node = hosts.index(host)
     return Rank(
@@ -166,14 +166,14 @@ def scheduler() -> Rank | None:
     if not has_scheduler_variables():
         return None
     task = _mpi_task()
-    if text_of("JSM_NAMESPACE_RANK"):
+    if env_text("JSM_NAMESPACE_RANK"):
         with no_fork:
             from hwcfg._machine import jsrun
 
         task = jsrun.innermost_task(task)
     # Under Slurm, mpirun starts its daemons with srun, so Slurm's variables describe those.
     task = task or _slurm_task() or _pmi_task()
-    if text_of("FLUX_TASK_RANK") or text_of("FLUX_URI"):
+    if env_text("FLUX_TASK_RANK") or env_text("FLUX_URI"):
         with no_fork:
             from hwcfg._machine import flux
 
@@ -183,9 +183,9 @@ def scheduler() -> Rank | None:
 
 def _with_local_world_size(task: Rank | None) -> Rank | None:
     """Applies LOCAL_WORLD_SIZE, which users must set if their launcher has no such variable."""
-    if task is None or task.local_world_size or text_of("RANK") or text_of("WORLD_SIZE"):
+    if task is None or task.local_world_size or env_text("RANK") or env_text("WORLD_SIZE"):
         return task
-    size = number_in("LOCAL_WORLD_SIZE", 1)
+    size = env_int("LOCAL_WORLD_SIZE", 1)
     if size and not (task.local_rank or 0) < size <= (task.world_size or size):
         raise ValueError(
             f"LOCAL_WORLD_SIZE={size} does not fit local rank {task.local_rank} "
@@ -196,10 +196,10 @@ def _with_local_world_size(task: Rank | None) -> Rank | None:
 
 def _read_torch_variables() -> Rank:
     """Reads torchrun's variables. DeepSpeed, accelerate, Ray Train and Lightning set some too."""
-    local_size = "LOCAL_WORLD_SIZE" if text_of("LOCAL_WORLD_SIZE") else "LOCAL_SIZE"  # DeepSpeed's
-    node_name = next(filter(text_of, _NODE_VARIABLES), "NODE_RANK")
+    local_size = "LOCAL_WORLD_SIZE" if env_text("LOCAL_WORLD_SIZE") else "LOCAL_SIZE"  # DeepSpeed's
+    node_name = next(filter(env_text, _NODE_VARIABLES), "NODE_RANK")
     return read_rank(
-        "torchrun", ("RANK", "WORLD_SIZE", "LOCAL_RANK", local_size), number_in(node_name)
+        "torchrun", ("RANK", "WORLD_SIZE", "LOCAL_RANK", local_size), env_int(node_name)
     )
 
 
@@ -209,8 +209,8 @@ def _read_launcher_variables(gpu_count: int | None) -> Rank:
     from_torch = _read_torch_variables()
     complete = None not in from_torch._asdict().values()
     # torch_environ() sets all six variables, but neither torchrun's nor DeepSpeed's node rank.
-    maybe_exported = not any(map(text_of, _NODE_VARIABLES[:2])) and all(
-        map(text_of, TORCH_VARIABLES)
+    maybe_exported = not any(map(env_text, _NODE_VARIABLES[:2])) and all(
+        map(env_text, TORCH_VARIABLES)
     )
     if complete and not maybe_exported:
         return from_torch

@@ -6,7 +6,7 @@ that a scheduler's or MPI's variables describe, if there is one.
 
 import sys
 
-from hwcfg._machine.rank import ALONE, Rank, first_not_none, text_of
+from hwcfg._machine.rank import ALONE, Rank, env_text, first_not_none
 
 
 def _was_copied_from(from_torch: Rank, task: Rank) -> bool:
@@ -83,7 +83,7 @@ def _lightning_rank(from_torch: Rank, task: Rank | None, gpu_count: int | None) 
     """ddp sets NODE_RANK, LOCAL_RANK and WORLD_SIZE; ddp_spawn only LOCAL_RANK and MASTER_PORT."""
     size, node, local_rank = from_torch.world_size, from_torch.node, from_torch.local_rank or 0
     local_size = _ranks_per_node(from_torch, task, gpu_count)
-    if node is None and (size == local_size if size else text_of("MASTER_PORT")):
+    if node is None and (size == local_size if size else env_text("MASTER_PORT")):
         node = 0
     rank = None
     if node == 0 or (node and local_size):
@@ -112,7 +112,7 @@ def complete_rank(from_torch: Rank, task: Rank | None, gpu_count: int | None) ->
     # Many shells have a leftover LOCAL_RANK=0 and none of torch's other variables.
     if task and task.local_rank and not has_rank_or_size and from_torch.local_rank == 0:
         return task
-    in_a_job = has_rank_or_size or from_torch.local_rank or text_of("MASTER_PORT")
+    in_a_job = has_rank_or_size or from_torch.local_rank or env_text("MASTER_PORT")
     if from_torch.rank is None and from_torch.local_rank is not None and in_a_job:
         return _lightning_rank(from_torch, task, gpu_count)
     if from_torch.rank and from_torch.world_size is None:

@@ -43,7 +43,7 @@ class Rank(Record):
 ALONE = Rank(launcher=None, rank=0, local_rank=0, world_size=1, local_world_size=1, node=0)
 
 
-def text_of(name: str) -> str:
+def env_text(name: str) -> str:
     """Returns an environment variable without surrounding spaces, or "" if it is unset."""
     return os.environ.get(name, "").strip()
 
@@ -55,16 +55,16 @@ def has_scheduler_variables() -> bool:
 
 def has_torch_variables() -> bool:
     """Whether torchrun, or something that sets its variables, may have started this process."""
-    return bool(text_of("RANK") or text_of("WORLD_SIZE") or text_of("LOCAL_RANK"))
+    return bool(env_text("RANK") or env_text("WORLD_SIZE") or env_text("LOCAL_RANK"))
 
 
 def is_number(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) <= 10
 
 
-def number_in(name: str, minimum: int = 0) -> int | None:
+def env_int(name: str, minimum: int = 0) -> int | None:
     """Returns an environment variable as an int, or None if unset. Raises if it is malformed."""
-    text = text_of(name)
+    text = env_text(name)
     # Scripts and Hugging Face's libraries write a rank of -1 for "not distributed".
     if not text or (text == "-1" and minimum == 0):
         return None
@@ -75,7 +75,7 @@ def number_in(name: str, minimum: int = 0) -> int | None:
 
 def env_count(name: str) -> int:
     """Returns an environment variable as an int, or 0 if it is unset or malformed."""
-    text = text_of(name)
+    text = env_text(name)
     return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
@@ -84,7 +84,7 @@ def first_not_none(*values: int | None) -> int | None:
 
 
 def read_rank_and_size(rank_name: str, size_name: str) -> tuple[int | None, int | None]:
-    rank, size = number_in(rank_name), number_in(size_name, 1)
+    rank, size = env_int(rank_name), env_int(size_name, 1)
     if rank is not None and size is not None and rank >= size:
         raise ValueError(f"{rank_name}={rank} must be less than {size_name}={size}")
     return rank, size

@@ -62,6 +62,6 @@ def rdma_ports(root: object = None) -> list[RdmaPort]:
     return sorted(ports, key=lambda port: (len(port.name), port.name))
 
 
-def physical(ports: list[RdmaPort]) -> list[RdmaPort]:
+def physical_ports(ports: list[RdmaPort]) -> list[RdmaPort]:
     """Drops virtual functions, which come and go with other jobs, unless no port would remain."""
     return [port for port in ports if not port.virtual_function] or ports

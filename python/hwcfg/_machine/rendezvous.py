@@ -9,7 +9,7 @@ import sys
 from hwcfg._machine import jsrun, launcher, slots
 from hwcfg._machine.hostlist import each_host, first_host
 from hwcfg._machine.job_number import job_number, under_mpich
-from hwcfg._machine.launcher import Rank, number_in, text_of
+from hwcfg._machine.launcher import Rank, env_int, env_text
 
 # These ports lie below torchrun's 29400 and 29500, Kubernetes' node ports, and the ephemeral ports,
 # which by default start at 32768 on Linux and at 49152 elsewhere. Their count is a prime and more
@@ -19,7 +19,7 @@ _PORTS = range(15100, 15100 + 14197)
 _TORCH_DEFAULT_PORT = 29500
 
 
-class UnstatedError(RuntimeError):
+class RendezvousError(RuntimeError):
     """The launcher does not provide a value that the ranks need to connect to each other."""
 
 
@@ -31,15 +31,15 @@ def _scheduler_of(rank: Rank) -> str | None:
     return None
 
 
-def _master_addr_error(cause: str) -> UnstatedError:
-    return UnstatedError(f"{cause}; set MASTER_ADDR on every rank to the host that runs rank 0")
+def _master_addr_error(cause: str) -> RendezvousError:
+    return RendezvousError(f"{cause}; set MASTER_ADDR on every rank to the host that runs rank 0")
 
 
 def _first_host_of_first_component(hosts: str) -> str | None:
     """Finds rank 0's host in a heterogeneous job, which numbers ranks component by component."""
     for group in itertools.count():
         names = (f"SLURM_JOB_NODELIST_{kind}_GROUP_{group}" for kind in ("HET", "PACK"))
-        component = {*each_host(next(filter(None, map(text_of, names)), ""))}
+        component = {*each_host(next(filter(None, map(env_text, names)), ""))}
         if not component:
             break
         if first := next((host for host in each_host(hosts) if host in component), None):
@@ -49,7 +49,7 @@ def _first_host_of_first_component(hosts: str) -> str | None:
 
 def _slurm_master_addr(rank: Rank) -> str:
     """Slurm sorts the step's hosts, and puts rank 0 on the first unless it is told otherwise."""
-    hosts = text_of("SLURM_STEP_NODELIST")
+    hosts = env_text("SLURM_STEP_NODELIST")
     if not hosts:
         raise _master_addr_error("SLURM_STEP_NODELIST is not set")
     first = first_host(hosts)
@@ -58,14 +58,14 @@ def _slurm_master_addr(rank: Rank) -> str:
             f"SLURM_STEP_NODELIST must look like 'gpu[098-099]', not {hosts[:40]!r}; "
             "correct it, or set MASTER_ADDR"
         )
-    if text_of("SLURM_DISTRIBUTION").startswith("arbitrary"):
+    if env_text("SLURM_DISTRIBUTION").startswith("arbitrary"):
         raise _master_addr_error(
             "with --distribution=arbitrary or a host file, srun does not say where rank 0 runs"
         )
     first = _first_host_of_first_component(hosts) or first
     # No variable marks a heterogeneous step in an ordinary job. If rank 0 is not on the first host,
     # that host and rank 0's host both notice it here.
-    node_ranks, node = launcher.slurm_ranks_on_node(), text_of("SLURMD_NODENAME")
+    node_ranks, node = launcher.slurm_ranks_on_node(), env_text("SLURMD_NODENAME")
     if node and (node_ranks or rank.rank == 0):
         has_rank_0 = rank.rank == 0 or 0 in node_ranks
         if has_rank_0 != (node == first):
@@ -85,8 +85,8 @@ def _jsrun_master_addr(rank: Rank) -> str:
 
 
 def master_addr(rank: Rank) -> str:
-    """Returns the host of rank 0. Raises UnstatedError if the launcher does not reveal it."""
-    if given := text_of("MASTER_ADDR"):
+    """Returns the host of rank 0. Raises RendezvousError if the launcher does not reveal it."""
+    if given := env_text("MASTER_ADDR"):
         return given
     if rank.world_size and rank.world_size == rank.local_world_size:
         return "127.0.0.1"
@@ -102,8 +102,8 @@ def master_addr(rank: Rank) -> str:
 
 
 def master_port(rank: Rank) -> int:
-    """Returns the port of rank 0's store. Raises UnstatedError if none can be derived."""
-    if given := number_in("MASTER_PORT", 1):
+    """Returns the port of rank 0's store. Raises RendezvousError if none can be derived."""
+    if given := env_int("MASTER_PORT", 1):
         if given > 65535:
             raise ValueError(f"MASTER_PORT must be from 1 to 65535, not {given}")
         return given
@@ -111,32 +111,32 @@ def master_port(rank: Rank) -> int:
     if number := job_number(rank, scheduler):
         return _PORTS[number % len(_PORTS)]
     # A SageMaker job shares no host, and MASTER_ADDR without a port implies torch's default port.
-    if scheduler == "sagemaker" or (text_of("MASTER_ADDR") and not under_mpich()):
+    if scheduler == "sagemaker" or (env_text("MASTER_ADDR") and not under_mpich()):
         return _TORCH_DEFAULT_PORT
-    raise UnstatedError(
+    raise RendezvousError(
         "this process cannot identify its job, so it cannot derive a unique port; "
         "set MASTER_PORT on every rank to one free port"
     )
 
 
-def meeting_point(rank: Rank) -> tuple[str, int]:
+def master_endpoint(rank: Rank) -> tuple[str, int]:
     """Returns MASTER_ADDR and MASTER_PORT. If both are unknown, a single error names both."""
     causes = []
     try:
         host = master_addr(rank)
-    except UnstatedError as error:
+    except RendezvousError as error:
         causes.append(str(error))
     try:
         port = master_port(rank)
-    except UnstatedError as error:
+    except RendezvousError as error:
         causes.append(str(error))
     if causes:
-        raise UnstatedError(". Also, ".join(causes))
+        raise RendezvousError(". Also, ".join(causes))
     return host, port
 
 
 def _local_rank(rank: Rank, gpu: int | None) -> int | None:
-    if (given := number_in("LOCAL_RANK")) is not None:
+    if (given := env_int("LOCAL_RANK")) is not None:
         return given
     # Given any other LOCAL_RANK, accelerate starts NCCL even for one process, and Windows has none.
     if sys.platform == "win32" and rank.world_size == 1:
@@ -159,8 +159,8 @@ def torch_environ(rank: Rank, gpu: int | None = None) -> dict[str, str]:
     if missing := " and ".join(name for name, value in values.items() if value is None):
         causes.append(f"the launcher does not provide {missing}; set {missing} on every rank")
     try:
-        values["MASTER_ADDR"], values["MASTER_PORT"] = meeting_point(rank)
-    except UnstatedError as error:
+        values["MASTER_ADDR"], values["MASTER_PORT"] = master_endpoint(rank)
+    except RendezvousError as error:
         causes.append(str(error))
     if causes:
         raise RuntimeError(". Also, ".join(causes))

@@ -13,9 +13,9 @@ from hwcfg._machine.rank import (
     ALONE,
     Rank,
     env_count,
+    env_text,
     has_scheduler_variables,
     has_torch_variables,
-    text_of,
 )
 
 TYPE_CHECKING = False
@@ -174,7 +174,7 @@ def _batch_grant(cpu: _core.Cpu, task: Rank | None, root: object) -> int:
     """Returns how many CPUs a batch job has on this node, or 0 if a cpuset defines them exactly."""
     # jsrun makes one cpuset per resource set, so a cpuset does not cover the job's whole grant.
     by_jsrun = task is not None and task.launcher == "jsrun"
-    if text_of("SLURM_JOB_ID"):  # checked first, as Slurm's wrappers imitate PBS's variables
+    if env_text("SLURM_JOB_ID"):  # checked first, as Slurm's wrappers imitate PBS's variables
         granted = 0 if task else env_count("SLURM_CPUS_ON_NODE")
     elif any(map(os.environ.get, _JOB_IDS)):
         with no_fork:

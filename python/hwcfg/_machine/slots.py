@@ -2,7 +2,7 @@
 
 import os
 
-from hwcfg._machine.rank import is_number, text_of
+from hwcfg._machine.rank import env_text, is_number
 
 Slots = dict[str, int]
 # A job of 5,000 nodes with a line for each of 200 slots stays below this.
@@ -21,7 +21,7 @@ def _sum_by_host(rows: list[list[str]]) -> Slots:
 
 def from_file(variable: str) -> Slots:
     """Reads the host file that a variable names. Often it exists only on the job's first host."""
-    path = text_of(variable)
+    path = env_text(variable)
     if not os.path.isfile(path):
         return {}
     try:
@@ -33,13 +33,13 @@ def from_file(variable: str) -> Slots:
 
 def from_lsf() -> Slots:
     """LSB_MCPU_HOSTS looks like "batch1 1 a01n01 42 a01n02 42"."""
-    words = text_of("LSB_MCPU_HOSTS").split()
+    words = env_text("LSB_MCPU_HOSTS").split()
     pairs = [words[at : at + 2] for at in range(0, len(words), 2)]
     return _sum_by_host(pairs) or from_file("LSB_DJOB_RANKFILE")
 
 
 def _host_name() -> str:
-    return os.uname().nodename if hasattr(os, "uname") else text_of("COMPUTERNAME")
+    return os.uname().nodename if hasattr(os, "uname") else env_text("COMPUTERNAME")
 
 
 def this_host(hosts: list[str]) -> str | None:

@@ -24,7 +24,7 @@ _MIN_SAMPLE_NS = 30_000
 _TYPICAL_BYTES_PER_NS = 25
 
 
-def silent(label: str, done: float) -> None:
+def no_progress(label: str, done: float) -> None:
     """A Progress callback that shows nothing."""
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from hwcfg._cost.library_versions import upgrade_needed
 from hwcfg._gpu.survey import Survey
-from hwcfg._machine.launcher import TORCH_VARIABLES, text_of, this_rank
+from hwcfg._machine.launcher import TORCH_VARIABLES, env_text, this_rank
 from hwcfg._model.kernel_rules import Device
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _CPU_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_
 
 
 def _is_set(name: str) -> bool:
-    return text_of(name) not in ("", "-1")
+    return env_text(name) not in ("", "-1")
 
 
 def wraps_one_rank_in_ddp(device: Device) -> bool:

@@ -4,7 +4,7 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hwcfg._base.units import binary_size, counted, cpu_list, figure, some_of
+from hwcfg._base.units import binary_size, counted, cpu_list, figure, short_list
 from hwcfg._preflight.catalogue import CATALOGUE, Severity, Template
 from hwcfg._preflight.finding import Finding
 
@@ -30,7 +30,7 @@ class WordedFinding(NamedTuple):
 def format_ranks(ranks: Sequence[int], max_ranges: int = 6) -> str:
     """Returns text such as "rank 3" or "ranks 0-7, 16"."""
     noun = "ranks" if len(ranks) > 1 else "rank"
-    return f"{noun} {some_of(cpu_list(ranks).split(','), max_ranges)}"
+    return f"{noun} {short_list(cpu_list(ranks).split(','), max_ranges)}"
 
 
 def format_rate(value: float) -> str:
@@ -59,9 +59,9 @@ class _TemplateFormatter(string.Formatter):
             case ["ranges"]:
                 return cpu_list(value)
             case ["list"]:
-                return some_of(value, 6) or "none"
+                return short_list(value, 6) or "none"
             case ["first", shown]:
-                return some_of(value, int(shown))
+                return short_list(value, int(shown))
             case ["sentence"]:
                 return f"{value[:1].upper()}{value[1:]}."
         return format(value, format_spec)

@@ -161,10 +161,7 @@ class _Recorder:
 
 
 def _own_status() -> list[str]:
-    try:
-        return _KEPT_STATUS.findall(os.fsdecode(Path("/proc/self/status").read_bytes()))
-    except OSError:
-        return []
+    return _KEPT_STATUS.findall(os.fsdecode(_core.read_file(None, "proc/self/status") or b""))
 
 
 def _facts_as_files() -> dict[str, str]:
@@ -199,7 +196,7 @@ def record(root: Path, extra_files: dict[str, str], gpus: tuple[Gpu, ...] = ()) 
     _core.cpu_layout(recorder)
     _core.cpuset(recorder)
     health.replay(recorder)
-    other_accelerators.read_facts(recorder)
+    other_accelerators.read_files_for_capture(recorder)
     for listed in (survey.replay(recorder), gpus):
         topology.section(listed, recorder)
     return {

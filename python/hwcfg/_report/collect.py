@@ -7,7 +7,7 @@ from hwcfg._gpu import summary
 from hwcfg._gpu.survey import Survey
 from hwcfg._machine.sysroot import ReadOnce, read_cpuid_dump, resolve
 from hwcfg._measure import suite
-from hwcfg._measure.probes import Progress, silent
+from hwcfg._measure.probes import Progress, no_progress
 from hwcfg._report import health, sections
 from hwcfg._report.cism import cism_probe
 from hwcfg._report.verdict import verdict
@@ -33,7 +33,7 @@ def collect(*, fast: bool = False, skip_bench: bool = False) -> dict[str, Any]:
         >>> data["limits"]["usable_cpus"] >= 1
         True
     """
-    return live(fast=fast, skip_bench=skip_bench, progress=silent)
+    return live(fast=fast, skip_bench=skip_bench, progress=no_progress)
 
 
 def live(*, fast: bool, skip_bench: bool, progress: Progress) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from hwcfg._gpu.card_health import CardHealth
-from hwcfg._gpu.software import find, installed_torch
+from hwcfg._gpu.software import find_module, installed_torch
 from hwcfg._gpu.survey import VENDORS, Survey, vendor_named
 from hwcfg._machine.pci import public_name
 from hwcfg._machine.rdma import RdmaPort, rdma_ports
@@ -25,7 +25,7 @@ def _nccl_version() -> str | None:
 
     Other builds of torch link their own NCCL, and the result is then None.
     """
-    spec = find("torch")
+    spec = find_module("torch")
     origin = (spec.origin if spec else None) or ""
     try:
         names = os.listdir(os.path.dirname(os.path.dirname(origin)))
@@ -66,4 +66,4 @@ def replay(root: object) -> Section:
 
 def for_capture(survey: Survey) -> dict[str, str]:
     """Returns extra files for a capture, with health data that no file on the machine contains."""
-    return survey.vendor.health_for_capture() if survey.vendor else {}
+    return survey.vendor.files_for_capture() if survey.vendor else {}

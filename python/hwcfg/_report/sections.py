@@ -7,7 +7,7 @@ from hwcfg._base.units import binary_size
 from hwcfg._base.user_files import StrPath
 from hwcfg._core import Cpu, Memory
 from hwcfg._gpu import detection, topology
-from hwcfg._gpu.summary import described
+from hwcfg._gpu.summary import gpu_as_json
 from hwcfg._machine import facts
 from hwcfg._machine.host import Host, MemoryLimits, host, memory_limits
 from hwcfg._measure.buffers import caches_by_level
@@ -149,7 +149,7 @@ def replay(sysroot: StrPath | None, cpuid_dump: StrPath | None) -> Section:
     gpus = () if sysroot is None else detection.gpus(sysroot=sysroot)
     root = facts.sources(sysroot, cpuid_dump)[0]
     return _host_sections(host(sysroot, cpuid_dump), cpu, memory, limits, None) | {
-        "gpus": [described(gpu, None) for gpu in gpus],
+        "gpus": [gpu_as_json(gpu, None) for gpu in gpus],
         "gpu_problems": getattr(root, "gpu_problems", []),
         "topology": topology.section(gpus, root),
     }

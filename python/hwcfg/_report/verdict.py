@@ -6,7 +6,7 @@ The report may have been loaded from a file, so any key may be missing.
 from collections.abc import Mapping
 from typing import Any
 
-from hwcfg._base.lookup import number_at, value_at
+from hwcfg._base.stored import number_at, value_at
 from hwcfg._base.units import binary_size, counted, figure
 
 # The rest of the cache goes to activations, code and stacks.

@@ -156,7 +156,7 @@ def detect_hardware(device: "str | int | torch.device" = "cuda:0") -> HardwareCa
         warn_of_cpu_fallback(survey, index)
         return cpu
     with no_fork:
-        from hwcfg._gpu.survey import runs
+        from hwcfg._gpu.survey import can_run_kernel
 
     gpu = gpus[index]
     return HardwareCapabilities(
@@ -166,7 +166,7 @@ def detect_hardware(device: "str | int | torch.device" = "cuda:0") -> HardwareCa
         total_memory_gib=(gpu.total_bytes or 0) / _GIB,
         cuda=True,
         bf16=bool(gpu.bf16),
-        **{kernel: runs(kernel, gpu) for kernel in _OPTIONAL_KERNELS},
+        **{kernel: can_run_kernel(kernel, gpu) for kernel in _OPTIONAL_KERNELS},
     )
 
 

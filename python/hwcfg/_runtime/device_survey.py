@@ -35,4 +35,4 @@ def warn_of_cpu_fallback(survey: "Survey | None", index: int) -> None:
         with no_fork:
             from hwcfg._gpu import cpu_fallback
 
-        cpu_fallback.warn_of_gpu(survey, index)
+        cpu_fallback.warn_if_gpu_unusable(survey, index)

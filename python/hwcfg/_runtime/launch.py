@@ -8,9 +8,9 @@ from hwcfg._core import Record, no_fork
 from hwcfg._machine.rank import (
     ALONE,
     Rank,
+    env_int,
     has_scheduler_variables,
     has_torch_variables,
-    number_in,
 )
 
 TYPE_CHECKING = False
@@ -141,14 +141,14 @@ def _report_fallback(device: str, rank: Rank, survey: "Survey") -> None:
         with no_fork:
             from hwcfg._gpu import cpu_fallback
 
-        cpu_fallback.explain_to_rank(survey, device, rank.local_rank)
+        cpu_fallback.check_rank_device(survey, device, rank.local_rank)
 
 
 def _gpu_index_for_local_rank(rank: Rank, survey: "Survey | None") -> int | None:
     """Returns the GPU index that LOCAL_RANK must be set to, or None if no index is required."""
     if not (survey and survey.vendor and survey.vendor.supports_ranks and survey.usable):
         return None
-    stated = number_in("LOCAL_RANK")
+    stated = env_int("LOCAL_RANK")
     if rank.local_rank in (None, stated) or assigned_gpu(survey.usable):
         return None
     # LOCAL_RANK cannot skip a GPU: under FSDP, only a rank whose LOCAL_RANK is 0 loads the weights.

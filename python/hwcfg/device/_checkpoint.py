@@ -9,7 +9,7 @@ import numpy as np
 
 from hwcfg import _tensor
 from hwcfg._base import user_files
-from hwcfg._base.units import some_of
+from hwcfg._base.units import short_list
 from hwcfg.device import _descriptors, _dtypes, _safetensors
 from hwcfg.device._safetensors import quoted
 
@@ -88,7 +88,7 @@ def _find_in_folder(folder: str) -> str:
     if not found:
         raise ValueError(f"{folder}: has no .safetensors file")
     if len(found) > 1:
-        listed = some_of([*map(quoted, found)], 3)
+        listed = short_list([*map(quoted, found)], 3)
         raise ValueError(f"{folder}: has several checkpoints, so pass the path of one: {listed}")
     return os.path.join(folder, found[0])
 

@@ -8,19 +8,22 @@ from typing import TYPE_CHECKING
 from hwcfg import _tensor
 from hwcfg._base.errors import DeviceError
 from hwcfg._gpu import detection, diagnosis
-from hwcfg._gpu.records import WITHHELD, in_words
-from hwcfg._gpu.vendors.interface import name_of
+from hwcfg._gpu.records import WITHHELD, format_problems
+from hwcfg._gpu.vendors.interface import display_name
 from hwcfg._gpu.vendors.nvidia import Nvidia
+from hwcfg._runtime.device_survey import detect_for_device
 from hwcfg.device import _settings
 
 if TYPE_CHECKING:
     from hwcfg._gpu.records import Gpu
 
 _WINDOWS = sys.platform == "win32"
-_NAMES = {
+_LIBRARY_NAMES = {
     major: f"cudart64_{major}.dll" if _WINDOWS else f"libcudart.so.{major}" for major in (13, 12)
 }
-_CUDA_12_WHEEL = os.path.join("nvidia", "cuda_runtime", "bin" if _WINDOWS else "lib", _NAMES[12])
+_CUDA_12_WHEEL = os.path.join(
+    "nvidia", "cuda_runtime", "bin" if _WINDOWS else "lib", _LIBRARY_NAMES[12]
+)
 _loaded = False
 
 
@@ -30,7 +33,7 @@ def _runtime_candidates(driver_major: int, failures: list[str]) -> Iterator[str]
     The system's copy comes last because, once it is loaded, torch would use it instead of the one
     that torch ships. If cuda-pathfinder gives no path, the reason is appended to `failures`.
     """
-    names = [name for major, name in _NAMES.items() if major <= driver_major]
+    names = [name for major, name in _LIBRARY_NAMES.items() if major <= driver_major]
     yield from (name for name in names if _tensor.is_loaded(name.encode()))
     if driver_major == 12:
         # cuda-pathfinder picks the newest installed runtime, even if the driver is too old for it.
@@ -51,7 +54,7 @@ def _runtime_candidates(driver_major: int, failures: list[str]) -> Iterator[str]
 
 
 def _open_runtime(driver_major: int) -> None:
-    if driver_major < min(_NAMES):
+    if driver_major < min(_LIBRARY_NAMES):
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {driver_major} at most, and copies need CUDA 12; "
             "update it to 525 or later"
@@ -104,26 +107,26 @@ def require_copy_targets() -> "tuple[Gpu, ...]":
     Raises DeviceError if the machine has GPUs that hwcfg cannot copy to. The result is empty only
     if this process was given no GPU, or on a Mac.
     """
-    survey = detection.detect_for_device(look_for_cards=False)
+    survey = detect_for_device(look_for_cards=False)
     if not survey:
         return ()
     if targets := survey.copy_targets:
         load()
         return targets
     if others := diagnosis.unsupported_accelerators(survey):
-        raise DeviceError(f"hwcfg copies only to NVIDIA GPUs. {' '.join(in_words(others))}")
+        raise DeviceError(f"hwcfg copies only to NVIDIA GPUs. {' '.join(format_problems(others))}")
     problems = diagnosis.problems(survey)
     if survey.vendor and not survey.vendor.supports_copies:
         # Apple's GPU shares the host's memory, so on a Mac it is right to leave weights on the
         # host.
         if survey.device_type == "cuda":
-            name = name_of(survey.usable[0])
+            name = display_name(survey.usable[0])
             raise DeviceError(f"hwcfg copies only to NVIDIA GPUs, not to {name}")
         irrelevant = {*survey.vendor.problems(), *survey.obstacles.values()}
         problems = tuple(problem for problem in problems if problem not in irrelevant)
     faults = [problem for problem in problems if problem.id not in WITHHELD]
-    if faults and not Nvidia.hides_all():
-        raise DeviceError(" ".join(in_words(faults)))
+    if faults and not Nvidia.masks_hide_all_gpus():
+        raise DeviceError(" ".join(format_problems(faults)))
     return ()
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwcfg import _tensor
-from hwcfg.device import _descriptors, _room, _settings
+from hwcfg.device import _descriptors, _host_memory, _settings
 from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._host_array import Array, with_dlpack
 
@@ -33,7 +33,9 @@ class PendingRead(NamedTuple):
     tensors: dict[str, Any]
     run: Callable[[_tensor.Progress], None]
     size: int  # the bytes that `run` reads, including padding
-    demand: _room.Demand | None = None  # the host memory that `run` fills; None for a GPU
+    demand: _host_memory.MemoryDemand | None = (
+        None  # the host memory that `run` fills; None for a GPU
+    )
 
 
 def _alignment_shift(first: StoredTensor) -> int:
@@ -99,7 +101,7 @@ def prepare_host_read(
     needed_bytes = sum(
         size + 2 * _BLOCK + len(group) * _ARRAY_OBJECT_BYTES for group, _, size in groups
     )
-    threads = min(_settings.read_threads(), _room.Demand(path, needed_bytes).check())
+    threads = min(_settings.read_threads(), _host_memory.MemoryDemand(path, needed_bytes).check())
     if any(group[0].file.released for group, _, _ in groups):
         threads = min(threads, _descriptors.max_reopening_threads())
     arrays, ranges = {}, []
@@ -114,7 +116,7 @@ def prepare_host_read(
             arrays[tensor.header.name] = with_dlpack(array)
     size = sum(buffer.size for _, _, buffer in ranges)
     read = partial(_tensor.read_to_host, tuple(ranges), threads)
-    return PendingRead(arrays, read, size, _room.Demand(path, size))
+    return PendingRead(arrays, read, size, _host_memory.MemoryDemand(path, size))
 
 
 def as_source(tensor: StoredTensor) -> "_tensor.StoredSource":

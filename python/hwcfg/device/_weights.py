@@ -9,7 +9,7 @@ from typing import Any
 from hwcfg import _tensor
 from hwcfg._base.errors import DeviceError
 from hwcfg._base.user_files import StrPath
-from hwcfg.device import _checkpoint, _cuda_runtime, _placement, _reading, _room, _settings
+from hwcfg.device import _checkpoint, _cuda_runtime, _host_memory, _placement, _reading, _settings
 from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._placement import CPU_INDEX, Target
 
@@ -28,7 +28,7 @@ def _allocate_and_read(
     )
     if gpus:
         _cuda_runtime.load()
-        _room.Demand(path, len(gpus) * _settings.for_copies().ring_bytes).check()
+        _host_memory.MemoryDemand(path, len(gpus) * _settings.for_copies().ring_bytes).check()
     reads = [_reading.prepare_gpu_read(by_device[gpu], gpu) for gpu in gpus] + on_host
     _reading.run_reads(reads, report)
     return {name: tensor for read in reads for name, tensor in read.tensors.items()}
@@ -138,6 +138,6 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
     shards = _checkpoint.find_shards(path)
     # Streaming reads the same bytes on every pass, and direct I/O would never cache them.
     size = sum(os.path.getsize(shard.path) for shard in shards)
-    too_large_to_cache = 2 * size > (_room.available() or 0)
+    too_large_to_cache = 2 * size > (_host_memory.available() or 0)
     direct = _settings.direct_io(preferred_when_alone=too_large_to_cache)
     return MappingProxyType(_checkpoint.open_shards(shards, direct=direct))

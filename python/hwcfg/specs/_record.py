@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from hwcfg._base.printable import plain
+from hwcfg._base.printable import escaped
 from hwcfg._base.user_files import StrPath, name_of, read_bytes
 
 _LIMIT_MIB = 1
@@ -128,7 +128,7 @@ class MachineSpecs(yaml.YAMLObject):
 
         Control characters, such as an escape or a line feed, are shown as backslash escapes.
         """
-        shown = MachineSpecs(*map(plain, self.to_dict().values()))
+        shown = MachineSpecs(*map(escaped, self.to_dict().values()))
         return (
             "Host info:\n"
             f"    hostname:       {shown.hostname}\n"

@@ -10,7 +10,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from hwcfg._base.printable import plain
+from hwcfg._base.printable import escaped
 from hwcfg._base.units import binary_size, counted, figure
 
 _BLUE, _ORANGE, _GREY, _RED = "#1f6fb4", "#d9661f", "#777777", "#c62828"
@@ -90,7 +90,7 @@ def draw(data: dict[str, Any], path: Path) -> None:
     usable, detected = data["limits"]["usable_cpus"], data["virtualization"]["detected"]
     title = (data["platform"]["cpu_model"], usable and counted(usable, "usable CPU"), detected)
     picture.suptitle(
-        plain(", ".join(filter(None, title))), weight="bold", parse_math=False, usetex=False
+        escaped(", ".join(filter(None, title))), weight="bold", parse_math=False, usetex=False
     )
 
     _plot_by_buffer_size(bandwidth, sweep, "bandwidth", _BLUE)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
-from hwcfg._base.units import counted, figure, some_of
+from hwcfg._base.units import counted, figure, short_list
 from hwcfg._cli.render.sheet import Sheet
 from hwcfg._preflight.checks.report_faults import faults_in
 from hwcfg._preflight.comparison.groups import Difference, Group, Node
@@ -131,7 +131,7 @@ def _ranks_and_hosts(ranks: list[int], hosts: dict[int, str], width: int) -> str
     if all(rank in hosts for rank in ranks):
         names = list(dict.fromkeys(hosts[rank] for rank in ranks))
         for shown in (3, 2, 1):
-            text = f"{format_ranks(ranks, shown)} on {some_of(names, shown)}"
+            text = f"{format_ranks(ranks, shown)} on {short_list(names, shown)}"
             if len(text) <= width:
                 return text
     return format_ranks(ranks, 3)
@@ -169,7 +169,7 @@ def _draw_findings(
         sheet.hanging("  ", first.remedy, "cyan")
     if left_out:
         rest = counted(left_out.total(), "more finding")
-        sheet.hanging("", f"and {rest} ({some_of([*left_out], 2)}); see --json", "dim")
+        sheet.hanging("", f"and {rest} ({short_list([*left_out], 2)}); see --json", "dim")
 
 
 # hwcfg report
@@ -221,8 +221,8 @@ def _draw_omitted(sheet: Sheet, items: Sized, noun: str, indent: int = 2) -> Non
 
 def _draw_groups(sheet: Sheet, groups: list[Group]) -> None:
     for group in groups[:_MAX_ROWS]:
-        traits = some_of([TRAITS[name].label for name in group.differs_in], 2)
-        text = some_of(group.members, 2) + (f" (differing in {traits})" if traits else "")
+        traits = short_list([TRAITS[name].label for name in group.differs_in], 2)
+        text = short_list(group.members, 2) + (f" (differing in {traits})" if traits else "")
         _draw_row(sheet, counted(len(group.members), "report"), text)
     _draw_omitted(sheet, groups, "group")
 
@@ -235,7 +235,7 @@ def _draw_differences(sheet: Sheet, differences: list[Difference]) -> None:
     for difference in shown:
         labels = itertools.chain([TRAITS[difference.trait].label], itertools.repeat(""))
         for label, variant in zip(labels, difference.variants[:_MAX_ROWS], strict=False):
-            text = f"{difference.describe(variant, 3)} · {some_of(variant.members, 2)}"
+            text = f"{difference.describe(variant, 3)} · {short_list(variant.members, 2)}"
             _draw_row(sheet, label, text)
         _draw_omitted(sheet, difference.variants, "value", _LABEL_WIDTH)
     if others := [TRAITS[difference.trait].label for difference in differences[len(shown) :]]:

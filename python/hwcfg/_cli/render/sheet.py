@@ -5,7 +5,7 @@ import textwrap
 
 from rich.text import Text
 
-from hwcfg._base.printable import plain
+from hwcfg._base.printable import escaped
 from hwcfg._cli.render.terminal import console, write
 
 _MIN_WIDTH, _MAX_WIDTH = 16, 88
@@ -39,7 +39,7 @@ class Sheet:
             content, style = (piece, "") if isinstance(piece, str) else piece
             if not self._console.encoding.startswith("utf"):
                 content = content.translate(_TO_ASCII)
-            text.append(plain(content), style)
+            text.append(escaped(content), style)
         text.rstrip()
         edge = max(self._console.width, self.width)
         for row in text.wrap(self._console, edge) if text.cell_len > edge else [text]:
@@ -60,7 +60,7 @@ class Sheet:
         body_width = self.width - len(lead)
         words = (
             word if len(word) <= body_width else word.replace(_NBSP, " ")
-            for word in plain(body).split(" ")
+            for word in escaped(body).split(" ")
         )
         for row in textwrap.wrap(" ".join(words), body_width, break_on_hyphens=False):
             self.line((lead, lead_style), (row.replace(_NBSP, " "), style))

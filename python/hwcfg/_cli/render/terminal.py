@@ -6,8 +6,6 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from hwcfg._base.printable import plain as plain
-
 if TYPE_CHECKING:
     from rich.console import Console
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from hwcfg._base.units import cpu_list, some_of
+from hwcfg._base.units import cpu_list, short_list
 from hwcfg._cli.render.sheet import Sheet, keep_together
 
 # The report's `topology` section, and one item of its `gpus` list.
@@ -24,7 +24,7 @@ _LEGEND = {
 
 def _nearest_adapter_text(gpu: GpuConnections) -> str:
     nearest = gpu["nearest_adapters"]
-    return f"{some_of(nearest, 1)} ({gpu['adapter_distance']})" if nearest else ""
+    return f"{short_list(nearest, 1)} ({gpu['adapter_distance']})" if nearest else ""
 
 
 def _matrix_rows(topology: TopologySection) -> list[list[str]]:

@@ -3,14 +3,14 @@
 import os
 
 from hwcfg import _core
-from hwcfg._gpu.records import Gpu, Problem, numbered
+from hwcfg._gpu.records import Gpu, Problem, make_gpus
 from hwcfg._gpu.software import (
     FLASH2_EXTENSION,
     KERNEL_PACKAGES,
     TorchBuild,
-    constants,
-    find,
+    find_module,
     installed_torch,
+    read_constants,
     version_numbers,
 )
 from hwcfg._gpu.vendors.interface import (
@@ -18,9 +18,9 @@ from hwcfg._gpu.vendors.interface import (
     all_gpus_hidden_problem,
     apply_mask,
     count_pci_devices,
+    display_name,
     driver_timeout_problem,
     format_masks,
-    name_of,
 )
 
 TYPE_CHECKING = False
@@ -69,7 +69,7 @@ class Amd(Vendor):
         self.driver_version = self._kfd["driver_version"]
         self.reachable = bool(_accessible_entries(self._kfd))
         self.visible = self.apply_masks(_accessible_entries(self._kfd))
-        self.gpus = numbered(self.name, self.visible)
+        self.gpus = make_gpus(self.name, self.visible)
 
     @classmethod
     def masks(cls) -> dict[str, str]:
@@ -173,7 +173,7 @@ class Amd(Vendor):
         return _accessible_entries(_core.amd_gpus(root))
 
     @classmethod
-    def toolkit_of(cls, build: TorchBuild) -> str | None:
+    def toolkit_version(cls, build: TorchBuild) -> str | None:
         return build.hip
 
     def torch_obstacle(self, build: TorchBuild, gpu: Gpu) -> Problem | None:
@@ -189,13 +189,13 @@ class Amd(Vendor):
         ]
         if arch is None or any(_has_kernels(build.archs, one) for one in (arch, *per_card) if one):
             return None
-        card = f"{name_of(gpu)} ({arch})"
+        card = f"{display_name(gpu)} ({arch})"
         remedy = (
             f"install a torch built for {arch}, or set {_ARCH_OVERRIDE} to a listed architecture "
             "of the same family (10.3.0 means gfx1030)"
         )
         if arch != gpu.arch:
-            card = f"{name_of(gpu)} (set to {arch} by {_ARCH_OVERRIDE})"
+            card = f"{display_name(gpu)} (set to {arch} by {_ARCH_OVERRIDE})"
             remedy = (
                 f"unset {_ARCH_OVERRIDE}, or set it to a listed architecture of the card's family"
             )
@@ -210,7 +210,7 @@ class Amd(Vendor):
         needs_aiter = kernel == "flash_attn3" or (
             kernel == "flash_attn2"
             and _flash_version() > _LAST_FLASH_WITH_OWN_TRITON
-            and (_triton_backend_enabled() or not find(FLASH2_EXTENSION))
+            and (_triton_backend_enabled() or not find_module(FLASH2_EXTENSION))
         )
         package = KERNEL_PACKAGES[kernel]
         return (package, "aiter") if needs_aiter else (package,)
@@ -229,13 +229,13 @@ class Amd(Vendor):
         if (
             kernel != "flash_attn2"
             or _triton_backend_enabled()
-            or not find(KERNEL_PACKAGES[kernel])
+            or not find_module(KERNEL_PACKAGES[kernel])
         ):
             return None
         # Later releases fall back to Triton by themselves, and their extension covers RDNA.
         if _flash_version() > _LAST_FLASH_WITH_OWN_TRITON:
             return None
-        if not find(FLASH2_EXTENSION):
+        if not find_module(FLASH2_EXTENSION):
             return (
                 f"without its extension {FLASH2_EXTENSION} it needs {_FLASH_TRITON_VARIABLE}=TRUE"
             )
@@ -260,8 +260,8 @@ def _triton_backend_enabled() -> bool:
 
 
 def _flash_version() -> tuple[int, ...]:
-    spec = find(KERNEL_PACKAGES["flash_attn2"])
-    source = constants(spec.origin) if spec and spec.origin else {}
+    spec = find_module(KERNEL_PACKAGES["flash_attn2"])
+    source = read_constants(spec.origin) if spec and spec.origin else {}
     return version_numbers(source.get("__version__"))
 
 

@@ -3,7 +3,7 @@
 import os
 
 from hwcfg import _core
-from hwcfg._gpu.records import numbered
+from hwcfg._gpu.records import make_gpus
 from hwcfg._gpu.vendors.interface import Vendor
 
 TYPE_CHECKING = False
@@ -23,7 +23,7 @@ class Apple(Vendor):
     def __init__(self) -> None:
         # Current torch has no x86-64 build for macOS, so Intel Macs and Rosetta have no usable GPU.
         self.entries = self.visible = [_gpu_entry()] if os.uname().machine == "arm64" else []
-        self.gpus = numbered(self.name, self.visible)
+        self.gpus = make_gpus(self.name, self.visible)
 
 
 def _gpu_entry() -> "GpuEntry":

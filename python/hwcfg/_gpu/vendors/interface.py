@@ -4,7 +4,7 @@ import os
 
 from hwcfg import _core
 from hwcfg._gpu.records import Gpu, Problem
-from hwcfg._gpu.software import KERNEL_PACKAGES, find
+from hwcfg._gpu.software import KERNEL_PACKAGES, find_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Vendor:
         return entries
 
     @classmethod
-    def hides_all(cls) -> bool:
+    def masks_hide_all_gpus(cls) -> bool:
         """Whether a mask, such as "" or "-1", would hide every GPU on any machine."""
         return any(map(mask_selects_no_gpu, cls.masks().values()))
 
@@ -154,7 +154,7 @@ class Vendor:
         """The health of the cards in a sysroot. Raises ValueError if a capture is malformed."""
         return []
 
-    def health_for_capture(self) -> dict[str, str]:
+    def files_for_capture(self) -> dict[str, str]:
         """Extra files, as text by path, that a capture needs for `replay` or `replay_health`."""
         return {}
 
@@ -171,18 +171,18 @@ class Vendor:
     # Compatibility with torch and the attention kernels
 
     @classmethod
-    def toolkit_of(cls, build: "TorchBuild") -> str | None:
+    def toolkit_version(cls, build: "TorchBuild") -> str | None:
         """The version of this vendor's toolkit that torch was built with."""
         return None
 
     def torch_obstacle(self, build: "TorchBuild", gpu: Gpu) -> Problem | None:
         """The reason that this build of torch cannot use the GPU, or None if none is known."""
-        if not self.toolkit or self.toolkit_of(build):
+        if not self.toolkit or self.toolkit_version(build):
             return None
         kind = "an XPU" if build.xpu else f"a {build.toolkit or 'CPU-only'}"
         return Problem(
             id="torch-wrong-build",
-            message=f"torch {build.version} is {kind} build and cannot use {name_of(gpu)}",
+            message=f"torch {build.version} is {kind} build and cannot use {display_name(gpu)}",
             remedy=f"install a {self.toolkit} build of torch ({_TORCH_INSTALL_URL})",
         )
 
@@ -194,7 +194,7 @@ class Vendor:
     @classmethod
     def missing_module(cls, kernel: str) -> str | None:
         """The first of the kernel's modules that is not installed, or None."""
-        return next((name for name in cls.kernel_modules(kernel) if not find(name)), None)
+        return next((name for name in cls.kernel_modules(kernel) if not find_module(name)), None)
 
     @classmethod
     def kernel_obstacle(cls, kernel: str, gpu: Gpu) -> str | None:
@@ -205,7 +205,7 @@ class Vendor:
         return "it needs an NVIDIA or AMD GPU"
 
 
-def name_of(gpu: Gpu) -> str:
+def display_name(gpu: Gpu) -> str:
     return gpu.name or gpu.arch or "the GPU"
 
 

@@ -7,9 +7,9 @@ driver.
 import os
 
 from hwcfg import _core
-from hwcfg._gpu.records import Gpu, Problem, from_shareable, numbered, shareable
+from hwcfg._gpu.records import Gpu, Problem, from_shareable, make_gpus, shareable
 from hwcfg._gpu.software import FLASH2_EXTENSION, KERNEL_PACKAGES, version_numbers
-from hwcfg._gpu.vendors.interface import Vendor, apply_mask, is_uuid_mask, name_of
+from hwcfg._gpu.vendors.interface import Vendor, apply_mask, display_name, is_uuid_mask
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Nvidia(Vendor):
         self.entries = self._nvml["gpus"]
         self.driver_version = self._nvml["driver_version"]
         self.visible = [_with_host_memory(entry) for entry in self._visible_in_cuda_order()]
-        self.gpus = self._with_mps_limits(numbered(self.name, self.visible))
+        self.gpus = self._with_mps_limits(make_gpus(self.name, self.visible))
 
     def _with_mps_limits(self, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         setting = os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "")
@@ -73,7 +73,7 @@ class Nvidia(Vendor):
 
     def _visible_in_cuda_order(self) -> "list[GpuEntry]":
         mask = os.environ.get(MASK)
-        nvml_is_enough = self.hides_all() or _nvml_suffices(self._nvml, mask)
+        nvml_is_enough = self.masks_hide_all_gpus() or _nvml_suffices(self._nvml, mask)
         if not nvml_is_enough and _core.cuda_driver_fault() is None:
             from hwcfg._gpu.vendors import cuda_driver
 
@@ -139,7 +139,7 @@ class Nvidia(Vendor):
 
         return nvidia_health.replay(root)
 
-    def health_for_capture(self) -> dict[str, str]:
+    def files_for_capture(self) -> dict[str, str]:
         from hwcfg._gpu.vendors import nvidia_health
 
         return nvidia_health.for_capture(self.read_health())
@@ -159,7 +159,7 @@ class Nvidia(Vendor):
         return {"nvidia_gpus": own, "nvlinks": cls.peers(None)}
 
     @classmethod
-    def toolkit_of(cls, build: "TorchBuild") -> str | None:
+    def toolkit_version(cls, build: "TorchBuild") -> str | None:
         return build.cuda
 
     def torch_obstacle(self, build: "TorchBuild", gpu: Gpu) -> Problem | None:
@@ -256,7 +256,7 @@ def _toolkit_covers(cuda: tuple[int, ...], capability: tuple[int, int]) -> bool:
 
 def _no_kernels_problem(build: "TorchBuild", gpu: Gpu) -> Problem:
     cuda, capability = version_numbers(build.cuda), gpu.compute_capability or (0, 0)
-    card, first = f"{name_of(gpu)} ({gpu.arch})", _first_cuda(capability)
+    card, first = f"{display_name(gpu)} ({gpu.arch})", _first_cuda(capability)
     wanted = f"a torch built for {gpu.arch}, or build one with that in TORCH_CUDA_ARCH_LIST"
     if 10 * capability[0] + capability[1] in _JETSONS:
         wanted = "the torch that NVIDIA builds for this Jetson's JetPack"

@@ -128,4 +128,4 @@ def replay(root: object) -> list[CardHealth]:
 
 
 def for_capture(cards: list[CardHealth]) -> dict[str, str]:
-    return {_CAPTURE_PATH: json.dumps([card.to_dict() for card in cards])} if cards else {}
+    return {_CAPTURE_PATH: json.dumps([card._asdict() for card in cards])} if cards else {}

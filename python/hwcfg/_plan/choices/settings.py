@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hwcfg._base.keyword_error import KeywordError, field
 from hwcfg._cost.workload import Workload
 from hwcfg._gpu.records import Gpu
-from hwcfg._gpu.survey import runs, vendor_named
+from hwcfg._gpu.survey import can_run_kernel, vendor_named
 from hwcfg._model.description import Model
 from hwcfg._model.kernel_rules import FLASH_ATTENTION_KERNELS, default_attention
 from hwcfg._model.recipe import Recipe
@@ -110,7 +110,7 @@ def _choose_attention(request: Request, machine: Machine, precision: str) -> Cho
     flash = "flash_attention_2"
     if flash in supported and precision != "32-true" and machine.gpus.source == "detected":
         one_of_each_arch = {card.arch: card for card in machine.cards}.values()
-        if all(runs(FLASH_ATTENTION_KERNELS[flash], card) for card in one_of_each_arch):
+        if all(can_run_kernel(FLASH_ATTENTION_KERNELS[flash], card) for card in one_of_each_arch):
             return Choice(flash, "it is installed, and every GPU in use can run it")
     if default_attention(supported) == "sdpa":
         return Choice("sdpa", "it is built into torch, and needs no other package")

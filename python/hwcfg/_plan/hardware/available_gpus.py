@@ -8,10 +8,11 @@ from hwcfg._base.keyword_error import KeywordError
 from hwcfg._gpu import cpu_fallback, detection
 from hwcfg._gpu.cards import Card
 from hwcfg._gpu.records import Gpu
-from hwcfg._gpu.survey import Survey, replay
+from hwcfg._gpu.survey import Survey, replay, vendor_named
 from hwcfg._model.kernel_rules import DEVICES, Device
 from hwcfg._plan.choice import AS_GIVEN
 from hwcfg._plan.hardware.keywords import GivenHardware
+from hwcfg._runtime.device_survey import detect_for_device
 
 # "named" comes from gpu=, and "sized" from gpu_memory_gib=. With "none" there are no cards.
 GpuSource = Literal["named", "sized", "detected", "captured", "none"]
@@ -72,12 +73,12 @@ def _usable(survey: Survey | None) -> AvailableGpus | None:
 
 
 def _detected(hardware: GivenHardware) -> AvailableGpus:
-    survey = detection.detect_for_device(look_for_cards=True)
+    survey = detect_for_device(look_for_cards=True)
     if survey is None:
         return without_gpus(_NO_GPU)
     if found := _usable(survey):
         return found
-    fallback = cpu_fallback.judge(survey)
+    fallback = cpu_fallback.find_reason(survey)
     # gpu_count describes a node that has this model of card. With a CPU build of torch installed,
     # device="cuda" asks for a plan for another installation.
     if survey.gpus and (hardware.gpu_count or (hardware.device == "cuda" and not fallback)):
@@ -99,7 +100,8 @@ def _captured(root: object) -> AvailableGpus:
         return without_gpus(broken if problems else _NO_GPU)
     largest = max(gpus, key=lambda gpu: gpu.total_bytes or 0)
     usable = tuple(gpu for gpu in gpus if are_interchangeable(gpu, largest))
-    return AvailableGpus("cuda", "captured", usable, len(usable), captured_problems=problems)
+    device = one_of("device", vendor_named(usable[0].vendor).device_type, DEVICES)
+    return AvailableGpus(device, "captured", usable, len(usable), captured_problems=problems)
 
 
 def are_interchangeable(gpu: Gpu, other: Gpu) -> bool:

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from hwcfg._base.printable import plain
+from hwcfg._base.printable import escaped
 from hwcfg._cost.estimate import MemoryEstimate
 from hwcfg._plan.hardware.keywords import GIB
 from hwcfg._plan.wording.reasons import Reason
@@ -38,7 +38,7 @@ def wrapped(lead: Row, text: str, width: int, indent: int, style: Style = "") ->
     """Yields `lead` followed by `text`, wrapped into rows that are indented after the first."""
     used = sum(len(piece) for piece, _ in lead)
     rows = textwrap.wrap(
-        plain(text),
+        escaped(text),
         max(width, max(used, indent) + 1),
         initial_indent=" " * used,
         subsequent_indent=" " * indent,
@@ -141,7 +141,7 @@ class Page(NamedTuple):
 
     def html(self) -> str:
         def safe(text: str) -> str:
-            return html.escape(plain(text))
+            return html.escape(escaped(text))
 
         def table(rows: Iterator[Sequence[str]]) -> str:
             cell = '<td style="text-align:left">{}</td>'

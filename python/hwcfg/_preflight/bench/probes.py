@@ -4,7 +4,7 @@ from typing import Any
 
 from hwcfg._base import child
 from hwcfg._measure import gpu_copies, suite
-from hwcfg._measure.probes import silent
+from hwcfg._measure.probes import no_progress
 from hwcfg._measure.series import Measurement, measurement
 from hwcfg._preflight.bench import matmul
 from hwcfg._preflight.node.snapshot import Snapshot
@@ -74,4 +74,4 @@ def measure_gpus(snapshot: Snapshot) -> Snapshot:
 
 def measure_host(snapshot: Snapshot) -> Snapshot:
     """Adds the CPU and RAM measurements to the snapshot. Nothing else should run on the node."""
-    return _add_sections(snapshot, suite.run({}, fast=False, progress=silent))
+    return _add_sections(snapshot, suite.run({}, fast=False, progress=no_progress))

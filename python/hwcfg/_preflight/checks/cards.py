@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hwcfg._cost.headroom import GPU_HEADROOM_PERCENT, budget_of
-from hwcfg._gpu.card_health import CardHealth, is_retail
+from hwcfg._gpu.card_health import CardHealth, is_retail_card
 from hwcfg._preflight.checks.counters import allowed_growth, growth
 from hwcfg._preflight.checks.gpus import spare_gpus
 from hwcfg._preflight.finding import Finding, found
@@ -137,7 +137,7 @@ def _mismatches(card: CardHealth, same_model: Sequence[CardHealth]) -> Iterator[
     if card.ecc_enabled is False and any(other.ecc_enabled for other in same_model):
         yield found("gpu-mixed-ecc")
     usual_vbios = _usual_vbios(same_model)
-    if card.vbios and usual_vbios and card.vbios != usual_vbios and not is_retail(card.name):
+    if card.vbios and usual_vbios and card.vbios != usual_vbios and not is_retail_card(card.name):
         yield found("gpu-mixed-vbios", value=card.vbios, usual=usual_vbios)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hwcfg._base.stored import value_at
 from hwcfg._gpu.software import version_numbers
 from hwcfg._machine.launcher import Rank
-from hwcfg._machine.rdma import RdmaPort, physical
+from hwcfg._machine.rdma import RdmaPort, physical_ports
 from hwcfg._preflight.checks.counters import allowed_growth, growth
 from hwcfg._preflight.finding import Finding, found
 from hwcfg._preflight.node.snapshot import Snapshot
@@ -53,7 +53,7 @@ def compute_ports(ports: Sequence[RdmaPort]) -> list[RdmaPort]:
 
 def port_faults(all_ports: list[RdmaPort]) -> Iterator[Finding]:
     """Yields the faults that a node's ports show without a comparison with other nodes."""
-    ports = physical(all_ports)
+    ports = physical_ports(all_ports)
     waiting = [p for p in ports if p.state in ("INIT", "ARMED") and p.physical_state == "LinkUp"]
     if waiting:
         yield found("rdma-port-init", ports=[port.name for port in waiting])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from hwcfg._base.units import some_of
+from hwcfg._base.units import short_list
 from hwcfg._preflight.comparison import stragglers
 from hwcfg._preflight.comparison.stragglers import Straggler
 from hwcfg._preflight.comparison.traits import TRAITS, traits_of
@@ -50,7 +50,7 @@ class Difference(NamedTuple):
         else:
             changes = {"lacks": usual - variant.value, "has": variant.value - usual}
         parts = (
-            f"{verb} {some_of(sorted(names), max_names or len(names))}"
+            f"{verb} {short_list(sorted(names), max_names or len(names))}"
             for verb, names in changes.items()
             if names
         )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hwcfg._machine.rdma import RdmaPort, physical
+from hwcfg._machine.rdma import RdmaPort, physical_ports
 from hwcfg._preflight.checks.network import compute_ports
 from hwcfg._preflight.finding import Finding, found
 
@@ -25,7 +25,7 @@ def compare_ports(nodes: Sequence[NodePorts]) -> Iterator[Finding]:
 
     The job's network is taken to be the link layer and rate with the highest total bandwidth.
     """
-    active = [[port for port in physical(node.ports) if port.active] for node in nodes]
+    active = [[port for port in physical_ports(node.ports) if port.active] for node in nodes]
     capacity = Counter[tuple[int, str]]()
     for port in (port for ports in active for port in ports):
         capacity[port.rate_mbps or 0, port.link_layer or "RDMA"] += port.rate_mbps or 1
@@ -47,7 +47,7 @@ def compare_ports(nodes: Sequence[NodePorts]) -> Iterator[Finding]:
     nodes_by_fault: dict[tuple[str, int, int], list[NodePorts]] = {}
     for node, rates, count in zip(nodes, rates_by_node, full_rate_counts, strict=True):
         # If most nodes have lost ports, the ports that are down show how many a node should have.
-        down = sum(not port.active for port in compute_ports(physical(node.ports)))
+        down = sum(not port.active for port in compute_ports(physical_ports(node.ports)))
         expected = max(usual, min(highest, count + down))
         if count < expected:
             are_only_slow = len(rates) >= healthy_port_count + expected - usual

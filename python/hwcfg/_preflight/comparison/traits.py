@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from hwcfg._base.stored import number_at, value_at
 from hwcfg._base.units import binary_size, decimal_size
-from hwcfg._gpu.card_health import is_retail
-from hwcfg._machine.rdma import physical
+from hwcfg._gpu.card_health import is_retail_card
+from hwcfg._machine.rdma import physical_ports
 from hwcfg._preflight.node.report import NodeReport
 from hwcfg._report.sections import ISA_KEYS
 
@@ -104,7 +104,7 @@ def _card_values(report: NodeReport, field: str) -> list[Any]:
 def _non_retail_card_values(report: NodeReport, field: str) -> list[Any]:
     """Returns no values for retail cards, whose settings differ from one vendor to the next."""
     names = _card_values(report, "name")
-    return [] if names and is_retail(names[0]) else _card_values(report, field)
+    return [] if names and is_retail_card(names[0]) else _card_values(report, field)
 
 
 def _best_card_trait(label: str, field: str, template: str) -> Trait:
@@ -136,7 +136,7 @@ def _vbios(report: NodeReport) -> str | None:
 def _rdma_ports(report: NodeReport) -> str | None:
     if report.ports is None:
         return None
-    usable = (port for port in physical(report.ports) if port.usable)
+    usable = (port for port in physical_ports(report.ports) if port.usable)
     counts = Counter((port.rate_mbps or 0, port.link_layer or "RDMA") for port in usable)
     fastest_first = sorted(counts.items(), reverse=True)
     parts = (f"{count} x {rate / 1000:g} Gb/s {layer}" for (rate, layer), count in fastest_first)

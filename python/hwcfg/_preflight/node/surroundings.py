@@ -84,10 +84,9 @@ def _interfaces(family: str) -> list[str] | None:
 
 def _may_lock_any_amount() -> bool:
     """Containers for RDMA are commonly given this capability in place of a higher limit."""
-    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
-        for line in status:
-            if line.startswith(b"CapEff:"):
-                return bool(int(line.split()[1], 16) >> _CAP_IPC_LOCK & 1)
+    for line in (_core.read_file(None, "proc/self/status") or b"").splitlines():
+        if line.startswith(b"CapEff:"):
+            return bool(int(line.split()[1], 16) >> _CAP_IPC_LOCK & 1)
     return False
 
 

@@ -31,7 +31,7 @@ def available() -> int | None:
     return memory.usable_bytes
 
 
-class Demand(NamedTuple):
+class MemoryDemand(NamedTuple):
     """`size` bytes of host memory that a load is about to fill. Errors mention `path`."""
 
     path: str
