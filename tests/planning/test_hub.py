@@ -243,6 +243,12 @@ def test_an_adapter_is_estimated_as_lora_on_its_base_model():
         assert estimate(adapter) == estimate(LLAMA, lora_rank=8)  # peft's default
 
 
+def test_the_first_adapter_in_a_chain_gives_the_rank():
+    save("older/adapter_config.json", {"base_model_name_or_path": "lab/llama", "r": 4})
+    save("newer/adapter_config.json", {"base_model_name_or_path": "older", "r": 32})
+    assert estimate("newer") == estimate(LLAMA, lora_rank=32)
+
+
 @pytest.mark.parametrize(
     ("base", "error_type", "message"),
     [

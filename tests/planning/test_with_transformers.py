@@ -44,6 +44,14 @@ def test_a_key_has_an_effect_only_in_the_families_that_read_it(family, enabled):
     assert estimate(config).parameters == expected
 
 
+@pytest.mark.parametrize(("step", "dense_layers"), [(2, []), (3, [2]), (2, [0, 1, 1, 9])])
+def test_the_same_layers_have_experts_as_in_transformers(step, dense_layers):
+    config = tiny("qwen3_moe", num_hidden_layers=7, num_experts=8, moe_intermediate_size=32)
+    config |= {"decoder_sparse_step": step, "mlp_only_layers": dense_layers}
+    expected = parameters_in_transformers(transformers.AutoConfig.for_model(**config))
+    assert estimate(config).parameters == expected
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_estimate_matches_the_peak_of_real_tensors(padded):
     config = tiny("llama", num_attention_heads=4, num_key_value_heads=2)
