@@ -1,58 +1,25 @@
-"""Runs functions in fresh interpreters, for work that starts CUDA or may hang in a driver."""
+"""Runs work that starts CUDA, or that may hang in a driver, in a child process under a deadline.
+
+call() and call_all() run Python functions in new interpreters. run_command() runs another program.
+"""
 
 import contextlib
 import json
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hwcfg import _core
-from hwcfg._base import Record, no_fork
+from hwcfg._base import child_main, child_process
 from hwcfg._base.deadline import DeadlinePassed, run_with_deadline
 from hwcfg._base.errors import DeviceError
 
 TIMEOUT_VARIABLE = "HWCFG_GPU_TIMEOUT"
-_STARTED = "hwcfg-child-started"
+# A child that nobody has killed exits by itself this long after its deadline.
 _GRACE_SECONDS = 5
-_KILL_WAIT_SECONDS = 1
-_INHERITED_OPTIONS = {
-    "isolated": "-I",
-    "ignore_environment": "-E",
-    "no_user_site": "-s",
-    "no_site": "-S",
-    "dont_write_bytecode": "-B",
-}
-
-# The first line keeps the working folder from shadowing a module. Standard input is a pipe that
-# closes when the parent ends, however it ends. The watcher of that pipe needs the GIL, so
-# faulthandler's timer, which does not, stands behind it. The answer gets a descriptor of its own
-# because drivers print, and os._exit skips their teardown, which can hang.
-_PROGRAM = f"""\
-import sys; sys.path[:] = sys.argv[4:]
-import _thread, faulthandler, importlib, json, os
-parent, answer = os.dup(0), os.fdopen(os.dup(1), "w")
-os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-os.dup2(2, 1)
-try:
-    _thread.start_new_thread(lambda: (os.read(parent, 1), os._exit(1)), ())
-    faulthandler.dump_traceback_later(float(sys.argv[3]), exit=True)
-except RuntimeError:
-    pass
-module, _, name = sys.argv[1].partition(":")
-function = getattr(importlib.import_module(module), name)
-print("{_STARTED}", file=answer, flush=True)
-try:
-    reply = dict(value=function(*json.loads(sys.argv[2])))
-except Exception as error:
-    reply = dict(error=type(error).__name__ + ": " + str(error))
-answer.write(json.dumps(reply))
-answer.flush()
-os._exit(0)
-"""
 
 
 class ChildError(DeviceError):
@@ -67,15 +34,15 @@ class ChildTimedOut(ChildError):
     """The function was called, and had not returned by the deadline."""
 
 
-class Call(Record):
-    """A function to run in a child.
+class Call(NamedTuple):
+    """A function to run in a child process.
 
     Attributes:
-        function: "module:name".
-        arguments: Its arguments. They and its value travel as JSON.
+        function: The function, as "module:name".
+        arguments: Its arguments. They and its return value are passed as JSON.
         env: Variables to add to the environment.
-        site: False starts sooner and runs none of the user's start-up code, but leaves out what
-            .pth files and a virtual environment's prefix provide.
+        site: False starts Python with -S. That is quicker and runs none of the user's start-up
+            code, but leaves out what .pth files and a virtual environment's prefix provide.
     """
 
     function: str
@@ -85,7 +52,10 @@ class Call(Record):
 
 
 def deadline() -> float:
-    """The seconds that a driver is given. Raises ValueError if the variable is malformed."""
+    """Returns the seconds that a driver is given to answer, which HWCFG_GPU_TIMEOUT sets.
+
+    Raises ValueError if that variable is malformed.
+    """
     return _core.gpu_timeout()
 
 
@@ -123,7 +93,7 @@ def run_command(
     # subprocess.run waits without limit for a program that it has killed, and one that is stuck
     # in a driver never exits.
     try:
-        return run_with_deadline(run, timeout + _KILL_WAIT_SECONDS)
+        return run_with_deadline(run, timeout + child_process.KILL_WAIT_SECONDS)
     except DeadlinePassed:
         raise subprocess.TimeoutExpired(arguments, timeout) from None
     except RuntimeError:  # this process may not start another thread
@@ -137,25 +107,26 @@ def call(
     env: Mapping[str, str] | None = None,
     site: bool = True,
 ) -> Any:
-    """The value of one `Call`. Raises ChildError if there is none."""
-    one = Call(function=function, arguments=arguments, env=env, site=site)
-    (outcome,) = call_all([one], timeout=timeout)
+    """Runs one `Call`, and returns the function's value or raises ChildError."""
+    (outcome,) = call_all([Call(function, arguments, env, site)], timeout=timeout)
     if isinstance(outcome, ChildError):
         raise outcome
     return outcome
 
 
 def call_all(calls: Sequence[Call], *, timeout: float | None = None) -> list[Any]:
-    """Runs the calls side by side under one deadline: for each, its value or a ChildError."""
+    """Runs the calls in parallel under one deadline, and returns each one's value or ChildError."""
     seconds = deadline() if timeout is None else timeout
-    setting = f" ({TIMEOUT_VARIABLE} sets the deadline)" if timeout is None else ""
-    children = [_Child(one, seconds, f"in {seconds:g} s and was ended{setting}") for one in calls]
-    # Each needs its own reader, or one that hangs would leave the others stuck on full pipes.
+    hint = f" ({TIMEOUT_VARIABLE} sets the deadline)" if timeout is None else ""
+    timeout_text = f"in {seconds:g} s and was ended{hint}"
+    pending = [_PendingCall(request, seconds, timeout_text) for request in calls]
+    # Each child needs its own reader, or one that hangs would leave the others stuck on full
+    # pipes. This thread reads the first.
     readers = []
     with contextlib.ExitStack() as cleanup:
-        for child in children:
+        for child in pending:
             child.start(cleanup)
-        for child in children[1:]:
+        for child in pending[1:]:
             reader = threading.Thread(target=child.collect, daemon=True)
             try:
                 reader.start()
@@ -163,85 +134,68 @@ def call_all(calls: Sequence[Call], *, timeout: float | None = None) -> list[Any
                 child.outcome = ChildNotStarted(f"could not start ({error})")
             else:
                 readers.append(reader)
-        for child in children[:1]:
-            child.collect()
+        if pending:
+            pending[0].collect()
         for reader in readers:
             reader.join()
-    return [child.outcome for child in children]
+    return [child.outcome for child in pending]
 
 
-class _Child:
-    def __init__(self, one: Call, seconds: float, too_late: str) -> None:
-        self._call, self._seconds, self._too_late = one, seconds, too_late
+class _PendingCall:
+    """One call's child process. `outcome` becomes the function's value or a ChildError."""
+
+    def __init__(self, request: Call, seconds: float, timeout_text: str) -> None:
+        self._request, self._seconds, self._timeout_text = request, seconds, timeout_text
         self._deadline = time.monotonic() + seconds
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: child_process.Interpreter | None = None
         self.outcome: Any = None
 
     def start(self, cleanup: contextlib.ExitStack) -> None:
-        if not sys.executable or getattr(sys, "frozen", False):
+        if not child_process.can_spawn():
             reason = "could not start, as this program has no Python interpreter to run"
             self.outcome = ChildNotStarted(reason)
             return
         try:
-            with no_fork:
-                childs_end, our_end = os.pipe()
-                cleanup.callback(os.close, our_end)
-                with open(childs_end, "rb") as stdin:
-                    self._process = subprocess.Popen(
-                        _command(self._call, self._seconds + _GRACE_SECONDS),
-                        stdin=stdin,
-                        stdout=subprocess.PIPE,
-                        stderr=subprocess.PIPE,
-                        env={**os.environ, **(self._call.env or {})},
-                    )
-                cleanup.callback(_end, self._process)
+            self._child = child_process.spawn(
+                f"{child_main.__name__}:answer_call",
+                (self._request.function, self._request.arguments),
+                paths=child_process.module_paths(),
+                env=self._request.env,
+                site=self._request.site,
+                lifetime=self._seconds + _GRACE_SECONDS,
+                capture_stderr=True,
+            )
         except OSError as error:
             self.outcome = ChildNotStarted(f"could not start ({error})")
+        else:
+            cleanup.callback(self._child.stop)
 
     def collect(self) -> None:
-        if self._process is None:
+        """Waits for the child to exit or for the deadline, and sets `outcome`."""
+        if self._child is None:
             return
+        process = self._child.popen
         try:
-            output, errors = self._process.communicate(timeout=self._deadline - time.monotonic())
-        except subprocess.TimeoutExpired as late:
-            self._process.kill()
-            # Windows does not hand over what was read so far.
-            if os.name != "posix" or _STARTED.encode() in (late.output or b""):
-                self.outcome = ChildTimedOut(f"gave no answer {self._too_late}")
+            output, errors = process.communicate(timeout=self._deadline - time.monotonic())
+        except subprocess.TimeoutExpired as expired:
+            process.kill()
+            # On Windows the exception lacks the output that was read so far.
+            if os.name != "posix" or child_main.STARTED in (expired.output or b""):
+                self.outcome = ChildTimedOut(f"gave no answer {self._timeout_text}")
             else:
-                self.outcome = ChildNotStarted(f"could not start {self._too_late}")
-        except (OSError, ValueError):  # Ctrl-C had the pipes closed under this thread
+                self.outcome = ChildNotStarted(f"could not start {self._timeout_text}")
+        except (OSError, ValueError):  # After Ctrl-C, the main thread has closed the pipes.
             self.outcome = ChildError("was interrupted")
         else:
-            self.outcome = _outcome(output, errors, self._process.returncode)
+            self.outcome = _parse_outcome(output, errors, process.returncode)
 
 
-def _command(one: Call, lifetime: float) -> list[str]:
-    options = [option for flag, option in _INHERITED_OPTIONS.items() if getattr(sys.flags, flag)]
-    options += [] if one.site else ["-S"]
-    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    paths = [path for path in (*sys.path, home) if path and isinstance(path, str)]
-    arguments = [one.function, json.dumps(one.arguments), str(lifetime)]
-    return [sys.executable, *options, "-c", _PROGRAM, *arguments, *paths]
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    """A process stuck in the kernel survives even this, and is left behind."""
-    process.kill()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(timeout=_KILL_WAIT_SECONDS)
-    # On Windows a thread may still be reading, and closing would wait for it.
-    for pipe in (process.stdout, process.stderr):
-        if pipe and os.name == "posix":
-            pipe.close()
-
-
-def _outcome(output: bytes, errors: bytes, status: int) -> Any:
-    _, started, text = output.partition(_STARTED.encode())
+def _parse_outcome(output: bytes, errors: bytes, status: int) -> Any:
+    _, started, text = output.partition(child_main.STARTED)
     with contextlib.suppress(ValueError):
         reply = json.loads(text)
         return reply["value"] if "value" in reply else ChildError(f"failed with {reply['error']}")
     ending = f"crashed with signal {-status}" if status < 0 else f"exited with status {status}"
-    if last_words := errors.decode(errors="replace").strip().rpartition("\n")[2][:200]:
-        ending += f" ({last_words!r})"
+    if last_line := errors.decode(errors="replace").strip().rpartition("\n")[2][:200]:
+        ending += f" ({last_line!r})"
     return ChildError(ending) if started else ChildNotStarted(f"could not start: it {ending}")
