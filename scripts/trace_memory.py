@@ -28,10 +28,10 @@ TABLES = Path(__file__).resolve().parents[1] / "tests" / "planning"
 Case = dict[str, Any]
 
 
-def traced_model(config: dict[str, Any], *, whole: bool = False) -> Model:
-    """`whole` traces every layer, where the planner passes over those like one it has traced."""
+def traced_model(config: dict[str, Any], *, every_layer: bool = False) -> Model:
+    """`every_layer` turns off the tracer's skipping of identical layers."""
     model = trace_model(config)
-    model.moments = functools.partial(model.moments, whole=whole)  # type: ignore[method-assign]
+    model.moments = functools.partial(model.moments, every_layer=every_layer)  # type: ignore[method-assign]
     return model
 
 
@@ -117,7 +117,7 @@ def trace(config: dict[str, Any], case: Case, *, real: bool = False) -> dict[str
         autocast = case["precision"] == "bf16-mixed"
         peak = allocator_peak(lambda: train(build(config, case), batch, autocast=autocast))
         return {"peak_bytes": peak}
-    traced = estimate_of(traced_model(config, whole=True), case)
+    traced = estimate_of(traced_model(config, every_layer=True), case)
     adapters = traced.trainable_parameters if case.get("lora_rank") else 0
     return {
         "parameters": traced.parameters + adapters,

@@ -104,7 +104,7 @@ def check(task: str, model_type: str) -> _forked.Outcome:
     ]
     peaks = [moving_bytes(model, **case) for case in cases]
     seconds = time.process_time() - start
-    whole = traced_model(fields, whole=True)
+    whole = traced_model(fields, every_layer=True)
     errors = [
         peak / moving_bytes(whole, **case) - 1 for peak, case in zip(peaks, cases, strict=True)
     ]

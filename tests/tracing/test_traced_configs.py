@@ -144,7 +144,9 @@ def test_they_agree_where_attentions_backward_is_the_peak(attention_mask):
 def test_passing_over_like_layers_changes_nothing(name, changes, checkpointing):
     case = {"seq_len": 128, "micro_batch": 8, "checkpointing": checkpointing}
     short, whole = (
-        trace_memory.estimate_of(trace_memory.traced_model(shrunken(name) | changes, whole=w), case)
+        trace_memory.estimate_of(
+            trace_memory.traced_model(shrunken(name) | changes, every_layer=w), case
+        )
         for w in (False, True)
     )
     assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.001)
@@ -169,7 +171,7 @@ def test_a_layer_that_no_other_can_stand_for_is_traced(config, case):
     case = case | {"seq_len": 8, "micro_batch": 256}
     short, whole = (
         trace_memory.estimate_of(
-            trace_memory.traced_model(config | {"vocab_size": 64}, whole=w), case
+            trace_memory.traced_model(config | {"vocab_size": 64}, every_layer=w), case
         )
         for w in (False, True)
     )
@@ -217,7 +219,9 @@ def test_an_image_has_the_size_that_its_processor_gives_by_default(name, side):
         config |= {"backbone_config": backbone, "encoder_layers": 1, "decoder_layers": 1}
     from hwcfg._model.tracing import building, inputs
 
-    sample, *_ = inputs.Inputs(building.from_config(config | {"architectures": [name]})).media()
+    sample, *_ = inputs.SampleMaker(
+        building.from_config(config | {"architectures": [name]})
+    ).media_candidates()
     assert sample.inputs["pixel_values"].shape[-2:] == (side, side)
 
 

@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import hwcfg
+from hwcfg._base import child_process
 from hwcfg._model.tracing import traced_model, worker
 from support.models import tiny
 from support.process import evaluate
@@ -32,8 +33,16 @@ class Net(torch.nn.Linear):
 """
 
 
+def driver_was_started():
+    if not (pid := os.fork()):
+        os._exit(torch.cuda._is_in_bad_fork())
+    return os.waitpid(pid, 0)[1] != 0
+
+
 @pytest.fixture(autouse=True)
 def with_a_gpu_build(in_this_process, monkeypatch):
+    if torch.version.cuda and driver_was_started():
+        pytest.skip("an earlier test has started CUDA's driver, so no trace would go to a child")
     monkeypatch.setattr(traced_model, "_would_start_cuda", lambda: True)
     yield
     worker.stop()
@@ -190,16 +199,16 @@ def test_a_failure_in_the_child_is_named():
 
 def test_a_child_that_hangs_on_an_inherited_lock_is_replaced(monkeypatch):
     monkeypatch.setattr(worker, "_IDLE_SECONDS", 1)
-    lock, fork = threading.Lock(), worker._fork
+    lock, fork = threading.Lock(), child_process.fork
     lock.acquire()
 
-    def fork_then_release(model):
-        child = fork(model)
+    def fork_then_release(*args, **keywords):
+        child = fork(*args, **keywords)
         if lock.locked():
             lock.release()
         return child
 
-    monkeypatch.setattr(worker, "_fork", fork_then_release)
+    monkeypatch.setattr(child_process, "fork", fork_then_release)
     model = running(lambda: lock.acquire() and lock.release())
     assert estimate(model, example=ROW).parameters == WIDTH * (WIDTH + 1)
 
@@ -218,15 +227,15 @@ def test_a_caller_without_torch_shares_one_child_until_a_file_of_its_code_change
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys, types, users_code\n"
         "tracer = types.SimpleNamespace(call=lambda _: {'summary': os.getpid()})\n"
-        "isolation = types.SimpleNamespace(LocalTracer=lambda *_: tracer)\n"
-        "sys.modules['hwcfg._model.tracing.isolation'] = isolation\n"
+        "module = types.SimpleNamespace(LocalTracer=lambda *_: tracer)\n"
+        "sys.modules['hwcfg._model.tracing.local_tracer'] = module\n"
     )
     program = f"""
         import os, time
         from hwcfg._model.tracing import traced_model
         traced_model._would_start_cuda, traced_model._missing = lambda: True, lambda *_: []
         def child():
-            return tracing.trace_model({{"model_type": "bert"}}).summary
+            return traced_model.trace_model({{"model_type": "bert"}}).summary
         result = [os.getpid(), child(), child()]
         os.utime({str(tmp_path / "users_code.py")!r}, (time.time(),) * 2)
         result.append(child())

@@ -1,4 +1,4 @@
-"""Gives a transformers model the attention implementation that is planned for."""
+"""Switches a transformers model to the planned attention, and imitates FlashAttention."""
 
 import contextlib
 import re
@@ -9,20 +9,26 @@ import torch
 from torch import nn
 
 from hwcfg._model.description import PassSettings
-from hwcfg._model.kernel_rules import Attention, default_attention
-from hwcfg._model.tracing import patches
-from hwcfg._model.tracing.kernels import FusedAttention
-from hwcfg._model.tracing.parameters import pretrained
+from hwcfg._model.kernel_rules import (
+    ATTENTION_IMPLEMENTATIONS,
+    FLASH_ATTENTION_KERNELS,
+    Attention,
+    default_attention,
+)
+from hwcfg._model.tracing import user_patches
+from hwcfg._model.tracing.gpu_kernels import FusedAttention
+from hwcfg._model.tracing.parameters import hf_model_of
 
-# Names that transformers has no mask for, as it builds none for FlashAttention.
-_WHOLE_ROWS, _PADDED_ROWS = "hwcfg_whole_rows", "hwcfg_padded_rows"
-_REPLACEABLE = re.compile("sdpa|flash|flex")
+# The imitations of FlashAttention are registered under these names. transformers builds no mask for
+# a name that it does not know, just as it builds none for the real FlashAttention.
+_UNPADDED_FLASH_NAME, _PADDED_FLASH_NAME = "hwcfg_unpadded", "hwcfg_padded"
+_FUSED_IMPLEMENTATION = re.compile("sdpa|flash|flex")
 
 
 def configs_of(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
-    """Each config, with the innermost transformers model that it configures or belongs to."""
+    """Returns each config and sub-config, with the innermost transformers model that it is for."""
     found = {}
-    for model in (module for module in modules if pretrained(module) is module):
+    for model in (module for module in modules if hf_model_of(module) is module):
         configs = [model.config]
         for config in configs:
             found[id(config)] = config, model
@@ -30,59 +36,72 @@ def configs_of(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
     return list(found.values())
 
 
-def groups_keys(config: Any) -> bool:
-    """Whether it may have fewer heads of keys than of queries."""
-    keys, queries = (vars(config).get(f"num_{kind}_heads") for kind in ("key_value", "attention"))
-    return keys is not None and keys != queries
+def has_grouped_keys(config: Any) -> bool:
+    """Whether the config may give attention fewer key heads than query heads."""
+    key_heads = vars(config).get("num_key_value_heads")
+    return key_heads is not None and key_heads != vars(config).get("num_attention_heads")
 
 
-def implementations(model: Any, *, is_built: bool = False) -> tuple[Attention, ...]:
-    """A model that the user has built is offered none that keeps less than its own."""
-    if model is None:
-        return ("sdpa",)  # the default, under which a module runs as it is written
-    own = str(model.config._attn_implementation)
-    if is_built and own == "eager":
+def supported_implementations(hf_model: Any, *, is_user_built: bool) -> tuple[Attention, ...]:
+    """Returns the implementations that a plan may choose from.
+
+    A model that the user has built will run with its own implementation, so it is offered none that
+    needs less memory than that.
+    """
+    if hf_model is None:
+        return ("sdpa",)  # This is the default, and it leaves a plain module as it is.
+    current = str(hf_model.config._attn_implementation)
+    if is_user_built and current == "eager":
         return ("eager",)
-    names: list[Attention] = ["sdpa"] if model._supports_sdpa else []
-    has_flash = getattr(model, "_supports_flash_attn", False) and (not is_built or "flash" in own)
-    if has_flash and model._can_set_attn_implementation():
-        names += ["flash_attention_2", "flash_attention_3"]
-    return (*names, "eager")
+    supported = {"sdpa", "eager"} if hf_model._supports_sdpa else {"eager"}
+    if (
+        getattr(hf_model, "_supports_flash_attn", False)
+        and (not is_user_built or "flash" in current)
+        and hf_model._can_set_attn_implementation()
+    ):
+        supported.update(FLASH_ATTENTION_KERNELS)
+    return tuple(name for name in ATTENTION_IMPLEMENTATIONS if name in supported)
 
 
 @contextlib.contextmanager
-def chosen(configs: list[tuple[Any, Any]], run: PassSettings, *, is_built: bool) -> Iterator[None]:
-    """A part that lacks the planned one runs SDPA or else its eager code, as it does by default."""
-    before = [config._attn_implementation for config, _ in configs]
-    offered = [implementations(owner, is_built=is_built) for _, owner in configs]
-    for (config, _), name, own in zip(configs, before, offered, strict=True):
-        if is_built and not _is_replaceable(str(name)):
-            continue  # it is eager code, or a function of the user's
-        usual = default_attention(own)
-        is_offered = run.attn_implementation in own
-        config._attn_implementation_internal = _registered(run) if is_offered else usual
+def use_planned_implementation(
+    configs: list[tuple[Any, Any]], settings: PassSettings, *, is_user_built: bool
+) -> Iterator[None]:
+    """Sets it in each config. A part of the model that lacks it gets transformers' default."""
+    originals = [config._attn_implementation for config, _ in configs]
+    choices = [supported_implementations(m, is_user_built=is_user_built) for _, m in configs]
+    for (config, _), original, supported in zip(configs, originals, choices, strict=True):
+        if is_user_built and not _is_built_in_fused_kernel(str(original)):
+            continue  # Eager attention and the user's own functions are traced as they are.
+        if settings.attn_implementation in supported:
+            config._attn_implementation_internal = _register_implementation(settings)
+        else:
+            config._attn_implementation_internal = default_attention(supported)
     try:
         yield
     finally:
-        for (config, _), previous in zip(configs, before, strict=True):
-            config._attn_implementation_internal = previous
+        for (config, _), original in zip(configs, originals, strict=True):
+            config._attn_implementation_internal = original
 
 
-def _is_replaceable(name: str) -> bool:
-    """Whether it is a fused kernel, and no function that the user has registered."""
+def _is_built_in_fused_kernel(name: str) -> bool:
+    """Whether the name is that of a fused kernel, and not of a function the user registered."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+    if not _FUSED_IMPLEMENTATION.search(name):
+        return False
     function = ALL_ATTENTION_FUNCTIONS.get(name)
-    return bool(_REPLACEABLE.search(name)) and (not function or patches.is_from_library(function))
+    return not function or user_patches.is_from_library(function)
 
 
-def _registered(run: PassSettings) -> str:
-    if not run.attn_implementation.startswith("flash"):
-        return run.attn_implementation
+def _register_implementation(settings: PassSettings) -> str:
+    """Returns the name to put in a config, after registering an imitation if one is needed."""
+    if settings.attn_implementation not in FLASH_ATTENTION_KERNELS:
+        return settings.attn_implementation
     from transformers import AttentionInterface
 
-    name = _PADDED_ROWS if run.attention_mask else _WHOLE_ROWS
-    AttentionInterface.register(name, _flash_on_padded_rows if run.attention_mask else _flash)
+    name = _PADDED_FLASH_NAME if settings.attention_mask else _UNPADDED_FLASH_NAME
+    AttentionInterface.register(name, _padded_flash if settings.attention_mask else _flash)
     return name
 
 
@@ -92,13 +111,13 @@ def _flash(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) ->
     return FusedAttention.apply(query, key, value, None).transpose(1, 2), None
 
 
-def _flash_on_padded_rows(module: Any, *tensors: Any, **_: Any) -> tuple[Any, None]:
-    """Padding is taken out of the inputs and put back into the result, by copying."""
-    output, _weights = _flash(module, *(_copied(tensor) for tensor in tensors[:3]))
+def _padded_flash(module: Any, *tensors: Any, **_: Any) -> tuple[Any, None]:
+    """transformers copies the inputs to remove the padding, and the output to put it back."""
+    output, _weights = _flash(module, *(_copy_tokens_first(tensor) for tensor in tensors[:3]))
     return output.clone(), None
 
 
-def _copied(heads: Any) -> Any:
+def _copy_tokens_first(heads: Any) -> Any:
     return (
         heads.bfloat16()
         .transpose(1, 2)

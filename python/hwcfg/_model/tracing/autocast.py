@@ -1,4 +1,4 @@
-"""Runs the CPU's autocast in place of a GPU's, and apart from that of other threads."""
+"""Runs the CPU's autocast in place of a GPU's, without affecting autocast in other threads."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,24 +6,28 @@ from typing import Any
 
 import torch
 
-from hwcfg._model.tracing.weightless import Layout, Storage
+from hwcfg._model.tracing import torch_private
+from hwcfg._model.tracing.tensor import Layout, TraceStorage
 
 
 class Autocast:
-    """Keeps each weight's cast until the forward pass ends, as torch does.
+    """Caches each weight's 16-bit cast until the forward pass ends, as torch does.
 
-    torch's own cache is shared: any thread that leaves autocast empties it for all.
+    torch's own cache cannot be used, because any thread that leaves autocast clears it for all.
     """
 
     def __init__(self) -> None:
-        self.casts: dict[Storage, tuple[Layout, Storage]] | None = None
+        # The cast of each weight's storage, or None while casts are not cached.
+        self.cache: dict[TraceStorage, tuple[Layout, TraceStorage]] | None = None
         self._follows_cuda = False
 
     @contextlib.contextmanager
     def enabled(self, *, follow_cuda: bool) -> Iterator[None]:
-        """With `follow_cuda`, code that turns off CUDA's autocast by name turns this one off."""
-        torch.autocast_increment_nesting()  # for the rest of this thread's short life
-        self.casts, self._follows_cuda = {}, follow_cuda
+        """With `follow_cuda`, torch.autocast("cuda", enabled=False) turns this off as well."""
+        # This is never undone, so that leaving autocast here never clears the other threads' cache.
+        # The count belongs to the trace's thread, which ends soon.
+        torch.autocast_increment_nesting()
+        self.cache, self._follows_cuda = {}, follow_cuda
         torch.set_autocast_dtype("cuda", torch.bfloat16)
         torch.set_autocast_enabled("cuda", follow_cuda)
         try:
@@ -31,23 +35,25 @@ class Autocast:
                 yield
         finally:
             torch.set_autocast_enabled("cuda", False)
-            self.casts, self._follows_cuda = None, False
+            self.cache, self._follows_cuda = None, False
 
     @contextlib.contextmanager
-    def uncached(self) -> Iterator[None]:
-        """For a conversion that the model asks for itself."""
-        casts, self.casts = self.casts, None
+    def without_cache(self) -> Iterator[None]:
+        """Wraps a cast that the model itself asks for, which torch does not cache."""
+        cache, self.cache = self.cache, None
         try:
             yield
         finally:
-            self.casts = casts
+            self.cache = cache
 
-    def caches(self, tensor: Any, dtype: torch.dtype | None) -> bool:
-        narrows = (tensor.dtype, dtype) == (torch.float32, torch.bfloat16)
-        is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
-        return self.casts is not None and narrows and bool(is_weight)
+    def should_cache(self, tensor: Any, dtype: torch.dtype | None) -> bool:
+        """Whether torch's autocast would cache the cast of `tensor` to `dtype`."""
+        is_downcast = (tensor.dtype, dtype) == (torch.float32, torch.bfloat16)
+        is_weight = tensor.requires_grad and tensor.is_leaf and not torch_private.is_view(tensor)
+        return self.cache is not None and is_downcast and bool(is_weight)
 
     @property
-    def is_turned_off_by_name(self) -> bool:
-        is_on = torch.is_autocast_enabled
-        return self._follows_cuda and is_on("cpu") and not is_on("cuda")
+    def is_disabled_for_cuda(self) -> bool:
+        """Whether the model has turned off CUDA's autocast while the CPU's is still on."""
+        is_enabled = torch.is_autocast_enabled
+        return self._follows_cuda and is_enabled("cpu") and not is_enabled("cuda")

@@ -1,6 +1,6 @@
-"""A fused or chunked loss, with fused norms and rotations, as Liger runs them.
+"""Imitates Liger's kernels: the fused or chunked loss, RMSNorm and rotary embeddings.
 
-Gated activations are left as they are written, as the formulas leave them.
+Liger's gated activations, such as SwiGLU, are not imitated. The formulas leave them out too.
 """
 
 import functools
@@ -11,63 +11,70 @@ from typing import Any
 import torch
 from torch import nn
 
-from hwcfg._model.description import PassSettings
+from hwcfg._model.description import FLOAT32, PassSettings
 from hwcfg._model.kernel_rules import liger_chunk_rows, liger_kernels
-from hwcfg._model.tracing.kernels import FusedNorm
-from hwcfg._model.tracing.parameters import head_of
-from hwcfg._model.tracing.weightless import Refused
+from hwcfg._model.tracing import torch_private
+from hwcfg._model.tracing.errors import UnsupportedSetting
+from hwcfg._model.tracing.gpu_kernels import FusedNorm
+from hwcfg._model.tracing.parameters import lm_head_of
 
 
 class LossReached(Exception):
-    """Ends a forward pass at the head, whose logits a chunked loss never makes."""
+    """Ends the forward pass at the head, because a chunked loss never makes the full logits."""
 
     def __init__(self, loss: torch.Tensor) -> None:
         self.loss = loss
 
 
-def apply(model: Any, modules: list[nn.Module], run: PassSettings, *, training: bool) -> None:
-    """In evaluation the chunked loss gives way to the plain one, as metrics need the logits."""
-    head = head_of(model) if model is not None else None
+def apply(
+    hf_model: Any, modules: list[nn.Module], settings: PassSettings, *, training: bool
+) -> None:
+    """Patches the modules. Evaluation gets no chunked loss, because metrics need the logits."""
+    head = lm_head_of(hf_model) if hf_model is not None else None
     if head is None:
-        raise Refused(
-            f"loss={run.loss!r} needs a language model of a type that Liger has kernels for; "
+        raise UnsupportedSetting(
+            f"loss={settings.loss!r} needs a language model of a type that Liger has kernels for; "
             "this one can only be planned with loss='plain'"
         )
-    kernels = liger_kernels(model.config.model_type)
+    kernels = liger_kernels(hf_model.config.model_type)
     for module in modules:
-        weight = module._parameters.get("weight")
+        weight = torch_private.own_parameters(module).get("weight")
         is_norm = type(module).__name__.endswith("RMSNorm") and weight is not None
         if is_norm and kernels.rms_norm:
-            module.forward = functools.partial(_norm, weight)
+            module.forward = functools.partial(_rms_norm, weight)
         elif type(module).__name__.endswith("Attention") and kernels.rotary:
-            _rotate_in_place(module)
-    if run.loss == "fused":
-        model.loss_function = functools.partial(_fused_loss, run.autocast and training)
+            _replace_rotary_embedding(module)
+    if settings.loss == "fused":
+        hf_model.loss_function = functools.partial(_fused_loss, settings.autocast and training)
     elif training:
-        head.forward = functools.partial(_chunked_loss, head.weight, run)
+        head.forward = functools.partial(_chunked_loss, head.weight, settings)
 
 
-def _norm(weight: Any, rows: Any) -> Any:
+def _rms_norm(weight: Any, rows: Any) -> Any:
     return FusedNorm.apply(rows.contiguous(), weight, True)
 
 
-def _rotate_in_place(attention: nn.Module) -> None:
-    """Gives this module a forward that finds another function under the rotation's global name."""
+def _replace_rotary_embedding(attention: nn.Module) -> None:
+    """Gives the module a copy of its forward in which `apply_rotary_pos_emb` is the imitation.
+
+    Liger replaces that global in transformers' module, but other threads would see that.
+    """
     forward = inspect.unwrap(type(attention).forward)
     if "apply_rotary_pos_emb" in forward.__code__.co_names:
-        names = forward.__globals__ | {"apply_rotary_pos_emb": _rotated}
-        own = types.FunctionType(
-            forward.__code__, names, None, forward.__defaults__, forward.__closure__
+        namespace = forward.__globals__ | {"apply_rotary_pos_emb": _rotary_embedding}
+        patched = types.FunctionType(
+            forward.__code__, namespace, None, forward.__defaults__, forward.__closure__
         )
-        attention.forward = types.MethodType(own, attention)
+        attention.forward = types.MethodType(patched, attention)
 
 
-def _rotated(query: Any, key: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+def _rotary_embedding(query: Any, key: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+    """The kernel works in place, on tensors whose tokens come before their heads."""
     return tuple(heads.transpose(1, 2).contiguous().transpose(1, 2) for heads in (query, key))
 
 
-class _Loss(torch.autograd.Function):  # type: ignore[misc]
-    """Keeps the gradients that the kernel has already made."""
+class _LossWithGradients(torch.autograd.Function):  # type: ignore[misc]
+    """A loss whose kernel computes its inputs' gradients during forward, and saves them."""
 
     @staticmethod
     def forward(context: Any, gradients: Any, *inputs: Any) -> Any:
@@ -79,39 +86,40 @@ class _Loss(torch.autograd.Function):  # type: ignore[misc]
         return None, *context.saved_tensors
 
 
-class _FusedLoss(_Loss):
+class _FusedLoss(_LossWithGradients):
+    """The fused loss, whose backward makes a copy of the saved gradient."""
+
     @staticmethod
     def backward(context: Any, _: Any) -> tuple[Any, ...]:
         return None, context.saved_tensors[0].clone()
 
 
 def _fused_loss(autocast: bool, logits: Any, *_: Any, **__: Any) -> Any:
-    """The kernel works in place on a float32 copy."""
-    floats = logits.float()
-    loss = _FusedLoss.apply([floats.detach()], floats)
-    if autocast:  # accelerate makes another, to hand back
-        torch.empty_like(floats)
+    """The kernel overwrites a float32 copy of the logits with their gradient."""
+    float_logits = logits.float()
+    loss = _FusedLoss.apply([float_logits.detach()], float_logits)
+    if autocast:  # accelerate makes another float32 copy, to return to the caller.
+        torch.empty_like(float_logits)
     return loss
 
 
-def _chunked_loss(weight: Any, run: PassSettings, hidden: Any) -> None:
-    vocabulary, width = weight.shape
-    compute = torch.float32 if run.compute_itemsize == 4 else torch.bfloat16
+def _chunked_loss(weight: Any, settings: PassSettings, hidden: Any) -> None:
+    vocabulary, hidden_size = weight.shape
+    itemsize = settings.compute_itemsize
+    compute_dtype = torch.float32 if itemsize == FLOAT32 else torch.bfloat16
     with torch.no_grad():
         gradients = [
             torch.empty_like(hidden),
             torch.empty_like(weight) if weight.requires_grad else None,
         ]
-        temporaries = [weight.to(compute)]
-        rows = liger_chunk_rows(hidden.numel() // width, vocabulary, width)
-        temporaries.append(
-            hidden.new_empty(rows * run.compute_itemsize, vocabulary, dtype=torch.uint8)
-        )
-        if (
-            weight.requires_grad and not run.liger_accumulates_in_place
-        ):  # a chunk's gradient, and in float32
-            temporaries += [
-                torch.empty_like(weight, dtype=dtype) for dtype in {compute, torch.float32}
-            ]
+        rows = liger_chunk_rows(hidden.numel() // hidden_size, vocabulary, hidden_size)
+        temporaries = [
+            weight.to(compute_dtype),
+            hidden.new_empty(rows * itemsize, vocabulary, dtype=torch.uint8),  # a chunk of logits
+        ]
+        if weight.requires_grad and not settings.liger_accumulates_in_place:
+            # One chunk's gradient for the weight, and its float32 copy.
+            dtypes = {compute_dtype, torch.float32}
+            temporaries += [torch.empty_like(weight, dtype=dtype) for dtype in dtypes]
         del temporaries
-    raise LossReached(_Loss.apply(gradients, hidden, weight))
+    raise LossReached(_LossWithGradients.apply(gradients, hidden, weight))

@@ -1,71 +1,82 @@
-"""Describes a module: its parameters by role, and what it can be trained with."""
+"""Inspects a module: the role of each parameter, its layers, its task and its position limit."""
 
 import itertools
 import re
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from hwcfg._model.description import Block, Parameter, Role
+from hwcfg._model.tracing import torch_private
 
-# peft's task for each ending of a class's name, and the modules that it then trains whole.
-_TASKS = {
+# For each ending of a class's name: peft's task type, and the modules that peft trains in full.
+_PEFT_TASKS = {
     "SequenceClassification": ("SEQ_CLS", ("classifier", "score")),
     "TokenClassification": ("TOKEN_CLS", ("classifier", "score")),
     "QuestionAnswering": ("QUESTION_ANS", ("qa_outputs",)),
     "QuestionAnsweringSimple": ("QUESTION_ANS", ("qa_outputs",)),
 }
-_PATTERNS = "_MODEL_TO_CONVERSION_PATTERN"
-_FORMER_NAMES = {"mixtral": ("w1", "w3", "w2"), "qwen2_moe": ("gate_proj", "up_proj", "down_proj")}
+# The names that transformers 4 gave to an expert's gate, up and down projections.
+_OLD_EXPERT_NAMES = {
+    "mixtral": ("w1", "w3", "w2"),
+    "qwen2_moe": ("gate_proj", "up_proj", "down_proj"),
+}
 _POSITION_TABLE = re.compile(r"(^|\.)(wpe|embed_positions|position_embeddings?|positions_embed)$")
-_OTHER_SENSES = re.compile(r"vision|visual|audio|image")
+_NON_TEXT_TOWER = re.compile(r"vision|visual|audio|image")
 
 
-def pretrained(module: nn.Module) -> Any:
-    """The transformers model that this is, or that peft has wrapped; else None."""
+class OwnedParameter(NamedTuple):
+    """The description of a parameter, with the module that owns it and its name in that module."""
+
+    owner: nn.Module
+    name: str
+    description: Parameter
+
+
+def hf_model_of(module: nn.Module) -> Any:
+    """Returns the transformers model that this module is, or that peft wraps in it, or None."""
     library = sys.modules.get("transformers.modeling_utils")
     if type(module).__module__.startswith("peft.") and hasattr(module, "get_base_model"):
         module = module.get_base_model()
     return module if library and isinstance(module, library.PreTrainedModel) else None
 
 
-def head_of(module: nn.Module) -> Any:
-    """The linear layer that gives vocabulary logits, if there is one."""
-    model = pretrained(module)
-    head = model.get_output_embeddings() if model is not None else None
+def lm_head_of(module: nn.Module) -> Any:
+    """Returns the linear layer that produces vocabulary logits, or None."""
+    hf_model = hf_model_of(module)
+    head = hf_model.get_output_embeddings() if hf_model is not None else None
     return head if isinstance(head, nn.Linear) else None
 
 
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+def predicts_tokens(hf_model: Any) -> bool:
+    name = type(hf_model).__name__
+    return bool(hf_model.can_generate() or name.endswith(("CausalLM", "LMHeadModel", "MaskedLM")))
 
 
-def predicts_tokens(model: Any) -> bool:
-    name = type(model).__name__
-    return bool(model.can_generate() or name.endswith(("CausalLM", "LMHeadModel", "MaskedLM")))
-
-
-def task_of(model: Any) -> tuple[str | None, tuple[str, ...]]:
-    if model is None:
+def peft_task_of(hf_model: Any) -> tuple[str | None, tuple[str, ...]]:
+    """Returns peft's task type for the model, and the modules that peft then trains in full."""
+    if hf_model is None:
         return None, ()
-    name = type(model).__name__
-    if task := _TASKS.get(name.rpartition("For")[2]):
+    name = type(hf_model).__name__
+    if task := _PEFT_TASKS.get(name.rpartition("For")[2]):
         return task
-    if name.endswith("MaskedLM") or not predicts_tokens(model):
+    if name.endswith("MaskedLM") or not predicts_tokens(hf_model):
         return None, ()
-    if not model.config.is_encoder_decoder:
+    if not hf_model.config.is_encoder_decoder:
         return "CAUSAL_LM", ()
-    # peft's wrapper for this task passes input_ids, which a model of speech or images refuses.
-    return "SEQ_2_SEQ_LM" if model.main_input_name == "input_ids" else None, ()
+    # peft's wrapper for this task passes input_ids, which a model of speech or images rejects.
+    return "SEQ_2_SEQ_LM" if hf_model.main_input_name == "input_ids" else None, ()
 
 
-def _lora_names(model: Any) -> dict[str, tuple[str, ...]]:
-    """The names under which peft adapts tensors that were linear layers in transformers 4."""
-    if model is None:
+def _bare_parameter_lora_names(hf_model: Any) -> dict[str, tuple[str, ...]]:
+    """Returns peft's target names for the tensors that were linear layers in transformers 4."""
+    if hf_model is None:
         return {}
-    patterns = getattr(sys.modules.get("transformers.conversion_mapping"), _PATTERNS, {})
-    names = _FORMER_NAMES.get(patterns.get(model.config.model_type, model.config.model_type))
+    conversions = sys.modules.get("transformers.conversion_mapping")
+    families = getattr(conversions, "_MODEL_TO_CONVERSION_PATTERN", {})
+    model_type = hf_model.config.model_type
+    names = _OLD_EXPERT_NAMES.get(families.get(model_type, model_type))
     if not names:
         return {}
     return {
@@ -75,70 +86,74 @@ def _lora_names(model: Any) -> dict[str, tuple[str, ...]]:
     }
 
 
-def by_role(module: nn.Module) -> list[tuple[nn.Module, str, Parameter]]:
-    """Each parameter, after the module that holds it and its name there."""
-    head, (_, classifiers) = head_of(module), task_of(pretrained(module))
-    lora_names = _lora_names(pretrained(module))
+def describe_parameters(module: nn.Module) -> list[OwnedParameter]:
+    head, hf_model = lm_head_of(module), hf_model_of(module)
+    _, classifiers = peft_task_of(hf_model)
+    lora_names = _bare_parameter_lora_names(hf_model)
     found, seen = [], set()
-    # The head comes last, so that it is the one called tied.
-    for path, part in sorted(module.named_modules(), key=lambda item: item[1] is head):
-        for name, tensor in part._parameters.items():
+    # The head comes last, so that it is marked as tied rather than the embedding.
+    for path, owner in sorted(module.named_modules(), key=lambda item: item[1] is head):
+        for name, tensor in torch_private.own_parameters(owner).items():
             if tensor is None:
                 continue
             role: Role = "other"
             shape = tuple(tensor.shape)
+            is_conv1d = type(owner).__name__ == "Conv1D"  # GPT-2's transposed linear layer
             if path.partition(".")[0] in classifiers:
                 role = "classifier"
-            elif name == "weight" and is_linear(part):
-                role = "head" if part is head else "linear"
-                shape = shape if isinstance(part, nn.Linear) else shape[::-1]
-            elif name == "weight" and isinstance(part, nn.Embedding):
+            elif name == "weight" and (isinstance(owner, nn.Linear) or is_conv1d):
+                role = "head" if owner is head else "linear"
+                shape = shape if isinstance(owner, nn.Linear) else shape[::-1]
+            elif name == "weight" and isinstance(owner, nn.Embedding):
                 role = "embedding"
-            elif len(shape) == 3 and "expert" in type(part).__name__.lower():
+            elif len(shape) == 3 and "expert" in type(owner).__name__.lower():
                 role = "experts"
-            bare = f"{path.rpartition('.')[2]}.{name}"
-            names = lora_names.get(bare, ()) if role in ("experts", "other") else ()
+            short_name = f"{path.rpartition('.')[2]}.{name}"
+            targets = lora_names.get(short_name, ()) if role in ("experts", "other") else ()
             tied, frozen = id(tensor) in seen, not tensor.requires_grad
-            parameter = Parameter(path, role, shape, tied, frozen, names)
             seen.add(id(tensor))
-            found.append((part, name, parameter))
+            description = Parameter(path, role, shape, tied, frozen, targets)
+            found.append(OwnedParameter(owner, name, description))
     return found
 
 
-def in_layers(
-    parameters: list[Parameter], layers: list[str]
+def split_by_layer(
+    parameters: list[Parameter], layer_names: list[str]
 ) -> tuple[list[list[Parameter]], tuple[Parameter, ...]]:
-    """Each layer's parameters, and the rest."""
-    own: dict[str, list[Parameter]] = {name: [] for name in layers}
+    """Returns the parameters of each layer, and those that are in no layer."""
+    by_layer: dict[str, list[Parameter]] = {name: [] for name in layer_names}
     outer: list[Parameter] = []
     for parameter in parameters:
-        paths = itertools.accumulate(parameter.module.split("."), lambda a, b: f"{a}.{b}")
-        next((own[path] for path in paths if path in own), outer).append(parameter)
-    return list(own.values()), tuple(outer)
+        ancestors = itertools.accumulate(parameter.module.split("."), lambda a, b: f"{a}.{b}")
+        next((by_layer[path] for path in ancestors if path in by_layer), outer).append(parameter)
+    return list(by_layer.values()), tuple(outer)
 
 
-def blocks_of(names: list[str], layers: list[list[Parameter]]) -> tuple[Block, ...]:
-    def form(layer: tuple[str, list[Parameter]]) -> object:
+def group_into_blocks(layer_names: list[str], layers: list[list[Parameter]]) -> tuple[Block, ...]:
+    """Makes a Block of each run of layers that are in one list and have the same parameters."""
+
+    def signature(layer: tuple[str, list[Parameter]]) -> object:
         name, parameters = layer
-        own = [p._replace(module=p.module.removeprefix(name)) for p in parameters]
-        return name.rpartition(".")[0], own
+        relative = [p._replace(module=p.module.removeprefix(name)) for p in parameters]
+        return name.rpartition(".")[0], relative
 
-    runs = [list(run) for _, run in itertools.groupby(zip(names, layers, strict=True), form)]
-    return tuple(Block(len(run), tuple(run[0][1])) for run in runs)
+    named_layers = zip(layer_names, layers, strict=True)
+    runs = [[layer for _, layer in run] for _, run in itertools.groupby(named_layers, signature)]
+    return tuple(Block(len(run), tuple(run[0])) for run in runs)
 
 
-def positions_of(model: Any) -> tuple[int | None, int | None]:
-    """The longest text that its table of positions allows, and the length that its config gives."""
-    config = model.config.get_text_config(decoder=True)
+def position_limits(hf_model: Any) -> tuple[int | None, int | None]:
+    """Returns Model's `max_positions` and `trained_positions`."""
+    config = hf_model.config.get_text_config(decoder=True)
     length = getattr(config, "max_target_positions", None)
     length = length or getattr(config, "max_position_embeddings", None)
     if not isinstance(length, int) or length < 1:
         return None, None
-    for path, part in model.named_modules():
-        is_table = isinstance(part, nn.Embedding) and _POSITION_TABLE.search(path)
-        if is_table and not _OTHER_SENSES.search(path):
-            # RoBERTa and its kin count from after the padding's row.
-            unused = 0 if part.padding_idx is None else part.padding_idx + 1
-            limit = length - unused if part.num_embeddings == length else length
+    for path, module in hf_model.named_modules():
+        is_table = isinstance(module, nn.Embedding) and _POSITION_TABLE.search(path)
+        if is_table and not _NON_TEXT_TOWER.search(path):
+            # Models like RoBERTa number their positions from the row after the padding's.
+            unused = 0 if module.padding_idx is None else module.padding_idx + 1
+            limit = length - unused if module.num_embeddings == length else length
             return limit, limit
     return None, length

@@ -1,50 +1,87 @@
-"""When each storage of a step lived, and the moments at which the most did."""
+"""Records when each storage of a step was allocated and freed, and finds the peaks from that.
+
+Time is the number of allocations made so far.
+"""
 
 import bisect
 import itertools
 import sys
-from typing import Any, Literal
+from typing import Literal, NamedTuple, get_args
 
-import torch
-
-from hwcfg._model.description import Moment
+from hwcfg._model.description import Moment, MomentName
+from hwcfg._model.tracing import torch_private
+from hwcfg._model.tracing.tensor import TraceStorage, TraceTensor
 
 NEVER = sys.maxsize
+# The field of Moment that an allocation counts towards.
 Kind = Literal["activations", "logits", "buffers"]
-_KINDS: tuple[Kind, ...] = ("activations", "logits", "buffers")
+_KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 class Allocation:
-    __slots__ = ("born", "died", "kind", "parents", "size")
+    __slots__ = ("allocated_at", "freed_at", "kind", "size", "sources")
 
-    def __init__(self, size: int, born: int, kind: Kind) -> None:
-        self.size, self.born, self.died, self.kind = size, born, NEVER, kind
-        self.parents: list[Allocation] = []  # in backward, what it is a copy or the sum of
+    def __init__(self, size: int, allocated_at: int, kind: Kind) -> None:
+        self.size, self.kind = size, kind
+        self.allocated_at, self.freed_at = allocated_at, NEVER
+        self.sources: list[Allocation] = []  # in backward, what it is a copy or the sum of
 
 
-class Call:
-    """One run of a layer's forward. Times are counts of the allocations made before."""
+class LayerCall:
+    """One call of a layer's forward.
 
-    def __init__(self, layer: int, start: int, like: "Call | None") -> None:
+    Attributes:
+        layer: The layer's index.
+        start, end: The times at which the call began and returned.
+        template: If the layer was skipped, the call of an identical layer that was traced.
+        backward_at: If the layer was skipped, the time at which backward reached it.
+        gradient_elements: The elements that the layer's backward added to `.grad`.
+    """
+
+    def __init__(self, layer: int, start: int, template: "LayerCall | None") -> None:
         self.layer, self.start, self.end = layer, start, start
-        self.like = like  # for a layer that was passed over, the traced call that stands for it
-        self.undone = NEVER  # when backward passed such a layer
-        self.gradients = 0  # elements
+        self.template, self.backward_at = template, NEVER
+        self.gradient_elements = 0
+
+
+class _Span(NamedTuple):
+    """A stretch of the forward pass: either one layer's call, or the code between two calls."""
+
+    layer: int  # the layer that is running or that ran last, or -1 before the first
+    call: LayerCall | None
+
+
+class _GradientUpdate(NamedTuple):
+    time: int
+    elements: int
+
+
+class _Usage(NamedTuple):
+    """The bytes that are alive at one time. The total comes first, so that it decides the order."""
+
+    total: int
+    activations: int
+    logits: int
+    buffers: int
 
 
 class Timeline:
-    """Time advances by one with each allocation."""
+    """The allocations of one forward pass and, in training, its backward pass.
+
+    Each allocation belongs to a span. In backward, that is the span of the forward pass that
+    created the autograd node which is running.
+    """
 
     def __init__(self) -> None:
         self.allocations: list[Allocation] = []
-        self.calls: list[Call] = []
+        self.layer_calls: list[LayerCall] = []
         self.backward_start = NEVER
-        self.vocabulary: int | None = None  # set when the head is reached
-        self._places: list[int] = []  # of each allocation: its index in self._spans
-        self._spans: list[tuple[int, Call | None]] = [(-1, None)]  # a layer's number, and its call
-        self._first_nodes = [0]  # autograd's number for the first node of each span
-        self._place = 0
-        self._deliveries: list[tuple[int, int]] = []  # time and elements
+        self.vocabulary: int | None = None  # set when the forward pass reaches the head
+        self._spans = [_Span(-1, None)]
+        self._span_first_nodes = [0]  # autograd's sequence number at the start of each span
+        self._current_span = 0  # an index of self._spans
+        self._allocation_spans: list[int] = []  # that index, for each allocation
+        self._gradient_updates: list[_GradientUpdate] = []
 
     @property
     def now(self) -> int:
@@ -55,139 +92,156 @@ class Timeline:
         return self.backward_start != NEVER
 
     def allocate(
-        self, storage: Any, shape: tuple[int, ...], inputs: list[Any], *, same: bool = False
+        self,
+        storage: TraceStorage,
+        shape: tuple[int, ...],
+        inputs: list[TraceTensor],
+        *,
+        is_copy_or_sum: bool = False,
     ) -> None:
-        """`same` says that it is a copy of its input, or the sum of its inputs."""
-        self._follow_backward()
+        """Records a new storage, for a tensor of this shape that was computed from `inputs`."""
+        if self.in_backward:
+            self._find_span_of_backward_node()
         storage.is_weight = bool(inputs) and all(t.storage_.is_weight for t in inputs)
         kind: Kind = "buffers" if storage.is_weight else "activations"
-        if not storage.is_weight and self.vocabulary in shape and self._after_layers():
+        is_after_layers = self._current_span == len(self._spans) - 1
+        if not storage.is_weight and self.vocabulary in shape and is_after_layers:
             kind = "logits"
         allocation = storage.allocation = Allocation(storage.size, self.now, kind)
         storage.on_free = self._free
-        if same and self.in_backward:
-            allocation.parents = [t.storage_.allocation for t in inputs if t.storage_.allocation]
+        if is_copy_or_sum and self.in_backward:
+            allocation.sources = [t.storage_.allocation for t in inputs if t.storage_.allocation]
         self.allocations.append(allocation)
-        self._places.append(self._place)
+        self._allocation_spans.append(self._current_span)
 
-    def hold(self, size: int) -> None:
-        """For bytes that no tensor of the trace stands for, and that stay to the end."""
+    def allocate_permanent(self, size: int) -> None:
+        """Records bytes that belong to no tensor of the trace, and that are never freed."""
         self.allocations.append(Allocation(size, self.now, "buffers"))
-        self._places.append(self._place)
+        self._allocation_spans.append(self._current_span)
 
     def _free(self, allocation: Allocation) -> None:
-        allocation.died = len(self.allocations)
+        allocation.freed_at = len(self.allocations)
 
-    def deliver(self, storage: Any, elements: int) -> None:
-        """A parameter's new gradient is being added to its .grad."""
+    def accumulate_gradient(self, storage: TraceStorage, elements: int) -> None:
+        """Records that a parameter's new gradient, in `storage`, is being added to its .grad.
+
+        That gradient and those it was summed from do not grow with the batch, so they are buffers.
+        """
         pending = [storage.allocation] if storage.allocation else []
         while pending:
             allocation = pending.pop()
             allocation.kind = "buffers"
-            pending += allocation.parents
-            allocation.parents = []
-        self._deliveries.append((self.now, elements))
-        if call := self._spans[self._place][1]:
-            call.gradients += elements
+            pending += allocation.sources
+            allocation.sources = []
+        self._gradient_updates.append(_GradientUpdate(self.now, elements))
+        if call := self._spans[self._current_span].call:
+            call.gradient_elements += elements
 
-    def enter(self, layer: int, like: Call | None = None) -> Call:
-        call = Call(layer, self.now, like)
-        self.calls.append(call)
-        self._begin_span(layer, call)
+    def enter_layer(self, layer: int, template: LayerCall | None = None) -> LayerCall:
+        call = LayerCall(layer, self.now, template)
+        self.layer_calls.append(call)
+        self._begin_span(_Span(layer, call))
         return call
 
-    def leave(self, call: Call) -> None:
+    def exit_layer(self, call: LayerCall) -> None:
         call.end = self.now
-        self._begin_span(call.layer, None)
+        self._begin_span(_Span(call.layer, None))
 
-    def repeats_a_shortened_stack(self) -> bool:
-        repeats = len({call.layer for call in self.calls}) < len(self.calls)
-        return repeats and any(call.like for call in self.calls)
+    def _begin_span(self, span: _Span) -> None:
+        self._current_span = len(self._spans)
+        self._spans.append(span)
+        self._span_first_nodes.append(torch_private.next_sequence_number())
 
-    def outlives_backward(self) -> bool:
-        """Whether a layer that stands for others still holds what it made when it was rerun."""
-        likes = {call.like for call in self.calls if call.like}
+    def _find_span_of_backward_node(self) -> None:
+        node = torch_private.current_autograd_node()
+        if node is not None and (number := torch_private.sequence_number(node)) is not None:
+            self._current_span = max(bisect.bisect_right(self._span_first_nodes, number) - 1, 0)
+
+    def skipped_layers_though_one_ran_twice(self) -> bool:
+        ran_twice = len({call.layer for call in self.layer_calls}) < len(self.layer_calls)
+        return ran_twice and any(call.template for call in self.layer_calls)
+
+    def template_kept_recomputed_tensor(self) -> bool:
+        """Whether a template for skipped layers still has an activation that backward made."""
+        templates = {call.template for call in self.layer_calls if call.template}
         return any(
-            allocation.died == NEVER
+            allocation.freed_at == NEVER
             and allocation.kind == "activations"
-            and self._spans[self._places[time]][1] in likes
+            and self._spans[self._allocation_spans[time]].call in templates
             for time, allocation in enumerate(self.allocations)
             if time >= self.backward_start
         )
 
-    def _begin_span(self, layer: int, call: Call | None) -> None:
-        self._place = len(self._spans)
-        self._spans.append((layer, call))
-        self._first_nodes.append(torch._C._autograd._get_sequence_nr())
-
-    def _after_layers(self) -> bool:
-        return self._place == len(self._spans) - 1
-
-    def _follow_backward(self) -> None:
-        node = torch._C._current_autograd_node() if self.in_backward else None
-        if node is not None and (number := node._sequence_nr()) < 1 << 62:  # not an accumulation
-            self._place = max(bisect.bisect_right(self._first_nodes, number) - 1, 0)
-
-    def _passed_over(self) -> tuple[list[Allocation], list[tuple[int, int]]]:
-        """What the layers that were passed over would have kept, and their gradients."""
-        kept, deliveries = [], []
-        next_end = self.backward_start
-        for call in reversed(self.calls):
-            if call.like is None:
-                next_end = call.end
+    def _skipped_layer_allocations(self) -> list[Allocation]:
+        """Returns what the skipped layers would have kept, which is copied from their templates."""
+        copies = []
+        next_traced_end = self.backward_start
+        for call in reversed(self.layer_calls):
+            if call.template is None:
+                next_traced_end = call.end
                 continue
-            # What outlives the next traced layer is not just on its way from layer to layer.
-            for source in self.allocations[call.like.start : call.like.end]:
-                if source.died > next_end:
-                    copy = Allocation(source.size, call.start, source.kind)
-                    freed_by_backward = self.backward_start < source.died < NEVER
-                    copy.died = min(source.died, call.undone) if freed_by_backward else source.died
-                    kept.append(copy)
-            if call.undone != NEVER:
-                deliveries.append((call.undone, call.like.gradients))
-        return kept, deliveries
+            for original in self.allocations[call.template.start : call.template.end]:
+                # What is freed sooner was a temporary, or only passed from one layer to the next.
+                if original.freed_at > next_traced_end:
+                    copy = Allocation(original.size, call.start, original.kind)
+                    copy.freed_at = original.freed_at
+                    if self.backward_start < original.freed_at < NEVER:
+                        copy.freed_at = min(original.freed_at, call.backward_at)
+                    copies.append(copy)
+        return copies
 
-    def peak(self) -> int:
-        """The most bytes that were alive at once."""
-        changes = self._changes(self._passed_over()[0]).values()
-        return max(itertools.accumulate(map(sum, zip(*changes, strict=True))))
-
-    def _changes(self, kept: list[Allocation]) -> dict[Kind, list[int]]:
-        """By how much the bytes of each kind grow or shrink at each time."""
+    def _byte_changes(self) -> dict[Kind, list[int]]:
+        """Returns how much the live bytes of each kind grow or shrink at each time."""
         changes = {kind: [0] * (self.now + 1) for kind in _KINDS}
-        for allocation in (*self.allocations, *kept):
-            changes[allocation.kind][allocation.born] += allocation.size
-            changes[allocation.kind][min(allocation.died, self.now)] -= allocation.size
+        for allocation in (*self.allocations, *self._skipped_layer_allocations()):
+            changes[allocation.kind][allocation.allocated_at] += allocation.size
+            changes[allocation.kind][min(allocation.freed_at, self.now)] -= allocation.size
         return changes
 
-    def moments(self, layers: int, micro_batch: int) -> list[Moment]:
-        """The fullest moment of each stretch in which the layer and the gradients stay the same."""
-        kept, deliveries = self._passed_over()
-        changes = self._changes(kept)
-        delivered = [0] * (self.now + 1)
-        for time, elements in (*self._deliveries, *deliveries):
-            delivered[time] += elements
+    def _gradient_changes(self) -> list[int]:
+        """Returns how many gradient elements reach `.grad` at each time."""
+        changes = [0] * (self.now + 1)
+        for update in self._gradient_updates:
+            changes[update.time] += update.elements
+        for call in self.layer_calls:
+            if call.template and call.backward_at != NEVER:
+                changes[call.backward_at] += call.template.gradient_elements
+        return changes
 
-        fullest: dict[tuple[Any, int, int], tuple[int, int, int, int]] = {}
+    def peak_bytes(self) -> int:
+        """Returns the most bytes that were alive at once."""
+        total_changes = map(sum, zip(*self._byte_changes().values(), strict=True))
+        return max(itertools.accumulate(total_changes))
+
+    def moments(self, layer_count: int, micro_batch: int) -> list[Moment]:
+        """Returns the peak of each period during which the layer and the gradients are the same."""
+        changes, gradient_changes = self._byte_changes(), self._gradient_changes()
+        peaks: dict[tuple[MomentName, int, int], _Usage] = {}
         activations = logits = buffers = gradients = 0
-        for time, place in enumerate(self._places):
+        for time, span in enumerate(self._allocation_spans):
             activations += changes["activations"][time]
             logits += changes["logits"][time]
             buffers += changes["buffers"][time]
-            gradients += delivered[time]
-            layer = layers if place == len(self._spans) - 1 else self._spans[place][0]
+            gradients += gradient_changes[time]
+            layer = layer_count if span == len(self._spans) - 1 else self._spans[span].layer
+            name: MomentName
             if time < self.backward_start:
                 name = "forward"
-            elif layer == layers and self.allocations[time].kind == "logits" and not gradients:
+            elif layer == layer_count and self.allocations[time].kind == "logits" and not gradients:
                 name = "loss"
             else:
                 name = "embedding" if layer < 0 else "backward"
-            sizes = (activations + logits + buffers, activations, logits, buffers)
-            if sizes >= fullest.setdefault((name, layer, gradients), sizes):
-                fullest[name, layer, gradients] = sizes
+            usage = _Usage(activations + logits + buffers, activations, logits, buffers)
+            if usage >= peaks.setdefault((name, layer, gradients), usage):
+                peaks[name, layer, gradients] = usage
         return [
             Moment(
-                name, layer, -(-kept // micro_batch), -(-logits // micro_batch), fixed, gradients
+                name,
+                layer,
+                activations=-(-usage.activations // micro_batch),
+                logits=-(-usage.logits // micro_batch),
+                buffers=usage.buffers,
+                gradient_elements=gradients,
             )
-            for (name, layer, gradients), (_, kept, logits, fixed) in fullest.items()
+            for (name, layer, gradients), usage in peaks.items()
         ]

@@ -1,9 +1,9 @@
-"""Runs a module's training or evaluation passes on weightless tensors."""
+"""Runs a model's training or evaluation passes on TraceTensors."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn import functional
@@ -13,237 +13,254 @@ from hwcfg._model.tracing import (
     assumptions,
     attention,
     building,
-    chance,
     liger,
     parameters,
+    randomness,
+    torch_private,
 )
-from hwcfg._model.tracing.example import check_length, readings_of, with_padding
-from hwcfg._model.tracing.inputs import TEXT_BESIDE_MEDIA, Inputs, Sample, batch_of
-from hwcfg._model.tracing.kernels import Kernels
-from hwcfg._model.tracing.layers import Layers
-from hwcfg._model.tracing.results import Results
-from hwcfg._model.tracing.subject import Subject, dtype_of
-from hwcfg._model.tracing.tape import Tape
-from hwcfg._model.tracing.weightless import SampleFailed, Untraceable, tensors_in
+from hwcfg._model.tracing.errors import SyntheticSampleFailed, Untraceable
+from hwcfg._model.tracing.example import candidate_samples, check_length, with_padding
+from hwcfg._model.tracing.gpu_kernels import GpuKernelMode
+from hwcfg._model.tracing.inputs import MIN_TEXT_TOKENS, Sample, SampleMaker, make_batch
+from hwcfg._model.tracing.layers import LayerSkipper
+from hwcfg._model.tracing.meta_model import MetaModel, dtype_of
+from hwcfg._model.tracing.recorder import Recorder
+from hwcfg._model.tracing.shape_inference import InferredOutputs
+from hwcfg._model.tracing.tensor import tensors_in
 
 _Value = TypeVar("_Value")
-_PROBE = PassSettings()
-_PROBE_TOKENS = 64
-_SMALLER_IMAGE = 0.95
+# A trial is a small forward pass that shows whether the model accepts a sample.
+_TRIAL_SETTINGS = PassSettings()
+_TRIAL_TOKENS = 64
+_TRIAL_BATCH = 2
+# An image that takes too many tokens shrinks to at most this share of its area for the next try.
+_IMAGE_SHRINK_FACTOR = 0.95
 
 
-class NeedsEveryLayer(Exception):
-    """No layer can stand for another.
+class _CannotSkipLayers(Exception):
+    """The trace has to start again and run every layer.
 
-    One that runs twice shares its casts and gradients. One that stores a tensor on itself holds
-    on to its rerun under checkpointing.
+    A layer that runs twice shares its casts and gradients between the calls. One that stores a
+    tensor on itself keeps its recomputed activations alive under checkpointing.
     """
 
 
+class _Media(NamedTuple):
+    """A made-up image or sound, and the number of placeholder tokens that it takes in the text."""
+
+    sample: Sample
+    placeholders: int
+
+
 class Tracer:
-    """`source` is a config, or a module that building.copy_of() made."""
+    """Traces one model with any number of settings. It is meant to be used through LocalTracer."""
 
     def __init__(self, source: Any, example: dict[str, Any] | None) -> None:
+        """`source` is a config, or a module that building.copy_to_meta() returned."""
         self._config = source if isinstance(source, Mapping) else None
-        is_built = self._config is None
-        module = source if is_built else building.from_config(source)
-        self._subject = Subject(module, is_built=is_built)
-        self._eager: Subject | None = None
-        self._inferred: dict[object, Results] = {}
+        is_user_built = self._config is None
+        module = source if is_user_built else building.from_config(source)
+        self._model = MetaModel(module, is_user_built=is_user_built)
+        self._eager_model: MetaModel | None = None
+        self._shape_cache: dict[object, InferredOutputs] = {}
+        self._cannot_skip_layers = False
+        self._trial_assumptions: list[str] = []
+        # Samples come either from the user's example or from a SampleMaker.
         self._example: Sample | None = None
-        self._inputs: Inputs | None = None
-        self._form, self._media, self._placeholders = 0, Sample({}), 0
-        self._largest_media: dict[int, tuple[Sample, int]] = {}  # by seq_len
-        self._needs_every_layer = False
-        self._probed: list[str] = []  # the assumptions that a trial pass has shown to apply
-        model = self._subject.pretrained
-        if not self._subject.parameters:
+        self._sample_maker: SampleMaker | None = None
+        self._media = _Media(Sample({}), 0)
+        self._media_format = 0  # the index of the candidate that the model accepted
+        self._largest_media: dict[int, _Media] = {}  # by seq_len
+        if not self._model.parameters:
             raise Untraceable("it has no parameters to train")
         if example is not None:
-            _first_that_runs(readings_of(example), self._try_example)
+            _first_success(candidate_samples(example), self._try_example)
         else:
-            self._inputs = Inputs(model)
-            media = self._inputs.media()
+            self._sample_maker = SampleMaker(self._model.hf_model)
+            candidates = self._sample_maker.media_candidates()
             try:
-                _first_that_runs(list(enumerate(media or [Sample({})])), self._try_media)
+                _first_success(list(enumerate(candidates or [Sample({})])), self._try_media)
             except Exception as error:
-                if not media:
+                if not candidates:
                     raise
-                # Text alone might run, but would leave out all that the tower keeps.
-                raise SampleFailed(media[0].assumptions[0]) from error
+                # Text alone might run, but would leave out the vision or audio tower's memory.
+                raise SyntheticSampleFailed(candidates[0].assumptions[0]) from error
 
     def _try_example(self, sample: Sample) -> None:
         self._example = sample
-        self._probe(_PROBE)
+        self._run_trial(_TRIAL_SETTINGS)
 
-    def _try_media(self, numbered: tuple[int, Sample]) -> None:
-        self._form, media = numbered
-        self._media, self._placeholders = media, self._count_placeholders(media)
-        # A plain language model needs no trial, and some take only certain lengths.
-        if media.inputs or not parameters.predicts_tokens(self._subject.pretrained):
-            self._probe(_PROBE._replace(seq_len=self._probe_length()))
+    def _try_media(self, numbered_candidate: tuple[int, Sample]) -> None:
+        self._media_format, media = numbered_candidate
+        self._media = _Media(media, self._count_placeholders(media))
+        # A plain language model needs no trial, and some accept only certain lengths.
+        if media.inputs or not parameters.predicts_tokens(self._model.hf_model):
+            self._run_trial(_TRIAL_SETTINGS._replace(seq_len=self._trial_length()))
 
-    def _probe_length(self) -> int:
-        limit, _ = parameters.positions_of(self._subject.pretrained)
-        return self._placeholders + min(_PROBE_TOKENS, limit or _PROBE_TOKENS)
+    def _trial_length(self) -> int:
+        limit, _ = parameters.position_limits(self._model.hf_model)
+        return self._media.placeholders + min(_TRIAL_TOKENS, limit or _TRIAL_TOKENS)
 
     def _count_placeholders(self, media: Sample) -> int:
-        """The tokens that stand for an image or a sound: as many as the tower gives features."""
-        assert self._inputs
-        model, is_image = self._subject.pretrained, "pixel_values" in media.inputs
-        token = self._inputs.image_token if is_image else self._inputs.audio_token
+        """Runs the vision or audio tower. The text needs one token for each feature it returns."""
+        assert self._sample_maker
+        hf_model, is_image = self._model.hf_model, "pixel_values" in media.inputs
+        token = self._sample_maker.image_token if is_image else self._sample_maker.audio_token
         if token is None or not media.inputs or "aspect_ratio_ids" in media.inputs:
             return 0
-        with self._running(self._subject, _PROBE, whole=False) as tape:
-            batch = batch_of(media, 1, torch.float32, tape.counted)
-            name = "get_image_features" if is_image else "get_audio_features"
-            features = getattr(model if hasattr(model, name) else model.base_model, name)(**batch)
+        with self._tracing(self._model, _TRIAL_SETTINGS, every_layer=False) as recorder:
+            batch = make_batch(media, 1, torch.float32, recorder.track)
+            method = "get_image_features" if is_image else "get_audio_features"
+            owner = hf_model if hasattr(hf_model, method) else hf_model.base_model
+            features = getattr(owner, method)(**batch)
             features = tensors_in(getattr(features, "pooler_output", None)) or tensors_in(features)
-            projector = getattr(model, "multi_modal_projector", None)
-            width = model.get_input_embeddings().weight.shape[-1]
-            if features[0].shape[-1] != width and projector is not None:  # Llama 4 projects later
-                width = features[0].shape[-1]
+            width = hf_model.get_input_embeddings().weight.shape[-1]
+            if getattr(hf_model, "multi_modal_projector", None) is not None:
+                width = features[0].shape[-1]  # Llama 4 projects them to the text's width later.
             return int(sum(tensor.numel() for tensor in features) // width)
 
-    def _probe(self, run: PassSettings) -> None:
-        """Whatever fails in float32 may yet run under autocast, or in the module's own 16 bits."""
-        sample = self._sample(run.seq_len, self._media, self._placeholders, padded=True)
+    def _run_trial(self, settings: PassSettings) -> None:
+        """Raises if the model rejects the current sample. Also finds which assumptions apply."""
+        sample = self._make_sample(settings.seq_len, self._media, padded=True)
 
-        def trial(run: PassSettings) -> None:
-            subject, generators = self._subject, chance.Generators()
+        def trial(settings: PassSettings) -> None:
+            model, generators = self._model, randomness.PrivateGenerators()
+            dtype = dtype_of(settings.weight_itemsize)
             with (
-                generators.in_this_thread(),
-                self._running(subject, run, whole=False) as tape,
-                _autocast(subject, run, tape),
+                generators.used_by_this_thread(),
+                self._tracing(model, settings, every_layer=False) as recorder,
+                _autocast(model, settings, recorder),
             ):
-                output = subject.module(
-                    **batch_of(sample, 2, dtype_of(run.weight_itemsize), tape.counted)
-                )
-                loss = _own_loss(output)
-                results = _results(output) if loss is None else [loss]
-                found = {
+                output = model.module(**make_batch(sample, _TRIAL_BATCH, dtype, recorder.track))
+                loss = _find_loss(output)
+                outputs = _output_tensors(output) if loss is None else [loss]
+                applies = {
                     assumptions.NO_LOSS: loss is None,
-                    assumptions.UNREACHED: assumptions.leaves_weights_unreached(
-                        subject, results, tape.timeline
+                    assumptions.UNUSED_WEIGHTS: assumptions.has_unused_weights(
+                        model, outputs, recorder.timeline
                     ),
-                    assumptions.DRAWS: generators.draws > 0,
+                    assumptions.RANDOM_NUMBERS: generators.draws > 0,
                 }
-            self._probed = [words for words, applies in found.items() if applies]
+            self._trial_assumptions = [text for text in applies if applies[text]]
 
-        others = [
-            run._replace(autocast=True),
-            run._replace(weight_itemsize=2, trainable_itemsize=2),
-        ]
-        runs = [run, *others] if self._subject.is_built else [run]
-        _first_that_runs(runs, lambda run: self._with_either_buffers(lambda: trial(run)))
+        precisions = [settings]
+        if self._model.is_user_built:  # It may run only under autocast, or only in 16 bits.
+            precisions.append(settings._replace(autocast=True))
+            precisions.append(settings._replace(weight_itemsize=2, trainable_itemsize=2))
+        _first_success(precisions, lambda s: self._with_buffer_fallback(lambda: trial(s)))
 
-    def _with_either_buffers(self, trace: Callable[[], _Value]) -> _Value:
-        """A module that fails once its buffers are converted with its weights has to keep them."""
-        subject = self._subject
+    def _with_buffer_fallback(self, trace: Callable[[], _Value]) -> _Value:
+        """Runs a trace. If that fails, runs it again with the buffers in their original dtypes."""
+        model = self._model
 
-        def attempt(keeps: bool) -> _Value:
-            subject.keeps_buffer_types = keeps
+        def attempt(keep_buffer_dtypes: bool) -> _Value:
+            model.keep_buffer_dtypes = keep_buffer_dtypes
             return trace()
 
-        has_floats = any(buffer.is_floating_point() for buffer in subject.module.buffers())
-        choices = [False, True] if subject.is_built and has_floats else [False]
-        return _first_that_runs(choices, attempt)
+        has_float_buffers = any(buffer.is_floating_point() for buffer in model.module.buffers())
+        choices = [False, True] if model.is_user_built and has_float_buffers else [False]
+        return _first_success(choices, attempt)
 
     def sample(self, seq_len: int | None, *, padded: bool) -> Sample:
-        """With the largest image that the model's processor could put among so many tokens."""
-        media = self._media, self._placeholders
-        if seq_len and self._placeholders:
+        """Returns a sample, with the largest image that the processor could fit in `seq_len`."""
+        media = self._media
+        if seq_len and media.placeholders:
             if seq_len not in self._largest_media:
-                self._largest_media[seq_len] = self._enlarged(seq_len - TEXT_BESIDE_MEDIA)
+                self._largest_media[seq_len] = self._find_largest_media(seq_len - MIN_TEXT_TOKENS)
             media = self._largest_media[seq_len]
-        return self._sample(seq_len, *media, padded=padded)
+        return self._make_sample(seq_len, media, padded=padded)
 
-    def _enlarged(self, tokens: int) -> tuple[Sample, int]:
-        assert self._inputs
-        growth = tokens / self._placeholders
-        while growth > 1:
-            media = self._inputs.media(growth)[self._form]
+    def _find_largest_media(self, max_tokens: int) -> _Media:
+        assert self._sample_maker
+        area_factor = max_tokens / self._media.placeholders
+        while area_factor > 1:
+            media = self._sample_maker.media_candidates(area_factor)[self._media_format]
             placeholders = self._count_placeholders(media)
-            if placeholders <= tokens:
-                return media, placeholders
-            growth *= min(tokens / placeholders, _SMALLER_IMAGE)
-        return self._media, self._placeholders
+            if placeholders <= max_tokens:
+                return _Media(media, placeholders)
+            area_factor *= min(max_tokens / placeholders, _IMAGE_SHRINK_FACTOR)
+        return self._media
 
-    def _sample(
-        self, seq_len: int | None, media: Sample, placeholders: int, *, padded: bool
-    ) -> Sample:
+    def _make_sample(self, seq_len: int | None, media: _Media, *, padded: bool) -> Sample:
         if self._example:
-            model = self._subject.pretrained
-            return with_padding(self._example, model) if padded else self._example
-        assert self._inputs
-        return self._inputs.sample(media, placeholders, seq_len or 1, padded=padded)
+            return with_padding(self._example, self._model.hf_model) if padded else self._example
+        assert self._sample_maker
+        return self._sample_maker.sample(*media, seq_len or 1, padded=padded)
 
     def describe(self) -> dict[str, Any]:
-        """The attributes of a Model."""
-        subject, model = self._subject, self._subject.pretrained
-        layers = len(subject.layers)
-        summary = type(subject.module).__name__
-        summary += f" with {layers} layer{'s' * (layers != 1)}" if layers else ""
-        length = self._probe_length() if self._inputs else None
-        said = list(self._sample(length, self._media, self._placeholders, padded=True).assumptions)
-        if self._config is not None:
-            said += assumptions.of_config(self._config, subject)
-        said += [*self._probed, *assumptions.of_modules(subject)]
-        facts: dict[str, Any] = {
+        """Returns the attributes of this model's description.Model."""
+        model, hf_model = self._model, self._model.hf_model
+        summary = type(model.module).__name__
+        if count := len(model.layers):
+            summary += f" with {count} {'layer' if count == 1 else 'layers'}"
+        implementations = attention.supported_implementations(
+            hf_model, is_user_built=model.is_user_built
+        )
+        attributes: dict[str, Any] = {
             "summary": summary,
-            "blocks": parameters.blocks_of(list(subject.layers), subject.of_layers),
-            "outer": subject.outer,
-            "needs_seq_len": bool(self._inputs and self._inputs.needs_seq_len),
-            "task": parameters.task_of(model)[0],
-            "can_checkpoint": bool(model is not None and model.supports_gradient_checkpointing),
-            "grouped_keys": any(attention.groups_keys(config) for config, _ in subject.configs),
-            "attn_implementations": attention.implementations(model, is_built=self._config is None),
+            "assumptions": tuple(self._assumptions(has_sdpa="sdpa" in implementations)),
+            "blocks": parameters.group_into_blocks(list(model.layers), model.layer_parameters),
+            "outer": model.outer_parameters,
+            "needs_seq_len": bool(self._sample_maker and self._sample_maker.needs_seq_len),
+            "task": parameters.peft_task_of(hf_model)[0],
+            "can_checkpoint": bool(
+                hf_model is not None and hf_model.supports_gradient_checkpointing
+            ),
+            "grouped_keys": any(attention.has_grouped_keys(config) for config, _ in model.configs),
+            "attn_implementations": implementations,
         }
-        if model is not None and facts["needs_seq_len"]:
-            facts["max_positions"], facts["trained_positions"] = parameters.positions_of(model)
-        if "sdpa" not in facts["attn_implementations"]:
-            why = "it was built with that" if model._supports_sdpa else "it has no SDPA"
-            said.append(f"attention is the model's own eager code, as {why}")
-        return facts | {"assumptions": tuple(said)}
+        if hf_model is not None and attributes["needs_seq_len"]:
+            limits = parameters.position_limits(hf_model)
+            attributes["max_positions"], attributes["trained_positions"] = limits
+        return attributes
 
-    def moments(self, run: PassSettings, micro_batch: int, whole: bool = False) -> list[Moment]:
-        """`whole` traces every layer."""
+    def _assumptions(self, *, has_sdpa: bool) -> Iterator[str]:
+        length = self._trial_length() if self._sample_maker else None
+        yield from self._make_sample(length, self._media, padded=True).assumptions
+        if self._config is not None:
+            yield from assumptions.about_config(self._config, self._model)
+        yield from self._trial_assumptions
+        yield from assumptions.about_modules(self._model)
+        if not has_sdpa:
+            is_by_choice = self._model.hf_model._supports_sdpa
+            reason = "it was built with that" if is_by_choice else "it has no SDPA"
+            yield f"attention is the model's own eager code, as {reason}"
 
+    def moments(self, settings: PassSettings, micro_batch: int, every_layer: bool) -> list[Moment]:
         def peak(moments: list[Moment]) -> int:
             return max(micro_batch * (m.activations + m.logits) + m.buffers for m in moments)
 
-        return max(self._traces(self._moments, run, micro_batch, whole), key=peak)
+        trace = functools.partial(self._trace_training, settings, micro_batch)
+        return max(self._trace_with_each_bias(trace, every_layer), key=peak)
 
-    def evaluation_bytes(self, run: PassSettings, batch: int, whole: bool = False) -> int:
-        run = run._replace(checkpointing=False, lora=run.lora and run.lora._replace(dropout=0.0))
-        return max(self._traces(self._evaluation_bytes, run, batch, whole))
+    def evaluation_bytes(self, settings: PassSettings, batch: int, every_layer: bool) -> int:
+        lora = settings.lora and settings.lora._replace(dropout=0.0)
+        settings = settings._replace(checkpointing=False, lora=lora)
+        trace = functools.partial(self._trace_evaluation, settings, batch)
+        return max(self._trace_with_each_bias(trace, every_layer))
 
-    def _traces(
-        self,
-        trace: Callable[[PassSettings, int, bool], _Value],
-        run: PassSettings,
-        batch: int,
-        whole: bool,
+    def _trace_with_each_bias(
+        self, trace: Callable[[bool], _Value], every_layer: bool
     ) -> list[_Value]:
-        """One, or one for each lean where the model draws from Python's or NumPy's generator."""
+        """Calls `trace(every_layer)` once, or once for each bias if the model draws at random."""
         results, errors, draws = [], [], 0
 
-        def once(lean: chance.Lean) -> _Value:
+        def attempt(bias: randomness.Bias) -> _Value:
             nonlocal draws
-            generators = chance.Generators(lean)
+            generators = randomness.PrivateGenerators(bias)
             try:
-                with generators.in_this_thread():
-                    return trace(run, batch, whole or self._needs_every_layer or draws > 0)
-            except NeedsEveryLayer:
-                self._needs_every_layer = True
+                with generators.used_by_this_thread():
+                    return trace(every_layer or self._cannot_skip_layers or draws > 0)
+            except _CannotSkipLayers:
+                self._cannot_skip_layers = True
             finally:
                 draws += generators.draws
-            return once(lean)
+            return attempt(bias)
 
-        for lean in chance.LEANS:
+        for bias in randomness.BIASES:
             try:
-                results.append(self._with_either_buffers(functools.partial(once, lean)))
-            except Exception as error:  # as where every layer is skipped
+                results.append(self._with_buffer_fallback(functools.partial(attempt, bias)))
+            except Exception as error:  # With one bias, for example, a model may drop every layer.
                 errors.append(error)
             if not draws:
                 break
@@ -251,99 +268,103 @@ class Tracer:
             raise errors[0]
         return results
 
-    def _subject_for(self, run: PassSettings) -> Subject:
-        if run.attn_implementation != "eager" or self._config is None:
-            return self._subject
-        # Older models choose their attention's class as they are built.
-        self._eager = self._eager or Subject(
-            building.from_config(self._config, eager=True), is_built=False
+    def _model_for(self, settings: PassSettings) -> MetaModel:
+        if settings.attn_implementation != "eager" or self._config is None:
+            return self._model
+        # Older models choose their attention's class when they are built, so build another.
+        self._eager_model = self._eager_model or MetaModel(
+            building.from_config(self._config, eager_attention=True), is_user_built=False
         )
-        return self._eager
+        return self._eager_model
 
-    def _sample_for(self, run: PassSettings) -> Sample:
-        if self._example and run.seq_len:
-            check_length(self._example, run.seq_len)
-        return self.sample(run.seq_len, padded=run.attention_mask)
+    def _sample_for(self, settings: PassSettings) -> Sample:
+        if self._example and settings.seq_len:
+            check_length(self._example, settings.seq_len)
+        return self.sample(settings.seq_len, padded=settings.attention_mask)
 
-    def _evaluation_bytes(self, run: PassSettings, size: int, whole: bool) -> int:
-        subject, sample = self._subject_for(run), self._sample_for(run)
-        with self._running(subject, run, whole=whole, training=False) as tape, torch.no_grad():
-            batch = batch_of(sample, size, dtype_of(run.weight_itemsize), tape.counted)
-            with _autocast(subject, run, tape):
-                output = subject.module(**batch)
-                if _own_loss(output) is None:
-                    _cross_entropy([t for t in _results(output) if t.is_floating_point()])
-            if run.autocast:
-                _in_float32(output)
-            if not whole and tape.timeline.repeats_a_shortened_stack():
-                raise NeedsEveryLayer
-            return tape.timeline.peak()
+    def _trace_evaluation(self, settings: PassSettings, size: int, every_layer: bool) -> int:
+        model, sample = self._model_for(settings), self._sample_for(settings)
+        with (
+            self._tracing(model, settings, every_layer=every_layer, training=False) as recorder,
+            torch.no_grad(),
+        ):
+            batch = make_batch(sample, size, dtype_of(settings.weight_itemsize), recorder.track)
+            with _autocast(model, settings, recorder):
+                output = model.module(**batch)
+                if _find_loss(output) is None:
+                    _cross_entropy([t for t in _output_tensors(output) if t.is_floating_point()])
+            if settings.autocast:
+                _convert_outputs_to_float32(output)
+            if not every_layer and recorder.timeline.skipped_layers_though_one_ran_twice():
+                raise _CannotSkipLayers
+            return recorder.timeline.peak_bytes()
 
-    def _moments(self, run: PassSettings, micro_batch: int, whole: bool) -> list[Moment]:
-        subject, sample = self._subject_for(run), self._sample_for(run)
-        with self._running(subject, run, whole=whole) as tape:
-            timeline = tape.timeline
-            if (head := parameters.head_of(subject.module)) is not None:
+    def _trace_training(self, settings: PassSettings, size: int, every_layer: bool) -> list[Moment]:
+        model, sample = self._model_for(settings), self._sample_for(settings)
+        with self._tracing(model, settings, every_layer=every_layer) as recorder:
+            timeline = recorder.timeline
+            if (head := parameters.lm_head_of(model.module)) is not None:
                 head.register_forward_pre_hook(
                     lambda *_: setattr(timeline, "vocabulary", head.out_features)
                 )
-            batch = batch_of(sample, micro_batch, dtype_of(run.weight_itemsize), tape.counted)
-            with _autocast(subject, run, tape):
+            batch = make_batch(sample, size, dtype_of(settings.weight_itemsize), recorder.track)
+            # Whatever `output` refers to after this block stays alive during backward.
+            with _autocast(model, settings, recorder):
                 try:
-                    output = subject.module(**batch)
+                    output = model.module(**batch)
                 except liger.LossReached as reached:
                     output = {"loss": reached.loss}
-                loss = _own_loss(output)
+                loss = _find_loss(output)
                 if loss is None:
-                    loss = _stand_in_loss(output)
-                elif not run.keep_logits:
+                    loss = _substitute_loss(output)
+                elif not settings.keep_logits:
                     del output
-                elif run.autocast:
-                    output = _in_float32(output)
-            if not whole and timeline.repeats_a_shortened_stack():
-                raise NeedsEveryLayer
+                elif settings.autocast:
+                    output = _convert_outputs_to_float32(output)
+            if not every_layer and timeline.skipped_layers_though_one_ran_twice():
+                raise _CannotSkipLayers
             if not loss.requires_grad:
                 raise Untraceable("its loss depends on no trained parameter")
             timeline.backward_start = timeline.now
-            # backward() would leave the modes that recomputed layers need.
-            torch.autograd.graph._engine_run_backward(
-                (loss,),
-                (torch.ones_like(loss),),
-                False,
-                False,
-                (),
-                allow_unreachable=True,
-                accumulate_grad=True,
-            )
-            if timeline.outlives_backward():
-                raise NeedsEveryLayer
-            return timeline.moments(len(subject.layers), micro_batch)
+            torch_private.run_backward(loss)
+            if timeline.template_kept_recomputed_tensor():
+                raise _CannotSkipLayers
+            return timeline.moments(len(model.layers), size)
 
     @contextlib.contextmanager
-    def _running(
-        self, subject: Subject, run: PassSettings, *, whole: bool, training: bool = True
-    ) -> Iterator[Tape]:
-        tape = Tape(self._inferred, run.device)
-        with subject.lent(), attention.chosen(subject.configs, run, is_built=self._config is None):
-            subject.dress(run, tape)
-            subject.set_cache(training=training)
-            subject.set_checkpointing(run.checkpointing)
-            if run.loss != "plain":
-                liger.apply(subject.pretrained, subject.modules, run, training=training)
+    def _tracing(
+        self, model: MetaModel, settings: PassSettings, *, every_layer: bool, training: bool = True
+    ) -> Iterator[Recorder]:
+        """Prepares the model for these settings, turns on the modes, and undoes it all on exit."""
+        recorder = Recorder(self._shape_cache, settings.device)
+        with (
+            model.restored_afterwards(),
+            attention.use_planned_implementation(
+                model.configs, settings, is_user_built=model.is_user_built
+            ),
+        ):
+            model.install_trace_tensors(settings, recorder)
+            model.set_use_cache(training=training)
+            model.set_checkpointing(settings.checkpointing)
+            if settings.loss != "plain":
+                liger.apply(model.hf_model, model.modules, settings, training=training)
             kinds: list[object] = [
-                None if whole or kind is None else (kind, *(p.is_adapted_by(run.lora) for p in own))
-                for kind, own in zip(subject.kinds, subject.of_layers, strict=True)
+                None
+                if every_layer or kind is None
+                else (kind, *(parameter.is_adapted_by(settings.lora) for parameter in layer))
+                for kind, layer in zip(model.layer_kinds, model.layer_parameters, strict=True)
             ]
-            # Evaluation keeps so little that what one layer leaves to the next is a large share.
-            layers = Layers(tape.timeline, only_slow=not training)
-            layers.watch(list(subject.layers.values()), kinds)
-            with tape.active(), Kernels(run, tape.autocast):
+            # Evaluation keeps so little that the small error from skipping layers would matter.
+            skipper = LayerSkipper(recorder.timeline, skip_only_slow=not training)
+            skipper.wrap(list(model.layers.values()), kinds)
+            with recorder.active(), GpuKernelMode(settings, recorder.autocast):
                 if not training:
-                    subject.module.eval()
-                yield tape
+                    model.module.eval()
+                yield recorder
 
 
-def _first_that_runs(choices: list[Any], attempt: Callable[[Any], _Value]) -> _Value:
+def _first_success(choices: list[Any], attempt: Callable[[Any], _Value]) -> _Value:
+    """Tries each choice in turn. If all fail, raises the most informative of the errors."""
     errors = []
     for choice in choices:
         try:
@@ -353,7 +374,8 @@ def _first_that_runs(choices: list[Any], attempt: Callable[[Any], _Value]) -> _V
     raise next((error for error in errors if isinstance(error, Untraceable)), errors[0])
 
 
-def _own_loss(output: Any) -> Any:
+def _find_loss(output: Any) -> Any:
+    """Returns the loss among a model's outputs, or None if it has computed none."""
     loss: Any
     if isinstance(output, Mapping):
         loss = output.get("loss")
@@ -363,33 +385,34 @@ def _own_loss(output: Any) -> Any:
 
 
 def _autocast(
-    subject: Subject, run: PassSettings, tape: Tape
+    model: MetaModel, settings: PassSettings, recorder: Recorder
 ) -> contextlib.AbstractContextManager[None]:
-    if not run.autocast:
+    if not settings.autocast:
         return contextlib.nullcontext()
-    # transformers' own code names its tensors' device.
-    return tape.autocast.enabled(follow_cuda=run.device == "cuda" and subject.pretrained is None)
+    # transformers turns autocast off for its tensors' own device, but other code may write "cuda".
+    follow_cuda = settings.device == "cuda" and model.hf_model is None
+    return recorder.autocast.enabled(follow_cuda=follow_cuda)
 
 
-def _in_float32(output: Any) -> list[Any]:
-    """Under autocast, accelerate hands the outputs back as float32 copies, and a cache as it is."""
+def _convert_outputs_to_float32(output: Any) -> list[Any]:
+    """Imitates accelerate under autocast. It copies tensors, and leaves a KV cache as it is."""
     values = output.values() if isinstance(output, Mapping) else ()
     caches = [value for value in values if not tensors_in(value)]
     return [*caches, *(t.float() if t.is_floating_point() else t for t in tensors_in(output))]
 
 
-def _results(output: Any) -> list[Any]:
+def _output_tensors(output: Any) -> list[Any]:
     return tensors_in(vars(output) if hasattr(output, "__dataclass_fields__") else output)
 
 
-def _stand_in_loss(output: Any) -> Any:
-    """Cross-entropy keeps the most of the usual losses. The loop is taken to hold the output."""
-    results = [tensor for tensor in _results(output) if tensor.requires_grad]
-    if not results:
+def _substitute_loss(output: Any) -> Any:
+    """For a model without a loss, returns a cross-entropy, the most costly of the usual losses."""
+    outputs = [tensor for tensor in _output_tensors(output) if tensor.requires_grad]
+    if not outputs:
         raise Untraceable("its forward returns no tensor that depends on a trained parameter")
-    return _cross_entropy(results)
+    return _cross_entropy(outputs)
 
 
-def _cross_entropy(results: list[Any]) -> Any:
-    real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in results)
+def _cross_entropy(outputs: list[Any]) -> Any:
+    real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in outputs)
     return sum(functional.log_softmax(tensor.float(), -1).mean() for tensor in real)

@@ -1,4 +1,7 @@
-"""What some kernels allocate for themselves, and free before they return."""
+"""The temporary memory that some kernels allocate, and free again before they return.
+
+A dispatch mode cannot see it, so these rules come from torch's sources and from its profiler.
+"""
 
 import functools
 import math
@@ -7,57 +10,81 @@ from typing import Any
 import torch
 
 from hwcfg._model.kernel_rules import Device
+from hwcfg._model.tracing import torch_private
 
 aten = torch.ops.aten
 
-# These start by making contiguous copies of inputs that are not.
-_ON_CONTIGUOUS = {
+# These kernels start by making a contiguous copy of each input that is not contiguous.
+_NEED_CONTIGUOUS_INPUTS = {
     aten.native_layer_norm.default,
     aten.native_layer_norm_backward.default,
-    aten._softmax.default,
-    aten._softmax_backward_data.default,
-    aten._log_softmax.default,
-    aten._log_softmax_backward_data.default,
     aten.embedding_dense_backward.default,
+    torch_private.SOFTMAX,
+    torch_private.SOFTMAX_BACKWARD,
+    torch_private.LOG_SOFTMAX,
+    torch_private.LOG_SOFTMAX_BACKWARD,
 }
-_FEW_CHANNELS = 3
-_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+# oneDNN's convolution reads an input with this few channels, such as an RGB image, without a copy.
+_MAX_UNCOPIED_CHANNELS = 3
 
 
 def workspace_bytes(
     op: Any, device: Device, args: Any, inputs: list[Any], outputs: list[Any]
 ) -> int:
-    if op in _ON_CONTIGUOUS:
-        copies = sum(_bytes(tensor) for tensor in inputs if not tensor.is_contiguous())
-        # softmax_backward_cuda_out multiplies the gradient by the result first.
-        multiplies = device == "cuda" and op is aten._softmax_backward_data.default
-        return copies + multiplies * _bytes(outputs[0])
+    """Returns the workspace of one call. `inputs` has the tensors among its arguments."""
+    if op in _NEED_CONTIGUOUS_INPUTS:
+        size = sum(_bytes(tensor) for tensor in inputs if not tensor.is_contiguous())
+        if device == "cuda" and op is torch_private.SOFTMAX_BACKWARD:
+            size += _bytes(outputs[0])  # softmax_backward_cuda_out first makes gradient * output.
+        return size
     if op in (aten.mse_loss.default, aten.smooth_l1_loss.default) and not outputs[0].dim():
-        return _bytes(inputs[0])  # each element's loss
+        return _bytes(inputs[0])  # the loss of each element, before the reduction
     if op is aten.convolution.default:
-        return _convolution(device, args[0], args[1], outputs[0], backward=False)
+        return _convolution_workspace(device, args[0], args[1], outputs[0], backward=False)
     if op is aten.convolution_backward.default:
-        return _convolution(device, args[1], args[2], args[0], backward=True)
-    if device != "cpu":
-        # cuBLAS takes a matrix whose rows or columns are dense. The CPU copies one at a time.
-        factors = inputs[-2:] if op in _PRODUCTS else ()
-        return sum(_bytes(tensor) for tensor in factors if 1 not in tensor.stride()[-2:])
-    if op is aten.mkldnn_rnn_layer_backward.default:  # the gates' gradients, and the result's copy
-        return 5 * _bytes(args[7])
-    if op is aten.scatter_add_.default and outputs[0].dtype == torch.bfloat16:  # sums in float32
-        return 2 * _bytes(outputs[0])
-    if op is aten.gather.default and outputs[0].dtype == torch.bfloat16:  # a float32 copy
-        return 2 * _bytes(outputs[0])
-    if op is aten._safe_softmax.default:  # which scores are masked
-        return int(outputs[0].numel())
+        return _convolution_workspace(device, args[1], args[2], args[0], backward=True)
+    if device == "cpu":
+        return _cpu_workspace(op, args, inputs, outputs)
+    # cuBLAS needs matrices whose rows or columns are contiguous, so torch copies any other operand
+    # in full. The CPU copies only one matrix of a batch at a time.
+    operands = inputs[-2:] if op in _MATMULS else ()
+    return sum(_bytes(tensor) for tensor in operands if 1 not in tensor.stride()[-2:])
+
+
+def _cpu_workspace(op: Any, args: Any, inputs: list[Any], outputs: list[Any]) -> int:
+    if op is aten.mkldnn_rnn_layer_backward.default:
+        return 5 * _bytes(args[7])  # the four gates' gradients, and a copy of the output
+    if op in (aten.scatter_add_.default, aten.gather.default):
+        is_computed_in_float32 = outputs[0].dtype == torch.bfloat16
+        return 2 * _bytes(outputs[0]) if is_computed_in_float32 else 0
+    if op is torch_private.SAFE_SOFTMAX:
+        return int(outputs[0].numel())  # a boolean for each score, which says if it is masked
     if len(inputs) > 1 and _is_pointwise(op) and outputs[0].is_floating_point():
-        # The CPU converts operands to their common type before it starts.
+        # The CPU converts the operands to their common dtype before it starts.
         dtype = outputs[0].dtype
-        others = [
-            tensor for tensor in inputs if tensor.is_floating_point() and tensor.dtype != dtype
-        ]
-        return int(sum(tensor.numel() for tensor in others) * dtype.itemsize)
+        converted = [t for t in inputs if t.is_floating_point() and t.dtype != dtype]
+        return int(sum(tensor.numel() for tensor in converted) * dtype.itemsize)
     return 0
+
+
+def _convolution_workspace(
+    device: Device, input: Any, weight: Any, output: Any, *, backward: bool
+) -> int:
+    if device != "cpu":
+        # cuDNN chooses its workspace at run time. This allows for a channels-last copy of both.
+        return _bytes(input) + _bytes(output)
+    if input.dtype == torch.float32 or _onednn_supports_bfloat16():
+        # oneDNN copies the input and the output to and from its own layout.
+        is_copied = input.shape[1] > _MAX_UNCOPIED_CHANNELS or (backward and input.requires_grad)
+        sizes = _bytes(input) if is_copied else 0, _bytes(output)
+        return sum(sizes) if backward else max(sizes)
+    # torch's fallback unfolds every patch of the input (im2col).
+    patches = output.numel() // output.shape[1]
+    return int(patches * math.prod(weight.shape[1:]) * input.element_size())
+
+
+_onednn_supports_bfloat16 = functools.cache(torch_private.onednn_supports_bfloat16)
 
 
 @functools.cache
@@ -67,26 +94,3 @@ def _is_pointwise(op: Any) -> bool:
 
 def _bytes(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
-
-
-def _convolution(device: Device, source: Any, weight: Any, result: Any, *, backward: bool) -> int:
-    """oneDNN copies into its own layout. Without it, torch unfolds every patch of the input.
-
-    cuDNN chooses its workspace as it runs. It is allowed a copy of both sides, channels last.
-    """
-    if device != "cpu":
-        return _bytes(source) + _bytes(result)
-    if source.dtype == torch.float32 or _onednn_has_bfloat16():
-        # It reads a first layer's few channels where they are.
-        copied = source.shape[1] > _FEW_CHANNELS or (backward and source.requires_grad)
-        sizes = _bytes(source) * copied, _bytes(result)
-        return sum(sizes) if backward else max(sizes)
-    patches = result.numel() // result.shape[1]
-    return int(patches * math.prod(weight.shape[1:]) * source.element_size())
-
-
-@functools.cache
-def _onednn_has_bfloat16() -> bool:
-    return bool(
-        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
