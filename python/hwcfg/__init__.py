@@ -39,9 +39,10 @@ if TYPE_CHECKING:
     from hwcfg import specs as specs
     from hwcfg._base.errors import DeviceError, OutOfMemoryError
     from hwcfg._base.user_files import StrPath
+    from hwcfg._cost.estimate import MemoryEstimate, estimate_memory
     from hwcfg._gpu.detection import gpu_problems, require_gpus
     from hwcfg._gpu.records import Gpu
-    from hwcfg._plan import MemoryEstimate, Plan, estimate_memory, plan
+    from hwcfg._plan import Plan, plan
     from hwcfg._runtime.binding import Binding, bind
     from hwcfg._runtime.capabilities import HardwareCapabilities, detect_hardware, select_kernels
     from hwcfg._runtime.config import HardwareConfig, get_training_strategy
@@ -62,7 +63,8 @@ else:
         ),
         "hwcfg._runtime.config": ("HardwareConfig", "get_training_strategy"),
         "hwcfg._runtime.launch": ("Launch", "launch"),
-        "hwcfg._plan": ("MemoryEstimate", "Plan", "estimate_memory", "plan"),
+        "hwcfg._cost.estimate": ("MemoryEstimate", "estimate_memory"),
+        "hwcfg._plan": ("Plan", "plan"),
     }
 
     def __getattr__(name: str) -> object:

@@ -4,6 +4,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
+GIB = 1 << 30
+
+
+def format_gib(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
 
 def figure(value: float) -> str:
     """Formats a number with three significant digits, and never with an exponent."""

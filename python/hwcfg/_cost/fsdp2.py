@@ -35,6 +35,8 @@ class Fsdp2:
         self._units = tuple(units)
         self._padded_trained = trained + trained_padding
 
+        # The stored shard has three parts: the weights in the type that the passes use, the extra
+        # precision of the trained weights, and what is only overhead.
         self._weight_shard, master_bytes, stored_extra_bytes = self._split_shard(
             states.weight_bytes,
             (states.updated_itemsize - settings.trainable_itemsize) * trained,
@@ -55,6 +57,7 @@ class Fsdp2:
         ]
 
     def _pads(self) -> bool:
+        """Whether each tensor is padded to a multiple of the ranks."""
         return True
 
     def _split_shard(self, *sizes: int) -> list[int]:
@@ -77,7 +80,11 @@ class Fsdp2:
         ]
 
     def _gradient_shares(self, elements: int, padded: int, reducing: int) -> list[int]:
-        """Returns the bytes that count as gradients, toward the optimizer, and as buffers."""
+        """Returns the bytes that count as gradients, toward the optimizer, and as buffers.
+
+        `elements` have their gradients in `.grad`, and `padded` is that number with the padding.
+        `reducing` more elements are on their way there.
+        """
         pass_itemsize = self._states.settings.trainable_itemsize
         stored_itemsize = self._states.updated_itemsize
         # A shard is reduced in the passes' type, and then converted to the stored one.

@@ -5,8 +5,7 @@ machine. choices/ searches for a workload whose memory fits, and gives each choi
 wording/ lays the result out, and hugging_face.py turns it into arguments for other libraries.
 """
 
-from hwcfg._cost.estimate import MemoryEstimate, estimate_memory
 from hwcfg._plan.planner import plan
 from hwcfg._plan.result import Plan
 
-__all__ = ["MemoryEstimate", "Plan", "estimate_memory", "plan"]
+__all__ = ["Plan", "plan"]

@@ -131,7 +131,7 @@ def bind(
     return _make_binding(choice, allowed, user_variables, applied=choice.sets_affinity)
 
 
-class _GpuInventory(Record):
+class _NodeGpus(Record):
     """What bind() needs to know about the node's GPUs.
 
     Attributes:
@@ -145,23 +145,23 @@ class _GpuInventory(Record):
     listed: tuple[tuple[str | None, int | None], ...] = ()
 
 
-def _find_gpus(root: object) -> _GpuInventory:
+def _find_gpus(root: object) -> _NodeGpus:
     if root is not None:
         with no_fork:
             from hwcfg._gpu.survey import replay
         visible = replay(root, masks=True)
         listed = tuple((gpu.pci_bus_id, gpu.numa_node) for gpu in replay(root))
-        return _GpuInventory(usable=visible, visible_count=len(visible), listed=listed)
+        return _NodeGpus(usable=visible, visible_count=len(visible), listed=listed)
     with no_fork:
         if not _core.gpu_vendors():  # so that a cold start with no GPU imports nothing of _gpu
-            return _GpuInventory()
+            return _NodeGpus()
         from hwcfg._gpu.survey import Survey
 
         survey = Survey()
     if not (survey.vendor and survey.vendor.supports_ranks):
-        return _GpuInventory()
+        return _NodeGpus()
     listed = tuple((entry["pci_bus_id"], entry["numa_node"]) for entry in survey.vendor.entries)
-    return _GpuInventory(usable=survey.usable, visible_count=len(survey.gpus), listed=listed)
+    return _NodeGpus(usable=survey.usable, visible_count=len(survey.gpus), listed=listed)
 
 
 def _with_earlier_arguments(rank: Rank, earlier: share.SavedBinding | None) -> Rank:

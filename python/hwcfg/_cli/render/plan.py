@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
+from hwcfg._base.units import GIB
 from hwcfg._cli.render.terminal import bar, console, write
 from hwcfg._cost.fsdp2 import expert_sharding_note
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.remedies import MOST_GPUS
 from hwcfg._plan.compare_gpus import CardResult
-from hwcfg._plan.hardware.keywords import GIB
 from hwcfg._plan.result import Plan, page_of
-from hwcfg._plan.wording.page import Row, wrapped
+from hwcfg._plan.wording.page import StyledRow, wrapped
 
 _STYLES = {
     "label": "dim",
@@ -24,7 +24,7 @@ _STYLES = {
 _COLUMNS = ("GPU", "GiB", "fewest", "precision", "zero", "checkpointing", "peak GiB", "batch")
 
 
-def _show(rows: Iterable[Row]) -> None:
+def _show(rows: Iterable[StyledRow]) -> None:
     page = console()
     lines = (Text.assemble(*((text, _STYLES.get(style, "")) for text, style in r)) for r in rows)
     with page.capture() as captured:
@@ -68,7 +68,7 @@ def _cells(card: CardResult) -> tuple[str, ...]:
     return (*name, *map(str, choices), f"{card.peak_bytes / GIB:.1f}", str(card.global_batch))
 
 
-def _table(rows: list[tuple[str, ...]], width: int) -> Iterator[Row]:
+def _table(rows: list[tuple[str, ...]], width: int) -> Iterator[StyledRow]:
     widths = [
         max(len(row[column]) for row in (_COLUMNS, *rows) if column < len(row))
         for column in range(len(_COLUMNS))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from hwcfg._base.units import GIB
 from hwcfg._cost.headroom import HOST_HEADROOM_PERCENT
 from hwcfg._model.kernel_rules import liger_kernels
 from hwcfg._model.recipe import Recipe
@@ -12,7 +13,6 @@ from hwcfg._plan.batch import Batch
 from hwcfg._plan.choices.evaluation import choose_evaluation
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.search import Option, fewest_gpus, leanest_option, search
-from hwcfg._plan.hardware.keywords import GIB
 
 MOST_GPUS = 1024
 ULIMIT_GIB = "ulimit_gib"  # This is the only change that is not a keyword of plan().

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from hwcfg._base.arguments import finite_number, one_of, whole_number
 from hwcfg._base.keyword_error import KeywordError, field
+from hwcfg._base.units import GIB
 from hwcfg._gpu.cards import Card, card_named
 from hwcfg._machine import facts
 from hwcfg._model.kernel_rules import DEVICES, Device
 
-GIB = 1 << 30
 HARDWARE_KEYWORDS = (
     *("gpu", "gpu_count", "gpu_memory_gib", "ram_gib", "cpu_count", "sysroot"),
     *("device", "world_size"),
@@ -29,10 +29,6 @@ class GivenHardware(NamedTuple):
     ram_bytes: int | None = None
     cpu_count: int | None = None
     root: object = None  # a capture, in the form that _core takes
-
-
-def format_gib(size: int) -> str:
-    return f"{size / GIB:,.1f} GiB"
 
 
 def _count(name: str, value: object, least: int = 1) -> int | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hwcfg import _core
 from hwcfg._base.keyword_error import KeywordError
-from hwcfg._base.units import counted
+from hwcfg._base.units import counted, format_gib
 from hwcfg._cost.headroom import (
     FIXED_HEADROOM,
     GPU_HEADROOM_PERCENT,
@@ -29,7 +29,7 @@ from hwcfg._plan.hardware.available_gpus import (
     find_gpus,
     without_gpus,
 )
-from hwcfg._plan.hardware.keywords import GivenHardware, format_gib
+from hwcfg._plan.hardware.keywords import GivenHardware
 from hwcfg._runtime.launch import gpu_for
 
 # These are assumed for a node that is described and not detected.

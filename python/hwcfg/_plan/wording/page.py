@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from hwcfg._base.printable import escaped
+from hwcfg._base.units import GIB
 from hwcfg._cost.estimate import MemoryEstimate
-from hwcfg._plan.hardware.keywords import GIB
 from hwcfg._plan.wording.reasons import Reason
 
 _WIDEST_BAR = 48
@@ -26,7 +26,7 @@ _LIST_TITLES = {
 }
 
 Style = Literal["", "label", "strong", "part", "good", "bad", "warning"]
-Row = list[tuple[str, Style]]
+StyledRow = list[tuple[str, Style]]
 Bar = Callable[[float, int], str]  # It draws a fraction of a width.
 
 
@@ -34,7 +34,9 @@ def _ascii_bar(fraction: float, width: int) -> str:
     return "#" * max(round(fraction * width), fraction > 0)
 
 
-def wrapped(lead: Row, text: str, width: int, indent: int, style: Style = "") -> Iterator[Row]:
+def wrapped(
+    lead: StyledRow, text: str, width: int, indent: int, style: Style = ""
+) -> Iterator[StyledRow]:
     """Yields `lead` followed by `text`, wrapped into rows that are indented after the first."""
     used = sum(len(piece) for piece, _ in lead)
     rows = textwrap.wrap(
@@ -78,14 +80,14 @@ class Page(NamedTuple):
         prefix = "Warning about " if kind == "warning" else ""
         return [(r.name and f"{prefix}{r.name}: ", r.text) for r in self._of_kind(kind)]
 
-    def rows(self, width: int, bar: Bar = _ascii_bar) -> Iterator[Row]:
+    def rows(self, width: int, bar: Bar = _ascii_bar) -> Iterator[StyledRow]:
         """Yields the verdict first, and then the other sections with a blank row before each."""
 
-        def notes(kind: str, style: Style) -> Iterator[Row]:
+        def notes(kind: str, style: Style) -> Iterator[StyledRow]:
             for label, text in self._notes(kind):
                 yield from wrapped([(label, style)], text, width, 2)
 
-        def bullets(kind: str) -> Iterator[Row]:
+        def bullets(kind: str) -> Iterator[StyledRow]:
             if reasons := self._of_kind(kind):
                 yield from wrapped([], _LIST_TITLES[kind], width, 0, "strong")
             for reason in reasons:
@@ -105,7 +107,7 @@ class Page(NamedTuple):
             if rows := list(section):
                 yield from ([], *rows)
 
-    def _choice_rows(self, width: int) -> Iterator[Row]:
+    def _choice_rows(self, width: int) -> Iterator[StyledRow]:
         choices = self._of_kind("choice")
         if not choices:
             return
@@ -113,7 +115,7 @@ class Page(NamedTuple):
         values = max(len(choice.value) for choice in choices) + 2
         for choice in choices:
             if width - names - values >= _NARROWEST_REASON:
-                lead: Row = [
+                lead: StyledRow = [
                     (choice.name.ljust(names), "label"),
                     (choice.value.ljust(values), "strong"),
                 ]
@@ -126,7 +128,7 @@ class Page(NamedTuple):
                 yield [(f"  {choice.value}", "strong")]
             yield from wrapped([("  ", "")], choice.text, width, 2)
 
-    def _memory_rows(self, width: int, bar: Bar) -> Iterator[Row]:
+    def _memory_rows(self, width: int, bar: Bar) -> Iterator[StyledRow]:
         yield from wrapped([], self._memory_title(), width, 0, "strong")
         scale = max(self.memory.peak_bytes, self.budget_bytes)
         digits = len(f"{scale / GIB:,.2f}")

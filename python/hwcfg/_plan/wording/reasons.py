@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from hwcfg._base.units import GIB, format_gib
 from hwcfg._cost.headroom import FIXED_HEADROOM, HOST_HEADROOM_PERCENT
 from hwcfg._cost.host_ram import ONE_RANK_UPCASTS
 from hwcfg._cost.library_versions import release_name
 from hwcfg._plan.choices.decision import Decision
 from hwcfg._plan.choices.search import Option
-from hwcfg._plan.hardware.keywords import GIB, format_gib
 from hwcfg._plan.wording.remedies import describe_remedy
 from hwcfg._plan.wording.warnings import list_warnings
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from hwcfg._base.units import counted
+from hwcfg._base.units import counted, format_gib
 from hwcfg._cost.headroom import FIXED_HEADROOM
 from hwcfg._plan.choices.decision import Decision
 from hwcfg._plan.choices.search import Option
 from hwcfg._plan.hardware.available_gpus import are_interchangeable
-from hwcfg._plan.hardware.keywords import format_gib
 from hwcfg._plan.trainer_checks import unsupported_versions
 
 
