@@ -27,7 +27,7 @@ class PublishedRun(NamedTuple):
         estimate = hwcfg.estimate_memory(self.config, **self.settings)
         return estimate.peak_bytes / self.allocated_bytes - 1
 
-    def packs_experts(self) -> bool:
+    def quantizes_experts(self) -> bool:
         """transformers 4 could quantize experts. Estimates are for version 5, which cannot."""
         return "quantization" in self.settings and "num_local_experts" in self.config
 
@@ -50,7 +50,7 @@ def main() -> None:
     for run in read_runs():
         if run.allocated_bytes:
             loss = run.settings.get("loss", "plain")
-            kind = "Mixtral in NF4" if run.packs_experts() else f"{loss} loss"
+            kind = "Mixtral in NF4" if run.quantizes_experts() else f"{loss} loss"
             overall = "all, plain loss" if loss == "plain" else "all, other losses"
             for group in (f"{run.gpu}, {kind}", overall):
                 groups[group].append(run.error())

@@ -21,7 +21,7 @@ def test_the_median_error(plain, count, most):
 @pytest.mark.parametrize("run", GRADED, ids=lambda run: f"{run.gpu}-{run.allocated_bytes}")
 def test_no_estimate_is_far_out(run):
     assert run.error() >= -0.05
-    assert run.error() <= 0.08 or run.packs_experts()
+    assert run.error() <= 0.08 or run.quantizes_experts()
 
 
 def fits(run):

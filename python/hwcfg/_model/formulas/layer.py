@@ -3,10 +3,10 @@
 from operator import attrgetter
 
 from hwcfg._model.description import FLOAT32, Parameter, PassSettings
-from hwcfg._model.formulas.attention_kernels import attention_kernel, repeats_grouped_keys
 from hwcfg._model.formulas.families import ACTIVATION_FUNCTIONS
 from hwcfg._model.formulas.operations import Activation, MemoryCounter, OperationPeak
 from hwcfg._model.formulas.shape import LayerParameters, Shape
+from hwcfg._model.kernel_rules import attention_kernel, repeats_grouped_keys
 
 _INT64 = 8  # bytes per element
 
