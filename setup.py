@@ -22,17 +22,20 @@ if sys.platform not in OS_FOLDERS:
 ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")
 MSVC_FLAGS = ["/std:c11", "/W3", "/D_CRT_SECURE_NO_WARNINGS"]
 GNU_FLAGS = ["-std=c11", "-Wall", "-Wextra", "-fvisibility=hidden", "-pthread"]
-# A call that older headers lack would otherwise build, and fail only at import.
+# Otherwise, a call to a function that older headers lack would compile and fail only at import.
 GNU_FLAGS += ["-Werror=implicit-function-declaration"]
 
 
-class BuildApart(build_ext):  # type: ignore[misc]
-    """The modules share sources, so each gets its own folder of objects to build at once."""
+class BuildInSeparateFolders(build_ext):  # type: ignore[misc]
+    """Gives each module its own folder of object files.
+
+    The modules share source files, so a parallel build would otherwise write one object twice.
+    """
 
     def build_extension(self, ext: Extension) -> None:
-        own = copy.copy(self)
-        own.build_temp = str(Path(self.build_temp, ext.name))
-        build_ext.build_extension(own, ext)
+        builder = copy.copy(self)
+        builder.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(builder, ext)
 
 
 def extension(name: str, folders: list[str], include_dirs: list[str]) -> Extension:
@@ -55,9 +58,9 @@ setup(
         extension("_core", ["decode", "detect", "probe", "py"], []),
         extension("_tensor", ["io", "cuda", "py/tensor"], [numpy.get_include()]),
     ],
-    cmdclass={"build_ext": BuildApart},
+    cmdclass={"build_ext": BuildInSeparateFolders},
     options={
-        # MSVC's driver is set up on first use, which two threads must not do at once.
+        # MSVC's compiler object initializes itself on first use, which is not thread-safe.
         "build_ext": {} if WINDOWS else {"parallel": 2},
         "bdist_wheel": {"py_limited_api": "cp310"} if ABI3 else {},
     },

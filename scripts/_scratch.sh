@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Sourced: points TMPDIR at a new folder that is removed on exit, in RAM where there is room.
+# Source this file. It points TMPDIR at a new folder that is removed on exit. The folder is in RAM
+# if /dev/shm is large enough.
 # The tests write 100,000 small files, and some disks take minutes to delete that many.
 if [ -z "${TMPDIR:-}" ] && grep -s ' /dev/shm ' /proc/mounts | grep -qv noexec &&
     [ "$(df -k --output=avail /dev/shm | tail -n 1)" -gt 4000000 ]; then

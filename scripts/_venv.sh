@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# Sourced: makes .venv, installs hwcfg in it with the extras named, and activates it.
-# INSTALL replaces pip's install command.
+# Source this file for enter_venv, which creates .venv, installs hwcfg in it with the given extras,
+# and activates it.
+# Set INSTALL to use a command other than `pip install`.
 # Later runs install again only when the C sources or the packaging have changed.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 

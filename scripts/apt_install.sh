@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs those of the Debian packages named that are missing.
+# Installs the named Debian packages, and skips any that are already installed.
 set -euo pipefail
 
 missing=()

@@ -1,4 +1,4 @@
-"""Prints hwcfg's speed against its peers: python scripts/benchmark.py [PART ...]"""
+"""Prints hwcfg's speed beside other libraries': python scripts/benchmark.py [PART ...]"""
 
 import sys
 

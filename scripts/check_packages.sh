@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Builds the sdist, and from it the wheel. Audits the wheel's ABI, runs the report from it outside
-# the checkout, and runs the tests that depend on the interpreter on the oldest and the newest
-# Python at hand. Needs an active environment with the 'dev' extra. Arguments replace those tests.
+# Builds the sdist, builds the wheel from it, and audits the wheel's ABI. Then, on the oldest and
+# the newest installed Python, runs the report from the wheel outside the checkout, and runs the
+# tests that depend on the interpreter. Arguments replace that list of tests. Needs an active
+# environment with the 'dev' extra.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=scripts/_scratch.sh

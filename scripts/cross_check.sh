@@ -2,12 +2,13 @@
 # Runs the C tests and the probes on other platforms, from x86-64 Debian or Ubuntu, in an active
 # virtual environment. Installs what it needs.
 # Usage: scripts/cross_check.sh [arm64] [old-x86] [riscv64] [windows] [windows-arm64] [macos]
-# The default is all.
+# With no arguments, it checks every platform.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 flags=(-std=c11 -O2 -Wall -Wextra -Werror -Icsrc)
 
-# build PLATFORM OS_FOLDERS LIBRARIES COMPILER...: links each C test, with all C but the bindings.
+# build PLATFORM OS_FOLDERS LIBRARIES COMPILER...: links each C test against all C sources except
+# the Python bindings.
 build() {
     local out=build/cross/$1 folders=$2 libraries=$3 sources=() folder test
     shift 3

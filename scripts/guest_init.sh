@@ -11,7 +11,7 @@ while read -r module; do
     insmod "/modules/$module" || echo "$module does not load on this CPU"
 done </modules/order
 
-# The root shows the host's files, and what is written to it lands on the guest's own disk.
+# The root is an overlay: reads see the host's files, and writes go to the guest's own disk.
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t ext4 -o noinit_itable /dev/vda /disk
 mkdir /disk/upper /disk/work
@@ -30,7 +30,7 @@ if grep -qw cgroup_version=2 /proc/cmdline; then
     mount -t cgroup2 cgroup $groups
     echo +memory +cpu +cpuset >$groups/cgroup.subtree_control
 else
-    # As systemd lays it out, beside a tree of version 2 that has no controller.
+    # This is systemd's hybrid layout: cgroup v1 controllers beside a v2 tree that has none.
     mount -t tmpfs tmpfs $groups
     for controllers in memory cpu,cpuacct cpuset; do
         mkdir $groups/$controllers

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs the tests marked `guest` under a Linux kernel of their own, in QEMU, where they may make
-# cgroups and be killed for memory. The guest has no network and cannot change this machine's files.
-# It has two NUMA nodes, each of two cores with two hardware threads.
+# Runs the tests marked `guest` on a separate Linux kernel in QEMU, where they can create cgroups
+# and be killed by the OOM killer. The guest has no network and cannot change this machine's files.
+# It has two NUMA nodes, each with two cores of two hardware threads.
 # Usage: scripts/kernel_check.sh [--cgroup 1|2] [pytest arguments]
 # Without --cgroup it boots once for each version of cgroups.
 # It needs x86-64 Debian, and installs what is missing. GUEST_MIB sets the guest's RAM.
@@ -69,9 +69,9 @@ boot() {
     rm -f "$work/disk"
     truncate -s 16G "$work/disk"
     mkfs.ext4 -q -O ^has_journal "$work/disk"
-    # With ERMS the guest would clear and copy memory by single bytes, which is slow to emulate.
-    # QEMU's default vendor has no second hardware threads.
-    # The first serial port has the kernel's messages, the second pytest's, the third its status.
+    # With ERMS the guest would clear and copy memory one byte at a time, which is slow to emulate.
+    # The vendor is Intel because QEMU's default vendor gives a core only one hardware thread.
+    # The three serial ports carry the kernel's messages, pytest's output and pytest's exit status.
     qemu-system-x86_64 -accel tcg -cpu max,vendor=GenuineIntel,-erms,-fsrm \
         -smp 8,sockets=2,cores=2,threads=2 -m $((2 * node_mib)) "${nodes[@]}" \
         -nodefaults -nic none -display none -no-reboot \

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Starts real launchers on this machine's loopback. It compares launch() with each one's own answer,
-# and trains with the recipe of docs/api.md under srun and mpirun.
+# Starts real launchers on this machine's loopback interface. It compares launch() with the ranks
+# that each launcher reports, and trains with the recipe in docs/api.md under srun and mpirun.
 # Usage: scripts/launcher_check.sh [--record] [--only TEXT] [PART...]; --help lists the parts.
 # --record rewrites tests/gpus/launchers.json. It needs Debian or Ubuntu, and root for Slurm.
 set -euo pipefail
@@ -15,9 +15,10 @@ if ! python3 -c "$found" hwcfg torch lightning accelerate transformers; then
     python3 -m pip install --quiet torch lightning accelerate transformers
 fi
 export PYTHONPATH=$PWD/scripts${PYTHONPATH:+:$PYTHONPATH}
-# torch's store listens on every interface, and Open MPI 5 takes loopback only if there is no other.
+# Use a private network namespace if possible: torch's store listens on every interface, and Open
+# MPI 5 uses loopback only if there is no other interface.
 if unshare --net true 2>/dev/null; then
-    # Slurm resolves no name on a host whose only address is 127.0.0.1.
+    # Slurm cannot resolve host names if the host's only address is 127.0.0.1.
     exec unshare --net sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo &&
         exec python3 -m launcher_checks "$@"' sh "$@"
 fi

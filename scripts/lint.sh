@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the formatters' checks, the linters and the type checker on the files named, or on all.
+# Runs the format checks, the linters and the type checker on the named files, or on all files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds both extension modules with ASan and UBSan, apart from the usual build, and runs the tests
-# that exercise them. Needs an active environment with the 'test' extra and setuptools.
+# Builds both extension modules with ASan and UBSan in a separate folder, and runs the tests that
+# exercise them. Needs an active environment with the 'test' extra and setuptools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=scripts/_scratch.sh
@@ -12,8 +12,9 @@ CFLAGS="-O1 -g -Werror $flags" LDFLAGS=$flags python setup.py -q \
     build --build-base "$out" --build-lib "$out/lib"
 python -m compileall -q "$out/lib"
 
-# CPython keeps much until it exits, so leaks are looked for by the C tests instead. Older
-# sanitizers cannot start under newer kernels' address randomisation.
+# Leak detection is off because CPython does not free everything at exit. The C tests look for leaks
+# instead. setarch -R turns off address randomization, with which older sanitizers cannot start on
+# newer kernels.
 PYTHONPATH=$out/lib LD_PRELOAD=$(cc -print-file-name=libasan.so) \
     ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     setarch -R python -m pytest -q -p no:cacheprovider -k "not torch and not streaming and not leaks" \

@@ -1,7 +1,7 @@
-"""One module for each part of the benchmark, with a function `rows()`."""
+"""Each module is one part of the benchmark, and yields its results from `rows()`."""
 
 import sys
 from pathlib import Path
 
-# The tests' simulated libraries and made-up machines serve here too.
+# The benchmarks reuse the tests' simulated libraries and synthetic machines.
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))

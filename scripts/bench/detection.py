@@ -1,4 +1,4 @@
-"""Cold detection against torch and psutil, and hwcfg's own share of listing GPUs."""
+"""Times detection in a new process against torch and psutil, and hwcfg's GPU listing."""
 
 import tempfile
 from collections.abc import Iterator
@@ -31,14 +31,14 @@ def _against_torch() -> Iterator[Row]:
         "Cold `detect_hardware()`": (CAPABILITIES, 300),
     }
     codes = (TORCH, *(code for code, _ in measures.values()))
-    peer, *own = alternate(*(partial(seconds, code) for code in codes), rounds=21)
+    baseline, *own = alternate(*(partial(seconds, code) for code in codes), rounds=21)
     for (measure, (_, target)), ours in zip(measures.items(), own, strict=True):
-        torch = f"torch {milliseconds(peer)}"
-        yield at_least(measure, milliseconds(ours), torch, peer / ours, target)
+        torch = f"torch {milliseconds(baseline)}"
+        yield at_least(measure, milliseconds(ours), torch, baseline / ours, target)
 
 
 def _with_gpus() -> Iterator[Row]:
-    """The simulated NVML answers at once, so this is hwcfg's own work and no GPU's timing."""
+    """Measures hwcfg's own overhead. The simulated NVML returns at once, so no GPU is timed."""
     from support import process, sim
 
     with tempfile.TemporaryDirectory() as folder:
@@ -57,19 +57,25 @@ def rows() -> Iterator[Row]:
     from support import process, sim
 
     yield from _against_torch()
-    ours, peer = alternate(partial(seconds, FACTS), partial(seconds, PSUTIL), rounds=61)
-    psutil = f"psutil {milliseconds(peer)}"
-    yield at_least("The cold facts again", milliseconds(ours), psutil, peer / ours, 8)
+    ours, baseline = alternate(partial(seconds, FACTS), partial(seconds, PSUTIL), rounds=61)
+    psutil = f"psutil {milliseconds(baseline)}"
+    yield at_least(
+        "Cold `cpu()`, `memory()` and `gpus()`, against psutil",
+        milliseconds(ours),
+        psutil,
+        baseline / ours,
+        8,
+    )
     yield from _with_gpus()
     used, bare = alternate(partial(peak_bytes, CONFIG), partial(peak_bytes, "pass"), rounds=5)
-    more = (used - bare) / 1e6
+    extra_mb = (used - bare) / 1e6
     sizes = f"{used / 1e6:.1f} MB", f"bare interpreter {bare / 1e6:.1f} MB"
     yield Row(
         "Peak memory of a cold `summary()`",
         *sizes,
-        f"{more:.1f} MB more",
+        f"{extra_mb:.1f} MB more",
         "under 5 MB more",
-        more < 5,
+        extra_mb < 5,
     )
     own = result_of(LISTING, process.environment(sim.environment([sim.H100] * 8)))
     measure = "hwcfg's own work in `gpus()`, 8 simulated cards"

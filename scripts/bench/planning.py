@@ -1,4 +1,4 @@
-"""How long a plan by formula takes, detection included."""
+"""Times plan() for models that have a formula, including hardware detection."""
 
 import json
 import statistics

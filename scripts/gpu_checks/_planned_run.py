@@ -1,9 +1,9 @@
-"""One rank of a job that takes everything from plan(): Trainer's two steps and an evaluation.
+"""Runs one rank of a job configured only by plan(): two Trainer steps and an evaluation.
 
     python -m gpu_checks._planned_run FOLDER KEYWORDS_AS_JSON   # or under torchrun
 
-FOLDER holds the checkpoint. The first rank, whose shards are the largest, leaves its outcome there,
-and a rank that fails leaves its error.
+FOLDER contains the checkpoint. Rank 0, whose shards are the largest, writes its measurements there.
+A rank that fails writes its error there.
 """
 
 import json
@@ -14,8 +14,10 @@ from typing import Any
 import hwcfg
 
 OUTCOME, ERROR = "outcome.json", "error.txt"
-PASSES = 2  # in a step: the second finds the gradients in place, as every later one does
-CONTEXT_BYTES = 3 << 28  # what a smaller card would lose outside torch's allocator
+# Forward and backward passes per optimizer step. Two are enough, because the second starts with the
+# gradients already allocated, as every later pass does.
+PASSES = 2
+CONTEXT_BYTES = 3 << 28  # memory that a smaller GPU would spend outside torch's allocator
 
 
 def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> None:
@@ -35,7 +37,8 @@ def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> None:
     mask = [*tokens[1:], 0 if padded else 1]
     samples = [{"input_ids": tokens, "labels": tokens, "attention_mask": mask}]
     trainer = transformers.Trainer(model, arguments, train_dataset=samples * 2 * plan.global_batch)
-    if trainer.accelerator.scaler:  # the default overflows at first, and the step is then skipped
+    # The default loss scale overflows at first, and the optimizer step would then be skipped.
+    if trainer.accelerator.scaler:
         trainer.accelerator.scaler._init_scale = 1.0
     trainer.train()
     trainer.evaluate(samples * plan.eval_batch * plan.world_size)

@@ -1,4 +1,4 @@
-"""Estimates against torch.cuda.max_memory_allocated, and a run of each plan that claims to fit."""
+"""Compares estimates with torch.cuda.max_memory_allocated, and runs plans that claim to fit."""
 
 import gc
 import json
@@ -22,7 +22,7 @@ GIB = 1 << 30
 TOLERANCE = 0.05
 QV = ["q_proj", "v_proj"]
 
-# For a plain loop: the model, micro batch, length, precision and other settings.
+# Cases for a plain training loop: model, micro batch, sequence length, precision, other settings.
 ESTIMATES: list[tuple[str, int, int, str, Case]] = [
     ("llama-1b", 2, 2048, "bf16-mixed", {}),
     ("llama-1b", 2, 2048, "bf16-mixed", {"attention_mask": False}),
@@ -45,13 +45,15 @@ ESTIMATES: list[tuple[str, int, int, str, Case]] = [
     ("gemma3-bytes", 8, 2048, "bf16-mixed", {}),
     ("phi3-bytes", 8, 2048, "bf16-mixed", {}),
     ("mixtral-bytes", 8, 2048, "bf16-true", {}),
-    # The formula is 7% above this one's trace under transformers 5.17, whose experts keep less.
+    # This case is traced, because the formula is 7% above the trace under transformers 5.17, whose
+    # experts save fewer activations.
     ("qwen3-moe-bytes", 8, 2048, "bf16-true", {"method": "trace"}),
     ("llama-1b", 2, 2048, "bf16-true", {"lora_rank": 16}),
     ("llama-1b", 2, 2048, "16-true", {"lora_rank": 16, "lora_targets": QV, "lora_dropout": 0.1}),
 ]
-# For Trainer: the model and plan()'s keywords. gpu_memory_gib holds torch to a smaller card.
-# `torchrun` launches a lone rank too, which Trainer then wraps in DistributedDataParallel.
+# Cases for Trainer: the model and plan()'s keywords. `gpu_memory_gib` limits torch's allocator to
+# imitate a smaller GPU. `torchrun` starts even a single rank with torchrun, so that Trainer wraps
+# the model in DistributedDataParallel.
 PLANS: list[tuple[str, Case]] = [
     ("qwen3-0.6b", {"seq_len": 4096}),
     ("qwen2-0.5b", {"gpu_memory_gib": 24}),
@@ -76,7 +78,9 @@ PLANS: list[tuple[str, Case]] = [
     ("llama-3b", {"world_size": 2, "zero": 3, "lora_rank": 16, "quantization": "nf4"}),
     ("mixtral-bytes", {"world_size": 3, "zero": 3}),
 ]
-SEQUENCES = 120  # for each rank; its many divisors keep the micro batch near the most that fit
+# Sequences per rank. 120 has many divisors, so the micro batch can be close to the largest that
+# fits.
+SEQUENCES = 120
 
 
 def _require_packages(case: Case) -> None:
@@ -98,7 +102,7 @@ def _new_model(config: dict[str, Any], dtype: str, attention: str | None = None)
 
 
 def train(config: dict[str, Any], case: Case, device: str) -> None:
-    """Two steps of the loop that estimate_memory() describes."""
+    """Runs two steps of the training loop that estimate_memory() describes."""
     import torch
 
     dtype = {"bf16-true": "bfloat16", "16-true": "float16"}.get(case["precision"], "float32")
@@ -123,7 +127,7 @@ def train(config: dict[str, Any], case: Case, device: str) -> None:
     scaler = torch.amp.GradScaler(device, init_scale=1.0, enabled=half is torch.float16)
     for _ in range(2):
         for _ in range(case.get("grad_accum", PASSES)):
-            output = None  # the last pass's logits are gone before this one starts
+            output = None  # frees the previous pass's logits before this pass starts
             with torch.autocast(device, half, enabled=half is not None):
                 output = model(**batch)
             loss = output.loss
@@ -136,7 +140,7 @@ def train(config: dict[str, Any], case: Case, device: str) -> None:
 
 
 def _measure(config: dict[str, Any], case: Case) -> int | None:
-    """The peak of tensors' bytes, or None if the GPU ran out."""
+    """Returns the peak bytes allocated for tensors, or None if the GPU ran out of memory."""
     import torch
 
     gc.collect()
@@ -157,7 +161,7 @@ def estimate_row(config: dict[str, Any], case: Case) -> Iterator[Row]:
     _require_packages(case)
     card, estimate = hwcfg.require_gpus()[0], hwcfg.estimate_memory(config, **case).peak_bytes
     if estimate > (card.total_bytes or 0) or not card.bf16:
-        raise Skipped("it describes a larger GPU, or one with SDPA's flash kernel")
+        raise Skipped("it needs a larger GPU, or one with SDPA's flash kernel")
     peak = _measure(config, case)
     error = None if peak is None else estimate / peak - 1
     result = "" if error is None else f"{error:+.1%}"
@@ -180,7 +184,8 @@ def _run_plan(config: dict[str, Any], case: Case, cards: Sequence[hwcfg.Gpu]) ->
         model.save_pretrained(folder)
         del model
         gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()  # each may pin a large segment of an earlier row's
+        # A workspace can keep a large allocator segment from an earlier row alive.
+        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         keywords = plan_keywords(case) | {"padded": case.get("padded", True)}
         job, ranks = (
@@ -206,27 +211,27 @@ def plan_row(config: dict[str, Any], case: Case) -> Iterator[Row]:
     if keywords["world_size"] > len(cards):
         raise Skipped(f"it needs {keywords['world_size']} GPUs")
     if "gpu_memory_gib" in case and not cards[0].bf16:
-        raise Skipped("a card given by its size is taken to have bfloat16")
+        raise Skipped("a plan with gpu_memory_gib assumes bfloat16, which this GPU lacks")
     plan = hwcfg.plan(config, **keywords)
     if not plan.fits or plan.capacity_bytes > (cards[0].total_bytes or 0):
-        raise Skipped("it does not claim to fit this GPU")
+        raise Skipped("the plan does not fit this GPU")
     run = _run_plan(config, case, cards)
     error, target = run["estimate"] / run["peak"] - 1, f"runs, at most {TOLERANCE:.0%} low"
     measure = f"Peak with a micro batch of {run['micro_batch']}"
     peaks = _gib(run["estimate"]), f"torch {_gib(run['peak'])}"
     yield Row(measure, *peaks, f"{error:+.1%}", target, error >= -TOLERANCE)
-    held = f"{_gib(run['reserved'])} of {_gib(run['capacity'])}"
-    yield Row("Held by torch's allocator", "", held, "", "", None)
+    reserved = f"{_gib(run['reserved'])} of {_gib(run['capacity'])}"
+    yield Row("Reserved by torch's allocator", "", reserved, "", "", None)
 
 
 def _label(*words: str, **case: object) -> str:
-    """A name that needs no quotes in a shell."""
+    """Returns a row name that needs no quotes in a shell."""
     values = ("+".join(value) if isinstance(value, list) else value for value in case.values())
     return ",".join([*words, *map("{}={}".format, case, values)])
 
 
 def checks() -> Checks:
-    """Two plans come first. The estimates follow, as each takes a fraction of a plan's time."""
+    """Returns the rows in order: two plans, the estimates (which are much quicker), other plans."""
     configs, _ = read_tables()
     rows = [
         (f"plan/{_label(model, **case)}", partial(plan_row, configs[model], case))

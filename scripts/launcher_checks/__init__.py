@@ -1,1 +1,1 @@
-"""launch() and torch_environ() against real launchers; scripts/launcher_check.sh runs it."""
+"""Checks launch() and torch_environ() under real launchers. Run scripts/launcher_check.sh."""

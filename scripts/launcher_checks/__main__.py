@@ -28,28 +28,28 @@ _SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
 }
-_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 _PARTS = ("alone", "mpich", "openmpi", "slurm", "torchrun", "lightning", "accelerate")
-# Debian does not have these, so each runs only where its option gives the folder with its bin/.
+# Debian does not package these. Each runs only if its option gives its installation prefix.
 _OPTIONAL_PARTS = {"openmpi5": "Open MPI 5", "intelmpi": "Intel MPI"}
 
 
 def _commands(case: Case, folder: str, log: str) -> Iterator[str]:
     python = shlex.quote(sys.executable)
     script = shlex.join([str(_HERE / "rank.py"), folder])
-    words = {"python": python, "script": script, "rank": f"{python} {script}"}
-    words |= {"port": str(free_port()), "log": shlex.quote(log)}
+    placeholders = {"python": python, "script": script, "rank": f"{python} {script}"}
+    placeholders |= {"port": str(free_port()), "log": shlex.quote(log)}
     for job, command in enumerate(case.commands):
         if isinstance(case, Training):
             numbers = map(str, (job, case.ranks * len(case.commands), int(case.update)))
-            words["train"] = shlex.join(
+            placeholders["train"] = shlex.join(
                 [sys.executable, str(_HERE / "training.py"), folder, *numbers]
             )
-        yield command.format(**words)
+        yield command.format(**placeholders)
 
 
 def _run(case: Case, env: dict[str, str]) -> faults.Saved:
-    """What each rank saved."""
+    """Runs the case's commands, and returns the results that each rank saved."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("a") as log:
         shells = [
             subprocess.Popen(
@@ -63,7 +63,7 @@ def _run(case: Case, env: dict[str, str]) -> faults.Saved:
             for command in _commands(case, folder, log.name)
         ]
         try:
-            failed = any(shell.wait(_SECONDS) for shell in shells)
+            failed = any(shell.wait(_TIMEOUT_SECONDS) for shell in shells)
         finally:
             for shell in shells:
                 with contextlib.suppress(ProcessLookupError):
@@ -79,35 +79,39 @@ def _check(case: Case, env: dict[str, str]) -> tuple[faults.Saved, list[str]]:
     except (RuntimeError, subprocess.TimeoutExpired) as error:
         return [], [str(error)]
     if isinstance(case, Ranks):
-        return ranks, list(faults.in_ranks(case, ranks))
-    return ranks, list(faults.in_training(case, ranks))
+        return ranks, list(faults.rank_errors(case, ranks))
+    return ranks, list(faults.training_errors(case, ranks))
 
 
-def _success(case: Case, ranks: faults.Saved) -> str:
+def _success_message(case: Case, ranks: faults.Saved) -> str:
     if isinstance(case, Ranks):
-        return f"all {len(ranks)} agree" + f", and ask for {case.refusal}" * bool(case.refusal)
+        request = f", and ask for {case.refusal}" if case.refusal else ""
+        return f"all {len(ranks)} ranks agree{request}"
     if not case.update:
         return "hf_args() asks for torch_environ()"
-    return f"{ranks[0]['planned']} distinct samples a step as planned, and equal weights"
+    return f"{ranks[0]['planned']} distinct samples per step as planned, and equal weights"
 
 
-def _recorded(rank: dict[str, Any]) -> dict[str, Any]:
+def _recording_entry(rank: dict[str, Any]) -> dict[str, Any]:
     variables = " ".join(f"{name}={value}" for name, value in rank["variables"].items())
-    nameless = re.sub(rf"\b{re.escape(socket.gethostname())}\b", "host", variables)
-    return {"variables": nameless, "answer": rank["answer"]}
+    anonymized = re.sub(rf"\b{re.escape(socket.gethostname())}\b", "host", variables)
+    return {"variables": anonymized, "answer": rank["answer"]}
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/launcher_check.sh")
     parser.add_argument("--record", action="store_true", help=f"update {_RECORDING.name}")
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="the cases with this in their name"
+        "--only", default="", metavar="TEXT", help="run only the cases whose name contains TEXT"
     )
     for part, product in _OPTIONAL_PARTS.items():
         parser.add_argument(
-            f"--{part}", type=Path, metavar="PREFIX", help=f"also run this {product}"
+            f"--{part}",
+            type=Path,
+            metavar="PREFIX",
+            help=f"also run the {product} installed in PREFIX",
         )
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(_PARTS)} (default: all)")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(_PARTS)} (default: all)")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(_PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
@@ -121,21 +125,21 @@ def main() -> int:
         if prefix := getattr(args, part):
             parts[part] = getattr(cases, part)(prefix.resolve())
     recording = json.loads(_RECORDING.read_text()) if _RECORDING.exists() else {}
-    wrong = False
+    any_failed = False
     for part, all_cases in parts.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
             env = running.enter_context(cluster(Path(folder))) if part == "slurm" else {}
             for case in all_cases:
                 if args.only not in (name := f"{part}: {case.name}"):
                     continue
-                ranks, found = _check(case, env)
-                print(f"{name}: {'; '.join(found) or _success(case, ranks)}", flush=True)
-                wrong |= bool(found)
+                ranks, problems = _check(case, env)
+                print(f"{name}: {'; '.join(problems) or _success_message(case, ranks)}", flush=True)
+                any_failed |= bool(problems)
                 if isinstance(case, Ranks):
-                    recording[name] = [*map(_recorded, ranks)]
-    if args.record and not wrong:
+                    recording[name] = [*map(_recording_entry, ranks)]
+    if args.record and not any_failed:
         _RECORDING.write_text(json.dumps(recording, indent=1) + "\n")
-    return int(wrong)
+    return int(any_failed)
 
 
 if __name__ == "__main__":

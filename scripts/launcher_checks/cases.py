@@ -12,7 +12,7 @@ _OPEN_MPI_OPTIONS = "--allow-run-as-root --oversubscribe --bind-to none --mca pm
 _OPEN_MPI = f"mpirun.openmpi {_OPEN_MPI_OPTIONS} --mca oob_tcp_if_include lo --mca btl self,vader"
 _TORCHRUN = "{python} -m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
 _TWO_HOSTS = "-launcher fork -hosts 127.0.0.1:2,127.0.0.2:1 -n 3"
-_HEAD = "MASTER_ADDR=127.0.0.1"
+_MASTER_ADDR = "MASTER_ADDR=127.0.0.1"
 
 
 class Ranks(NamedTuple):
@@ -20,10 +20,10 @@ class Ranks(NamedTuple):
 
     name: str
     launcher: str | None
-    commands: list[str]  # which run side by side in shells
-    node_sizes: list[int]  # as the commands ask for them, with ranks numbered node by node
-    unstated: tuple[str, ...] = ()  # the fields that may be None
-    refusal: str | None = None  # the variable that torch_environ() must ask for
+    commands: list[str]  # shell commands that run at the same time
+    node_sizes: list[int]  # the ranks requested on each node; ranks are numbered node by node
+    unstated: tuple[str, ...] = ()  # the fields of launch() that may be None
+    refusal: str | None = None  # the missing variable that torch_environ()'s error must name
 
 
 class Training(NamedTuple):
@@ -31,19 +31,19 @@ class Training(NamedTuple):
 
     name: str
     commands: list[str]  # one for each job
-    ranks: int = 2  # of each job
+    ranks: int = 2  # in each job
     update: bool = True  # whether the recipe keeps its call of torch_environ()
 
 
 Case = Ranks | Training
 
 
-def _trainings(name: str, command: str) -> Iterator[Case]:
+def _training_cases(name: str, command: str) -> Iterator[Case]:
     yield Training(f"Trainer, {name}", [f"{command} {{train}}"])
     yield Training(f"Trainer, {name}, no update", [f"{command} {{train}}"], update=False)
 
 
-def _two_at_once(command: str) -> Case:
+def _two_concurrent_jobs(command: str) -> Case:
     return Training("Trainer, two jobs at once", [f"{command} {{train}}"] * 2)
 
 
@@ -51,13 +51,13 @@ def alone() -> Iterator[Case]:
     yield Training("Trainer, two at once", ["{train}"] * 2, ranks=1)
 
 
-def _hydra(mpiexec: str, judge: str) -> Iterator[Case]:
-    yield Ranks("mpiexec", "mpi", [f"{mpiexec} -n 3 {{rank}} {judge}"], [3])
-    two_hosts = f"{mpiexec} {_TWO_HOSTS} {{rank}} {judge}"
+def _hydra(mpiexec: str, reference: str) -> Iterator[Case]:
+    yield Ranks("mpiexec", "mpi", [f"{mpiexec} -n 3 {{rank}} {reference}"], [3])
+    two_hosts = f"{mpiexec} {_TWO_HOSTS} {{rank}} {reference}"
     yield Ranks("two hosts", "mpi", [two_hosts], [2, 1], refusal="MASTER_ADDR")
-    yield Ranks("two hosts and MASTER_ADDR", "mpi", [f"{_HEAD} {two_hosts}"], [2, 1])
-    yield from _trainings("one node", f"{mpiexec} -n 2")
-    yield _two_at_once(f"{mpiexec} -n 2")
+    yield Ranks("two hosts and MASTER_ADDR", "mpi", [f"{_MASTER_ADDR} {two_hosts}"], [2, 1])
+    yield from _training_cases("one node", f"{mpiexec} -n 2")
+    yield _two_concurrent_jobs(f"{mpiexec} -n 2")
 
 
 def mpich() -> Iterator[Case]:
@@ -65,7 +65,7 @@ def mpich() -> Iterator[Case]:
     command = f"{_HYDRA} -pmi-port -n 2 {{rank}} mpich"
     yield Ranks("-pmi-port", "mpi", [command], [2], ("world_size",), "WORLD_SIZE")
     hosts = "-launcher fork -hosts 127.0.0.1,127.0.0.2 -n 2"
-    yield Training("Trainer, two hosts", [f"{_HEAD} {_HYDRA} {hosts} {{train}}"])
+    yield Training("Trainer, two hosts", [f"{_MASTER_ADDR} {_HYDRA} {hosts} {{train}}"])
 
 
 def intelmpi(prefix: Path) -> Iterator[Case]:
@@ -73,13 +73,13 @@ def intelmpi(prefix: Path) -> Iterator[Case]:
     settings = f"PATH={root}/bin:$PATH I_MPI_ROOT={root} I_MPI_FABRICS=shm I_MPI_PIN=0"
     mpiexec = f"{settings} mpiexec.hydra -iface lo -hosts localhost"
     yield Ranks("mpiexec", "mpi", [f"{mpiexec} -n 3 {{rank}} mpich {root}/lib/libmpi.so.12"], [3])
-    yield _two_at_once(f"{mpiexec} -n 2")
+    yield _two_concurrent_jobs(f"{mpiexec} -n 2")
 
 
-def _open_mpi(mpirun: str, judge: str) -> Iterator[Case]:
-    yield Ranks("mpirun", "mpi", [f"{mpirun} -n 3 {{rank}} {judge}"], [3])
-    yield from _trainings("one node", f"{mpirun} -n 2")
-    yield _two_at_once(f"{mpirun} -n 2")
+def _open_mpi(mpirun: str, reference: str) -> Iterator[Case]:
+    yield Ranks("mpirun", "mpi", [f"{mpirun} -n 3 {{rank}} {reference}"], [3])
+    yield from _training_cases("one node", f"{mpirun} -n 2")
+    yield _two_concurrent_jobs(f"{mpirun} -n 2")
 
 
 def openmpi() -> Iterator[Case]:
@@ -118,9 +118,9 @@ def slurm() -> Iterator[Case]:
     yield Ranks("a heterogeneous job, out of order", "slurm", [job], [1, 2])
 
     one_node = f"srun -N 1 -n 2 -w {first}"
-    yield from _trainings("one node", one_node)
-    yield from _trainings("two nodes", "srun -N 2 -n 2")
-    yield _two_at_once(one_node)
+    yield from _training_cases("one node", one_node)
+    yield from _training_cases("two nodes", "srun -N 2 -n 2")
+    yield _two_concurrent_jobs(one_node)
 
 
 def torchrun() -> Iterator[Case]:
@@ -133,13 +133,13 @@ def torchrun() -> Iterator[Case]:
 
 
 def lightning() -> Iterator[Case]:
-    """With no GPU, nothing gives the local world size."""
+    """Yields Lightning's cases. Without a GPU, nothing reveals the local world size."""
     size, variable = "local_world_size", "LOCAL_WORLD_SIZE"
     yield Ranks("ddp", "lightning", ["{rank} lightning ddp 1"], [2], (size,), variable)
     spawn = ["{rank} lightning ddp_spawn 1"]
     yield Ranks("ddp_spawn", "lightning", spawn, [2], (size, "world_size"), variable)
-    meeting = f"{_HEAD} MASTER_PORT={{port}}"
-    nodes = [f"{meeting} NODE_RANK={node} {{rank}} lightning ddp 2" for node in (0, 1)]
+    rendezvous = f"{_MASTER_ADDR} MASTER_PORT={{port}}"
+    nodes = [f"{rendezvous} NODE_RANK={node} {{rank}} lightning ddp 2" for node in (0, 1)]
     yield Ranks("two nodes", "lightning", nodes, [2, 2], (size,), variable)
 
 

@@ -9,7 +9,7 @@ Saved = list[dict[str, Any]]
 _NUMBERS = ("rank", "local_rank", "world_size", "local_world_size")
 
 
-def _in_torch_environ(case: Ranks, ranks: Saved) -> Iterator[str]:
+def _torch_environ_errors(case: Ranks, ranks: Saved) -> Iterator[str]:
     if case.refusal:
         if not all(case.refusal in rank.get("refusal", "") for rank in ranks):
             yield f"not every rank asked for {case.refusal}"
@@ -19,36 +19,39 @@ def _in_torch_environ(case: Ranks, ranks: Saved) -> Iterator[str]:
         return
     variables = ranks[0]["variables"]
     several_nodes = len(case.node_sizes) > 1
-    head = variables.get("MASTER_ADDR") or (
+    master_addr = variables.get("MASTER_ADDR") or (
         variables["SLURMD_NODENAME"] if several_nodes else "127.0.0.1"
     )
     for rank in ranks:
-        right = {field.upper(): str(rank["answer"][field]) for field in _NUMBERS}
-        right |= {"MASTER_ADDR": head, "MASTER_PORT": ranks[0]["environ"]["MASTER_PORT"]}
-        if rank["environ"] != right:
-            yield f"torch_environ() is {rank['environ']}, not {right}"
+        expected = {field.upper(): str(rank["answer"][field]) for field in _NUMBERS}
+        expected |= {"MASTER_ADDR": master_addr, "MASTER_PORT": ranks[0]["environ"]["MASTER_PORT"]}
+        if rank["environ"] != expected:
+            yield f"torch_environ() is {rank['environ']}, not {expected}"
         if rank["launch afterwards"] != rank["launch"]:
             yield f"the update turned {rank['launch']} into {rank['launch afterwards']}"
 
 
-def in_ranks(case: Ranks, ranks: Saved) -> Iterator[str]:
-    """Sorts `ranks`, and adds the values that the commands requested to each rank's answer."""
+def rank_errors(case: Ranks, ranks: Saved) -> Iterator[str]:
+    """Yields a message for each wrong value that the ranks reported.
+
+    It also sorts `ranks`, and adds the values that the commands requested to each rank's answer.
+    """
     ranks.sort(key=lambda rank: rank["answer"]["rank"])
     sizes = [size for size in case.node_sizes for _ in range(size)]
     if [rank["answer"]["rank"] for rank in ranks] != list(range(len(sizes))):
         yield f"{len(ranks)} of {len(sizes)} ranks answered"
         return
     for rank, size in zip(ranks, sizes, strict=True):
-        asked = {"launcher": case.launcher, "world_size": len(sizes), "local_world_size": size}
-        rank["answer"] = asked | rank["answer"]
-        for field, right in rank["answer"].items():
+        requested = {"launcher": case.launcher, "world_size": len(sizes), "local_world_size": size}
+        rank["answer"] = requested | rank["answer"]
+        for field, expected in rank["answer"].items():
             found = rank["launch"][field]
-            if found != right and not (found is None and field in case.unstated):
-                yield f"rank {rank['answer']['rank']}: {field} is {found}, not {right}"
-    yield from _in_torch_environ(case, ranks)
+            if found != expected and not (found is None and field in case.unstated):
+                yield f"rank {rank['answer']['rank']}: {field} is {found}, not {expected}"
+    yield from _torch_environ_errors(case, ranks)
 
 
-def _in_steps(ranks: Saved) -> Iterator[str]:
+def _step_errors(ranks: Saved) -> Iterator[str]:
     planned = ranks[0]["planned"]
     steps = list(zip(*(rank["steps"] for rank in ranks), strict=True))
     for number, step in enumerate(steps, 1):
@@ -64,13 +67,13 @@ def _in_steps(ranks: Saved) -> Iterator[str]:
         yield "the weights never changed"
 
 
-def in_training(case: Training, ranks: Saved) -> Iterator[str]:
+def training_errors(case: Training, ranks: Saved) -> Iterator[str]:
     jobs = [[rank for rank in ranks if rank["job"] == job] for job in range(len(case.commands))]
     if any(len(job) != case.ranks for job in jobs):
         yield f"{len(ranks)} of {case.ranks * len(jobs)} ranks answered"
     elif case.update:
         for job in jobs:
-            yield from _in_steps(job)
+            yield from _step_errors(job)
         if len({rank["port"] for rank in ranks}) != len(jobs):
             yield "the jobs did not have one port each"
     else:
@@ -78,4 +81,4 @@ def in_training(case: Training, ranks: Saved) -> Iterator[str]:
             if not (error.startswith("RuntimeError") and "torch_environ()" in error):
                 yield f"hf_args() did not ask for torch_environ(), and the ranks ended in {error}"
         if any(rank["steps"] for rank in ranks):
-            yield from _in_steps(ranks)
+            yield from _step_errors(ranks)

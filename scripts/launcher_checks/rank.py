@@ -1,7 +1,7 @@
-"""What each launcher starts: `rank.py FOLDER JUDGE [ARGUMENT...]`.
+"""The program that each launcher starts: `rank.py FOLDER REFERENCE [ARGUMENT...]`.
 
-It saves launch() and torch_environ(), the launcher's variables, and what the launcher's own library
-says of this rank.
+It saves the results of launch() and torch_environ(), the launcher's environment variables, and this
+rank's numbers according to the launcher's own library. REFERENCE selects that library.
 """
 
 import ctypes
@@ -28,20 +28,20 @@ _JOB_VARIABLE = re.compile(
 )
 
 
-def save(answer: Answer, seen: dict[str, Any]) -> None:
-    Path(sys.argv[1], f"{os.getpid()}.json").write_text(json.dumps(seen | {"answer": answer}))
+def save(answer: Answer, observed: dict[str, Any]) -> None:
+    Path(sys.argv[1], f"{os.getpid()}.json").write_text(json.dumps(observed | {"answer": answer}))
 
 
-def look() -> dict[str, Any]:
+def observe_hwcfg() -> dict[str, Any]:
     variables = {k: v for k, v in sorted(os.environ.items()) if _JOB_VARIABLE.fullmatch(k)}
     here = hwcfg.launch()
-    seen = {"variables": variables, "launch": here.to_dict()}
+    observed = {"variables": variables, "launch": here.to_dict()}
     try:
         environ = here.torch_environ()
     except RuntimeError as error:
-        return seen | {"refusal": str(error)}
+        return observed | {"refusal": str(error)}
     with mock.patch.dict(os.environ, environ):
-        return seen | {"environ": environ, "launch afterwards": hwcfg.launch().to_dict()}
+        return observed | {"environ": environ, "launch afterwards": hwcfg.launch().to_dict()}
 
 
 def alone() -> Answer:
@@ -49,7 +49,7 @@ def alone() -> Answer:
 
 
 def _mpi(library: ctypes.CDLL, world: object, no_info: object, shared: int) -> Answer:
-    def ask(function: str, communicator: object) -> int:
+    def query(function: str, communicator: object) -> int:
         number = ctypes.c_int()
         library[function](communicator, ctypes.byref(number))
         return number.value
@@ -57,15 +57,15 @@ def _mpi(library: ctypes.CDLL, world: object, no_info: object, shared: int) -> A
     node = ctypes.c_void_p()
     library.MPI_Init(None, None)
     library.MPI_Comm_split_type(world, shared, 0, no_info, ctypes.byref(node))
-    answer = {"rank": ask("MPI_Comm_rank", world), "world_size": ask("MPI_Comm_size", world)}
-    answer["local_rank"] = ask("MPI_Comm_rank", node)
-    answer["local_world_size"] = ask("MPI_Comm_size", node)
+    answer = {"rank": query("MPI_Comm_rank", world), "world_size": query("MPI_Comm_size", world)}
+    answer["local_rank"] = query("MPI_Comm_rank", node)
+    answer["local_world_size"] = query("MPI_Comm_size", node)
     library.MPI_Finalize()
     return answer
 
 
 def mpich(path: str = "libmpich.so.12") -> Answer:
-    """The numbers are MPI_COMM_WORLD, MPI_INFO_NULL and MPI_COMM_TYPE_SHARED in its mpi.h."""
+    """Asks MPICH. The numbers are mpi.h's MPI_COMM_WORLD, MPI_INFO_NULL, MPI_COMM_TYPE_SHARED."""
     return _mpi(ctypes.CDLL(path), 0x44000000, 0x1C000000, 1)
 
 
@@ -79,8 +79,8 @@ def openmpi(path: str = "libmpi.so.40") -> Answer:
 
 
 def slurm(ranks_before: str = "0") -> Answer:
-    """The step's daemon knows each process's numbers, within its part of a heterogeneous step."""
-    part = f"SLURM_JOB_ID_PACK_GROUP_{int(ranks_before != '0')}"  # a job's parts have an id each
+    """Asks the step's daemon, which numbers ranks within each part of a heterogeneous step."""
+    part = f"SLURM_JOB_ID_PACK_GROUP_{int(ranks_before != '0')}"  # each part has its own job id
     step = f"{os.environ.get(part, os.environ['SLURM_JOB_ID'])}.{os.environ['SLURM_STEP_ID']}"
     command = ["scontrol", "listpids", step, os.environ["SLURMD_NODENAME"]]
     rows = map(str.split, subprocess.check_output(command, text=True).splitlines())
@@ -107,7 +107,7 @@ def accelerate() -> Answer:
 def _in_lightning(fabric: Any) -> None:
     answer = {"rank": fabric.global_rank, "world_size": fabric.world_size}
     answer |= {"local_rank": fabric.local_rank, "local_world_size": fabric.strategy.num_processes}
-    save(answer, look())
+    save(answer, observe_hwcfg())
     fabric.barrier()
 
 
@@ -119,10 +119,14 @@ def main() -> None:
             _in_lightning
         )
         return
-    seen = look()  # first, as some of the libraries set variables of their own
-    judges: dict[str, Callable[..., Answer]]
-    judges = {judge.__name__: judge for judge in (alone, mpich, openmpi, slurm, torch, accelerate)}
-    save(judges[sys.argv[2]](*sys.argv[3:]), seen)
+    # This comes first, because some of the libraries set variables of their own.
+    observed = observe_hwcfg()
+    references: dict[str, Callable[..., Answer]]
+    references = {
+        reference.__name__: reference
+        for reference in (alone, mpich, openmpi, slurm, torch, accelerate)
+    }
+    save(references[sys.argv[2]](*sys.argv[3:]), observed)
 
 
 if __name__ == "__main__":

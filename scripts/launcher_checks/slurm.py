@@ -1,4 +1,4 @@
-"""A Slurm cluster of two nodes on loopback, with its own key, as a context manager."""
+"""A context manager that runs a two-node Slurm cluster on loopback, with its own munge key."""
 
 import contextlib
 import getpass
@@ -58,8 +58,8 @@ def cluster(folder: Path) -> Iterator[dict[str, str]]:
     key.touch(0o600)
     key.write_bytes(os.urandom(128))
     configuration.write_text(_configuration(folder))
-    # slurmd always loads one of its two cgroup libraries. That for version 2 makes a cgroup as it
-    # starts, while this one waits to be asked by a plugin, and none is configured.
+    # slurmd always loads one of its two cgroup plugins. The v2 plugin creates a cgroup at startup.
+    # The v1 plugin creates one only if another plugin asks, and no such plugin is configured.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nCgroupAutomount=no\n")
     env = {**os.environ, "SLURM_CONF": str(configuration)}
     with contextlib.ExitStack() as running:
