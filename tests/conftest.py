@@ -12,7 +12,7 @@ from support.guest import in_guest
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# What a launcher or a user's shell may have set, and tests must not inherit.
+# Prefixes of variables that a launcher or a user's shell may have set. Tests must not inherit them.
 JOB_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "NODE_RANK", "CROSS_", "MASTER_", "TORCHELASTIC_"),
     *("SLURM_", "OMPI_", "PMI", "MPI_LOCAL", "MV2_", "PALS_", "SM_", "ACCELERATE_TORCH_DEVICE"),
@@ -41,7 +41,10 @@ def outside_any_job(monkeypatch):
 
 @pytest.fixture(scope="session")
 def machines():
-    """Public dumps of real machines. They keep their own licences, so they are not in the tree."""
+    """Returns the folder of public dumps of real machines.
+
+    The dumps have their own licenses, so they are not in this repository.
+    """
     folder = Path(os.environ.get("MACHINE_DUMPS", REPOSITORY.parent / "shared" / "machines"))
     if not folder.is_dir():
         pytest.skip(f"no dumps of real machines in {folder}; MACHINE_DUMPS names their folder")

@@ -1,4 +1,4 @@
-/* The whole framework of the C tests: CHECK as often as needed, then `return check_result();`. */
+/* The C tests' framework. Call CHECK for each condition, and end with `return check_result();`. */
 #ifndef CHECK_H
 #define CHECK_H
 
@@ -6,15 +6,15 @@
 
 static int checks_made, checks_failed;
 
-static inline void check(int holds, const char *claim, const char *file, int line) {
+static inline void check(int passed, const char *condition, const char *file, int line) {
     checks_made++;
-    if (!holds) {
+    if (!passed) {
         checks_failed++;
-        printf("%s:%d: false: %s\n", file, line, claim);
+        printf("%s:%d: false: %s\n", file, line, condition);
     }
 }
 
-#define CHECK(claim) check((claim) != 0, #claim, __FILE__, __LINE__)
+#define CHECK(condition) check((condition) != 0, #condition, __FILE__, __LINE__)
 
 static inline int check_result(void) {
     printf("%d of %d checks hold\n", checks_made - checks_failed, checks_made);

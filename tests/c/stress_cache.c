@@ -1,5 +1,7 @@
-/* Threads get, put, prefetch and clear at random on the simulated runtime, for ThreadSanitizer.
- * Every other weight comes from a file. Usage: stress_cache RUNTIME_LIBRARY SEED SCRATCH_FILE */
+/* A stress test for ThreadSanitizer: threads call the cache's get, put, prefetch and clear at
+ * random on the simulated runtime. Every second weight comes from a file.
+ *
+ * Usage: stress_cache RUNTIME_LIBRARY SEED SCRATCH_FILE */
 #include <stdlib.h>
 #include <string.h>
 

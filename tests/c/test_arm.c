@@ -1,4 +1,5 @@
-/* Capability words and MIDR. On arm64 Linux the bits are held against the kernel's header. */
+/* Tests the decoding of Arm's HWCAP bits and MIDR. On arm64 Linux, the bits are also compared with
+ * the kernel's header. */
 #include <string.h>
 
 #include "check.h"

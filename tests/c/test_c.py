@@ -1,4 +1,4 @@
-"""Builds and runs the C tests under sanitizers. scripts/cross_check.sh runs them elsewhere."""
+"""Builds and runs the C tests under sanitizers. scripts/cross_check.sh covers other platforms."""
 
 import os
 import shlex
@@ -28,13 +28,18 @@ def sources(*folders):
 
 
 def run(*command, env=None):
-    # Older sanitizers cannot place their shadow memory under newer kernels' address randomisation.
-    fixed = ["setarch", "-R"]
-    if subprocess.run([*fixed, "true"], capture_output=True, check=False).returncode:
-        fixed = []
+    # With newer kernels' address randomization, older sanitizers cannot map their shadow memory.
+    no_randomization = ["setarch", "-R"]
+    if subprocess.run([*no_randomization, "true"], capture_output=True, check=False).returncode:
+        no_randomization = []
     env = environment({**(env or {}), "LD_PRELOAD": None, "ASAN_OPTIONS": None})
     done = subprocess.run(
-        [*fixed, *command], cwd=REPOSITORY, env=env, capture_output=True, text=True, timeout=300
+        [*no_randomization, *command],
+        cwd=REPOSITORY,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert done.returncode == 0 and "checks hold" in done.stdout, done.stdout + done.stderr
 
@@ -53,7 +58,7 @@ def test_program(objects, tmp_path, source):
     run(tmp_path / "test")
 
 
-def test_the_fuzzers_seeds_and_findings(objects, tmp_path):
+def test_the_parsers_survive_every_saved_fuzzer_input(objects, tmp_path):
     fuzz = HERE.parent / "fuzz"
     parts = [f"-I{HERE.parent}", *fuzz.glob("*.c"), objects, "-ldl", "-lm"]
     compile_with("address,undefined", tmp_path, *parts, "-o", "test")

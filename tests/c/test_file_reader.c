@@ -1,4 +1,4 @@
-/* The file reader on this platform's own system calls. */
+/* Tests the file reader with this platform's real system calls. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,7 +44,7 @@ static void test_ranges(hw_file *file) {
     CHECK(error.kind == HW_ERROR_IO && error.code == ECANCELED);
 }
 
-/* Forces direct reads, which a file that was just written would not get. */
+/* Forces direct I/O, which the reader would not choose for a file that was just written. */
 static void test_merged_chunks(hw_file *file) {
     hw_file_range ranges[] = {
         {file, 10, 90, memory},

@@ -1,5 +1,4 @@
-/* Forces every read kernel that this CPU can run, and proves that it reads each byte once a pass.
- */
+/* Checks that every read kernel that this CPU supports reads each byte once per pass. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -31,12 +30,12 @@ static void check_kernel(const hw_kernel *kernel) {
     char *around = hw_pages_allocate(SIZE + 2 * HW_READ_BLOCK, false);
     if (!around)
         abort();
-    /* One stream, ragged streams, and strides of the whole buffer and more. */
+    /* The strides cover one stream, streams of unequal length, and the whole buffer or more. */
     const size_t strides[] = {1, 2, 3, 7, BLOCKS, BLOCKS + 2};
     for (size_t i = 0; i < sizeof strides / sizeof *strides; i++)
         CHECK(reads_each_byte(kernel, around, strides[i] * HW_READ_BLOCK, 1 + i % 3));
 
-    memset(around, 0xff, SIZE); /* carries must cross bytes and stop at words */
+    memset(around, 0xff, SIZE); /* a sum must carry between bytes, but not between words */
     CHECK(kernel->read(around, SIZE, HW_READ_BLOCK, 2) == 0 - (uint64_t)(2 * SIZE / 8));
     CHECK(kernel->read(around, SIZE, HW_READ_BLOCK, 0) == 0);
     hw_pages_free(around, SIZE + 2 * HW_READ_BLOCK);

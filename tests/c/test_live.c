@@ -1,5 +1,5 @@
-/* Detection on the machine that runs this. EXPECT lists features that it must have, and with a
- * leading "-" those that it must lack. */
+/* Tests detection on this machine. The variable EXPECT lists the CPU features that must be found. A
+ * feature with a leading "-" must be absent. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,7 +29,7 @@ static void check_cpu(hw_root *root) {
     hw_cpu_free(&cpu);
 }
 
-/* The folder is this repository's csrc. */
+/* `path` is this repository's csrc folder. */
 static void check_folder(const char *path) {
     hw_root root;
     hw_idset ids;

@@ -1,4 +1,4 @@
-/* The macOS decoder, on the sysctl keys that Apple documents. */
+/* Tests the macOS decoder on the sysctl keys that Apple documents. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,34 +30,34 @@ static const char ROSETTA[] = "sysctl.proc_translated: 1\nhw.cpufrequency_max: 2
 
 static const char *machine;
 
-static size_t give(const void *answer, size_t size, void *value, size_t capacity) {
+static size_t copy_value(const void *answer, size_t size, void *value, size_t capacity) {
     if (size > capacity)
         return 0;
     memcpy(value, answer, size);
     return size;
 }
 
-/* Counts have 32 bits, and the older sizes and rates 64. */
-static size_t recorded(const char *name, void *value, size_t capacity) {
+/* Imitates sysctl, in which counts are 32-bit, and the older sizes and frequencies are 64-bit. */
+static size_t recorded_sysctl(const char *name, void *value, size_t capacity) {
     hw_text text = hw_text_field(hw_text_of(machine), name, ':');
     int64_t wide = hw_text_number(text), sharers[10] = {16, 2, 2, 16};
     int32_t narrow = (int32_t)wide;
     if (!text.data)
         return 0;
     if (strcmp(name, "hw.cacheconfig") == 0)
-        return give(sharers, sizeof sharers, value, capacity);
+        return copy_value(sharers, sizeof sharers, value, capacity);
     if (wide < 0)
-        return give(text.data, text.size, value, capacity);
+        return copy_value(text.data, text.size, value, capacity);
     if ((strstr(name, "size") && !strstr(name, "perflevel")) || strstr(name, "frequency"))
-        return give(&wide, sizeof wide, value, capacity);
-    return give(&narrow, sizeof narrow, value, capacity);
+        return copy_value(&wide, sizeof wide, value, capacity);
+    return copy_value(&narrow, sizeof narrow, value, capacity);
 }
 
 static hw_cpu decode(const char *values) {
     hw_cpu cpu;
     machine = values;
     hw_cpu_init(&cpu);
-    hw_macos_cpu(recorded, &cpu);
+    hw_macos_cpu(recorded_sysctl, &cpu);
     free(cpu.places);
     return cpu;
 }
@@ -73,22 +73,25 @@ int main(void) {
     CHECK(cpu.cache_count == 4 && cpu.caches[0].line_bytes == 128);
     CHECK(is_cache(cpu.caches[0], HW_L1D, 64, 2) && is_cache(cpu.caches[1], HW_L1D, 128, 8));
     CHECK(is_cache(cpu.caches[2], HW_L2, 4096, 1) && is_cache(cpu.caches[3], HW_L2, 12288, 2));
-    hw_macos_arm_features(recorded, &cpu.features);
+    hw_macos_arm_features(recorded_sysctl, &cpu.features);
     CHECK(hw_features_has(&cpu.features, "asimd") && hw_features_has(&cpu.features, "asimddp"));
     CHECK(!hw_features_has(&cpu.features, "bf16") && !hw_features_has(&cpu.features, "i8mm"));
-    CHECK(!hw_macos_hypervisor(recorded) && hw_macos_max_clock_mhz(recorded) == HW_UNKNOWN);
+    CHECK(!hw_macos_hypervisor(recorded_sysctl) &&
+          hw_macos_max_clock_mhz(recorded_sysctl) == HW_UNKNOWN);
 
     CHECK(decode(M5_PRO).performance_cores == 15 && decode(M5).performance_cores == 4);
 
     cpu = decode(XEON_W);
     CHECK(cpu.logical == 16 && cpu.performance_cores == 8 && cpu.cache_count == 2);
     CHECK(is_cache(cpu.caches[0], HW_L1D, 32, 8) && is_cache(cpu.caches[1], HW_L3, 11264, 1));
-    CHECK(hw_macos_xcr0(recorded, 0x7) == 0xe7 && hw_macos_xcr0(recorded, 0x3) == 0x3);
-    CHECK(hw_macos_max_clock_mhz(recorded) == 3200);
+    CHECK(hw_macos_xcr0(recorded_sysctl, 0x7) == 0xe7 &&
+          hw_macos_xcr0(recorded_sysctl, 0x3) == 0x3);
+    CHECK(hw_macos_max_clock_mhz(recorded_sysctl) == 3200);
 
     cpu = decode(ROSETTA);
     CHECK(cpu.logical == HW_UNKNOWN && cpu.physical == HW_UNKNOWN && cpu.cache_count == 0);
-    CHECK(hw_text_equals(hw_text_of(hw_macos_hypervisor(recorded)), "Rosetta 2"));
-    CHECK(hw_macos_max_clock_mhz(recorded) == HW_UNKNOWN && hw_macos_xcr0(recorded, 0x7) == 0x7);
+    CHECK(hw_text_equals(hw_text_of(hw_macos_hypervisor(recorded_sysctl)), "Rosetta 2"));
+    CHECK(hw_macos_max_clock_mhz(recorded_sysctl) == HW_UNKNOWN &&
+          hw_macos_xcr0(recorded_sysctl, 0x7) == 0x7);
     return check_result();
 }

@@ -1,4 +1,5 @@
-/* The probes' results, refusals and ways to stop. Emulators run this, so it judges no speed. */
+/* Tests the probes' results, errors, timeouts and interrupts. It also runs under emulators, so it
+ * does not check speeds. */
 #include <stdlib.h>
 
 #include "check.h"
@@ -30,7 +31,7 @@ static uint64_t read_all_but_one_block(const char *data, size_t size, size_t str
 static void check_bandwidth(const hw_kernel *kernel) {
     hw_samples samples;
     int streams = 0;
-    /* Less than a slice, and slices with a remainder. */
+    /* One size is smaller than a slice. The other is several slices and a remainder. */
     const size_t sizes[] = {16000, ((size_t)9 << 20) + 1000};
     for (int threads = 1; threads <= 2; threads++) {
         for (size_t i = 0; i < HW_COUNT(sizes); i++) {
@@ -62,7 +63,7 @@ static bool is_one_cycle(uint64_t lines) {
     return true;
 }
 
-/* How often a prefetcher that follows neighbours or a constant stride would guess right. */
+/* Counts the steps that an adjacent-line or constant-stride prefetcher would predict. */
 static int guessable_steps(uint64_t lines) {
     int guessed = 0;
     for (uint64_t step = 0, at = 0, stride = 0; step < lines; step++) {
@@ -103,7 +104,7 @@ static void check_ping_pong(bool spin) {
     CHECK(hw_probe_ping_pong(&plan, spin, 1, &samples) == HW_INVALID);
 }
 
-static bool at_second_asking(void *asked) {
+static bool interrupt_on_second_call(void *asked) {
     return ++*(int *)asked % 2 == 0;
 }
 
@@ -132,9 +133,10 @@ int main(void) {
 
     int asked = 0;
     plan = plan_for(2, ENDLESS);
-    plan.interrupted = at_second_asking;
+    plan.interrupted = interrupt_on_second_call;
     plan.context = &asked;
     check_endless_probes_end(plan, widest, HW_INTERRUPTED);
-    CHECK(asked == 8); /* a raised Python exception must not be asked for twice */
+    /* After the callback reports a Python exception, a probe must not call it again. */
+    CHECK(asked == 8);
     return check_result();
 }

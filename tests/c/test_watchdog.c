@@ -1,4 +1,4 @@
-/* Work that ends in time, work that ends late, and a caller who is interrupted. */
+/* Tests the watchdog with work that finishes in time, work that times out, and an interrupt. */
 #include "check.h"
 #include "detect/watchdog.h"
 #include "os/atomic.h"
@@ -44,7 +44,8 @@ int main(void) {
     CHECK(run(answer_when_released, &number, MILLISECOND, false) == HW_TIMED_OUT);
     CHECK(discarded == 0);
 
-    /* Both end late, on copies of their own, and a later call cleans up after them. */
+    /* Both abandoned calls now finish, each on its own copy of the data. A later call frees
+     * them. */
     hw_atomic_store(&released, 1);
     for (int64_t end = hw_clock_ns() + MINUTE; discarded < 24 && hw_clock_ns() < end;)
         run(answer, &other, MINUTE, false);

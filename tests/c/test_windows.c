@@ -1,4 +1,4 @@
-/* The Windows decoder, on records laid out as Microsoft documents them. */
+/* Tests the Windows decoder on records laid out as Microsoft documents them. */
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,7 +64,7 @@ static void add_cache(uint8_t level, uint32_t type, uint32_t kb) {
         (record){CACHE, sizeof(record), .cache = {level, 8, 64, kb << 10, type, {0}, {0}}};
 }
 
-/* From a copy of exactly that size, so that a sanitizer sees any read past it. */
+/* Decodes a copy of exactly `size` bytes, so that a sanitizer catches any read past the end. */
 static hw_cpu decode(size_t size, uint32_t rate_flags, uint32_t rate) {
     hw_raw_processors raw = {malloc(size), size, rate_flags, rate};
     if (!raw.records)
@@ -93,7 +93,7 @@ static void check_hybrid_desktop(void) {
     CHECK(cpu.caches[1].kind == HW_L1D && cpu.caches[1].instances == 8);
     CHECK(cpu.caches[2].kind == HW_L3 && cpu.caches[2].line_bytes == 64);
 
-    CHECK(decode(sizeof(record) * 3 + 9, 0, 0).logical == 2); /* cut within the second core */
+    CHECK(decode(sizeof(record) * 3 + 9, 0, 0).logical == 2); /* truncated in the second core */
     records[3].size = 0;
     CHECK(decode(count * sizeof(record), 0, 0).logical == 2);
 }
@@ -114,9 +114,10 @@ static void check_one_package_in_two_groups(void) {
     CHECK(cpu.packages == 1 && cpu.numa_nodes == 2 && cpu.quota == 0);
     CHECK(hw_idset_has(&cpu.online, 64) && !hw_idset_has(&cpu.online, 48));
 
-    CHECK(decode(size, 0x1 | 0x4, 2500).quota == 24);              /* a hard cap */
-    CHECK(decode(size, 0x1 | 0x10, 5000u << 16 | 10).quota == 48); /* a least and a greatest rate */
-    CHECK(decode(size, 0x1 | 0x2, 5).quota == 0);                  /* a weight */
+    CHECK(decode(size, 0x1 | 0x4, 2500).quota == 24); /* a hard cap */
+    /* a minimum and a maximum rate */
+    CHECK(decode(size, 0x1 | 0x10, 5000u << 16 | 10).quota == 48);
+    CHECK(decode(size, 0x1 | 0x2, 5).quota == 0); /* a weight */
 }
 
 int main(void) {

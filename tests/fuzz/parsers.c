@@ -1,4 +1,4 @@
-/* libFuzzer's entry to each parser of outside bytes. PARSER names the one to run. */
+/* libFuzzer's entry point for every parser of untrusted input. The variable PARSER selects one. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,8 +19,10 @@ static void require(bool holds) {
         abort();
 }
 
-/* A tree in one text: "@END\ncontents" answers every path that ends with END. Each read gets a
- * buffer of its exact size, so that reading past a file, or a file after the next, is caught. */
+/* Reads a file from a fake file system that is encoded in the fuzzer's input. A section
+ * "@END\ncontents" gives the contents of every path that ends with END. Each read gets a new buffer
+ * of the exact size, so that ASan catches a read past the end of a file, or the use of a file's
+ * contents after the next file has been read. */
 static hw_status read_section(hw_root *root, const char *path, size_t enough) {
     (void)enough;
     hw_text rest = *(const hw_text *)root->backend, section, end;

@@ -1,4 +1,4 @@
-/* Runs the fuzz entry on the files named, for compilers without libFuzzer. */
+/* Calls the fuzzer's entry point on each named file, for compilers without libFuzzer. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>

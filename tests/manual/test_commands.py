@@ -15,7 +15,8 @@ from support.manual import BLOCKS
 from support.models import CONFIGS
 from support.process import environment
 
-# Each command exits with 0. These are words of its output, or of the file that it writes.
+# Each command must exit with 0. The value is text that must appear in its output, or in the file
+# that it writes.
 OUTCOMES = {
     "hwcfg": "This process may use",
     "hwcfg --json --fast": '"bandwidth_ladder"',
@@ -39,10 +40,10 @@ OUTCOMES = {
     "hwcfg plan google/vit-base-patch16-224 --gpu L4 --global-batch 256": "86,567,656 parameters",
 }
 TRACED = ("whisper", "vit-base")
-# The project's own scripts and their set-up are checks in themselves.
+# The project's scripts and their setup commands are skipped, because they are checks themselves.
 DEVELOPMENT = re.compile(r"(python )?scripts/|pip install|sudo apt-get")
-# These need nodes of eight real GPUs. tests/preflight and scripts/network_check.py run the same
-# command on ranks that have none.
+# These commands need nodes with eight real GPUs. tests/preflight and scripts/network_check.py run
+# the same command on ranks without GPUs.
 NEEDS_A_CLUSTER = re.compile(r"--expect-gpus 8 --bench")
 
 
@@ -56,23 +57,26 @@ RUN_HERE = {
 }
 
 
-def test_no_command_escapes():
+def test_every_command_in_the_manual_has_an_expected_output():
     written = {c for block in SHELL for c in commands(block) if not DEVELOPMENT.match(c)}
     assert {c for c in written if not NEEDS_A_CLUSTER.search(c)} == OUTCOMES.keys()
 
 
 @pytest.fixture
 def shell(tmp_path):
-    """A shell on a node with eight simulated H100s. `ssh` and `srun` run their command here."""
+    """Returns a function that runs a command on a node with eight simulated H100s.
+
+    `ssh` and `srun` are shell functions that run their command locally.
+    """
     env = sim.environment([sim.H100] * 8) | sim.torch_build(tmp_path)
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     dump = shlex.quote(str(DATA.parent / "fuzz" / "inputs" / "cpuid" / "amd"))
-    stand_ins = f'set -o pipefail; ssh() {{ "${{@:2}}"; }}; cpuid() {{ cat {dump}; }}; '
-    stand_ins += 'srun() { "${@:3}" && cp nodes/*.json nodes/its-twin.json; }; '
+    fake_commands = f'set -o pipefail; ssh() {{ "${{@:2}}"; }}; cpuid() {{ cat {dump}; }}; '
+    fake_commands += 'srun() { "${@:3}" && cp nodes/*.json nodes/second-node.json; }; '
 
     def run(command):
         options = {"env": environment(env), "capture_output": True, "text": True, "timeout": 120}
-        done = subprocess.run(["bash", "-c", stand_ins + command], **options)
+        done = subprocess.run(["bash", "-c", fake_commands + command], **options)
         written = "".join(path.read_text() for path in tmp_path.glob("*.yaml"))
         return done.returncode, done.stdout + done.stderr + written
 
@@ -86,7 +90,8 @@ def test_commands(block, shell, tmp_path, monkeypatch, capsys):
     (tmp_path / "path/to/model").mkdir(parents=True)
     (tmp_path / "path/to/model/config.json").write_text(json.dumps(CONFIGS["llama-8b"]))
     for command in RUN_HERE[block]:
-        if any(word in command for word in TRACED):  # here, where torch is imported only once
+        # Traced models are planned in this process, so that torch is imported only once.
+        if any(word in command for word in TRACED):
             pytest.importorskip("torch")
             pytest.importorskip("transformers")
             status, output = main(shlex.split(command)[1:]), capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and it names all that is public."""
+"""Every link in the manual has a target, and the manual mentions every public name."""
 
 import re
 
@@ -12,7 +12,7 @@ def anchors(text):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def test_links():
+def test_every_link_has_a_target():
     for path, text in PAGES.items():
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
             target = (path.parent / file).resolve() if file else path

@@ -13,30 +13,37 @@ from support import REPOSITORY, sim
 from support.manual import BLOCKS, OUTCOMES, RECIPES, outcomes_of, run_in
 from support.process import run_python
 
-# What a recipe needs without importing it.
-IMPLIED = {"transformers": ("torch", "accelerate"), "nf4": ("bitsandbytes",)}
-# A recipe, and the one that uses the files which it leaves.
-GOES_ON_WITH = {"planning.how_do_i_train_with_the_plan": "planning.a_saved_adapter"}
+# Packages that a recipe needs without importing them, by a word that appears in its code.
+IMPLIED_PACKAGES = {"transformers": ("torch", "accelerate"), "nf4": ("bitsandbytes",)}
+# Maps a recipe to the recipe that reads its output files, and so must run after it.
+FOLLOWED_BY = {"planning.how_do_i_train_with_the_plan": "planning.a_saved_adapter"}
 
 
-def needs(recipe):
+def required_packages(recipe):
     imported = re.findall(r"^(?:import|from) (\w+)", recipe.code, re.MULTILINE)
-    implied = (package for word in IMPLIED if word in recipe.code for package in IMPLIED[word])
+    implied = (
+        package
+        for word in IMPLIED_PACKAGES
+        if word in recipe.code
+        for package in IMPLIED_PACKAGES[word]
+    )
     return [*imported, *implied]
 
 
-@pytest.mark.parametrize("recipe", [r for r in RECIPES if r not in GOES_ON_WITH.values()])
+@pytest.mark.parametrize("recipe", [r for r in RECIPES if r not in FOLLOWED_BY.values()])
 def test_recipe(recipe, tmp_path, monkeypatch):
-    names = [recipe, *filter(None, [GOES_ON_WITH.get(recipe)])]
-    packages = [package for name in names for package in needs(RECIPES[name])]
+    names = [recipe, *filter(None, [FOLLOWED_BY.get(recipe)])]
+    packages = [package for name in names for package in required_packages(RECIPES[name])]
     for package in packages:
         if not importlib.util.find_spec(package):
             pytest.skip(f"needs {package}")
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # on a busy machine, its threads would spin
-    # Importing torch takes longer than most recipes do, so a server imports it once for their
-    # processes. The recipes for bind() depend on what is imported first, and start afresh.
-    shares = "torch" in packages and sys.platform == "linux" and not recipe.startswith("binding")
-    if shares:
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # otherwise OpenMP spins on a busy machine
+    # Importing torch takes longer than most recipes do, so a fork server imports it once for all of
+    # them. The recipes for bind() depend on the import order, so they get a new interpreter.
+    use_fork_server = (
+        "torch" in packages and sys.platform == "linux" and not recipe.startswith("binding")
+    )
+    if use_fork_server:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch", "transformers.trainer", "peft"])
         with ProcessPoolExecutor(1, context) as process:
@@ -55,14 +62,14 @@ def test_the_streaming_recipe_on_a_simulated_gpu():
     assert (done.stdout, done.stderr) == ("4\n", "")
 
 
-def test_no_recipe_escapes():
+def test_every_recipe_has_an_outcome_or_an_assertion():
     assert {block.language for block in BLOCKS} <= {"python", "sh", "text", "json"}
     unchecked = [r for r in RECIPES.values() if not r.outcome() and "assert " not in r.code]
     assert [str(recipe) for recipe in unchecked] == []
 
 
 def test_every_outcome_has_its_recipe():
-    """A heading that is reworded must not leave its outcome behind, never to be called."""
+    """Outcomes are named after headings, so rewording a heading could leave one uncalled."""
     outcomes = {
         f"{path.stem}.{name}"
         for path in OUTCOMES.glob("*.py")

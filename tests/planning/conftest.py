@@ -9,7 +9,10 @@ from hwcfg._cost import host_ram
 
 @pytest.fixture
 def installed(monkeypatch, tmp_path):
-    """Puts a release of a library first on the path. It can be found, and not imported."""
+    """Returns a function that fakes an installed version of a library.
+
+    The fake comes first on sys.path. Its version can be read, but importing it fails.
+    """
 
     def install(version, package="transformers"):
         (tmp_path / package).mkdir()
@@ -23,16 +26,19 @@ def installed(monkeypatch, tmp_path):
 
 @pytest.fixture
 def only_loading(monkeypatch):
-    """Leaves a checkpoint's saving out of `host_bytes`, where it would hide the loading."""
+    """Makes `host_bytes` count only loading, which the cost of saving would otherwise hide."""
     monkeypatch.setattr(host_ram, "_saving_bytes", lambda *_: 0)
 
 
 @pytest.fixture
 def one_thread_and_no_lasting_state():
-    """For tests that run torch and Trainer in this process."""
+    """Limits torch to one thread, and restores the environment and accelerate's state afterwards.
+
+    Use it in tests that run torch or Trainer in this process.
+    """
     torch = pytest.importorskip("torch")
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on a busy machine, OpenMP's threads spin for one another
+    torch.set_num_threads(1)  # on a busy machine, OpenMP's threads spin while they wait
     with mock.patch.dict(os.environ):
         yield
     torch.set_num_threads(threads)

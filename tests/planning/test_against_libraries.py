@@ -1,4 +1,4 @@
-"""Estimates against bitsandbytes, and against Trainer under FSDP2, both really run on the CPU."""
+"""Compares estimates with real CPU runs of bitsandbytes, and of Trainer under FSDP2."""
 
 import pytest
 
@@ -15,7 +15,8 @@ def test_estimates_agree_with_what_bitsandbytes_allocates():
     tolerances = {"nf4": 0, "nf4-double": 0, "adamw-8bit": 0.002, "adafactor": 0.002}
     tolerances["a QLoRA step"] = 0.03
     assert {name: estimate for name, (estimate, _) in results.items()} == {
-        name: pytest.approx(results[name][1], rel=most) for name, most in tolerances.items()
+        name: pytest.approx(results[name][1], rel=tolerance)
+        for name, tolerance in tolerances.items()
     }
 
 

@@ -1,3 +1,5 @@
+"""Tests estimate_memory() against traces, published figures and its own argument rules."""
+
 import json
 import pickle
 import subprocess
@@ -20,11 +22,11 @@ LLAMA_8B, PARAMETERS_8B = CONFIGS["llama-8b"], 8_030_261_248
 
 
 def estimate_8b(**settings):
-    usual = {"seq_len": 512, "micro_batch": 1, "precision": "bf16-true"}
-    return hwcfg.estimate_memory(LLAMA_8B, **usual | settings)
+    default = {"seq_len": 512, "micro_batch": 1, "precision": "bf16-true"}
+    return hwcfg.estimate_memory(LLAMA_8B, **default | settings)
 
 
-def states(estimate):
+def model_state_bytes(estimate):
     return sum(estimate.breakdown[name] for name in ("weights", "gradients", "optimizer"))
 
 
@@ -56,17 +58,17 @@ def test_traces_cover_every_family_and_moment():
         (256, (30.4, 15.4, 0.47)),
     ],
 )
-def test_model_states_are_those_of_the_zero_paper(world_size, gigabytes):
-    """Table 1 of arXiv 1910.02054, which gives three digits."""
+def test_model_states_match_the_zero_paper(world_size, gigabytes):
+    """The figures are from Table 1 of arXiv 1910.02054, which gives three digits."""
     for zero, published in enumerate(gigabytes, start=1):
         estimate = hwcfg.estimate_memory(
             7.5, seq_len=1, micro_batch=1, zero=zero, world_size=world_size
         )
-        assert states(estimate) / 1e9 == pytest.approx(published, rel=0.003)
+        assert model_state_bytes(estimate) / 1e9 == pytest.approx(published, rel=0.003)
 
 
 def test_torchtunes_measurement_lies_between_a_masked_and_an_unmasked_run():
-    """Its README has 60.0 GiB on an A100, for packed sequences and without accumulation."""
+    """torchtune's README reports 60.0 GiB on an A100, with packed sequences and no accumulation."""
     peaks = []
     for attention_mask in (False, True):
         estimate = hwcfg.estimate_memory(
@@ -82,7 +84,7 @@ def test_torchtunes_measurement_lies_between_a_masked_and_an_unmasked_run():
 
 
 def test_the_peak_is_at_the_moment_that_the_trace_found():
-    """Two moments of a step can be within a hair of each other, so a few may differ."""
+    """Two moments of a step can use almost the same memory, so a few cases may differ."""
     estimate = script("trace_memory").estimate
     same = [estimate(CONFIGS[c["model"]], c).peak_moment == c["traced"]["moment"] for c in TRACES]
     assert sum(same) >= 0.95 * len(same)
@@ -99,7 +101,7 @@ def test_the_peak_is_at_the_moment_that_the_trace_found():
         ("16-mixed", 1, (2, 2, 12)),
     ],
 )
-def test_layout_of_each_precision(precision, zero, per_parameter):
+def test_bytes_per_parameter_of_each_precision(precision, zero, per_parameter):
     estimate = hwcfg.estimate_memory(1, seq_len=8, micro_batch=1, precision=precision, zero=zero)
     assert list(estimate.breakdown.values())[:3] == [size * 10**9 for size in per_parameter]
 
@@ -119,7 +121,7 @@ def test_a_sharded_step_agrees_with_trainer_under_fsdp2(case):
     assert script("check_sharding").plan_for(CONFIGS[case["model"]], case).memory == estimate
 
 
-def test_fsdp1_is_charged_for_each_frozen_layers_input_and_its_gradient():
+def test_fsdp1_counts_each_frozen_layers_input_and_its_gradient():
     settings = {
         "seq_len": 4096,
         "zero": 3,
@@ -143,7 +145,7 @@ def test_a_sharded_quantized_model_is_first_loaded_whole():
     assert sharded.peak_moment == "loading"
     assert sharded.peak_bytes == alone.breakdown["weights"] - 4 * alone.trainable_parameters
     second = estimate_8b(zero=3, world_size=64, fsdp_version=2, **settings)
-    assert second.peak_bytes - sharded.peak_bytes > sharded.peak_bytes / 70  # and its shard
+    assert second.peak_bytes - sharded.peak_bytes > sharded.peak_bytes / 70  # FSDP2 adds a shard
 
 
 def test_fsdp2_spreads_eight_experts_over_no_more_than_eight_gpus():
@@ -157,8 +159,8 @@ def test_fsdp2_spreads_eight_experts_over_no_more_than_eight_gpus():
     assert hwcfg.estimate_memory(CONFIGS["mixtral-8x7b"], **job).peak_bytes > 20 * 45e9 / 8
 
 
-def test_nf4_is_charged_for_one_unpacked_matrix():
-    """bitsandbytes unpacks a whole matrix for each product. Nothing else is as large here."""
+def test_nf4_counts_one_dequantized_matrix():
+    """bitsandbytes dequantizes a whole matrix for each matmul. No other buffer here is as large."""
     job = {"seq_len": 1, "micro_batch": 1, "precision": "bf16-true", "lora_rank": 1}
     estimate = hwcfg.estimate_memory(CONFIGS["mistral-7b"], quantization="nf4", **job)
     assert estimate.breakdown["buffers"] == pytest.approx(2 * 4096 * 14336, rel=0.01)
@@ -169,12 +171,12 @@ def test_lora_keeps_state_for_float32_adapters_only():
         CONFIGS["llama-8b"], seq_len=512, micro_batch=1, precision="bf16-true", lora_rank=16
     )
     assert (estimate.parameters, estimate.trainable_parameters) == (8_030_261_248, 41_943_040)
-    assert states(estimate) == 2 * 8_030_261_248 + 16 * 41_943_040
+    assert model_state_bytes(estimate) == 2 * 8_030_261_248 + 16 * 41_943_040
 
 
 @pytest.mark.parametrize(
     ("model", "targets", "trainable"),
-    [  # each as peft 0.22 counts it, at rank 16
+    [  # the counts are from peft 0.22, at rank 16
         ("llama-8b", ["q_proj", "v_proj"], 6_815_744),
         ("llama-8b", ["self_attn.o_proj", "lm_head"], 6_311_936),
         ("llama-1b", ["lm_head"], 2_084_864),
@@ -203,13 +205,13 @@ def test_targets_may_come_in_any_collection():
 
 
 def test_without_accumulation_the_loss_comes_before_any_gradient():
-    usual, twice, once = (estimate_8b(seq_len=8192, grad_accum=n) for n in (None, 2, 1))
-    assert usual == twice
-    assert usual.peak_bytes - once.peak_bytes == 2 * PARAMETERS_8B
+    default, twice, once = (estimate_8b(seq_len=8192, grad_accum=n) for n in (None, 2, 1))
+    assert default == twice
+    assert default.peak_bytes - once.peak_bytes == 2 * PARAMETERS_8B
     assert (once.peak_moment, once.breakdown["gradients"]) == ("loss", 0)
 
 
-def test_flash_attention_needs_no_mask_and_eager_attention_whole_scores():
+def test_flash_attention_stores_no_mask_and_eager_attention_stores_all_scores():
     def activations(name, **settings):
         estimate = estimate_8b(seq_len=8192, attn_implementation=name, **settings)
         return estimate.breakdown["activations"]
@@ -221,19 +223,19 @@ def test_flash_attention_needs_no_mask_and_eager_attention_whole_scores():
     )
 
 
-def test_gemma_2_runs_eager_attention_unless_told_otherwise():
-    usual, eager, sdpa = (
+def test_gemma_2_defaults_to_eager_attention():
+    default, eager, sdpa = (
         hwcfg.estimate_memory(
             CONFIGS["gemma2-2b"], seq_len=512, micro_batch=1, attn_implementation=a
         )
         for a in (None, "eager", "sdpa")
     )
-    assert usual == eager
+    assert default == eager
     assert sdpa.peak_bytes < eager.peak_bytes
     assert "sdpa" in sdpa.assumptions[0]
 
 
-def test_experts_are_not_packed():
+def test_experts_are_not_quantized():
     estimate = hwcfg.estimate_memory(
         CONFIGS["mixtral-8x7b"],
         seq_len=8,
@@ -282,7 +284,7 @@ def test_breakdown_adds_up_and_grows_with_the_batch(model, micro_batch, loss, tu
 
 
 @given(st.floats(1e-4, 1e5))
-def test_a_size_is_kept_exactly_and_names_the_shape_assumed(billions):
+def test_a_size_gives_the_exact_parameter_count_and_names_the_assumed_shape(billions):
     estimate = hwcfg.estimate_memory(billions, seq_len=8, micro_batch=1)
     assert estimate.parameters == round(billions * 1e9)
     assert estimate.model.startswith("assumed to be llama with")
@@ -295,7 +297,7 @@ def test_a_size_is_kept_exactly_and_names_the_shape_assumed(billions):
     "name",
     ["llama-135m", "qwen3-0.6b", "llama-1b", "gemma2-2b", "gemma3-4b", "qwen3-8b", "phi3-14b"],
 )
-def test_a_size_errs_high(name, checkpointing):
+def test_a_size_alone_never_estimates_less_than_the_real_config(name, checkpointing):
     settings = {"seq_len": 4096, "micro_batch": 2, "attn_implementation": "sdpa"}
     real = hwcfg.estimate_memory(CONFIGS[name], checkpointing=checkpointing, **settings)
     sized = hwcfg.estimate_memory(real.parameters / 1e9, checkpointing=checkpointing, **settings)
@@ -305,7 +307,7 @@ def test_a_size_errs_high(name, checkpointing):
 @pytest.mark.parametrize(
     ("text", "billions"), [("7B", 7), ("7", 7), (" 1.5 b ", 1.5), ("125M", 0.125), ("1T", 1000)]
 )
-def test_a_size_may_be_text(text, billions):
+def test_a_size_may_be_a_string(text, billions):
     assert describe(text).parameters == billions * 10**9
 
 
@@ -326,7 +328,7 @@ assert not {{"torch", "transformers", "numpy"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_an_estimate_is_a_value():
+def test_an_estimate_is_immutable_hashable_and_serializable():
     estimate = hwcfg.estimate_memory(1, seq_len=8, micro_batch=1)
     assert {pickle.loads(pickle.dumps(estimate))} == {estimate}
     assert json.loads(json.dumps(estimate.to_dict()))["breakdown"] == estimate.breakdown
@@ -375,7 +377,7 @@ def test_an_estimate_is_a_value():
     ],
     ids=lambda value: str(value)[:16],
 )
-def test_a_wrong_argument_is_named(name, value, error):
+def test_an_invalid_argument_is_named_in_the_error(name, value, error):
     with pytest.raises(error, match=name):
         hwcfg.estimate_memory(**{"model": 1, "seq_len": 8, "micro_batch": 1, name: value})
 
@@ -402,7 +404,7 @@ def test_a_wrong_argument_is_named(name, value, error):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_contradiction_names_both_sides(settings, names):
-    usual = {"model": CONFIGS["mixtral-8x7b"], "seq_len": 8, "micro_batch": 1}
+def test_conflicting_arguments_are_both_named_in_the_error(settings, names):
+    default = {"model": CONFIGS["mixtral-8x7b"], "seq_len": 8, "micro_batch": 1}
     with pytest.raises(ValueError, match=".*".join(names.split())):
-        hwcfg.estimate_memory(**usual | settings)
+        hwcfg.estimate_memory(**default | settings)

@@ -1,3 +1,5 @@
+"""Tests the choices, reasons and errors of plan() for hardware that is given by keywords."""
+
 import json
 import pickle
 import re
@@ -26,7 +28,7 @@ CHOICES = [
 ]
 
 
-def test_the_micro_batch_follows_the_model():
+def test_a_larger_model_gets_a_smaller_micro_batch():
     small, large = plan(CONFIGS["llama-135m"]), plan(13)
     assert (small.micro_batch, small.zero, small.checkpointing) == (16, 0, False)
     assert large.fits and large.micro_batch <= 2 and large.zero > 0
@@ -42,7 +44,7 @@ def test_the_micro_batch_follows_the_model():
         (27, 2048, 3, True),
     ],
 )
-def test_sharding_and_checkpointing_are_the_least_that_fit(model, seq_len, zero, checkpointing):
+def test_sharding_and_checkpointing_are_used_only_as_needed(model, seq_len, zero, checkpointing):
     chosen = plan(model, seq_len=seq_len)
     assert (chosen.fits, chosen.zero, chosen.checkpointing) == (True, zero, checkpointing)
     order = [(recompute, stage) for recompute in (False, True) for stage in (0, 2, 3)]
@@ -60,7 +62,9 @@ def test_sharding_and_checkpointing_are_the_least_that_fit(model, seq_len, zero,
     lora_rank=st.none() | st.just(8),
     attention_mask=st.booleans(),
 )
-def test_every_plan_keeps_the_batch_and_fills_the_budget(model, gpus, gib, per_rank, **job):
+def test_every_plan_keeps_the_global_batch_and_uses_the_largest_micro_batch(
+    model, gpus, gib, per_rank, **job
+):
     result = plan(model, gpus, gib, sequences=per_rank * gpus, **job)
     assert result.micro_batch * result.grad_accum == per_rank
     assert result.world_size == gpus
@@ -93,7 +97,7 @@ def test_every_plan_keeps_the_batch_and_fills_the_budget(model, gpus, gib, per_r
         ({"micro_batch": 2, "grad_accum": 2}, "not equal to .* kept is 65536$"),
     ],
 )
-def test_a_batch_that_cannot_be_kept_names_the_nearest(keywords, message):
+def test_an_indivisible_global_batch_names_the_nearest_valid_size(keywords, message):
     with pytest.raises(ValueError, match=message) as caught:
         plan(1, **keywords)
     nearest = int(re.search(r"kept is (\d+)", str(caught.value))[1])
@@ -123,7 +127,7 @@ def test_any_choice_can_be_pinned(name, value):
     assert pinned.micro_batch * pinned.grad_accum * pinned.world_size == 1024
 
 
-def test_a_pinned_micro_batch_is_made_to_fit_if_it_can_be():
+def test_checkpointing_is_turned_on_to_fit_a_pinned_micro_batch():
     model = CONFIGS["llama-1.1b"]
     assert not plan(model).checkpointing
     large = plan(model, micro_batch=32)
@@ -133,7 +137,7 @@ def test_a_pinned_micro_batch_is_made_to_fit_if_it_can_be():
     assert lines(too_large, "would fit")[0] == "zero=0, checkpointing=False, micro_batch=1"
 
 
-def test_each_choice_has_one_line():
+def test_each_choice_has_exactly_one_reason():
     result = plan(7)
     assert not any("\n" in line for line in result.reasons)
     for name in CHOICES:
@@ -186,7 +190,7 @@ def test_every_field_of_a_result_is_required(record):
             record(**{other: value for other, value in fields.items() if other != name})
 
 
-def test_a_plan_is_a_value():
+def test_a_plan_is_hashable_and_serializable():
     result = plan(7)
     assert {pickle.loads(pickle.dumps(result))} == {result}
     assert json.loads(json.dumps(result.to_dict())) == result.to_dict()
@@ -224,7 +228,7 @@ def test_a_plan_is_a_value():
         ("cpu_count", 0, ValueError),
     ],
 )
-def test_a_wrong_argument_is_named(name, value, error):
+def test_an_invalid_argument_is_named_in_the_error(name, value, error):
     job = {"seq_len": 8, "global_batch_tokens": 64, "gpu_count": 1, "gpu_memory_gib": 80}
     with pytest.raises(error, match=name):
         hwcfg.plan(1, **job | {name: value})
@@ -249,7 +253,7 @@ def test_a_wrong_argument_is_named(name, value, error):
         ),
     ],
 )
-def test_a_contradiction_names_both_settings(keywords, names):
+def test_conflicting_arguments_are_both_named_in_the_error(keywords, names):
     with pytest.raises(ValueError, match=names) as caught:
         hwcfg.plan(1, **{"gpu": "H100"} | keywords)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
@@ -272,9 +276,13 @@ def test_an_attention_that_the_model_lacks_is_refused():
         plan(gemma, attn_implementation="sdpa")
 
 
-def test_a_configs_quantization_is_heeded():
-    packing = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-    config = CONFIGS["llama-8b"] | {"quantization_config": packing}
+def test_the_plan_follows_the_configs_quantization():
+    quantization_config = {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+    }
+    config = CONFIGS["llama-8b"] | {"quantization_config": quantization_config}
     assert plan(config, lora_rank=8).quantization == "nf4"
     with pytest.raises(ValueError, match="quantization_config needs lora_rank"):
         plan(config)
@@ -289,7 +297,7 @@ def test_a_quantized_checkpoint_is_sharded_only_if_it_is_stored_as_floats(storag
 
 @pytest.mark.parametrize(("key_heads", "keeps_scores"), [(32, False), (8, True)])
 def test_only_grouped_keys_make_an_unpadded_batch_keep_its_scores(key_heads, keeps_scores):
-    """A T4 has no flash kernel, and SDPA's memory-efficient one takes no grouped keys."""
+    """A T4 has no flash kernel, and SDPA's memory-efficient kernel rejects grouped keys."""
     result = hwcfg.plan(tiny("llama", num_key_value_heads=key_heads), gpu="T4")
     assert any("full attention scores" in text for text in result.assumptions) == keeps_scores
 
@@ -304,7 +312,7 @@ def test_the_length_and_the_batch_have_stated_defaults():
     assert hwcfg.plan(1, gpu="H100", micro_batch=3, grad_accum=5).global_batch == 15
 
 
-def test_the_batch_may_count_sequences():
+def test_the_global_batch_may_be_given_in_sequences():
     node = {"gpu": "H100", "gpu_count": 8, "seq_len": 512}
     in_sequences = hwcfg.plan("7B", global_batch=96, **node)
     in_tokens = hwcfg.plan(7, global_batch_tokens=96 * 512, **node)
@@ -320,7 +328,7 @@ def test_a_pinned_stage_1_is_planned_as_trainer_runs_it():
     assert (first.memory, first.hf_args()) == (second.memory, second.hf_args())
 
 
-def test_a_batch_that_fits_only_without_accumulation_is_taken_whole():
+def test_a_batch_that_fits_only_without_accumulation_is_not_split():
     job = {"model": CONFIGS["llama-1b"], "seq_len": 2048, "checkpointing": False}
     whole, accumulating = (
         hwcfg.estimate_memory(**job, micro_batch=4, grad_accum=n).peak_bytes for n in (1, 2)
@@ -330,7 +338,7 @@ def test_a_batch_that_fits_only_without_accumulation_is_taken_whole():
     assert plan(**job, gpus=1, gib=gib, sequences=8).micro_batch == 2
 
 
-def test_logits_that_alone_would_break_a_plan_are_pointed_out():
+def test_a_plan_warns_if_keeping_the_logits_would_exceed_the_budget():
     job = {"model": CONFIGS["llama-1b"], "seq_len": 4096, "micro_batch": 2, "checkpointing": False}
     dropped, held = (hwcfg.estimate_memory(**job, keep_logits=k).peak_bytes for k in (False, True))
     job |= {"gpus": 1, "gib": ((dropped + held) / 2 / GIB + 1) / 0.9}
@@ -348,7 +356,7 @@ def test_a_length_past_the_position_table_does_not_fit():
     assert rotary.fits and "at most 1024 positions" in lines(rotary, "seq_len")[0]
 
 
-def test_the_hosts_ram_counts_once_a_node(only_loading):
+def test_host_ram_is_counted_once_per_node(only_loading):
     llama = CONFIGS["llama-8b"]
     result = plan(llama)
     assert result.zero and result.host_bytes == 4 * result.memory.parameters + 8 * GIB
@@ -370,7 +378,10 @@ def test_nodes_with_different_ram_make_the_same_choices():
 def test_every_rank_makes_a_float32_copy_before_accelerate_1_16(
     version, gib, installed, only_loading
 ):
-    """scripts/trainer_check.py sees which ranks do. 70 billion float32 weights are 260.8 GiB."""
+    """70 billion float32 weights take 260.8 GiB.
+
+    scripts/trainer_check.py measures which ranks make the copy.
+    """
     installed(version, "accelerate")
     job = {"gpu": "H100", "gpu_count": 8, "world_size": 64, "ram_gib": 1024}
     result = hwcfg.plan("70B", **job)
@@ -379,8 +390,11 @@ def test_every_rank_makes_a_float32_copy_before_accelerate_1_16(
     assert hwcfg.plan("70B", **job, precision="bf16-mixed", lora_rank=8).fits
 
 
-def test_the_host_needs_room_to_save_a_checkpoint():
-    """scripts/trainer_check.py sees what FSDP gathers: Adam's two float32 moments are the most."""
+def test_host_ram_includes_saving_a_checkpoint():
+    """Adam's two float32 moments are the largest state that FSDP gathers for saving.
+
+    scripts/trainer_check.py measures this.
+    """
     llama = CONFIGS["llama-8b"]
     short = plan(llama, ram_gib=48)
     assert short.host_bytes == 8 * short.memory.parameters + 8 * GIB
@@ -391,7 +405,7 @@ def test_the_host_needs_room_to_save_a_checkpoint():
     assert unsharded.host_bytes == 4 * unsharded.memory.parameters + GIB
 
 
-def test_a_checkpoint_that_every_rank_converts_counts_for_each(only_loading):
+def test_a_checkpoint_that_needs_a_dtype_conversion_is_counted_per_rank(only_loading):
     job = {"precision": "bf16-true", "zero": 3}
     as_stored, converted = (
         plan(CONFIGS["llama-8b"] | {"torch_dtype": name}, **job) for name in ("bfloat16", "float16")
@@ -415,7 +429,7 @@ def test_an_unsharded_model_is_saved_in_files_of_50_gb():
 
 
 def test_qlora_fits_a_free_notebook():
-    """A T4 beside less RAM than the model's 16-bit weights take."""
+    """The notebook has a T4, and less RAM than the model's 16-bit weights need."""
     job = {"gpu": "T4", "ram_gib": 12.7, "seq_len": 512, "lora_rank": 16}
     assert not hwcfg.plan(CONFIGS["mistral-7b"], **job).fits
     assert hwcfg.plan(CONFIGS["mistral-7b"], **job, quantization="nf4").fits

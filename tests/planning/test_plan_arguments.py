@@ -1,4 +1,4 @@
-"""hf_args(), model_args() and lora_args(), for each version of transformers."""
+"""Tests hf_args(), model_args() and lora_args() under each version of transformers."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ from support.process import evaluate
 LLAMA = CONFIGS["llama-8b"]
 
 
-def test_hf_args_carry_the_plan():
+def test_hf_args_match_the_plan():
     result = plan(27)
     arguments = result.hf_args()
     assert arguments["per_device_train_batch_size"] == result.micro_batch
@@ -33,7 +33,7 @@ def test_hf_args_warn_of_a_plan_that_does_not_fit():
 
 
 @pytest.mark.parametrize(("loss", "whole_logits"), [("fused", True), ("chunked", False)])
-def test_a_loss_is_one_of_ligers_two(loss, whole_logits):
+def test_each_loss_selects_the_matching_liger_kernel(loss, whole_logits):
     arguments = plan(LLAMA, loss=loss).hf_args()
     kernels = {"cross_entropy": whole_logits, "fused_linear_cross_entropy": not whole_logits}
     assert (arguments["use_liger_kernel"], arguments["liger_kernel_config"]) == (True, kernels)
@@ -65,7 +65,7 @@ def test_each_version_gets_the_keywords_that_it_needs(installed, version, names)
         ("accelerate", "1.14.0", "1.15"),  # cannot shard a tied model from torch 2.13
     ],
 )
-def test_a_sharded_plan_refuses_an_old_release_by_name(installed, package, version, oldest):
+def test_a_sharded_plan_names_the_library_that_is_too_old(installed, package, version, oldest):
     installed(version, package)
     cause = f"needs {package} {oldest} or later; {package} {version} is installed"
     sharded = plan(LLAMA)
@@ -90,13 +90,18 @@ def test_an_unsharded_plan_runs_under_transformers_4(installed):
         ("H100", 3, "bfloat16", "bfloat16", "bfloat16"),
     ],
 )
-def test_packed_weights_are_unpacked_to_the_plans_type(card, zero, dtype, compute, storage):
+def test_quantized_weights_use_the_plans_compute_and_storage_dtypes(
+    card, zero, dtype, compute, storage
+):
     result = hwcfg.plan(1, gpu=card, gpu_count=2, zero=zero, lora_rank=8, quantization="nf4")
     arguments = json.loads(json.dumps(result.model_args()))
-    packing = arguments["quantization_config"]
+    quantization_config = arguments["quantization_config"]
     assert not zero or not result.hf_args()["fsdp_config"]["cpu_ram_efficient_loading"]
     assert arguments["dtype"] == result.dtype_name == dtype
-    assert (packing["bnb_4bit_compute_dtype"], packing["bnb_4bit_quant_storage"]) == (
+    assert (
+        quantization_config["bnb_4bit_compute_dtype"],
+        quantization_config["bnb_4bit_quant_storage"],
+    ) == (
         compute,
         storage,
     )
@@ -111,12 +116,12 @@ def test_an_unsharded_model_is_loaded_onto_the_ranks_own_gpu(tmp_path):
     assert whole["device_map"] == {"": "cuda:1"} and "device_map" not in sharded
 
 
-def test_lora_args_need_a_rank():
+def test_lora_args_need_a_lora_rank():
     with pytest.raises(ValueError, match="lora_rank"):
         plan(1).lora_args()
 
 
-def test_dtype_without_torch_points_to_its_name(monkeypatch):
+def test_dtype_without_torch_suggests_dtype_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match="dtype_name is 'bfloat16'"):
         _ = plan(1, lora_rank=8).dtype

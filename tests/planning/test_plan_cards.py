@@ -1,4 +1,4 @@
-"""Cards by name."""
+"""Tests the table of known GPUs, and looking a GPU up by name."""
 
 import re
 
@@ -37,7 +37,7 @@ from support.roots import kfd
         ("Radeon RX 7900 XTX", "RX 7900 XTX"),
     ],
 )
-def test_a_card_answers_to_its_names(text, name):
+def test_a_card_is_found_by_each_spelling_of_its_name(text, name):
     assert card_named(text).name == name
 
 
@@ -58,7 +58,7 @@ def test_an_unknown_name_lists_the_nearest(text, listed):
         hwcfg.plan(1, gpu=text)
 
 
-def test_a_plan_takes_the_cards_memory_and_formats():
+def test_a_plan_uses_the_cards_memory_and_number_formats():
     old, new = hwcfg.plan(1, gpu="T4"), hwcfg.plan(1, gpu="H100")
     assert (old.precision, new.precision) == ("16-mixed", "bf16-mixed")
     assert (old.capacity_bytes >> 20, new.capacity_bytes >> 30) == (14912, 79)
@@ -77,7 +77,7 @@ def test_a_plan_takes_the_cards_memory_and_formats():
         ("T4", "tesla-t4.xml"),
     ],
 )
-def test_a_total_is_just_within_what_real_cards_have(machines, name, file):
+def test_listed_memory_is_at_most_one_percent_below_the_real_cards(machines, name, file):
     text = (machines / "gpus" / "nvidia-smi" / file).read_text(encoding="utf-8")
     usage = re.search(r"(?i)fb.memory.usage>?\s+<?total\W+(\d+) MiB\S*\s+<?reserved\W+(\d+)", text)
     real = int(usage[1]) - int(usage[2])
@@ -88,7 +88,7 @@ def formats(gpu):
     return tuple(name for name in ("bf16", "tf32", "fp8") if gpu[name])
 
 
-def test_the_formats_are_those_that_detection_gives(monkeypatch, tmp_path):
+def test_listed_number_formats_match_detection(monkeypatch, tmp_path):
     nvidia = {card.arch: card.formats for card in CARDS if card.arch.startswith("sm_")}
     cards = [sim.Card(arch, divmod(int(arch[3:]), 10), 1024) for arch in nvidia]
     env = sim.environment(cards, CUDA_DEVICE_ORDER="PCI_BUS_ID")

@@ -1,3 +1,5 @@
+"""Tests the `hwcfg plan` command."""
+
 import inspect
 import json
 
@@ -27,7 +29,7 @@ def run(capsys, monkeypatch):
     return command
 
 
-def test_json_is_the_plan(run, tmp_path):
+def test_json_output_matches_the_plan(run, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3-8b"]))
     pins = ["--zero", "3", "--checkpointing", "--lora-rank", "8", "--no-attention-mask"]
     status, output, errors = run(tmp_path, *BATCH, *NODE, *pins, "--json")
@@ -72,7 +74,7 @@ def test_a_narrow_ascii_terminal_loses_nothing():
     assert max(map(len, done.stdout.splitlines())) <= 50
 
 
-def test_not_fitting_is_a_finding(run):
+def test_a_plan_that_does_not_fit_exits_with_1(run):
     status, output, _ = run("70B", *BATCH, *NODE)
     assert status == 1
     assert "Does not fit" in output and "GPUs like these" in output
@@ -91,13 +93,13 @@ def test_not_fitting_is_a_finding(run):
         (["7", "--compare-gpus", "--gpu", "T4"], "--compare-gpus contradicts --gpu"),
     ],
 )
-def test_wrong_use_gets_one_line(run, arguments, message):
+def test_a_usage_error_prints_one_line_and_exits_with_2(run, arguments, message):
     status, output, errors = run(*arguments)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors
 
 
-def test_a_configs_text_is_not_obeyed(run, tmp_path):
+def test_markup_and_escape_codes_in_a_config_are_printed_literally(run, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "[red]\x1b[2J"}))
     status, _, errors = run(tmp_path, *BATCH, "--method", "formula")
     assert status == 2 and r"[red]\x1b[2J" in errors
@@ -137,7 +139,7 @@ def test_tokens_may_have_a_suffix(run, tokens, sequences):
 
 
 @pytest.mark.parametrize("tokens", ["4G", "0.3K", "M", "1e6", "9" * 5000])
-def test_another_number_is_refused(run, tokens):
+def test_a_malformed_token_count_is_refused(run, tokens):
     status, _, errors = run("1B", "--global-batch-tokens", tokens)
     assert status == 2 and "such as 4096, 8K or 4M" in errors
 
@@ -162,10 +164,10 @@ def test_a_narrow_page_has_every_word_of_a_wide_one(run, monkeypatch, columns, f
     monkeypatch.setenv("COLUMNS", str(columns))
     narrow = run(*arguments)[1]
     assert max(map(len, narrow.splitlines())) <= columns
-    assert words(wide) - words(narrow) <= {"GPU"}  # the title over the names
+    assert words(wide) - words(narrow) <= {"GPU"}  # the heading of the column of names
 
 
-def test_the_fewest_of_each_card_fit_and_one_fewer_does_not(run):
+def test_compare_gpus_gives_the_smallest_count_of_each_card_that_fits(run):
     status, output, _ = run("8B", "--compare-gpus", "--seq-len", "4096", "--json")
     rows = json.loads(output)["gpus"]
     assert status == 0 and [row["gpu"] for row in rows] == [card.name for card in CARDS]

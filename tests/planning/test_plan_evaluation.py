@@ -1,4 +1,4 @@
-"""The batch that a plan gives Trainer's evaluation."""
+"""Tests the evaluation batch size that a plan gives Trainer."""
 
 import gc
 
@@ -23,7 +23,7 @@ def test_a_micro_batch_of_one_is_evaluated_in_batches_of_one():
     assert arguments["eval_accumulation_steps"] == 1 and "prediction_loss_only" not in arguments
 
 
-def test_the_chunked_loss_leaves_whole_logits_to_an_evaluation():
+def test_evaluation_needs_the_full_logits_even_with_the_chunked_loss():
     plan = hwcfg.plan(LLAMA, **LORA, loss="chunked", checkpointing=True, seq_len=8192)
     # A sequence's logits in bfloat16, in float32 and as log-probabilities take 9.8 GiB.
     room = (plan.budget_bytes - plan.memory.breakdown["weights"]) / GIB
@@ -34,12 +34,12 @@ def test_with_no_room_for_logits_only_the_loss_is_evaluated(installed):
     plan = hwcfg.plan(LLAMA, **LORA, loss="chunked", seq_len=65536)
     assert plan.fits and plan.hf_args()["prediction_loss_only"] is True
     assert "prediction_loss_only" in lines(plan, "evaluation")[0]
-    installed("5.10.1")  # its Trainer does not tell Liger to leave the logits out
+    installed("5.10.1")  # this version's Trainer does not ask Liger to skip the logits
     with pytest.raises(RuntimeError, match=r"without the full logits needs transformers 5\.17"):
         plan.hf_args()
 
 
-def test_the_chunked_loss_does_not_excuse_an_evaluation_batch_above_the_micro_batch():
+def test_a_large_pinned_eval_batch_does_not_fit_even_with_the_chunked_loss():
     job = LORA | {"loss": "chunked", "seq_len": 65536, "micro_batch": 1}
     assert hwcfg.plan(LLAMA, **job, eval_batch=1).fits
     assert not hwcfg.plan(LLAMA, **job, eval_batch=64).fits
@@ -53,7 +53,7 @@ def test_the_logits_of_every_rank_are_gathered_on_each():
     assert many.fits and "preprocess_logits_for_metrics" in lines(many, "evaluation")[0]
 
 
-def test_a_pinned_batch_that_does_not_fit_is_no_fit():
+def test_a_plan_does_not_fit_if_its_pinned_eval_batch_does_not():
     job = {"gpu": "rtx 4090", "lora_rank": 8}
     plan = hwcfg.plan(LLAMA, **job, eval_batch=8)
     assert not plan.fits and "an evaluation would peak at" in lines(plan, "fits=False")[0]
@@ -61,8 +61,8 @@ def test_a_pinned_batch_that_does_not_fit_is_no_fit():
     assert hwcfg.plan(LLAMA, **job, eval_batch=2).hf_args()["per_device_eval_batch_size"] == 2
 
 
-def evaluated(plan, folder):
-    """The peak of the real Trainer's evaluation beside the weights, and its predictions."""
+def run_evaluation(plan, folder):
+    """Evaluates with the real Trainer. Returns peak bytes without the weights, and predictions."""
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     counter, tokens, predicted = script("check_sharding").live_bytes_counter(), [1] * SEQ_LEN, []
@@ -74,7 +74,8 @@ def evaluated(plan, folder):
             model,
             transformers.TrainingArguments(folder, **plan.hf_args(), disable_tqdm=True),
             compute_metrics=lambda outputs: predicted.append(outputs.predictions) or {},
-            # The counter sees NumPy's arrays as it does a GPU's tensors, as both are on the CPU.
+            # Everything is on the CPU here, so the counter would count the gathered NumPy arrays as
+            # if they were GPU tensors. argmax keeps them small.
             preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
         )
         gc.collect()
@@ -84,12 +85,12 @@ def evaluated(plan, folder):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])
-def test_the_real_trainer_evaluates_in_what_was_counted(
+def test_the_evaluation_estimate_matches_the_real_trainer(
     precision, tmp_path, one_thread_and_no_lasting_state
 ):
     job = {"seq_len": SEQ_LEN, "precision": precision, "device": "cpu"}
     plan = hwcfg.plan(WIDE, **job, micro_batch=2)
-    peak, predictions = evaluated(plan, tmp_path)
+    peak, predictions = run_evaluation(plan, tmp_path)
     assert predictions.shape == (8, SEQ_LEN)
     counted = forward_bytes(script("trace_memory").step_of(describe(WIDE), job), plan.eval_batch)
     assert counted == pytest.approx(peak, rel=0.02)

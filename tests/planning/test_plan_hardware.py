@@ -1,4 +1,4 @@
-"""plan() on detected hardware: simulated GPUs, and stand-ins for the CPUs, RAM and Apple's GPU."""
+"""Tests plan() on detected hardware: simulated GPUs, and fake CPUs, RAM and Apple GPUs."""
 
 import types
 
@@ -62,7 +62,7 @@ def test_an_old_card_has_no_fused_kernel_for_grouped_keys(plan_on):
     assert old - new > 12 * 32 * 1024 * 1024 * 4  # each layer's and head's float32 scores
 
 
-def test_without_a_launcher_one_gpu_is_used_and_the_rest_are_pointed_out(plan_on):
+def test_without_a_launcher_one_gpu_is_used_and_torchrun_is_suggested(plan_on):
     plan = plan_on([sim.H100] * 4)
     assert plan.world_size == 1
     assert any("torchrun --nproc-per-node 4" in line for line in plan.reasons)
@@ -76,7 +76,7 @@ def test_ranks_that_share_a_card_share_its_memory(plan_on):
     assert plan_on([sim.H100], env=torchrun(0, 4, 4)).capacity_bytes == sim.H100.total_bytes
 
 
-def test_a_cpu_build_of_torch_plans_for_the_cpu_unless_told(plan_on):
+def test_a_cpu_build_of_torch_plans_for_the_cpu_unless_device_is_cuda(plan_on):
     plan = plan_on([sim.H100], cuda=None)
     assert (plan.device, plan.precision) == ("cpu", "32-true")
     assert any("cannot drive the GPU" in line for line in plan.reasons)
@@ -88,7 +88,7 @@ def test_unified_memory_is_planned_against_ram(plan_on):
     assert (plan.device, plan.capacity_bytes, plan.budget_bytes) == ("cuda", 2 * GIB, GIB // 2)
 
 
-def test_flash_attention_is_chosen_where_every_card_runs_it(plan_on, tmp_path):
+def test_flash_attention_is_chosen_only_if_every_card_supports_it(plan_on, tmp_path):
     assert plan_on([sim.H100]).attn_implementation == "sdpa"
     for module in ("flash_attn", "flash_attn_2_cuda"):
         (tmp_path / f"{module}.py").write_text("raise ImportError\n")
@@ -103,25 +103,25 @@ def test_a_plan_counts_only_the_cards_that_its_ranks_use(plan_on):
     assert not any("torchrun" in line for line in plan.reasons)
 
 
-def test_a_card_that_torch_cannot_drive_is_passed_over(plan_on):
+def test_a_card_that_torch_does_not_support_is_skipped(plan_on):
     plan = plan_on([sim.V100, sim.H100], env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
     assert (plan.capacity_bytes, plan.precision) == (sim.H100.total_bytes, "bf16-mixed")
     assert "cannot drive every visible GPU" in lines(plan, "device=cuda")[0]
 
 
-def test_a_larger_card_that_is_left_idle_is_pointed_out(plan_on):
+def test_a_plan_mentions_a_larger_card_that_stays_idle(plan_on):
     plan = plan_on([sim.T4, sim.H100], env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
     assert plan.capacity_bytes == sim.T4.total_bytes
     assert "hide cuda:0" in lines(plan, "device")[0]
 
 
-def test_a_card_that_is_nearly_full_now_is_pointed_out(plan_on):
+def test_a_plan_mentions_a_card_that_is_nearly_full(plan_on):
     idle, busy = (plan_on([sim.H100.but(used_mib=used)]) for used in (4, 78000))
     assert not lines(idle, "free memory")
     assert "cuda:0 has only 3.0 GiB of 79.2 GiB free" in lines(busy, "free memory")[0]
 
 
-def test_a_bare_node_is_told_to_use_its_own_gpus(plan_on):
+def test_without_a_launcher_the_first_remedy_is_to_use_all_local_gpus(plan_on):
     plan = plan_on([sim.H100] * 8, model=CONFIGS["llama-8b"])
     remedies = lines(plan, "would fit")
     assert remedies[0] == "this node's 8 GPUs (2 would do), by torchrun --nproc-per-node 8"
@@ -137,20 +137,20 @@ NODE = {"gpu": "H100", "gpu_count": 8}
 
 
 @pytest.mark.parametrize("variables", [{"WORLD_SIZE": 16}, torchrun(9, 16, 8)])
-def test_a_described_node_is_one_of_the_launchers(monkeypatch, variables):
+def test_a_described_node_takes_its_world_size_from_the_launcher(monkeypatch, variables):
     set_variables(monkeypatch, variables)
     plan = hwcfg.plan(1, **JOB, **NODE, micro_batch=16)
     assert (plan.world_size, plan.grad_accum) == (16, 4)
 
 
-def test_a_world_that_is_not_the_launchers_is_pointed_out(monkeypatch):
+def test_a_plan_warns_if_world_size_differs_from_the_launchers(monkeypatch):
     set_variables(monkeypatch, torchrun(0, 16, 8))
     assert not lines(hwcfg.plan(1, **JOB, **NODE, world_size=16), "world_size")
     (warning,) = lines(hwcfg.plan(1, **JOB, **NODE, world_size=8), "world_size")
     assert "torchrun started 16 ranks" in warning
 
 
-def test_a_launcher_that_states_no_size_gets_no_guess(monkeypatch):
+def test_world_size_is_required_if_the_launcher_does_not_give_it(monkeypatch):
     set_variables(monkeypatch, {"PALS_RANKID": 5, "PALS_LOCAL_RANKID": 1})
     with pytest.raises(ValueError, match=r"does not say how many ranks.*give world_size"):
         hwcfg.plan(1, **JOB, **NODE)
@@ -159,7 +159,7 @@ def test_a_launcher_that_states_no_size_gets_no_guess(monkeypatch):
 
 @pytest.fixture
 def host(monkeypatch):
-    """12 CPUs, 32 GiB of RAM that ranks share, and no GPU."""
+    """Fakes a host with 12 CPUs, 32 GiB of RAM that the ranks share, and no GPU."""
     limits = {"shared_bytes": 32 * GIB, "own_bytes": None}
     cpu = hwcfg.Cpu(logical=12, affinity=tuple(range(12)), usable=12)
     stand_ins.no_nvidia(monkeypatch)
@@ -177,13 +177,13 @@ def test_cpu_ranks_share_usable_ram_and_cpus(host, monkeypatch):
     assert rank.zero == 0 and rank.hf_args()["use_cpu"]
 
 
-def test_cpu_ranks_on_unknown_nodes_are_taken_to_share_this_one(host, monkeypatch):
+def test_cpu_ranks_are_assumed_to_share_this_node_if_the_layout_is_unknown(host, monkeypatch):
     set_variables(monkeypatch, {"RANK": 3, "WORLD_SIZE": 4})
     plan = hwcfg.plan(0.125, **JOB)
     assert plan.capacity_bytes == 8 * GIB and "assumed to have 4" in lines(plan, "world_size=4")[0]
 
 
-def test_a_resource_limit_is_each_ranks_own(host, monkeypatch, only_loading):
+def test_a_ulimit_applies_to_each_rank_separately(host, monkeypatch, only_loading):
     set_variables(monkeypatch, torchrun(0, 4, 4))
     host["own_bytes"] = 6 * GIB
     assert hwcfg.plan(0.125, **JOB).capacity_bytes == 6 * GIB
@@ -215,20 +215,20 @@ def test_apple_silicon_plans_against_ram(host, monkeypatch, darwin, precision):
 
 
 def radeons(*cards):
-    """KFD's files for cards, each as its gfx version, its memory and whether it is integrated."""
-    files = kfd(*({"gfx_target_version": gfx, "cpu_cores_count": own} for gfx, _, own in cards))
+    """Returns KFD's files. Each card is (gfx version, bytes, CPU cores if it is integrated)."""
+    files = kfd(*({"gfx_target_version": gfx, "cpu_cores_count": cores} for gfx, _, cores in cards))
     for number, (_, size, _) in enumerate(cards, 1):
         bank = f"sys/class/kfd/kfd/topology/nodes/{number}/mem_banks/0/properties"
         files[bank] = f"heap_type 1\nsize_in_bytes {size}"
     return files
 
 
-RADEON, GRAPHICS = (110000, 24 * GIB, 0), (100306, GIB // 2, 16)
+RADEON, INTEGRATED = (110000, 24 * GIB, 0), (100306, GIB // 2, 16)
 
 
-def test_a_radeon_beside_the_processors_graphics(monkeypatch, tmp_path):
-    """ollama/ollama#2054"""
-    stand_ins.amd(monkeypatch, tmp_path, radeons(RADEON, GRAPHICS))
+def test_a_discrete_radeon_is_preferred_to_integrated_graphics(monkeypatch, tmp_path):
+    """This setup was reported in ollama/ollama#2054."""
+    stand_ins.amd(monkeypatch, tmp_path, radeons(RADEON, INTEGRATED))
     assert len(hwcfg.gpus()) == 2
     plan = hwcfg.plan(7, **JOB)
     assert (plan.capacity_bytes, plan.precision) == (24 * GIB, "bf16-mixed")
@@ -236,8 +236,10 @@ def test_a_radeon_beside_the_processors_graphics(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("ram_gib", "capacity_gib"), [(31, 96), (124, 96)])
-def test_memory_that_the_firmware_set_aside_is_the_gpus_own(tmp_path, ram_gib, capacity_gib):
-    """magnitudedev/magnitude#44: Strix Halo."""
+def test_memory_that_the_firmware_reserves_for_the_gpu_is_its_capacity(
+    tmp_path, ram_gib, capacity_gib
+):
+    """This Strix Halo setup was reported in magnitudedev/magnitude#44."""
     files = radeons((110501, 96 * GIB, 32)) | {"proc/meminfo": f"MemTotal: {ram_gib << 20} kB"}
     plan = hwcfg.plan(1, **JOB, sysroot=write_files(tmp_path, files))
     assert (plan.device, plan.capacity_bytes) == ("cuda", capacity_gib * GIB)
@@ -246,7 +248,7 @@ def test_memory_that_the_firmware_set_aside_is_the_gpus_own(tmp_path, ram_gib, c
 
 def test_a_capture_is_planned_with_a_rank_on_each_gpu(tmp_path, monkeypatch):
     set_variables(monkeypatch, torchrun(0, 4, 4))
-    root = write_files(tmp_path, machine(6) | radeons(GRAPHICS, RADEON, RADEON))
+    root = write_files(tmp_path, machine(6) | radeons(INTEGRATED, RADEON, RADEON))
     plan = hwcfg.plan(1, **JOB, sysroot=root)
     assert (plan.world_size, plan.capacity_bytes, plan.precision) == (2, 24 * GIB, "bf16-mixed")
     assert (plan.num_threads, plan.dataloader_workers) == (1, 2)
@@ -254,7 +256,9 @@ def test_a_capture_is_planned_with_a_rank_on_each_gpu(tmp_path, monkeypatch):
     assert hwcfg.plan(1, **JOB, sysroot=root, device="cpu").capacity_bytes == 64 * GIB
 
 
-def test_absent_or_unreadable_hardware_asks_for_its_size(host, monkeypatch, tmp_path):
+def test_missing_or_unreadable_hardware_raises_an_error_that_asks_for_its_size(
+    host, monkeypatch, tmp_path
+):
     with pytest.raises(hwcfg.DeviceError, match="gpu_memory_gib"):
         hwcfg.plan(1, **JOB, device="cuda")
     with pytest.raises(ValueError, match="gpu_memory_gib"):

@@ -1,4 +1,4 @@
-"""The precisions, kernels and checkpoint formats that a model and a card can really run."""
+"""Tests that plans use only precisions, kernels and formats that the model and GPU support."""
 
 import json
 
@@ -52,12 +52,12 @@ def test_gemma_3_is_trained_in_float32_on_a_card_without_bfloat16():
     ],
     ids=str,
 )
-def test_the_families_that_overflow(config, overflows):
+def test_which_model_families_overflow_in_float16(config, overflows):
     assert bool(overflowing_family(config)) == overflows
 
 
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
-def test_float16_is_planned_only_where_real_weights_have_a_loss_in_it(
+def test_float16_is_planned_only_if_the_real_weights_give_a_finite_loss(
     name, one_thread_and_no_lasting_state
 ):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
@@ -66,10 +66,10 @@ def test_float16_is_planned_only_where_real_weights_have_a_loss_in_it(
     question = "translate English to German: How old are you?"
     batch = tokenizer(question, text_target="Wie alt sind Sie?", return_tensors="pt")
     with torch.no_grad(), torch.autocast("cpu", torch.float16):
-        right = "16-mixed" if model(**batch).loss.isfinite() else "32-true"
-    assert (right == "32-true") == ("flan" in name)
+        expected = "16-mixed" if model(**batch).loss.isfinite() else "32-true"
+    assert (expected == "32-true") == ("flan" in name)
     for given in (name, model):
-        assert hwcfg.plan(given, gpu="T4", seq_len=16, global_batch=1).precision == right
+        assert hwcfg.plan(given, gpu="T4", seq_len=16, global_batch=1).precision == expected
     assert model(**batch).loss.isfinite()  # the model is left as it was
 
 
@@ -115,7 +115,7 @@ def test_no_card_is_offered_that_cannot_run_the_pinned_kernel(capsys):
     assert (counts["H100"], counts["B200"]) == (1, None)
 
 
-def test_a_tower_is_never_left_out_unasked(monkeypatch):
+def test_a_vision_tower_is_left_out_only_on_request(monkeypatch):
     monkeypatch.setattr(tracing, "available", lambda: False)
     config = GEMMA_3_4B | {"vision_config": {"model_type": "siglip_vision_model"}}
     with pytest.raises(ValueError, match=r"tower.*hwcfg\[trace\].*method='formula'"):
@@ -123,7 +123,7 @@ def test_a_tower_is_never_left_out_unasked(monkeypatch):
     assert "tower is left out" in hwcfg.plan(config, gpu="H100", method="formula").assumptions[0]
 
 
-def test_gpt_oss_is_planned_unpacked():
+def test_gpt_oss_is_planned_with_dequantized_weights():
     pytest.importorskip("torch")
     pytest.importorskip("transformers")
     job = {"lora_rank": 8, "global_batch": 1}
@@ -146,7 +146,7 @@ def test_an_mxfp4_checkpoint_loads_as_trainable_weights(tmp_path, one_thread_and
     for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = weights.pop(name).shape
         blocks = experts, outputs, inputs // 32
-        # Each half of 0x22 is the code for 1.0, and a scale of 126 halves it.
+        # Each 4-bit half of 0x22 encodes 1.0, and a scale of 126 multiplies it by 0.5.
         weights[f"{name}_blocks"] = torch.full((*blocks, 16), 0x22, dtype=torch.uint8)
         weights[f"{name}_scales"] = torch.full(blocks, 126, dtype=torch.uint8)
     save_file(weights, tmp_path / "model.safetensors")

@@ -1,4 +1,4 @@
-"""print(plan), and a plan in a notebook."""
+"""Tests the text of print(plan), and the HTML that a notebook shows for a plan."""
 
 import base64
 import json
@@ -10,17 +10,17 @@ from support import DATA
 from support.plans import plan
 
 
-def squeezed(text):
+def without_spaces(text):
     return "".join(text.split())
 
 
-def test_the_page_and_the_table_hold_every_reason():
+def test_the_text_and_the_html_contain_every_reason():
     result = plan(70)
     page, table = str(result), ElementTree.fromstring(f"<div>{result._repr_html_()}</div>")
     assert page.isascii() and max(map(len, page.splitlines())) <= 100
     for reason in result.reasons:
-        text = squeezed(reason.partition(": ")[2])
-        assert text in squeezed(page) and text in squeezed("".join(table.itertext()))
+        text = without_spaces(reason.partition(": ")[2])
+        assert text in without_spaces(page) and text in without_spaces("".join(table.itertext()))
     rows = [["".join(cell.itertext()) for cell in row] for row in table.iter("tr")]
     assert ["zero", "3"] in [row[:2] for row in rows]
 
@@ -32,7 +32,7 @@ def test_the_verdict_comes_first_and_then_what_would_fit():
     assert verdict.startswith("Does not fit: ") and "would make it fit" in remedies
 
 
-def test_a_captures_text_stays_text(tmp_path):
+def test_markup_and_escape_codes_in_a_capture_are_escaped(tmp_path):
     capture = json.loads((DATA / "capture-v1.json").read_bytes())
     card = {"name": "<script>\x1b[2J", "total_bytes": 1 << 36, "bf16": True}
     (tmp_path / "node.json").write_text(json.dumps(capture | {"nvidia_gpus": [card]}))
@@ -43,7 +43,9 @@ def test_a_captures_text_stays_text(tmp_path):
 def test_a_plan_that_the_first_release_pickled_prints_and_gives_its_arguments():
     stored = json.loads((DATA / "interface-v1.json").read_bytes())["pickles"]["Plan"]
     old = pickle.loads(base64.b64decode(stored["pickle"]))
-    assert all(squeezed(reason) in squeezed(str(old)) for reason in stored["holds"]["reasons"])
+    assert all(
+        without_spaces(reason) in without_spaces(str(old)) for reason in stored["holds"]["reasons"]
+    )
     assert "31.72 GiB" in old._repr_html_()
     arguments = old.hf_args()
     assert (arguments["per_device_train_batch_size"], arguments["optim"]) == (
@@ -55,7 +57,7 @@ def test_a_plan_that_the_first_release_pickled_prints_and_gives_its_arguments():
     assert (old.seq_len, old.global_batch, old.dtype_name) == (None, 128, "float32")
 
 
-def test_what_a_plan_assumes_is_printed_and_in_its_json():
+def test_assumptions_appear_in_the_text_and_in_the_json():
     plan = hwcfg.plan(1, gpu="H100", gpu_count=8, world_size=16)
     for words in ("transformers' Trainer", "torch.compile", "every node has the same GPUs"):
         (assumption,) = (text for text in plan.assumptions if words in text)

@@ -1,4 +1,4 @@
-"""What a plan that does not fit offers."""
+"""Tests the remedies that a plan suggests if it does not fit."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,7 +27,7 @@ RECIPES = [
     ram_gib=st.sampled_from([None, 16, 64]),
     seq_len=st.sampled_from([512, 4096, 32768]),
 )
-def test_whatever_is_said_to_fit_does(model, recipe, **job):
+def test_every_suggested_remedy_really_fits(model, recipe, **job):
     job |= recipe
     offered = remedy_changes(lambda: hwcfg.plan(model, **job))
     assert bool(offered) != hwcfg.plan(model, **job).fits
@@ -52,7 +52,7 @@ def test_a_remedy_says_what_it_costs():
     assert "4 bits" in qlora and "bitsandbytes" in qlora
 
 
-def test_liger_is_offered_only_for_the_models_that_it_has():
+def test_liger_is_offered_only_for_models_that_it_supports():
     def offered(name):
         return " ".join(lines(plan(CONFIGS[name], 1, 13, seq_len=4096), "would fit"))
 
@@ -66,7 +66,7 @@ def test_the_fewest_whole_nodes_are_offered():
     assert not plan(70, world_size=16).fits
 
 
-def test_the_least_hardware_is_offered():
+def test_the_offered_gpu_count_and_memory_are_the_smallest_that_fit():
     job = {"model": CONFIGS["llama-8b"], "gpu_memory_gib": 32}
     *_, count, size = remedy_changes(lambda: hwcfg.plan(**job))
     for changes in (count, size):
@@ -74,7 +74,7 @@ def test_the_least_hardware_is_offered():
         assert hwcfg.plan(**job | changes).fits and not hwcfg.plan(**job | {name: least - 1}).fits
 
 
-def test_too_little_ram_names_enough():
+def test_the_offered_ram_is_the_smallest_that_fits():
     job = {"model": 1, "gpus": 0, "gib": None, "world_size": 2}
     enough = remedy_changes(lambda: plan(**job, ram_gib=8))[-1]["ram_gib"]
     assert lines(plan(**job, ram_gib=8), "would fit")[-1] == f"{enough} GiB of RAM"

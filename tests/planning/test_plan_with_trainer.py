@@ -1,4 +1,4 @@
-"""A plan's arguments, and the examples, against the real transformers, peft and accelerate."""
+"""Runs a plan's arguments and the examples with the real transformers, peft and accelerate."""
 
 import re
 import runpy
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("one_thread_and_no_lasting_state")
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """A tiny Llama in bfloat16, with a tokenizer of single characters."""
+    """Saves a tiny bfloat16 Llama with a character-level tokenizer, and returns its folder."""
     import tokenizers
 
     folder = tmp_path_factory.mktemp("checkpoint")
@@ -42,7 +42,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("zero", range(4))
-def test_training_arguments_take_every_stage(zero, checkpointing, tmp_path):
+def test_training_arguments_accept_every_zero_stage(zero, checkpointing, tmp_path):
     pins = {"world_size": 2, "zero": zero, "checkpointing": checkpointing}
     plan = hwcfg.plan(0.01, **ON_CPU, global_batch=8, **pins)
     arguments = transformers.TrainingArguments(**plan.hf_args(), output_dir=tmp_path)
@@ -98,11 +98,12 @@ def test_the_model_that_is_loaded_is_the_one_that_was_planned(recipe, checkpoint
         state = projection.base_layer.weight.quant_state
         assert (state.quant_type, state.nested) == ("nf4", plan.quantization == "nf4-double")
         assert projection.base_layer.compute_dtype == torch.bfloat16
-    held = sum(parameter.nbytes for parameter in model.parameters())
-    assert plan.memory.breakdown["weights"] == pytest.approx(held, rel=0.05)  # and NF4's scales
+    loaded_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    # the plan adds NF4's scales
+    assert plan.memory.breakdown["weights"] == pytest.approx(loaded_bytes, rel=0.05)
 
 
-def test_a_mixed_precision_counts_what_preparing_for_kbit_training_leaves(checkpoint):
+def test_preparing_for_kbit_training_adds_no_memory_under_mixed_precision(checkpoint):
     peft = pytest.importorskip("peft")
     pytest.importorskip("bitsandbytes")
     plan = hwcfg.plan(checkpoint, **ON_CPU, lora_rank=4, quantization="nf4", precision="bf16-mixed")
@@ -113,14 +114,16 @@ def test_a_mixed_precision_counts_what_preparing_for_kbit_training_leaves(checkp
 
 
 @pytest.mark.parametrize("zero", [0, 3])
-def test_a_packed_checkpoint_is_sharded_only_if_it_loads_as_floats(zero, checkpoint, tmp_path):
+def test_a_quantized_checkpoint_is_sharded_only_if_it_loads_as_floats(zero, checkpoint, tmp_path):
     pytest.importorskip("bitsandbytes")
     job = {"lora_rank": 4, "precision": "bf16-true", "world_size": 2}
     load = transformers.AutoModelForCausalLM.from_pretrained
-    packing = hwcfg.plan(checkpoint, **ON_CPU, **job, quantization="nf4", zero=zero).model_args()
-    load(checkpoint, **packing).save_pretrained(tmp_path)
-    packed = hwcfg.plan(tmp_path, **ON_CPU, **job).model_args()
-    weight = load(tmp_path, **packed).model.layers[0].mlp.up_proj.weight
+    quantizing_args = hwcfg.plan(
+        checkpoint, **ON_CPU, **job, quantization="nf4", zero=zero
+    ).model_args()
+    load(checkpoint, **quantizing_args).save_pretrained(tmp_path)
+    reloading_args = hwcfg.plan(tmp_path, **ON_CPU, **job).model_args()
+    weight = load(tmp_path, **reloading_args).model.layers[0].mlp.up_proj.weight
     assert weight.is_floating_point() == bool(zero)
     if weight.is_floating_point():
         assert hwcfg.plan(tmp_path, gpu="H100", **job, zero=3).fits
@@ -131,7 +134,7 @@ def test_a_packed_checkpoint_is_sharded_only_if_it_loads_as_floats(zero, checkpo
 
 
 @pytest.mark.parametrize("task", ["TokenClassification", "QuestionAnswering"])
-def test_peft_takes_the_arguments_for_another_head(task):
+def test_peft_accepts_the_lora_args_for_other_tasks(task):
     peft = pytest.importorskip("peft")
     config = tiny("bert", architectures=[f"BertFor{task}"], num_hidden_layers=1)
     plan = hwcfg.plan(config, **ON_CPU, global_batch=1, lora_rank=4)
@@ -141,7 +144,7 @@ def test_peft_takes_the_arguments_for_another_head(task):
 
 
 def unmapped_bytes(model, folder):
-    """Of the parameters that are this process's own, and not pages of the checkpoint's files."""
+    """Returns the bytes of the parameters that are not memory-mapped from the checkpoint."""
     maps = [
         line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line
     ]
@@ -151,7 +154,7 @@ def unmapped_bytes(model, folder):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "32-true"])
-def test_ranks_share_a_checkpoint_where_the_plan_counts_it_once(
+def test_a_plan_counts_a_checkpoint_once_only_if_it_is_memory_mapped(
     precision, checkpoint, only_loading
 ):
     plan = hwcfg.plan(checkpoint, gpu="H100", gpu_count=8, zero=3, precision=precision)
@@ -162,7 +165,7 @@ def test_ranks_share_a_checkpoint_where_the_plan_counts_it_once(
 
 
 @pytest.mark.linux
-def test_each_rank_is_charged_for_the_experts_that_it_stacks(tmp_path, only_loading):
+def test_host_ram_counts_the_stacked_experts_for_each_rank(tmp_path, only_loading):
     config = transformers.AutoConfig.for_model(**tiny("mixtral", num_hidden_layers=1))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)
@@ -171,8 +174,8 @@ def test_each_rank_is_charged_for_the_experts_that_it_stacks(tmp_path, only_load
     assert three.host_bytes - two.host_bytes - (1 << 30) == unmapped_bytes(model, tmp_path) > 0
 
 
-def test_a_batch_with_no_padding_leaves_grouped_keys_to_sdpa():
-    """Only SDPA's flash kernel takes them, so a T4 then keeps whole scores, as its plans assume."""
+def test_an_unpadded_batch_passes_grouped_keys_to_sdpa():
+    """Only SDPA's flash kernel takes grouped keys, so a T4 stores all scores, as plans assume."""
     config = tiny("llama", num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=1)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**config)
@@ -193,14 +196,14 @@ def test_a_batch_with_no_padding_leaves_grouped_keys_to_sdpa():
 
 @pytest.fixture
 def run_example(capsys):
-    """In this process, since importing transformers takes longer than the training."""
+    """Runs examples in this process, because importing transformers takes longer than they do."""
     if hwcfg.launch().device != "cpu":
         pytest.skip("would start the GPU in the test process")
 
     def run(name, *arguments):
         with (
             mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
-            # These two would change the test process for good.
+            # These two calls would change the test process permanently.
             mock.patch.object(hwcfg, "bind"),
             mock.patch.object(torch, "set_num_threads"),
         ):

@@ -1,4 +1,4 @@
-"""Estimates against runs on real GPUs. published_runs.json credits those who made them."""
+"""Compares estimates with runs on real GPUs. published_runs.json credits their authors."""
 
 import statistics
 
@@ -8,18 +8,18 @@ import hwcfg
 from support.models import script
 
 RUNS = script("check_published_runs").read_runs()
-GRADED = [run for run in RUNS if run.allocated_bytes]
+MEASURED = [run for run in RUNS if run.allocated_bytes]
 
 
-@pytest.mark.parametrize(("plain", "count", "most"), [(True, 54, 0.02), (False, 24, 0.05)])
-def test_the_median_error(plain, count, most):
-    errors = [abs(run.error()) for run in GRADED if ("loss" not in run.settings) == plain]
+@pytest.mark.parametrize(("plain", "count", "limit"), [(True, 54, 0.02), (False, 24, 0.05)])
+def test_the_median_error_is_small(plain, count, limit):
+    errors = [abs(run.error()) for run in MEASURED if ("loss" not in run.settings) == plain]
     assert len(errors) == count
-    assert statistics.median(errors) <= most
+    assert statistics.median(errors) <= limit
 
 
-@pytest.mark.parametrize("run", GRADED, ids=lambda run: f"{run.gpu}-{run.allocated_bytes}")
-def test_no_estimate_is_far_out(run):
+@pytest.mark.parametrize("run", MEASURED, ids=lambda run: f"{run.gpu}-{run.allocated_bytes}")
+def test_every_estimate_is_close_to_its_measured_peak(run):
     assert run.error() >= -0.05
     assert run.error() <= 0.08 or run.quantizes_experts()
 
@@ -34,14 +34,14 @@ def fits(run):
     ).fits
 
 
-def test_no_t4_run_that_ran_out_of_memory_is_called_a_fit():
+def test_no_t4_run_that_ran_out_of_memory_is_planned_to_fit():
     failed = [run for run in RUNS if run.gpu == "T4" and not run.completed]
     assert [fits(run) for run in failed] == [False] * 4
 
 
-def test_every_t4_run_with_a_measured_peak_is_called_a_fit():
-    """plan() does not take float16 weights, so those runs are held to a T4's budget."""
+def test_every_t4_run_with_a_measured_peak_is_planned_to_fit():
+    """plan() refuses float16 weights, so those runs are only compared with a T4's budget."""
     budget = hwcfg.plan(1, gpu="T4").budget_bytes
-    for run in (run for run in GRADED if run.gpu == "T4"):
+    for run in (run for run in MEASURED if run.gpu == "T4"):
         assert hwcfg.estimate_memory(run.config, **run.settings).peak_bytes <= budget
         assert run.settings["precision"] == "16-true" or fits(run)

@@ -48,7 +48,7 @@ SAME_FIELD(hw_nvml_pci, nvmlPciInfo_t, device)
 SAME_FIELD(hw_nvml_pci, nvmlPciInfo_t, pciDeviceId)
 SAME(sizeof(hw_cuda_uuid), sizeof(CUuuid))
 
-/* With the layouts equal, NVIDIA's types stand in for ours in the signatures. */
+/* The layouts are equal, so NVIDIA's types can replace ours when comparing the signatures. */
 #define hw_nvml_memory nvmlMemory_t
 #define hw_nvml_memory_v2 nvmlMemory_v2_t
 #define hw_nvml_pci nvmlPciInfo_t

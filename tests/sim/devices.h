@@ -16,7 +16,7 @@ typedef struct {
     int parent; /* -1 for a card */
     int major, minor;
     int bus;
-    int speed; /* CUDA lists the greatest first */
+    int speed; /* CUDA lists the fastest device first */
     int integrated, mig_mode;
     int handle_error, query_error, memory_error; /* NVML's codes; 0 for none */
     unsigned long long total, reserved, used;    /* bytes; CUDA's total is total - reserved */
@@ -44,7 +44,8 @@ static inline int sim_read_devices(sim_device devices[SIM_MAX_DEVICES]) {
     return count;
 }
 
-/* Logs a call to SIM_LOG, then applies SIM_FAULTS (",cuInit=803,"): the code to fail with, or 0. */
+/* Logs a call to the file SIM_LOG, then applies SIM_FAULTS (such as ",cuInit=803,"). Returns the
+ * error code that the call must fail with, or 0. */
 static inline int sim_enter(const char *function) {
     const char *log = getenv("SIM_LOG");
     int file = log ? open(log, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600) : -1;
@@ -72,8 +73,8 @@ static inline int sim_enter(const char *function) {
     return (int)strtol(fault, NULL, 10);
 }
 
-/* From the driver: the device that CUDA numbers `ordinal`. NULL if there is none, before cuInit,
- * and in a process forked after it. */
+/* Returns the device with this CUDA ordinal. Returns NULL if there is no such device, before
+ * cuInit, and in a process that was forked after cuInit. The simulated driver defines it. */
 const sim_device *sim_driver_device(int ordinal);
 
 #endif

@@ -6,8 +6,9 @@
 
 #include "sim/devices.h"
 
-/* SIM_HEALTH is "UUID name=value name=value ;" for each card. NULL if the card has no such fact.
- * A value "before>after" changes once any process has used a card. */
+/* Returns the text of a card's health value, or NULL if the card does not have that value.
+ * SIM_HEALTH contains "UUID name=value name=value ;" for each card. A value "before>after" changes
+ * once any process has used a card. */
 static inline const char *sim_health_text(const char *uuid, const char *name) {
     const char *table = getenv("SIM_HEALTH"), *card = table ? strstr(table, uuid) : NULL;
     char key[64];
@@ -20,8 +21,8 @@ static inline const char *sim_health_text(const char *uuid, const char *name) {
     return later && *later == '>' && marker && access(marker, F_OK) == 0 ? later + 1 : value;
 }
 
-/* Returns 0 with the fact's number, or the code N of a value "!N", or `absent`. The values "hang"
- * and "crash" do that. */
+/* Stores a health value in `number` and returns 0. Returns N instead if the value is "!N", and
+ * `absent` if the card does not have it. The values "hang" and "crash" hang or crash the caller. */
 static inline int sim_health(const char *uuid, const char *name, int absent, long long *number) {
     const char *text = sim_health_text(uuid, name);
     if (!text)

@@ -47,8 +47,8 @@ SAME_MEMBER(hw_nvml_features, nvmlGridLicensableFeatures_t, licensableFeaturesCo
 SAME_MEMBER(hw_nvml_features, nvmlGridLicensableFeatures_t, gridLicensableFeatures)
 SAME_MEMBER(hw_nvml_unrepairable, nvmlUnrepairableMemoryStatus_v1_t, bUnrepairableMemory)
 
-/* With the layouts equal, NVIDIA's types stand in for ours in the signatures. The versioned call
- * is declared with the newest struct, and takes the older ones too. */
+/* The layouts are equal, so NVIDIA's types can replace ours when comparing the signatures. The
+ * versioned call is declared with the newest struct, and accepts the older ones too. */
 #define hw_nvml_field nvmlFieldValue_t
 #define hw_nvml_memory nvmlMemory_t
 #define hw_nvml_margin nvmlMarginTemperature_t

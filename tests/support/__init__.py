@@ -1,4 +1,4 @@
-"""Helpers that tests of several subjects share."""
+"""Helpers that are shared by several folders of tests."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Safetensors files written byte by byte, so that they can be unaligned or wrong."""
+"""Writes safetensors files byte by byte, so that tests can make unaligned or corrupt ones."""
 
 import json
 import math
@@ -14,14 +14,14 @@ BITS |= {
 
 
 def framed(header, data=b"", padding=0):
-    """A file's bytes. The data starts `padding` bytes past a multiple of eight."""
+    """Returns a safetensors file's bytes. The data starts `padding` bytes past a multiple of 8."""
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     text += b" " * (-len(text) % 8 + padding)
     return len(text).to_bytes(8, "little") + text + data
 
 
 def encoded(tensors, padding=0, seed=0):
-    """A file of random bits, from {name: (dtype, shape)} in the order given."""
+    """Returns the bytes of a file with random tensors, from {name: (dtype, shape)} in order."""
     header, end = {}, 0
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + math.prod(shape) * BITS[dtype] // 8
@@ -36,7 +36,7 @@ def saved(path, tensors, **options):
 
 
 def sharded(folder, shards):
-    """A model's folder, from {file: {name: (dtype, shape)}}."""
+    """Writes a sharded checkpoint and its index, from {file: {name: (dtype, shape)}}."""
     folder.mkdir(exist_ok=True)
     for seed, (file, tensors) in enumerate(shards.items()):
         saved(folder / file, tensors, seed=seed)
@@ -50,7 +50,7 @@ def write_index(folder, weight_map, name="model.safetensors.index.json"):
 
 
 def sparse(path, *sizes):
-    """Tensors of zeros that take no room on the disk. They start 64 KiB into the file."""
+    """Writes a sparse file of all-zero tensors, whose data starts 64 KiB into the file."""
     ends = np.cumsum([0, *sizes]).tolist()
     header = {
         f"w{n}": {"dtype": "U8", "shape": [size], "data_offsets": ends[n : n + 2]}
@@ -62,7 +62,7 @@ def sparse(path, *sizes):
 
 
 def bits_by_safetensors(*paths):
-    """What the safetensors library reads."""
+    """Returns each tensor's bytes as the safetensors library reads them."""
     import safetensors
 
     tensors = (item for path in paths for item in safetensors.deserialize(path.read_bytes()))
@@ -70,15 +70,15 @@ def bits_by_safetensors(*paths):
 
 
 def random_files(count):
-    """The bytes of files with any types and shapes, in any order and at any alignment."""
-    draw = random.Random(0)
+    """Yields the bytes of `count` files with random dtypes, shapes, order and alignment."""
+    rng = random.Random(0)
     for seed in range(count):
         tensors = {}
-        for _ in range(draw.randrange(9)):
-            name = "".join(draw.choices('ab."é😀', k=draw.randrange(5)))
-            dtype = draw.choice(sorted(BITS))
-            small = [draw.randrange(8) for _ in range(draw.randrange(4))]
-            shape = draw.choice([small, small, small, [4096], [257, 68]])
+        for _ in range(rng.randrange(9)):
+            name = "".join(rng.choices('ab."é😀', k=rng.randrange(5)))
+            dtype = rng.choice(sorted(BITS))
+            small = [rng.randrange(8) for _ in range(rng.randrange(4))]
+            shape = rng.choice([small, small, small, [4096], [257, 68]])
             if math.prod(shape) * BITS[dtype] % 8 == 0:
                 tensors[name] = dtype, shape
-        yield encoded(tensors, draw.randrange(8), seed)
+        yield encoded(tensors, rng.randrange(8), seed)

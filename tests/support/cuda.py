@@ -1,4 +1,4 @@
-"""Another user of the CUDA libraries that hwcfg has loaded, real or simulated."""
+"""Calls the CUDA libraries that hwcfg has loaded, real or simulated, as other code would."""
 
 import contextlib
 import ctypes
@@ -37,7 +37,7 @@ def call(name, *arguments):
 
 
 def fetch(name, *arguments, kind=c_void_p):
-    """The result of a call that takes its address first."""
+    """Calls a CUDA function whose first argument is an output pointer, and returns that output."""
     value = kind()
     call(name, byref(value), *arguments)
     return value.value
@@ -74,15 +74,16 @@ def noise(size, seed=0):
     return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8).copy()
 
 
-def eventually(holds):
+def eventually(condition):
+    """Waits for up to a minute until `condition()` is true."""
     deadline = time.monotonic() + 60
-    while not holds():
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
 
 
 class Simulator:
-    """The controls in tests/sim/context.h and runtime/runtime.h."""
+    """Wraps the test controls declared in tests/sim/context.h and tests/sim/runtime/runtime.h."""
 
     def __init__(self):
         self.library = ctypes.CDLL(os.environ["HWCFG_CUDART"])
@@ -100,7 +101,7 @@ class Simulator:
 
     @contextlib.contextmanager
     def holding(self, function):
-        """Calls of the function wait. Gives a way to wait until one does."""
+        """Blocks every call to `function`. Yields a function that waits until a call is blocked."""
         self.library.sim_hold(function.encode())
         try:
             yield lambda: eventually(self.library.sim_held_calls)
@@ -113,7 +114,7 @@ class Simulator:
             device.WeightCache(gpu.index).clear()
         assert not (violation := self.library.sim_take_violation()), violation
         assert self.ledger("device blocks") == 0
-        assert self.ledger("pinned blocks") <= len(hwcfg.gpus())  # a ring for each
+        assert self.ledger("pinned blocks") <= len(hwcfg.gpus())  # one staging ring per GPU
 
 
 def current_device():

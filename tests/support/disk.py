@@ -1,18 +1,18 @@
-"""Linux's page cache, seen from a test or a benchmark."""
+"""Lets a test or a benchmark control and observe Linux's page cache."""
 
 import os
 
 
 def evict(path):
-    """Drops this file alone from the page cache."""
+    """Drops only this file from the page cache."""
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def disk_bytes(work):
-    """How much `work` reads from a disk."""
-    import resource  # which Windows lacks
+    """Calls `work`, and returns the number of bytes that it read from disk."""
+    import resource  # imported here because Windows lacks it
 
     before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     work()

@@ -31,7 +31,7 @@ class Versioned(c.Structure):
 
 
 def consume(capsule):
-    """The managed tensor. The caller owes `release`."""
+    """Takes the managed tensor out of a capsule. The caller must pass it to `release`."""
     name = _api.PyCapsule_GetName(c.py_object(capsule))
     address = _api.PyCapsule_GetPointer(c.py_object(capsule), name)
     _api.PyCapsule_SetName(c.py_object(capsule), _USED[name])
@@ -43,7 +43,7 @@ def release(managed):
 
 
 class Producer:
-    """Offers bytes on GPU 0 in the legacy form, and counts how often they are given back."""
+    """Exports a uint8 tensor on GPU 0 as an unversioned capsule, and counts its releases."""
 
     def __init__(self, address, shape, strides=None, offset=0, on_export=None):
         self.released, self._on_export = 0, on_export

@@ -1,4 +1,4 @@
-"""Fails the first CUDA call of a piece of work, then the second, and so on, each in a new fork."""
+"""Makes a workload's first CUDA call fail, then its second, and so on, each in a new fork."""
 
 import contextlib
 import gc
@@ -43,7 +43,7 @@ def _trial(nth, code, path):
 
 
 def run(code, folder, step):
-    """The functions that failed, when every `step`th call was made to."""
+    """Makes every `step`th CUDA call fail with `code`, and returns those functions' names."""
     assert cuda_available()
     path = saved(Path(folder, "w.safetensors"), {"w": ("U8", [70_000])})
     load_weights(path, "cpu")  # so that no fork has to import anything

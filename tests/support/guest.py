@@ -1,4 +1,4 @@
-"""Real cgroups, for the tests that scripts/kernel_check.sh runs in a guest of their own."""
+"""Creates real cgroups, for the tests that scripts/kernel_check.sh runs in a QEMU guest."""
 
 import contextlib
 import itertools
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 def in_guest() -> bool:
-    """Whether this is the kernel that scripts/kernel_check.sh boots."""
+    """Returns whether this process runs in the guest that scripts/kernel_check.sh boots."""
     arguments = Path("/proc/cmdline")
     return arguments.exists() and "hwcfg_test_guest" in arguments.read_text().split()
 
@@ -41,7 +41,7 @@ def node_bytes(node) -> int:
 
 
 class Group(NamedTuple):
-    """One cgroup, which version 1 spreads over a folder for each controller."""
+    """One cgroup. Under cgroup v1 it has a separate folder for each controller."""
 
     path: str
 
@@ -56,12 +56,12 @@ class Group(NamedTuple):
         return self.folder(name.partition(".")[0]) / name
 
     def joining(self) -> list[str]:
-        """The start of a command that runs the rest in this group."""
+        """Returns a command prefix that runs the rest of the command in this cgroup."""
         steps = [f"echo $$ >{folder}/cgroup.procs" for folder in self.folders()]
         return ["sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
 
     def counters(self) -> tuple[int, int]:
-        """How many processes were killed for memory, and the most memory that was held."""
+        """Returns the cgroup's number of OOM kills and its peak memory in bytes."""
         events = self.file("memory.events", "memory.oom_control").read_text()
         kills = dict(line.split() for line in events.splitlines())["oom_kill"]
         return int(kills), int(self.file("memory.peak", "memory.max_usage_in_bytes").read_text())
@@ -69,7 +69,10 @@ class Group(NamedTuple):
 
 @contextlib.contextmanager
 def new_group(parent=None, *, name="test", memory=None, quota=None, cpus=None, nodes=None):
-    """A Group with limits: bytes of memory, a quota in CPUs, and lists such as "0-3"."""
+    """Yields a new Group with the given limits.
+
+    `memory` is in bytes, `quota` is in CPUs, and `cpus` and `nodes` are lists such as "0-3".
+    """
     assert in_guest(), "cgroups are made only in the guest of scripts/kernel_check.sh"
     group = Group(f"{parent.path + '/' if parent else ''}{name}_{next(_numbers)}")
     if parent and has_version_2():
@@ -90,7 +93,7 @@ def new_group(parent=None, *, name="test", memory=None, quota=None, cpus=None, n
 
 
 def run_in(group, programs, *, through=(), env=None, timeout=1800) -> list[Outcome]:
-    """Runs Python programs, given as source, at once. `through` is a command that wraps each."""
+    """Runs Python source strings concurrently in `group`. `through` prefixes each command."""
     with contextlib.ExitStack() as stack:
         started = []
         for program in programs:
@@ -108,14 +111,14 @@ def run_in(group, programs, *, through=(), env=None, timeout=1800) -> list[Outco
 
 
 def answers_in(group, programs, **options) -> list:
-    """What each of the programs prints as JSON. None may fail."""
+    """Runs the programs, asserts that all succeed, and returns the JSON that each one printed."""
     outcomes = run_in(group, programs, **options)
     assert not any(outcome.status for outcome in outcomes), outcomes
     return [json.loads(outcome.output) for outcome in outcomes]
 
 
 def run_together(programs, limit_bytes, **options) -> list[Outcome]:
-    """Runs Python programs, given as source, at once in one new cgroup with a memory limit."""
+    """Runs Python source strings concurrently in one new cgroup with a memory limit."""
     with new_group(memory=limit_bytes) as group:
         return run_in(group, programs, **options)
 

@@ -1,6 +1,6 @@
-"""What a program can depend on, read from whichever hwcfg is installed.
+"""Collects the installed hwcfg's public interface: names, flags, JSON keys and pickles.
 
-`python -m support.interface FILE` saves it, and is run once against each release.
+`python -m support.interface FILE` saves the interface. Run it once for each release.
 """
 
 import base64
@@ -29,12 +29,14 @@ _JSON_COMMANDS = {
     "compare": ["compare", _REPORT, _REPORT],
     "plan": ["plan", "1B", "--seq-len=64", "--global-batch-tokens=64", "--gpu-memory-gib=80"],
 }
-# The keys under these depend on the machine.
-_OPEN_ENDED = re.compile(r"\.(per_level_kb|line_sizes|setup|caches|findings|gpus|cism)\.|\.gpu\d")
+# The JSON keys below these paths depend on the machine, so they are left out.
+_MACHINE_DEPENDENT = re.compile(
+    r"\.(per_level_kb|line_sizes|setup|caches|findings|gpus|cism)\.|\.gpu\d"
+)
 
 
 def _parameters(function):
-    """Each as [name, kind, the default's repr or None]."""
+    """Returns each parameter as [name, kind, the default's repr or None]."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # written in C
@@ -47,7 +49,7 @@ def _parameters(function):
 
 
 def names():
-    """The parameters of every public name and class member; none for a plain attribute."""
+    """Maps every public name and class member to its parameters. An attribute has none."""
     found = {}
     for module in MODULES:
         for name in module.__all__:
@@ -91,13 +93,13 @@ def json_keys():
         main(["capture", f"{folder}/capture.json"])
         documents["capture"] = dict.fromkeys(json.loads(Path(folder, "capture.json").read_bytes()))
     return {
-        name: sorted(path for path in _paths(document) if not _OPEN_ENDED.search(path))
+        name: sorted(path for path in _paths(document) if not _MACHINE_DEPENDENT.search(path))
         for name, document in documents.items()
     }
 
 
 def plain(value):
-    """An object's attributes, all the way down, as JSON would give them back."""
+    """Converts an object and its attributes, recursively, to the types that JSON has."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list | frozenset):

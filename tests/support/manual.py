@@ -1,4 +1,4 @@
-"""The manual's pages, the recipes in them, and a way to run one word for word.
+"""Reads the manual's pages, and runs their code blocks (recipes) exactly as written.
 
 `python -m support.manual PAGE.NAME ...` runs Python recipes, and asserts each one's outcome.
 """
@@ -28,7 +28,7 @@ _HEADING_OR_BLOCK = re.compile(r"^#+ ([^\n]*)|^```(\w*)\n(.*?)^```", re.MULTILIN
 
 class Block(NamedTuple):
     page: str
-    name: str  # its heading in snake_case, and a number from the heading's second block on
+    name: str  # the heading in snake_case; later blocks under that heading end in _2, _3, ...
     language: str
     code: str
 
@@ -36,7 +36,7 @@ class Block(NamedTuple):
         return f"{self.page}.{self.name}"
 
     def outcome(self):
-        """The function in outcomes/ that is given the recipe's variables, if it has one."""
+        """Returns the function in outcomes/ that checks this recipe's variables, or None."""
         return outcomes_of(self.page).get(self.name)
 
 
@@ -67,7 +67,7 @@ RECIPES = {str(block): block for block in BLOCKS if block.language == "python"}
 
 
 def run(recipe):
-    """Runs it as a script would run, and hands its variables and its `output` to its outcome."""
+    """Runs a recipe as a script, and passes its variables and printed `output` to its outcome."""
     script = sys.modules["__main__"] = types.ModuleType("__main__")
     with contextlib.redirect_stdout(io.StringIO()) as output:
         exec(compile(recipe.code, str(recipe), "exec"), vars(script))

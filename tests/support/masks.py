@@ -1,4 +1,4 @@
-"""Values of CUDA_VISIBLE_DEVICES, and the GPUs that torch keeps of three."""
+"""Maps values of CUDA_VISIBLE_DEVICES to the GPUs that torch then sees, out of three."""
 
 NUMBERED = {
     **{mask: [] for mask in ("", "-1", "all", "none", "0,1,0", "0,9,0", "-", "+", "-x")},
@@ -10,7 +10,7 @@ NUMBERED = {
 
 
 def by_uuid(a, b):
-    """The same for masks made of the first two GPUs' UUIDs."""
+    """Returns a table like NUMBERED for masks made of `a` and `b`, the UUIDs of GPUs 0 and 1."""
     return {
         f"{b},{a}": [1, 0],
         f"{a[:10]},{b[:10]}": [0, 1],

@@ -17,11 +17,13 @@ TRACES, SHARDED = (
 
 
 def tiny(model_type, **changes):
+    """Returns the config of a very small model of this type."""
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 32}
     return {"model_type": model_type, "intermediate_size": 352, "vocab_size": 512} | sizes | changes
 
 
 def script(name):
+    """Imports a module from scripts/."""
     with mock.patch.object(sys, "path", [str(REPOSITORY / "scripts"), *sys.path]):
         return importlib.import_module(name)
 
@@ -46,21 +48,23 @@ def _decoder(hidden, mlp, layers, heads, key_heads):
     return widths | {"num_attention_heads": heads, "num_key_value_heads": key_heads}
 
 
-def _tower(hidden, mlp, depth, taps):
+def _vision_tower(hidden, mlp, depth, deepstack_layers):
     widths = {"hidden_size": hidden, "intermediate_size": mlp}
-    return widths | {"depth": depth, "deepstack_visual_indexes": taps}
+    return widths | {"depth": depth, "deepstack_visual_indexes": deepstack_layers}
 
 
 # The sizes in the published configs of models that have no formula.
 PUBLISHED = {
     "Qwen3-VL-2B": _qwen3_vl(
-        _decoder(2048, 6144, 28, 16, 8), _tower(1024, 4096, 24, [5, 11, 17]), tied=True
+        _decoder(2048, 6144, 28, 16, 8), _vision_tower(1024, 4096, 24, [5, 11, 17]), tied=True
     ),
-    "Qwen3-VL-8B": _qwen3_vl(_decoder(4096, 12288, 36, 32, 8), _tower(1152, 4304, 27, [8, 16, 24])),
+    "Qwen3-VL-8B": _qwen3_vl(
+        _decoder(4096, 12288, 36, 32, 8), _vision_tower(1152, 4304, 27, [8, 16, 24])
+    ),
     "Qwen3-VL-30B-A3B": _qwen3_vl(
         _decoder(2048, 6144, 48, 32, 4)
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-        _tower(1152, 4304, 27, [8, 16, 24]),
+        _vision_tower(1152, 4304, 27, [8, 16, 24]),
         experts=True,
     ),
     "gpt-oss-20b": _decoder(2880, 2880, 24, 64, 8)

@@ -1,4 +1,4 @@
-"""PCI trees as sysfs shows them, made up or from the output of lspci."""
+"""Builds PCI trees as sysfs shows them, either synthetic or from the output of lspci."""
 
 import re
 
@@ -8,7 +8,10 @@ NVIDIA_GPU = {"vendor": "0x10de", "class": "0x030200"}
 
 
 def add_device(root, path, node=-1, *, adapter=None, **files):
-    """`path` is the device's folder below sys/devices: "pci0000:00/0000:00:01.1/0000:01:00.0"."""
+    """Writes a PCI device's sysfs files and links, and returns its address.
+
+    `path` is the device's folder below sys/devices, such as "pci0000:00/0000:00:01.1/0000:01:00.0".
+    """
     address = path.rpartition("/")[2]
     files = {"numa_node": node} | files
     write_files(root, {f"sys/devices/{path}/{name}": text for name, text in files.items()})
@@ -23,14 +26,14 @@ def add_device(root, path, node=-1, *, adapter=None, **files):
 
 
 def behind_switch(bus, port):
-    """The path of the device on one port of a switch, which has root bus `bus` to itself."""
+    """Returns the path of the device on one port of a switch that is alone on root bus `bus`."""
     hops = [f"{bus:02x}:01", f"{bus + 1:02x}:00", f"{bus + 2:02x}:{port:02x}"]
     hops.append(f"{bus + 3 + port:02x}:00")
     return "/".join([f"pci0000:{bus:02x}", *(f"0000:{hop}.0" for hop in hops)])
 
 
 def from_lspci_tree(text):
-    """{path: description} from `lspci -tv`, where a bus opens to the right of its bridge."""
+    """Parses `lspci -tv` into {path: description}. Each bus is drawn to the right of its bridge."""
     devices, buses = {}, []  # each open bus: its column, path and number
     item = re.compile(r"\[0000:(\w\w)\]|(\w\w\.\d)(?:-\[(\w\w)(?:-\w\w)?\]|  (.*))")
     for line in text.splitlines():
@@ -49,7 +52,7 @@ def from_lspci_tree(text):
 
 
 def from_lspci_verbose(text):
-    """{path: (description, NUMA node)} from `lspci -vvv`, which lists a bridge before its bus."""
+    """Parses `lspci -vvv` into {path: (description, NUMA node)}. Bridges precede their buses."""
     devices, bridges = {}, {}
     for block in text.strip().split("\n\n"):
         slot, _, description = block.partition("\n")[0].partition(" ")

@@ -1,4 +1,4 @@
-"""Fresh interpreters, for what depends on the loader, the environment or import order."""
+"""Runs code in a new interpreter, to test the dynamic loader, environment or import order."""
 
 import json
 import os
@@ -11,24 +11,24 @@ import unittest
 
 
 def environment(changes=None):
-    """This process's environment with `changes`, where None unsets a variable."""
+    """Returns this process's environment with `changes` applied. None unsets a variable."""
     merged = {**os.environ, **(changes or {})}
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
 def unshared(namespace):
-    """The start of a command that runs as root of a namespace of its own, such as "net"."""
+    """Returns a prefix that runs a command as root in a new namespace, such as "net"."""
     start = ["unshare", "--map-root-user", f"--{namespace}"]
     if (
         not shutil.which("unshare")
         or subprocess.run([*start, "true"], capture_output=True).returncode
     ):
-        raise unittest.SkipTest(f"may not make a {namespace} namespace")
+        raise unittest.SkipTest(f"not permitted to create a {namespace} namespace")
     return start
 
 
 def preloading(source, folder):
-    """Compiles a C file into `folder`, and gives the variable that loads it into a process."""
+    """Compiles a C file into a library in `folder`, and returns the LD_PRELOAD that loads it."""
     library = folder / f"{source.stem}.so"
     compiler = shlex.split(os.environ.get("CC", "cc"))
     subprocess.run([*compiler, "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
@@ -52,7 +52,7 @@ def run_hwcfg(*arguments, **options):
 
 
 def evaluate(code, **options):
-    """Runs `code` with hwcfg imported, and returns its variable `result` by way of JSON."""
+    """Runs `code` in a new process with hwcfg imported, and returns its `result` through JSON."""
     program = f"import hwcfg\n{textwrap.dedent(code)}\nimport json\nprint(json.dumps(result))"
     done = run_python("-c", program, **options)
     assert done.returncode == 0, done.stderr

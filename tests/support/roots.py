@@ -1,4 +1,4 @@
-"""Folders that stand for another Linux machine's proc/ and sys/."""
+"""Builds sysroots: folders that imitate another Linux machine's /proc and /sys."""
 
 import subprocess
 
@@ -18,7 +18,7 @@ def unpack(archive, folder):
 
 
 def machine(cpus, *, threads=1, packages=1):
-    """The files of a regular machine: private L1 and L2, and an L3 and a node in each package."""
+    """Returns a machine's files. Each core has an L1 and L2, each package an L3 and a NUMA node."""
     base, per_package = "sys/devices/system/cpu", cpus // packages
     files = {f"{base}/online": f"0-{cpus - 1}", "proc/meminfo": "MemTotal: 67108864 kB"}
     for cpu in range(cpus):
@@ -38,13 +38,13 @@ def machine(cpus, *, threads=1, packages=1):
 
 
 def cpuid_dump(leaves):
-    """`cpuid -r` text from {(leaf, subleaf): (eax, ebx, ecx, edx)}."""
+    """Returns text in the format of `cpuid -r`, from {(leaf, subleaf): (eax, ebx, ecx, edx)}."""
     line = "   0x{:08x} 0x{:02x}: eax=0x{:08x} ebx=0x{:08x} ecx=0x{:08x} edx=0x{:08x}\n"
     return "CPU 0:\n" + "".join(line.format(*key, *value) for key, value in leaves.items())
 
 
 def kfd(*gpus):
-    """KFD's files for a CPU node and these GPUs, each a dict of changes to an MI210."""
+    """Returns the files of AMD's KFD driver. Each GPU is a dict of overrides for an MI210."""
     nodes = "sys/class/kfd/kfd/topology/nodes"
     files = {f"{nodes}/0/properties": "cpu_cores_count 64\nsimd_count 0"}
     for n, changes in enumerate(gpus):
@@ -57,7 +57,7 @@ def kfd(*gpus):
 
 
 def in_cgroup(files, group="/"):
-    """A process in a group of version 2. The names of `files` start at the mount point."""
+    """Returns the files of a process in a v2 cgroup. `files` is relative to /sys/fs/cgroup."""
     mount = "30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"
     own = {"proc/self/cgroup": f"0::{group}", "proc/self/mountinfo": mount}
     return own | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}

@@ -1,7 +1,7 @@
 """Simulated NVIDIA libraries, built from tests/sim against NVIDIA's own headers.
 
 `evaluate(code, env=sim.environment([sim.H100, sim.H100]))` runs code on a machine with two H100s.
-The loader reads its path when a process starts, so the environment is for subprocesses.
+The dynamic loader reads LD_LIBRARY_PATH only at startup, so this works only for subprocesses.
 """
 
 import functools
@@ -34,16 +34,16 @@ class Card:
     used_mib: int = 0
     integrated: bool = False
     slices: tuple[tuple[str, int], ...] | None = None  # (profile, MiB); not None turns MIG on
-    bus: int | None = None  # by default rising with the position
-    handle_error: int = 0  # NVML's answer when asked for the handle; CUDA then skips the card
-    query_error: int = 0  # the same for every call that takes the handle
-    memory_error: int = 0  # the same for the memory calls alone
+    bus: int | None = None  # the PCI bus; by default it increases with the card's position
+    handle_error: int = 0  # NVML's error code for getting the handle; CUDA then skips the card
+    query_error: int = 0  # NVML's error code for every call that takes the handle
+    memory_error: int = 0  # NVML's error code for the memory calls only
 
     but = replace
 
     @property
     def total_bytes(self):
-        """What CUDA and torch report."""
+        """The total memory that CUDA and torch report, which excludes the driver's reserve."""
         return (self.total_mib - self.reserved_mib) * MIB
 
 
@@ -58,11 +58,11 @@ GB10 = Card("NVIDIA GB10", (12, 1), 124610, integrated=True, memory_error=3)
 
 
 class Unavailable(unittest.SkipTest):
-    """The libraries cannot be built here. pytest takes this as a skip."""
+    """The libraries cannot be built here. pytest reports this as a skip."""
 
 
 def uuid_of(position, slice_number=None):
-    """The UUID of the card at a position in the list, or of one of its slices."""
+    """Returns the UUID of the card at `position` in the list, or of one of its MIG slices."""
     digits = uuid.uuid5(uuid.NAMESPACE_OID, f"{position}/{slice_number}")
     return f"GPU-{digits}" if slice_number is None else f"MIG-{digits}"
 
@@ -78,14 +78,17 @@ def include_folder():
 
 
 def compiler():
-    """The C compiler, with the paths of NVIDIA's headers and ours."""
+    """Returns the C compiler's command, with include paths for NVIDIA's headers and ours."""
     paths = [f"-isystem{include_folder()}", f"-I{REPOSITORY / 'csrc'}", f"-I{_SOURCES.parent}"]
     return [*shlex.split(os.environ.get("CC", "cc")), "-std=c11", "-Wall", "-Wextra", *paths]
 
 
 @functools.cache
 def library(part, *, without=(), defines=()):
-    """The path of "nvml", "driver" or "runtime", alone in its folder, less the symbols named."""
+    """Builds the simulated "nvml", "driver" or "runtime" library, and returns its path.
+
+    Each build is alone in its folder. It does not export the symbols in `without`.
+    """
     sources = sorted((_SOURCES / part).glob("*.c"))
     command = [*compiler(), "-D_GNU_SOURCE", "-O1", "-g", "-shared", "-fPIC", "-pthread"]
     command += [f"-Wl,-soname,{SONAMES[part]},-Bsymbolic", *(f"-D{name}" for name in defines)]
@@ -108,7 +111,7 @@ def library(part, *, without=(), defines=()):
 
 
 def _describe(cards):
-    """SIM_GPUS, as sim_read_devices takes it: the cards, then their slices."""
+    """Returns the value of SIM_GPUS that sim_read_devices parses: the cards, then their slices."""
 
     def entry(card, position, parent, identity):
         bus = 0x18 + position if card.bus is None else card.bus
@@ -140,12 +143,14 @@ def environment(
     cuda_version=13000,
     **variables,
 ):
-    """Changes for support.process.environment (None unsets) that give a process these cards.
+    """Returns the environment variables that give a subprocess these cards.
 
-    `nvml` and `driver` say whether those two libraries are installed.
-    `runtime` has copies use the simulated CUDA Runtime in place of NVIDIA's own. `without`
-    names symbols to leave out. `faults` maps a function to an error code, "hang", "crash", "slow"
-    or "noisy". `log` is a file for `calls`. Other keywords are environment variables.
+    Pass them to support.process.environment, for which None unsets a variable.
+
+    `nvml` and `driver` say whether those two libraries are installed. `runtime` makes copies use
+    the simulated CUDA Runtime instead of NVIDIA's. `without` names symbols to leave out. `faults`
+    maps a function to an error code, "hang", "crash", "slow" or "noisy". `log` is a file that
+    records every call, which `calls` reads. Other keywords are environment variables.
     """
     folders = []
     for part, prefix in (("nvml", "nvml"), ("driver", "cu")):
@@ -163,22 +168,22 @@ def environment(
     if runtime:
         folders.append(library("runtime").parent)
         changes["HWCFG_CUDART"] = library("runtime")
-    changes["LD_LIBRARY_PATH"] = _joined(*folders, os.environ.get("LD_LIBRARY_PATH"))
+    changes["LD_LIBRARY_PATH"] = _search_path(*folders, os.environ.get("LD_LIBRARY_PATH"))
     return {**changes, **variables}
 
 
-def _joined(*paths):
+def _search_path(*paths):
     return os.pathsep.join(str(path) for path in paths if path)
 
 
 def calls(log, function):
-    """The process id of each logged call of a function."""
+    """Returns the process id of each logged call to `function`."""
     lines = Path(log).read_text().splitlines() if Path(log).exists() else []
     return [int(pid) for pid, name in map(str.split, lines) if name == function]
 
 
 def elf_file(constants, elsewhere=b""):
-    """The least ELF file with a .rodata section, and other bytes outside that."""
+    """Returns a minimal ELF file with `constants` in .rodata and `elsewhere` outside it."""
     names = b"\0.rodata\0.shstrtab\0"
     names_at = 64 + len(constants)
     sections = [(0, 0, 0, 0), (1, 1, 64, len(constants)), (9, 3, names_at, len(names))]
@@ -188,9 +193,10 @@ def elf_file(constants, elsewhere=b""):
 
 
 def torch_build(folder, *, cuda="13.0", hip=None, xpu=None, version="2.11.0", archs=None):
-    """Changes that put ahead of the real torch a stand-in, which has a build but no code.
+    """Writes a fake torch package, and returns the PYTHONPATH that puts it before the real one.
 
-    `archs` is the list of kernels in its binary, such as "sm_80 sm_90". None leaves no binary.
+    The package describes a build, but cannot be imported. `archs` lists the GPU architectures in
+    its binary, such as "sm_80 sm_90". If it is None, no binary is written.
     """
     package = Path(folder, "torch")
     package.mkdir(parents=True, exist_ok=True)
@@ -207,4 +213,4 @@ def torch_build(folder, *, cuda="13.0", hip=None, xpu=None, version="2.11.0", ar
         # As in a real wheel, the list lies among a megabyte of other strings.
         others = b"expected a tensor of this size\0N5torch8autograd4NodeE\0contiguous\0" * 8000
         binary.write_bytes(elf_file(others + archs.encode() + b"\0" + others))
-    return {"PYTHONPATH": _joined(folder, os.environ.get("PYTHONPATH"))}
+    return {"PYTHONPATH": _search_path(folder, os.environ.get("PYTHONPATH"))}

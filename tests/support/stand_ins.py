@@ -1,4 +1,4 @@
-"""Puts this process on other hardware, where no library can be simulated."""
+"""Patches this process to see other hardware, for cases that have no simulated library."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ _NO_NVML = {"fault": "no-library", "gpus": [], "driver_version": None, "cuda_ver
 
 
 def no_nvidia(monkeypatch, *vendors):
-    """Leaves only these vendors' drivers installed."""
+    """Hides NVIDIA's driver and all PCI devices, and reports only the drivers of `vendors`."""
     monkeypatch.setattr(_core, "gpu_vendors", lambda: list(vendors))
     monkeypatch.setattr(_core, "nvml_gpus", lambda library: _NO_NVML)
     monkeypatch.setattr(_core, "pci_devices", lambda root, vendor: [])
@@ -25,7 +25,7 @@ def torch_build(monkeypatch, folder, **build):
 
 
 def amd(monkeypatch, folder, files, archs=None):
-    """Live detection reads these files in place of /sys, beside a ROCm build of torch."""
+    """Makes detection read `files` instead of /sys, and installs a fake ROCm build of torch."""
     root = os.fsencode(write_files(folder, files))
     decode, state = _core.amd_gpus, _core.gpu_state
     no_nvidia(monkeypatch, "amd")

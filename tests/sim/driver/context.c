@@ -1,4 +1,5 @@
-/* The simulated driver's primary contexts, and the tests' control over every later call. */
+/* The simulated driver's primary contexts, and the hooks that let tests count, block or fail
+ * calls. */
 #include "sim/context.h"
 
 #include <pthread.h>

@@ -1,5 +1,6 @@
-/* The simulated driver's memory, for one allocation: enough to prove a card. Its addresses are not
- * the host's, new memory is poisoned, and nothing works without a current context. */
+/* The simulated driver's memory. It supports one allocation, which is enough for the check's CUDA
+ * test. Its addresses are not valid on the host, new memory is poisoned, and every call needs a
+ * current context. */
 #include "sim/context.h"
 #include "sim/health.h"
 
@@ -9,7 +10,7 @@
 static unsigned char *contents;
 static size_t capacity;
 
-/* The card's fact `name` can fail the call. */
+/* Begins a call. The call fails if the card's health value `name` is set to an error. */
 static CUresult enter(const char *function, const char *name, long long *value) {
     int code = sim_enter(function);
     const sim_device *device = sim_driver_device(sim_current_device());

@@ -1,10 +1,12 @@
-/* The simulated NVML's health calls. A fact that a card was not given is not supported. */
+/* The simulated NVML's health calls. A value that the test did not set is reported as
+ * unsupported. */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
 
 #include "sim/health.h"
 
-/* Asking for the UUID also checks the handle, and fails as the card does. */
+/* Reads a health value. Getting the UUID also validates the handle, and returns the card's
+ * simulated error if it has one. */
 static nvmlReturn_t fact(nvmlDevice_t device, const char *name, long long *value) {
     char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
     nvmlReturn_t status = nvmlDeviceGetUUID(device, uuid, sizeof uuid);
@@ -16,7 +18,7 @@ static long long fact_or(nvmlDevice_t device, const char *name, long long otherw
     return fact(device, name, &value) == NVML_SUCCESS ? value : otherwise;
 }
 
-/* Declares `value`, or returns why there is none. */
+/* Reads a health value into a new variable `value`, or returns the error from the caller. */
 #define READ(name)                                                                                 \
     long long value = 0;                                                                           \
     do {                                                                                           \
@@ -47,7 +49,7 @@ GETTER(nvmlDeviceGetPersistenceMode, nvmlEnableState_t, "persistence")
 GETTER(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "reasons")
 /* NOLINTEND(bugprone-macro-parentheses, readability-inconsistent-declaration-parameter-name) */
 
-/* The bits of "blip" show in every second sample. */
+/* The bits in the value "blip" are set in every second sample. */
 nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device,
                                                     unsigned long long *clocksEventReasons) {
     static int samples;
@@ -117,7 +119,7 @@ nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned int link,
     return link == value - 1 ? (nvmlReturn_t)fact_or(device, "last_link_code", 0) : NVML_SUCCESS;
 }
 
-/* A link's counters are all on the last link, so that only a reader of every link finds them. */
+/* All errors are counted on the last link, so that hwcfg finds them only if it reads every link. */
 static nvmlReturn_t read_field(nvmlDevice_t device, const nvmlFieldValue_t *field,
                                long long *value) {
     long long last_link = fact_or(device, "links", 0) - 1, down = fact_or(device, "links_down", 0);
@@ -157,8 +159,8 @@ static nvmlReturn_t read_field(nvmlDevice_t device, const nvmlFieldValue_t *fiel
     return status;
 }
 
-/* Each field has its own code. The bytes that its type leaves unused, or all of a field that
- * failed, hold rubbish. */
+/* Each field has its own return code. The bytes that a field's type does not use are filled with
+ * garbage, and so is the whole value of a field that failed. */
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int valuesCount,
                                       nvmlFieldValue_t *values) {
     nvmlReturn_t status = (nvmlReturn_t)sim_enter(__func__);
@@ -200,7 +202,7 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t
     return NVML_SUCCESS;
 }
 
-/* The second and third versions begin alike, and only what they share is written. */
+/* Versions 2 and 3 of the struct start with the same fields, and only those are written. */
 nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *gpuFabricInfo) {
     READ("fabric_state");
     nvmlGpuFabricInfo_v2_t *fabric = (nvmlGpuFabricInfo_v2_t *)gpuFabricInfo;
@@ -214,7 +216,7 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
     return NVML_SUCCESS;
 }
 
-/* The second of two features is the enabled one, and "licence" is its state. */
+/* Reports two features. The second is enabled, and the value "licence" gives its state. */
 nvmlReturn_t
 nvmlDeviceGetGridLicensableFeatures_v4(nvmlDevice_t device,
                                        nvmlGridLicensableFeatures_t *pGridLicensableFeatures) {

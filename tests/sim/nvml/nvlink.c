@@ -1,5 +1,5 @@
-/* Where the simulated cards' NVLinks lead. The first "switch_links" of a card's "links" go to a
- * switch, and the rest to the card on bus "bridged_bus". */
+/* The remote ends of the simulated cards' NVLinks. Of a card's "links", the first "switch_links" go
+ * to a switch, and the rest go to the card on bus "bridged_bus". */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
 
@@ -9,7 +9,7 @@
 _Static_assert(HW_NVLINK_MAX_LINKS == NVML_NVLINK_MAX_LINKS, "links");
 _Static_assert((int)HW_NVLINK_TO_SWITCH == (int)NVML_NVLINK_DEVICE_TYPE_SWITCH, "switch");
 
-/* tests/sim/abi.c shows that this struct is ours. */
+/* tests/sim/abi.c checks that NVIDIA's struct has the same layout as ours. */
 #define hw_nvml_pci nvmlPciInfo_t
 /* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a parameter list. */
 #define SAME_SIGNATURE(name, parameters)                                                           \

@@ -157,7 +157,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
         return memory_status(d);
     *memory = (nvmlMemory_v2_t){nvmlMemory_v2, d->total, d->reserved,
                                 d->total - d->reserved - d->used, d->used};
-    /* HAMi puts a container's share in place of the sizes, and leaves the card's reserve. */
+    /* HAMi replaces the sizes with the container's share, but keeps the whole card's reserve. */
     const char *share = getenv("SIM_HAMI_BYTES");
     if (share) {
         memory->total = strtoull(share, NULL, 10);
@@ -188,7 +188,7 @@ nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned int *c
     return NVML_SUCCESS;
 }
 
-/* Slices fill the last slots, so a walk that stops at an empty one finds none. */
+/* Slices occupy the last slots, so a loop that stops at the first empty slot finds none. */
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned int index,
                                                  nvmlDevice_t *migDevice) {
     ENTER(device);

@@ -45,7 +45,7 @@ static cudaError_t exchange(enum cudaStreamCaptureMode *mode) {
     return cudaSuccess;
 }
 
-/* As the real one does, this makes a context for a thread that has none. */
+/* Like the real function, this creates a context for a thread that has none. */
 cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
     SIM_RUN(true, exchange(mode));
 }

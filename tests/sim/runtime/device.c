@@ -1,4 +1,4 @@
-/* Start-up, the current device and errors. */
+/* The simulated runtime's initialization, current device and error reporting. */
 #include "sim/runtime/runtime.h"
 
 #include <pthread.h>
@@ -15,7 +15,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *violation;
 static bool peers[SIM_MAX_DEVICES][SIM_MAX_DEVICES];
 static _Thread_local cudaError_t last_error;
-/* Outlives the thread's context, so restoring that does not undo cudaSetDevice. */
+/* This is separate from the thread's context, so restoring the context does not undo
+ * cudaSetDevice. */
 static _Thread_local int chosen_device;
 
 static cudaError_t make_current(int device) {
@@ -24,8 +25,8 @@ static cudaError_t make_current(int device) {
     return (cudaError_t)(result ? result : cuCtxSetCurrent(context));
 }
 
-/* The real libraries are built for a default stack. This sees only threads, whose stacks are fixed.
- */
+/* Records a violation if the calling thread's stack is small, because the real libraries assume the
+ * default size. The main thread is skipped, because its stack can grow. */
 static void check_stack(void) {
     static _Thread_local bool checked;
     pthread_attr_t attributes;

@@ -1,4 +1,4 @@
-/* Device and pinned memory, and the ledger of both. */
+/* The simulated runtime's device memory and pinned memory, and the ledger of their allocations. */
 #include "sim/runtime/runtime.h"
 
 #include <stdatomic.h>
@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 
 #define POISON 0xA5
-/* A granule that holds one repeated byte takes no host memory, so tensors can be huge. */
+/* A granule filled with one repeated byte uses no host memory, so simulated tensors can be huge. */
 #define GRANULE ((size_t)64 << 10)
 #define STORED (-1)
 
@@ -17,7 +17,7 @@ typedef struct block {
     int place;
     bool registered; /* pinned memory that the caller owns */
     char *contents;
-    short *fill; /* for each granule, its byte or STORED */
+    short *fill; /* for each granule, the byte that fills it, or STORED */
 } block;
 
 static block *blocks;
@@ -153,7 +153,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size) {
 }
 
 cudaError_t cudaFree(void *devPtr) {
-    /* It may synchronise, so it is illegal where that is. */
+    /* cudaFree may synchronize the device, so it is illegal during a graph capture. */
     SIM_RUN_UNLESS(sim_refuse_device_wait(), discard(devPtr, false, false));
 }
 

@@ -1,4 +1,4 @@
-/* A CUDA Runtime that does the worst that NVIDIA's contract allows.
+/* A simulated CUDA Runtime that behaves as inconveniently as NVIDIA's documentation allows.
  *
  * Device addresses fault when the host touches them, and new memory is poisoned. A queued copy runs
  * only when something waits for it, pageable memory included. cudaFree synchronises nothing. What
@@ -12,20 +12,20 @@
 
 #include "sim/context.h"
 
-/* For the tests. */
+/* Functions that the tests call. */
 
 enum { SIM_DEVICE_BLOCKS, SIM_DEVICE_BYTES, SIM_PINNED_BLOCKS, SIM_STREAMS, SIM_EVENTS, SIM_KINDS };
 long long sim_ledger(int kind);
-/* The first violation since this was last called, or NULL. */
+/* Returns the first violation since the last call to this function, or NULL. */
 const char *sim_take_violation(void);
-/* The bytes that each GPU can still give out, as if others held the rest; -1 for all. */
+/* Limits each GPU's free memory, as if other processes used the rest. -1 removes the limit. */
 void sim_limit_memory(long long bytes);
 
-/* Within the library, where one lock covers each call. */
+/* The library's internals. One lock is held for the whole of each API call. */
 
 extern long long sim_totals[SIM_KINDS];
 
-/* Takes the lock, and sim_end gives it back and sets the thread's last error. */
+/* sim_begin takes the lock. sim_end releases it, and sets the thread's last error. */
 cudaError_t sim_begin(const char *function, bool needs_context);
 cudaError_t sim_end(cudaError_t result);
 cudaError_t sim_violate(const char *what);
@@ -34,14 +34,16 @@ cudaError_t sim_violate(const char *what);
     cudaError_t refusal = sim_begin(__func__, needs_context);                                      \
     return sim_end(refusal ? refusal : (expression))
 
-/* 0, or the error of a call that CUDA calls potentially unsafe during a capture. */
+/* Returns the error for a call that CUDA deems potentially unsafe during a capture, or 0. */
 cudaError_t sim_refuse_unsafe_call(void);
-/* The same for a call that synchronises the current device, which no capture mode allows. */
+/* Returns the error for a call that synchronizes the current device during a capture, or 0. No
+ * capture mode allows such a call. */
 cudaError_t sim_refuse_device_wait(void);
-/* Fails the stream's capture and gives `error`; 0 if the stream is not being captured. */
+/* If the stream is being captured, invalidates the capture and returns `error`. Otherwise returns
+ * 0. */
 cudaError_t sim_refuse_if_captured(cudaStream_t stream, cudaError_t error);
 
-/* SIM_RUN for a call that one of the above may refuse. */
+/* Like SIM_RUN, for a call that one of the sim_refuse functions may reject. */
 #define SIM_RUN_UNLESS(capture_error, expression)                                                  \
     cudaError_t refusal = sim_begin(__func__, true);                                               \
     refusal = refusal ? refusal : (capture_error);                                                 \
@@ -50,7 +52,7 @@ cudaError_t sim_refuse_if_captured(cudaStream_t stream, cudaError_t error);
 #define SIM_PAGEABLE (-1)
 #define SIM_PINNED (-2)
 #define SIM_STRADDLING (-3)
-/* The device that holds the whole range, or one of the three above. */
+/* Returns the device that contains the whole range, or one of the three constants above. */
 int sim_place_of(const void *start, size_t size);
 void sim_move(char *to, const char *from, size_t size);
 bool sim_queued_work_touches(const void *start, size_t size);

@@ -1,17 +1,17 @@
-/* Streams and events. Work is queued, and done as late as it may be. */
+/* The simulated runtime's streams and events. Queued work runs as late as CUDA's rules allow. */
 #include "sim/runtime/runtime.h"
 
 #include <stdint.h>
 
 #define MAX_STREAMS 1024
 
-/* The moment when a stream has done `count` operations. */
+/* The point at which a stream has completed `count` operations. */
 typedef struct {
     cudaStream_t stream;
     long count;
 } point;
 
-/* A copy, or a wait. */
+/* A queued operation, which is either a copy or a wait. */
 typedef struct operation {
     struct operation *next;
     char *to;
@@ -22,7 +22,7 @@ typedef struct operation {
 
 struct CUstream_st {
     int device;
-    cudaStream_t alias; /* cudaStreamLegacy or cudaStreamPerThread, for a device's own */
+    cudaStream_t alias; /* cudaStreamLegacy or cudaStreamPerThread, if this is a default stream */
     operation *first, *last;
     long queued, done;
 };
@@ -42,7 +42,7 @@ static cudaStream_t add_stream(cudaStream_t alias) {
     return &streams[stream_count++];
 }
 
-/* The default streams are those of the current device. */
+/* Maps the handle of a default stream to that stream on the current device. */
 static cudaStream_t resolve(cudaStream_t handle) {
     if ((uintptr_t)handle > (uintptr_t)cudaStreamPerThread)
         return handle;
