@@ -1,7 +1,8 @@
-"""Holds traced estimates to real training steps of shrunken models, on real CPU tensors.
+"""Compares traced estimates with real training steps of small models on the CPU.
 
-The truth is the CPU allocator's peak as torch's profiler reports it, kernels' own temporaries
-included, with transformers' model, peft's adapters and torch's AdamW. Fails beyond 5%.
+Each step uses transformers' model, peft's adapters and torch's AdamW. Its peak is the CPU
+allocator's as torch's profiler reports it, which includes the kernels' own temporaries. The script
+fails if an estimate is more than 5% off.
 """
 
 import functools
@@ -15,6 +16,7 @@ import torch
 import transformers
 
 import _forked
+import hwcfg
 from hwcfg._cost.estimate import estimate_step
 from hwcfg._cost.step import TrainingStep
 from hwcfg._cost.workload import read_workload
@@ -30,7 +32,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "LoRA, bf16-true": {"precision": "bf16-true", "lora_rank": 8},
 }
 
-# Small enough to run, and shaped so that the passes hold more than the weights do.
+# Small enough to run, and shaped so that the activations are larger than the weights.
 _ENCODER = {
     "hidden_size": 64,
     "intermediate_size": 256,
@@ -44,7 +46,7 @@ _EXPERTS = _DECODER | {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _WINDOWS = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"] * 3}
 _WINDOWED = _DECODER | _WINDOWS | {"num_hidden_layers": 6}
 _VISION = _ENCODER | {"image_size": 64, "patch_size": 8}
-_BOTH_SIDES = {
+_ENCODER_DECODER = {
     "d_model": 64,
     "vocab_size": 512,
     "decoder_start_token_id": 1,
@@ -54,7 +56,7 @@ _BOTH_SIDES = {
     **{f"{side}_ffn_dim": 256 for side in ("encoder", "decoder")},
 }
 _T5 = {"d_model": 64, "d_kv": 16, "d_ff": 256, "num_layers": 4, "num_heads": 4, "vocab_size": 512}
-_WAVE = _ENCODER | {
+_WAV2VEC2 = _ENCODER | {
     "conv_dim": [16, 16, 16],
     "conv_kernel": [40, 16, 16],
     "conv_stride": [20, 8, 4],
@@ -62,7 +64,7 @@ _WAVE = _ENCODER | {
     "num_conv_pos_embedding_groups": 4,
     "layerdrop": 0.0,
 }
-_LATENT = {
+_LATENT_ATTENTION = {
     "num_key_value_heads": 4,
     "head_dim": 8,
     "q_lora_rank": 32,
@@ -113,7 +115,7 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
         "MixtralForCausalLM": _EXPERTS | {"num_local_experts": 4},
         "Qwen2MoeForCausalLM": _EXPERTS
         | {"num_experts": 8, "shared_expert_intermediate_size": 128},
-        "DeepseekV3ForCausalLM": _EXPERTS | _LATENT,
+        "DeepseekV3ForCausalLM": _EXPERTS | _LATENT_ATTENTION,
         "GptOssForCausalLM": _EXPERTS | _WINDOWED | {"num_local_experts": 4},
     },
     "Recurrent": {
@@ -139,8 +141,8 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
     },
     "Encoder-decoder": {
         "T5ForConditionalGeneration": _T5 | {"decoder_start_token_id": 0},
-        "BartForConditionalGeneration": _BOTH_SIDES,
-        "MarianMTModel": _BOTH_SIDES | {"decoder_vocab_size": 512},
+        "BartForConditionalGeneration": _ENCODER_DECODER,
+        "MarianMTModel": _ENCODER_DECODER | {"decoder_vocab_size": 512},
     },
     "Vision": {
         "ViTForImageClassification": _VISION,
@@ -163,9 +165,9 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
     "Audio": {
-        "WhisperForConditionalGeneration": _BOTH_SIDES | {"max_source_positions": 200},
-        "Wav2Vec2ForCTC": _WAVE,
-        "HubertForSequenceClassification": _WAVE,
+        "WhisperForConditionalGeneration": _ENCODER_DECODER | {"max_source_positions": 200},
+        "Wav2Vec2ForCTC": _WAV2VEC2,
+        "HubertForSequenceClassification": _WAV2VEC2,
         "ASTForAudioClassification": _ENCODER | {"max_length": 256, "num_mel_bins": 64},
     },
     "Vision-language": {
@@ -199,12 +201,13 @@ KINDS = {name: kind for kind, models in ARCHITECTURES.items() for name in models
 
 
 def shrunken(name: str) -> dict[str, Any]:
+    """Returns the config of a small model of this transformers class."""
     model_type = getattr(transformers, name).config_class.model_type
     return {"model_type": model_type, "architectures": [name], **ARCHITECTURES[KINDS[name]][name]}
 
 
 class Trial:
-    """One architecture with one setting: what is estimated, and what is really run."""
+    """One architecture with one setting, from which come both an estimate and a real model."""
 
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         self.name, self.described = name, traced_model(shrunken(name))
@@ -217,8 +220,11 @@ class Trial:
         self.autocast = settings["precision"] == "bf16-mixed"
         self.sample = Tracer(shrunken(name), None).sample(SEQ_LEN, padded=True).inputs
         if KINDS[name] == "Vision-language":
-            assert "pixel_values" in self.sample, "the tower is left out"
+            assert "pixel_values" in self.sample, "the sample has no image"
         torch.manual_seed(0)
+
+    def estimate(self) -> hwcfg.MemoryEstimate:
+        return estimate_step(TrainingStep(self.described, self.settings), MICRO_BATCH)
 
     def is_possible(self) -> bool:
         described, settings = self.described, self.settings
@@ -249,18 +255,18 @@ class Trial:
             return torch.cat([tensor] * MICRO_BATCH)
 
         batch = {k: batched(v) if torch.is_tensor(v) else v for k, v in self.sample.items()}
-        if "input_ids" in batch:  # unlike tokens, so that routing is not all to one expert
+        if "input_ids" in batch:  # Vary the tokens, or all would be routed to one expert.
             ids = batch["input_ids"]
             ids.copy_(torch.where(ids == ids[0, -1], torch.randint_like(ids, 3, 400), ids))
         return batch
 
 
 def error_of(name: str, settings: dict[str, Any]) -> float | None:
-    """The estimate's, as a share of the real peak. None where the model lacks that setting."""
+    """Returns the estimate's relative error, or None if the model cannot use these settings."""
     trial = Trial(name, settings)
     if not trial.is_possible():
         return None
-    estimate = estimate_step(TrainingStep(trial.described, trial.settings), MICRO_BATCH)
+    estimate = trial.estimate()
 
     def work() -> None:
         model = trial.model()
@@ -272,11 +278,11 @@ def error_of(name: str, settings: dict[str, Any]) -> float | None:
 
 
 def evaluation_error_of(name: str, settings: dict[str, Any]) -> float | None:
-    """The same for what Trainer.evaluate() holds beyond the parameters."""
+    """Like error_of(), for the memory that Trainer.evaluate() needs beyond the parameters."""
     trial = Trial(name, settings)
     if not trial.is_possible():
         return None
-    run = trial.settings.pass_settings(trial.described)
+    passes = trial.settings.pass_settings(trial.described)
     model = trial.model()
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -287,7 +293,7 @@ def evaluation_error_of(name: str, settings: dict[str, Any]) -> float | None:
         trainer.pop_callback(transformers.PrinterCallback)
         real = allocator_peak(lambda: trainer.evaluate([0]))
     real += sum(buffer.nbytes for buffer in model.buffers())
-    return float(trial.described.evaluation_bytes(run, MICRO_BATCH) / real - 1)
+    return float(trial.described.evaluation_bytes(passes, MICRO_BATCH) / real - 1)
 
 
 def check(measure: Callable[..., float | None], name: str) -> _forked.Outcome:

@@ -70,11 +70,11 @@ def training_batch(case: Case, *, padded: bool) -> dict[str, Any]:
 
 
 def allocator_peak(work: Callable[[], object]) -> int:
-    """The most that the CPU's allocator has out, of what `work` asks it for."""
+    """Returns the peak of the bytes that `work` takes from torch's CPU allocator."""
     import torch
 
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it announces each start and stop
-    gc.collect()  # or what an earlier run left would be freed during this one, and count against it
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it logs each start and stop.
+    gc.collect()  # Garbage that was freed during the run would lower its total.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
@@ -83,7 +83,7 @@ def allocator_peak(work: Callable[[], object]) -> int:
 
 
 def train(model: Any, batch: dict[str, Any], *, autocast: bool = False) -> None:
-    """Two steps. The second finds gradients in place, as a micro batch after the first does."""
+    """Runs two steps. The second starts with gradients allocated, as under accumulation."""
     import torch
 
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], foreach=False)
@@ -96,7 +96,7 @@ def train(model: Any, batch: dict[str, Any], *, autocast: bool = False) -> None:
 
 
 def step_of(model: Model, settings: Case) -> TrainingStep:
-    """`settings` has estimate_memory()'s keywords, and may have a `device`."""
+    """Returns the step for `settings`: estimate_memory()'s keywords and an optional `device`."""
     return TrainingStep(model, read_workload(model, settings))
 
 
@@ -111,7 +111,7 @@ def estimate(config: dict[str, Any], case: Case) -> hwcfg.MemoryEstimate:
 
 
 def trace(config: dict[str, Any], case: Case, *, real: bool = False) -> dict[str, Any]:
-    """`real` trains on real tensors instead, with the CPU's kernels."""
+    """Returns a case's "traced" entry. `real` measures a real step on the CPU instead."""
     if real:
         batch = training_batch(case, padded=case.get("attention_mask", True))
         autocast = case["precision"] == "bf16-mixed"
@@ -153,13 +153,13 @@ def group_of(case: Case) -> str:
     return f"bf16-true and 32-true, {training}{', held out' if case.get('held_out') else ''}"
 
 
-def print_errors(*, of_tracer: bool) -> None:
+def print_errors(*, use_tracer: bool) -> None:
     configs, cases = read_tables()
     groups = defaultdict(list)
     for case in cases:
         if "traced" in case:
             config = configs[case["model"]]
-            ours = estimate_of(traced_model(config), case) if of_tracer else estimate(config, case)
+            ours = estimate_of(traced_model(config), case) if use_tracer else estimate(config, case)
             ratio = ours.peak_bytes / case["traced"]["peak_bytes"]
             groups[group_of(case)].append(ratio - 1)
     print("| Traces | Count | Median size of error | Lowest | Highest |\n|---|---|---|---|---|")
@@ -171,12 +171,12 @@ def print_errors(*, of_tracer: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fill", action="store_true", help="trace the lines that have no result")
-    parser.add_argument("--tracer", action="store_true", help="grade the tracer, not the formulas")
+    parser.add_argument("--tracer", action="store_true", help="check the tracer, not the formulas")
     args = parser.parse_args()
     if args.fill:
         fill()
     else:
-        print_errors(of_tracer=args.tracer)
+        print_errors(use_tracer=args.tracer)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Traces every causal language model type of the installed transformers, with its default config.
 
-A type is answered if it gets an estimate whose parameter count is that of transformers' own model.
-Each is also traced with every layer, to check the shortcut over like layers. Fails below 90%.
+A type counts as answered if it gets an estimate with the same parameter count as transformers' own
+model. Each is also traced with every layer, to check the shortcut of skipping identical layers. The
+script fails if that changes an estimate by over 1%, or if under 90% of the types are answered.
 """
 
 import functools
@@ -17,10 +18,11 @@ from transformers.models.auto import modeling_auto
 import _forked
 from trace_memory import estimate_of, traced_model
 
-LEAST_SHARE = 0.9
+MIN_ANSWERED_SHARE = 0.9
 SHORTCUT_TOLERANCE = 0.01
 SEQ_LEN, MICRO_BATCH = 512, 2
-# By what the estimate assumes: an image needs room, and a loop over tokens is slow to trace whole.
+# The seq_len to use if an assumption contains these words. An image needs a long sequence, and a
+# loop over tokens is slow to trace in every layer.
 OTHER_LENGTHS = {"of its seq_len tokens": 4096, "largest size": 4096, "recurrent layers": 128}
 TASKS = (
     "causal-lm",
@@ -32,7 +34,7 @@ TASKS = (
     "speech-seq-2-seq",
     "ctc",
 )
-# What these types' default configs leave unset or inconsistent, so that no model runs from them.
+# These types' default configs are incomplete or inconsistent, and need COMPLETIONS in order to run.
 _ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
 _INDEXER = {
     "indexer_n_heads": 4,
@@ -60,10 +62,10 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 UNBUILDABLE = "transformers cannot build its default config"
 
 
-def moving_bytes(model: Any, **settings: Any) -> int:
-    """The peak without the model's states, which would hide an error in the rest."""
-    said = " ".join(model.assumptions)
-    length = next((length for words, length in OTHER_LENGTHS.items() if words in said), SEQ_LEN)
+def pass_bytes(model: Any, **settings: Any) -> int:
+    """Returns the peak without weights, gradients and optimizer states, which would hide errors."""
+    text = " ".join(model.assumptions)
+    length = next((length for words, length in OTHER_LENGTHS.items() if words in text), SEQ_LEN)
     length = min(length, model.max_positions or length)
     usual = "sdpa" if "sdpa" in model.attn_implementations else "eager"
     settings["attn_implementation"] = usual
@@ -102,11 +104,11 @@ def check(task: str, model_type: str) -> _forked.Outcome:
             "checkpointing": model.can_checkpoint,
         },
     ]
-    peaks = [moving_bytes(model, **case) for case in cases]
+    peaks = [pass_bytes(model, **case) for case in cases]
     seconds = time.process_time() - start
-    whole = traced_model(fields, every_layer=True)
+    unskipped = traced_model(fields, every_layer=True)
     errors = [
-        peak / moving_bytes(whole, **case) - 1 for peak, case in zip(peaks, cases, strict=True)
+        peak / pass_bytes(unskipped, **case) - 1 for peak, case in zip(peaks, cases, strict=True)
     ]
     answered, shortcut = model.parameters == expected, max(errors, key=abs)
     return {
@@ -128,7 +130,7 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     check(TASKS[0], "gpt2")  # makes the lazy imports once for all forks
-    print("| Type | Parameters | Shortcut against whole | CPU seconds |\n|---|---|---|---|")
+    print("| Type | Parameters | Error from skipping layers | CPU seconds |\n|---|---|---|---|")
     results = []
     for name, outcome in _forked.outcomes(
         functools.partial(check, args.task), heads_for(args.task), args
@@ -151,7 +153,7 @@ def main() -> int:
     print(f"For {completed} of them, the default config is completed by this script.")
     print(f"For {unbuildable} of the others, {UNBUILDABLE}.")
     faulty = any("error" not in outcome and not outcome["passed"] for outcome in results)
-    return int(faulty or len(errors) < LEAST_SHARE * len(results))
+    return int(faulty or len(errors) < MIN_ANSWERED_SHARE * len(results))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Functions in child processes."""
+"""Running functions and outside programs in child processes."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def meet(folder, me, other):
 """
 
 
-def test_children_run_side_by_side_and_fail_apart(tmp_path, monkeypatch):
+def test_children_run_in_parallel_and_fail_independently(tmp_path, monkeypatch):
     (tmp_path / "meeting.py").write_text(MEET)
     monkeypatch.syspath_prepend(tmp_path)
     calls = [
@@ -45,7 +45,7 @@ def test_children_run_side_by_side_and_fail_apart(tmp_path, monkeypatch):
 
 
 @pytest.mark.linux
-def test_a_slow_start_is_not_a_function_that_hangs(tmp_path, monkeypatch):
+def test_a_slow_start_is_distinguished_from_a_function_that_hangs(tmp_path, monkeypatch):
     (tmp_path / "slow_import.py").write_text("import time; time.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
     calls = [Call(function="slow_import:f"), Call(function="signal:pause", site=False)]
@@ -60,7 +60,7 @@ def test_a_slow_start_is_not_a_function_that_hangs(tmp_path, monkeypatch):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("program", ["", "/nonexistent/python", "/bin/false", "/bin/true"])
-def test_a_program_that_is_no_interpreter(monkeypatch, program):
+def test_a_bad_sys_executable_is_reported_and_leaks_no_pipe(monkeypatch, program):
     monkeypatch.setattr(sys, "executable", program)
     before = os.listdir("/proc/self/fd")
     with pytest.raises(child.ChildNotStarted, match=r"^could not start"):
@@ -100,3 +100,10 @@ def test_run_command_does_not_wait_for_a_program_that_cannot_be_killed(monkeypat
     with pytest.raises(subprocess.TimeoutExpired):
         child.run_command(["stuck-in-the-driver"], timeout=0.01)
     release.set()
+
+
+def test_a_file_in_the_working_folder_shadows_no_module(tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("import os; os._exit(7)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    assert child.call("builtins:abs", -1) == 1

@@ -1,4 +1,4 @@
-"""Traces of transformers' models, against real steps, whole traces and the formulas."""
+"""Traces of transformers' models, against real steps, traces of every layer and the formulas."""
 
 import copy
 import json
@@ -56,13 +56,13 @@ def test_trainers_evaluation_peaks_where_the_trace_does(name, setting):
         assert abs(real_steps.evaluation_error_of(name, real_steps.SETTINGS[setting])) <= 0.01
 
 
-def test_evaluation_makes_whole_logits_even_with_ligers_loss():
+def test_evaluation_makes_the_full_logits_even_with_ligers_loss():
     """Liger's forward skips the logits only in training, or where no metric is computed."""
     model = trace_memory.traced_model(tiny("llama", vocab_size=50_000))
     logits = 4 * 128 * 50_000 * 4
     for loss, copies in (("plain", 2), ("chunked", 2), ("fused", 1)):
-        run = PassSettings(seq_len=128, loss=loss)
-        assert model.evaluation_bytes(run, 4) == pytest.approx(copies * logits, rel=0.01)
+        settings = PassSettings(seq_len=128, loss=loss)
+        assert model.evaluation_bytes(settings, 4) == pytest.approx(copies * logits, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,7 @@ def test_published_models_train_with_lora_on_an_h100(name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_formula_and_trace_agree(family):
+    """scripts/oldest_check.sh leaves out the families whose code differs in old releases."""
     case = next(c for c in TRACES if CONFIGS[c["model"]]["model_type"] == family)
     formula, trace = (
         estimate(CONFIGS[case["model"]], seq_len=1024, micro_batch=4, method=method)
@@ -122,7 +123,7 @@ def test_formula_and_trace_agree(family):
 
 
 @pytest.mark.parametrize("attention_mask", [False, True])
-def test_they_agree_where_attentions_backward_is_the_peak(attention_mask):
+def test_formula_and_trace_agree_where_attentions_backward_is_the_peak(attention_mask):
     settings = {"precision": "bf16-true", "checkpointing": True, "attention_mask": attention_mask}
     formula, trace = (
         estimate(CONFIGS["qwen3-bytes"], seq_len=1024, micro_batch=16, method=method, **settings)
@@ -141,15 +142,15 @@ def test_they_agree_where_attentions_backward_is_the_peak(attention_mask):
         ("Gemma3ForConditionalGeneration", {}, False),
     ],
 )
-def test_passing_over_like_layers_changes_nothing(name, changes, checkpointing):
+def test_skipping_identical_layers_changes_nothing(name, changes, checkpointing):
     case = {"seq_len": 128, "micro_batch": 8, "checkpointing": checkpointing}
-    short, whole = (
+    skipping, every_layer = (
         trace_memory.estimate_of(
-            trace_memory.traced_model(shrunken(name) | changes, every_layer=w), case
+            trace_memory.traced_model(shrunken(name) | changes, every_layer=flag), case
         )
-        for w in (False, True)
+        for flag in (False, True)
     )
-    assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.001)
+    assert skipping.peak_bytes == pytest.approx(every_layer.peak_bytes, rel=0.001)
 
 
 @pytest.mark.parametrize(
@@ -167,21 +168,21 @@ def test_passing_over_like_layers_changes_nothing(name, changes, checkpointing):
     ],
     ids=["inputs made between the layers", "a state stored on the layer"],
 )
-def test_a_layer_that_no_other_can_stand_for_is_traced(config, case):
+def test_a_layer_that_only_looks_identical_is_not_skipped(config, case):
     case = case | {"seq_len": 8, "micro_batch": 256}
-    short, whole = (
+    skipping, every_layer = (
         trace_memory.estimate_of(
-            trace_memory.traced_model(config | {"vocab_size": 64}, every_layer=w), case
+            trace_memory.traced_model(config | {"vocab_size": 64}, every_layer=flag), case
         )
-        for w in (False, True)
+        for flag in (False, True)
     )
-    assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.001)
+    assert skipping.peak_bytes == pytest.approx(every_layer.peak_bytes, rel=0.001)
 
 
 @pytest.mark.parametrize(
     "name", [f"{m}ForConditionalGeneration" for m in ("Llava", "Gemma3", "Qwen2VL")]
 )
-def test_a_tower_is_counted(name):
+def test_a_vision_tower_is_counted(name):
     config = shrunken(name)
     tower = config["vision_config"]
     depth = "depth" if "depth" in tower else "num_hidden_layers"
@@ -202,7 +203,7 @@ def test_an_image_of_any_size_is_as_large_as_the_text_allows():
 
 @pytest.mark.parametrize(("seq_len", "tiles"), [(128, 7), (1024, 13)])
 def test_an_image_has_as_many_tiles_as_its_processor_cuts(seq_len, tiles):
-    """InternVL's cuts twelve at most, and adds the whole. Here a tile takes 16 tokens."""
+    """InternVL's processor cuts up to twelve and adds a thumbnail. Here a tile takes 16 tokens."""
     text = shrunken("LlavaForConditionalGeneration")["text_config"]
     config = {"model_type": "internvl", "image_token_id": 500, "text_config": text}
     config["vision_config"] = real_steps._VISION
@@ -225,8 +226,8 @@ def test_an_image_has_the_size_that_its_processor_gives_by_default(name, side):
     assert sample.inputs["pixel_values"].shape[-2:] == (side, side)
 
 
-def test_an_image_that_does_not_run_is_not_left_out():
-    config = shrunken("Gemma3ForConditionalGeneration") | {"mm_tokens_per_image": 256}  # of 64
+def test_a_model_that_fails_on_its_image_is_not_traced_with_text_alone():
+    config = shrunken("Gemma3ForConditionalGeneration") | {"mm_tokens_per_image": 256}  # 64 exist
     with pytest.raises(ValueError, match=r"where a sample has one image .* Give example"):
         estimate(config)
 
@@ -247,13 +248,13 @@ def test_the_head_is_the_one_that_architectures_names():
     assert classifier.breakdown["logits"] == 0
 
 
-def test_grouped_keys_are_known():
+def test_grouped_keys_are_detected():
     for keys in (2, 32):
         config = tiny("phi", num_key_value_heads=keys)
         assert trace_memory.traced_model(config).grouped_keys == (keys < 32)
 
 
-def test_what_is_assumed_is_said():
+def test_the_assumptions_are_reported():
     assert estimate(shrunken("DeepseekV3ForCausalLM")).assumptions == (
         "use_cache is off, as Trainer sets it",
         "tokens are routed evenly among the experts",
@@ -265,7 +266,7 @@ def test_what_is_assumed_is_said():
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "message"),
     [
         ({"model_type": "bret"}, "has no model_type 'bret'"),
         ({"architectures": ["GPT2LMHeadModel"]}, "none of transformers' classes for bert"),
@@ -275,8 +276,8 @@ def test_what_is_assumed_is_said():
         ({"num_attention_heads": 7}, "not a multiple"),
     ],
 )
-def test_a_bad_config_is_refused_with_its_cause(changes, words):
-    with pytest.raises(ValueError, match=words):
+def test_a_bad_config_is_refused_with_its_cause(changes, message):
+    with pytest.raises(ValueError, match=message):
         estimate(tiny("bert") | changes)
 
 

@@ -1,4 +1,4 @@
-"""With a GPU build of torch, a child process traces the very code that the caller has."""
+"""With a GPU build of torch, a child process traces exactly the code that the caller has."""
 
 import importlib
 import os
@@ -63,10 +63,12 @@ def estimate(model, **keywords):
 
 
 def keeps_many(model, **keywords):
+    """Whether the estimate includes the tensor with MANY copies."""
     return estimate(model, **keywords).peak_bytes >= 4 * WIDTH * MANY
 
 
 def many(rows):
+    """Saves MANY copies of a row for backward."""
     return rows.flatten()[:WIDTH].expand(MANY, -1).exp().sum()
 
 
@@ -121,6 +123,92 @@ def test_a_module_is_traced_with_the_callers_code(change, code, monkeypatch):
     assert keeps_many(model, example=ROW)
 
 
+def module_that_calls(action):
+    class Own(torch.nn.Linear):
+        def forward(self, x):
+            action()
+            return super().forward(x).sum()
+
+    return Own(WIDTH, WIDTH)
+
+
+def test_the_child_sees_no_gpu_and_no_file_of_the_callers_and_ends_with_the_plan(tmp_path):
+    note = tmp_path / "note"
+    with open(tmp_path / "log", "w") as log:
+
+        def action():
+            print("a line of the model's", file=log, flush=True)
+            note.write_text(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')!r}")
+
+        log.write("the caller's line")
+        model = module_that_calls(action)
+        model.lock = threading.Lock()  # This makes the model impossible to pickle.
+        hwcfg.plan(model, example=ROW, gpu="T4")
+    pid, visible = note.read_text().split()
+    assert (tmp_path / "log").read_text() == "the caller's line"
+    assert visible == "''"
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), 0)
+
+
+def test_a_failure_in_the_child_is_named():
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
+        estimate(module_that_calls(lambda: 1 / 0), example=ROW)
+    with pytest.raises(ValueError, match=r"ended early.* torch\.cuda\.init"):
+        estimate(module_that_calls(lambda: os.kill(os.getpid(), signal.SIGKILL)), example=ROW)
+
+
+def test_a_child_that_hangs_on_an_inherited_lock_is_replaced(monkeypatch):
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 1)
+    lock, fork = threading.Lock(), child_process.fork
+    lock.acquire()
+
+    def fork_then_release(*args, **keywords):
+        child = fork(*args, **keywords)
+        if lock.locked():
+            lock.release()
+        return child
+
+    monkeypatch.setattr(child_process, "fork", fork_then_release)
+    model = module_that_calls(lambda: lock.acquire() and lock.release())
+    assert estimate(model, example=ROW).parameters == WIDTH * (WIDTH + 1)
+
+
+def test_once_the_driver_has_started_the_trace_stays_in_this_process(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    processes = set()
+    estimate(module_that_calls(lambda: processes.add(os.getpid())), example=ROW)
+    assert processes == {os.getpid()}
+    assert not any(child.is_usable for child in worker._children)
+
+
+def test_a_caller_without_torch_shares_one_child_until_a_file_of_its_code_changes(tmp_path):
+    """A stub replaces the tracer, so that the children need not import torch."""
+    (tmp_path / "users_code.py").write_text("")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys, types, users_code\n"
+        "tracer = types.SimpleNamespace(call=lambda _: {'summary': os.getpid()})\n"
+        "module = types.SimpleNamespace(LocalTracer=lambda *_: tracer)\n"
+        "sys.modules['hwcfg._model.tracing.local_tracer'] = module\n"
+    )
+    program = f"""
+        import os, time
+        from hwcfg._model.tracing import traced_model
+        traced_model._would_start_cuda, traced_model._missing = lambda: True, lambda *_: []
+        def child():
+            return traced_model.trace_model({{"model_type": "bert"}}).summary
+        result = [os.getpid(), child(), child()]
+        os.utime({str(tmp_path / "users_code.py")!r}, (time.time(),) * 2)
+        result.append(child())
+    """
+    paths = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    caller, first, second, after_the_edit = evaluate(program, env={"PYTHONPATH": paths})
+    assert caller != first == second != after_the_edit
+
+
+# These come last, because importing transformers' models starts the driver of a GPU build.
+
+
 def test_a_config_is_traced_with_the_callers_patches(monkeypatch):
     phi = pytest.importorskip("transformers.models.phi.modeling_phi")
     config = tiny("phi", num_attention_heads=4)
@@ -160,86 +248,3 @@ def test_a_type_that_the_user_registered_is_traced(monkeypatch):
     config = tiny("wide", num_attention_heads=4)
     assert keeps_many(config, seq_len=8)
     assert keeps_many(config | {"architectures": ["WideForCausalLM"]}, seq_len=8)
-
-
-def running(action):
-    class Own(torch.nn.Linear):
-        def forward(self, x):
-            action()
-            return super().forward(x).sum()
-
-    return Own(WIDTH, WIDTH)
-
-
-def test_the_child_sees_no_gpu_and_no_file_of_the_callers_and_ends_with_the_plan(tmp_path):
-    note = tmp_path / "note"
-    with open(tmp_path / "log", "w") as log:
-
-        def action():
-            print("a line of the model's", file=log, flush=True)
-            note.write_text(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')!r}")
-
-        log.write("the caller's line")
-        model = running(action)
-        model.lock = threading.Lock()  # which no pickle holds
-        hwcfg.plan(model, example=ROW, gpu="T4")
-    pid, visible = note.read_text().split()
-    assert (tmp_path / "log").read_text() == "the caller's line"
-    assert visible == "''"
-    with pytest.raises(ProcessLookupError):
-        os.kill(int(pid), 0)
-
-
-def test_a_failure_in_the_child_is_named():
-    with pytest.raises(ValueError, match="ZeroDivisionError"):
-        estimate(running(lambda: 1 / 0), example=ROW)
-    with pytest.raises(ValueError, match=r"ended early.* torch\.cuda\.init"):
-        estimate(running(lambda: os.kill(os.getpid(), signal.SIGKILL)), example=ROW)
-
-
-def test_a_child_that_hangs_on_an_inherited_lock_is_replaced(monkeypatch):
-    monkeypatch.setattr(worker, "_IDLE_SECONDS", 1)
-    lock, fork = threading.Lock(), child_process.fork
-    lock.acquire()
-
-    def fork_then_release(*args, **keywords):
-        child = fork(*args, **keywords)
-        if lock.locked():
-            lock.release()
-        return child
-
-    monkeypatch.setattr(child_process, "fork", fork_then_release)
-    model = running(lambda: lock.acquire() and lock.release())
-    assert estimate(model, example=ROW).parameters == WIDTH * (WIDTH + 1)
-
-
-def test_once_the_driver_has_started_the_trace_stays_in_this_process(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
-    processes = set()
-    estimate(running(lambda: processes.add(os.getpid())), example=ROW)
-    assert processes == {os.getpid()}
-    assert not any(child.is_usable for child in worker._children)
-
-
-def test_a_caller_without_torch_shares_one_child_until_a_file_of_its_code_changes(tmp_path):
-    """A stand-in for the tracer spares the test four imports of torch."""
-    (tmp_path / "users_code.py").write_text("")
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys, types, users_code\n"
-        "tracer = types.SimpleNamespace(call=lambda _: {'summary': os.getpid()})\n"
-        "module = types.SimpleNamespace(LocalTracer=lambda *_: tracer)\n"
-        "sys.modules['hwcfg._model.tracing.local_tracer'] = module\n"
-    )
-    program = f"""
-        import os, time
-        from hwcfg._model.tracing import traced_model
-        traced_model._would_start_cuda, traced_model._missing = lambda: True, lambda *_: []
-        def child():
-            return traced_model.trace_model({{"model_type": "bert"}}).summary
-        result = [os.getpid(), child(), child()]
-        os.utime({str(tmp_path / "users_code.py")!r}, (time.time(),) * 2)
-        result.append(child())
-    """
-    paths = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    caller, first, second, after_the_edit = evaluate(program, env={"PYTHONPATH": paths})
-    assert caller != first == second != after_the_edit

@@ -32,7 +32,7 @@ ROW = {"x": torch.ones(8)}
 
 
 def own_module(during=lambda: None):
-    class Own(torch.nn.Linear):  # local, as a script's class is to another process
+    class Own(torch.nn.Linear):  # Another process could not import this class.
         def forward(self, x):
             during()
             width = random.randint(1, 999) + numpy.random.randint(999)
@@ -84,7 +84,7 @@ def test_another_thread_draws_and_computes_undisturbed(name):
     pytest.importorskip("transformers")
     config = script("real_steps").shrunken(name)
     settings = {"seq_len": 32, "checkpointing": True, "method": "trace"}
-    expected = estimate(config, **settings)  # and its imports are done
+    expected = estimate(config, **settings)  # This also does the lazy imports.
     before, answers, draws = torchs_state(), [], []
 
     def draw():
@@ -213,7 +213,7 @@ def test_ctrl_c_stops_a_trace(endless, in_child, monkeypatch):
 
 @posix_only
 def test_a_fork_can_trace_though_another_thread_was_tracing(tmp_path, monkeypatch):
-    """That thread is in the middle of an import, which the fork needs too."""
+    """The other thread is in the middle of importing a module that the fork needs too."""
     (tmp_path / "slow_to_import.py").write_text(SLOW_TO_IMPORT)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "gate", is_importing := threading.Event())
@@ -236,7 +236,7 @@ def test_a_fork_can_trace_though_another_thread_was_tracing(tmp_path, monkeypatc
 
 
 @posix_only
-def test_a_waiting_fork_does_not_hold_up_the_import_that_it_waits_for(tmp_path):
+def test_a_waiting_fork_does_not_block_the_import_that_it_waits_for(tmp_path):
     """As in a first trace, logging is imported only after hwcfg is."""
     (tmp_path / "slow_to_import.py").write_text(SLOW_TO_IMPORT)
     code = """

@@ -20,7 +20,7 @@ TEXT = {"input_ids": TOKENS, "labels": TOKENS}
 
 
 class Net(nn.Module):
-    """`run` is given the module and the inputs, and its mean is the loss."""
+    """A module whose loss is the mean of `run(self, **inputs)`."""
 
     def __init__(self, run, **parts):
         super().__init__()
@@ -47,7 +47,7 @@ def llama(dtype=torch.float32, attention="sdpa", use_cache=False, layers=2):
 
 
 def wrapped(module):
-    """It keeps a tensor 16 times as large as its linear layer's result."""
+    """Patches the module's linear layer to save a tensor 16 times as large as its output."""
     linear = getattr(module, "linear", module)
     old = linear.forward
     linear.forward = lambda x: old(x)[None].expand(16, -1, -1, -1).exp().mean(0)
@@ -130,7 +130,7 @@ def test_a_real_step_peaks_where_the_trace_does(name):
 
 @pytest.mark.parametrize(("precision", "element"), [("32-true", 4), ("bf16-mixed", 2)])
 def test_a_built_model_keeps_its_cache_as_in_the_users_own_loop(precision, element):
-    """A loop that holds the outputs holds the keys and values that are among them."""
+    """A loop that keeps the outputs also keeps the KV cache, which is one of them."""
     cached = llama(use_cache=True)
     on, off = (
         estimate(model, TEXT, precision=precision, keep_logits=True, attention_mask=True).peak_bytes
@@ -153,7 +153,7 @@ def test_a_patch_that_calls_the_old_forward_leaves_the_real_weights_alone():
     assert model.linear.weight.grad is None
 
 
-def test_weights_outside_the_module():
+def test_a_weight_outside_the_module_is_refused_if_trained_and_counted_if_frozen():
     teacher = nn.Linear(512, 4096, bias=False)
     model = after_linear(lambda y: teacher(y[:, :1]))
     with pytest.raises(ValueError, match=r"trains a tensor of shape \[4096, 512\] .* through self"):
@@ -164,7 +164,7 @@ def test_weights_outside_the_module():
 
 
 def with_table(dtype, weights, check=True):
-    """As nanochat's rotary tables are, it is of one type whatever the weights are."""
+    """Returns a model with a buffer of a fixed dtype, like nanochat's rotary tables."""
 
     def run(net, x):
         assert not check or net.table.dtype == dtype
@@ -222,7 +222,7 @@ def test_layers_that_are_skipped_at_random_are_all_counted():
         ("compiled", lambda: torch.compile(after_linear(torch.relu))),
     ],
 )
-def test_an_assumption_is_said_where_it_applies(words, make):
+def test_an_assumption_is_reported_where_it_applies(words, make):
     _example, assumption = estimate(make(), ROWS).assumptions
     assert words in assumption
 
@@ -232,7 +232,7 @@ def test_float32_adapters_stay_float32():
     assert traced == pytest.approx(real_peak(adapted_llama, TEXT), rel=0.02)
 
 
-def test_logits_without_a_loss_are_charged_for_one():
+def test_a_model_without_a_loss_is_charged_for_a_cross_entropy():
     def with_loss():
         def run(net, x):
             net.held = logits = net.linear(x)
@@ -245,7 +245,7 @@ def test_logits_without_a_loss_are_charged_for_one():
 
 
 @pytest.mark.parametrize("mask", [{}, {"attention_mask": torch.ones(128, dtype=int)}])
-def test_an_example_without_padding_stands_for_padded_batches(mask):
+def test_an_example_without_padding_is_traced_as_a_padded_batch(mask):
     model = llama()
     for padded in (True, False):
         settings = {"precision": "bf16-true", "attention_mask": padded}
@@ -301,7 +301,7 @@ def test_the_module_is_left_as_it_was():
     assert state() == before
 
 
-def test_frozen_and_tied_parameters():
+def test_tied_parameters_count_once_and_frozen_ones_are_not_trained():
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8), nn.Linear(8, 8, bias=False))
     model[2].weight = model[0].weight
     model[1].requires_grad_(False)
@@ -309,7 +309,7 @@ def test_frozen_and_tied_parameters():
     assert (found.parameters, found.trainable_parameters) == (64 + 72, 64)
 
 
-def test_compiled_code_is_traced_as_it_is_written(capfd):
+def test_compiled_code_is_traced_without_compiling(capfd):
     def never(*_):
         raise AssertionError("it was compiled")
 
@@ -335,7 +335,7 @@ def test_compiled_code_is_traced_as_it_is_written(capfd):
         (lambda y: y.repeat_interleave(y[0, 0].long(), -1), "aten.repeat_interleave"),
     ],
 )
-def test_shapes_that_follow_from_data_are_refused_by_operation(then, operation):
+def test_shapes_that_depend_on_data_are_refused_with_the_operators_name(then, operation):
     with pytest.raises(ValueError, match=f"depends on its data, through {operation}.*{__name__}"):
         estimate(after_linear(then), ROWS)
 
@@ -361,6 +361,6 @@ def test_the_examples_values_decide_no_shape():
         (lambda: after_linear(torch.detach), ROWS, ValueError, "no trained parameter"),
     ],
 )
-def test_bad_input(make, example, kind, words):
+def test_bad_input_is_refused_with_its_cause(make, example, kind, words):
     with pytest.raises(kind, match=words):
         estimate(make(), example)
