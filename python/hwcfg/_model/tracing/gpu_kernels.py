@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from hwcfg._model import kernel_rules
 from hwcfg._model.description import PassSettings
-from hwcfg._model.kernel_rules import LARGEST_FLASH_HEAD_DIM, sdpa_has_flash_kernel
 from hwcfg._model.tracing import torch_private
 from hwcfg._model.tracing.autocast import Autocast
 from hwcfg._model.tracing.tensor import map_tensors
@@ -123,20 +123,40 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
             return (_cuda_dropout(weights, dropout_p) @ values).to(query.dtype)
 
     def _has_fused_kernel(self, query: Any, key: Any, value: Any, mask: Any) -> bool:
-        """Applies the conditions in torch's sdp_utils.cpp. MPS has no fused kernel for backward."""
-        if self._settings.device != "cuda" or query.dim() != 4 or query.shape[0] != key.shape[0]:
+        """Adds the conditions that torch's sdp_utils.cpp puts on tensors to the general rule."""
+        if query.dim() != 4 or query.shape[0] != key.shape[0]:
             return False
         if any(t is not None and t.stride(-1) != 1 for t in (query, key, value, mask)):
             return False
-        head_dims, itemsize = {query.shape[-1], value.shape[-1]}, query.element_size()
-        has_flash = mask is None and sdpa_has_flash_kernel(
-            "cuda", ampere_or_later=self._settings.ampere_or_later, itemsize=itemsize
+        device, itemsize = self._settings.device, query.element_size()
+        head_dims = {query.shape[-1], value.shape[-1]}
+        has_flash = (
+            mask is None
+            and _flash_kernel_takes(head_dims)
+            and kernel_rules.sdpa_has_flash_kernel(
+                device, ampere_or_later=self._settings.ampere_or_later, itemsize=itemsize
+            )
         )
-        if has_flash and len(head_dims) == 1 and max(head_dims) <= LARGEST_FLASH_HEAD_DIM:
-            return True
-        # What remains is the memory-efficient kernel, which does not take grouped keys.
-        is_aligned = all(head_dim * itemsize % 16 == 0 for head_dim in head_dims)
-        return bool(is_aligned and itemsize <= 4 and query.shape[1] == key.shape[1])
+        kernel = kernel_rules.attention_kernel(
+            "sdpa",
+            device,
+            sdpa_has_flash=has_flash,
+            grouped_keys=query.shape[1] != key.shape[1],
+            dropout=False,  # It matters only on the CPU, whose kernels are not imitated.
+        )
+        if kernel == "sdpa_math":
+            return False
+        return has_flash or _efficient_kernel_takes(head_dims, itemsize)
+
+
+def _flash_kernel_takes(head_dims: set[int]) -> bool:
+    """Whether SDPA's flash kernel takes queries and values whose heads have these widths."""
+    return len(head_dims) == 1 and max(head_dims) <= kernel_rules.LARGEST_FLASH_HEAD_DIM
+
+
+def _efficient_kernel_takes(head_dims: set[int], itemsize: int) -> bool:
+    """Whether SDPA's memory-efficient kernel takes heads of these widths and this element size."""
+    return itemsize <= 4 and all(head_dim * itemsize % 16 == 0 for head_dim in head_dims)
 
 
 def _fused_sdpa(query: Any, key: Any, value: Any, mask: Any) -> Any:
