@@ -14,8 +14,8 @@ cd "$(dirname "$0")/.."
 check_sharding() {
     local oldest folder=$PWD/build/oldest
     read -ra oldest < <(python - <<'PYTHON'
-from hwcfg._plan.versions import OLDEST, named
-print(*(named(*release).replace(" ", "==") for release in OLDEST.items()))
+from hwcfg._cost.library_versions import _OLDEST, release_name
+print(*(release_name(*release).replace(" ", "==") for release in _OLDEST.items()))
 PYTHON
     )
     rm -rf "$folder"
