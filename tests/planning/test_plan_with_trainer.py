@@ -128,7 +128,7 @@ def test_a_quantized_checkpoint_is_sharded_only_if_it_loads_as_floats(zero, chec
     if weight.is_floating_point():
         assert hwcfg.plan(tmp_path, gpu="H100", **job, zero=3).fits
     else:
-        assert "packed as uint8" in str(hwcfg.plan(tmp_path, gpu="H100", **job))
+        assert "stored as uint8" in " ".join(hwcfg.plan(tmp_path, gpu="H100", **job).reasons)
         with pytest.raises(ValueError, match="zero=3 contradicts quantization='nf4'"):
             hwcfg.plan(tmp_path, gpu="H100", **job, zero=3)
 
