@@ -33,6 +33,16 @@ def sdpa_has_flash_kernel(device: Device, *, ampere_or_later: bool, itemsize: in
     return device == "cuda" and ampere_or_later and itemsize == 2
 
 
+def sdpa_flash_kernel_takes(head_dims: set[int]) -> bool:
+    """Whether SDPA's flash kernel takes queries and values whose heads have these widths."""
+    return len(head_dims) == 1 and max(head_dims) <= LARGEST_FLASH_HEAD_DIM
+
+
+def sdpa_efficient_kernel_takes(head_dims: set[int], itemsize: int) -> bool:
+    """Whether SDPA's memory-efficient kernel takes heads of these widths and this element size."""
+    return itemsize <= 4 and all(head_dim * itemsize % 16 == 0 for head_dim in head_dims)
+
+
 AttentionKernel = Literal[
     "eager",  # The model's own matmuls and softmax, which save the full attention scores.
     "sdpa_math",  # SDPA's math backend, which saves them too, in float32.

@@ -132,7 +132,7 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
         head_dims = {query.shape[-1], value.shape[-1]}
         has_flash = (
             mask is None
-            and _flash_kernel_takes(head_dims)
+            and kernel_rules.sdpa_flash_kernel_takes(head_dims)
             and kernel_rules.sdpa_has_flash_kernel(
                 device, ampere_or_later=self._settings.ampere_or_later, itemsize=itemsize
             )
@@ -146,17 +146,7 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
         )
         if kernel == "sdpa_math":
             return False
-        return has_flash or _efficient_kernel_takes(head_dims, itemsize)
-
-
-def _flash_kernel_takes(head_dims: set[int]) -> bool:
-    """Whether SDPA's flash kernel takes queries and values whose heads have these widths."""
-    return len(head_dims) == 1 and max(head_dims) <= kernel_rules.LARGEST_FLASH_HEAD_DIM
-
-
-def _efficient_kernel_takes(head_dims: set[int], itemsize: int) -> bool:
-    """Whether SDPA's memory-efficient kernel takes heads of these widths and this element size."""
-    return itemsize <= 4 and all(head_dim * itemsize % 16 == 0 for head_dim in head_dims)
+        return has_flash or kernel_rules.sdpa_efficient_kernel_takes(head_dims, itemsize)
 
 
 def _fused_sdpa(query: Any, key: Any, value: Any, mask: Any) -> Any:
