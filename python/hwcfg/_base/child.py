@@ -79,7 +79,8 @@ def run_command(
         subprocess.TimeoutExpired: It had not finished in time.
     """
 
-    # This must stay a call of subprocess.run, which the manual lets users' tests patch.
+    # This must stay a call of subprocess.run, because the manual lets users' tests patch that,
+    # as `specs.subprocess.run`, with a result that has only `stdout` and `returncode`.
     def run() -> "subprocess.CompletedProcess[bytes]":
         return subprocess.run(
             arguments,

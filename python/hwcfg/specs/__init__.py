@@ -51,15 +51,8 @@ def _validate_arguments(devicenum: int, amd_smi_path: StrPath) -> tuple[int, str
 
 def _run_amd_smi(program: str, query: str, number: int, *options: str) -> bytes | None:
     """Runs one amd-smi query and returns its output, or None if it exits with an error."""
-    # This calls subprocess.run directly because the manual promises that users' tests can patch
-    # `specs.subprocess.run`, with a result that has only `stdout` and `returncode`.
-    done = subprocess.run(
-        [program, query, "-g", str(number), *options, "--json"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        timeout=child.deadline(),
-    )
+    arguments = [program, query, "-g", str(number), *options, "--json"]
+    done = child.run_command(arguments, timeout=child.deadline())
     return done.stdout if done.returncode == 0 else None
 
 

@@ -88,6 +88,9 @@ def has_untied_head(fields: Mapping[str, Any], model: Any) -> bool:
     model_type = model.config.model_type
     if model_type not in _ALWAYS_BUILT_TIED or parameters.lm_head_of(model) is None:
         return False
+    # Some releases, such as 5.3 and 5.10, lose UMT5's value too. Counting the head errs high.
+    if model_type == "umt5" and not hasattr(model.config, "scale_decoder_outputs"):
+        return True
     published = (fields.get("tie_word_embeddings"), fields.get("scale_decoder_outputs"))
     return False in published or model_type in _ALWAYS_COUNTED_UNTIED
 
