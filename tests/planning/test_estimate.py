@@ -141,11 +141,23 @@ def test_fsdp1_counts_each_frozen_layers_input_and_its_gradient():
 
 def test_a_sharded_quantized_model_is_first_loaded_whole():
     settings = {"lora_rank": 16, "quantization": "nf4", "seq_len": 16}
-    alone, sharded = estimate_8b(**settings), estimate_8b(zero=3, world_size=64, **settings)
+    alone = estimate_8b(**settings)
+    sharded = estimate_8b(zero=3, world_size=64, fsdp_version=1, **settings)
     assert sharded.peak_moment == "loading"
     assert sharded.peak_bytes == alone.breakdown["weights"] - 4 * alone.trainable_parameters
     second = estimate_8b(zero=3, world_size=64, fsdp_version=2, **settings)
     assert second.peak_bytes - sharded.peak_bytes > sharded.peak_bytes / 70  # FSDP2 adds a shard
+
+
+@pytest.mark.parametrize("world_size", [2, 4, 64])
+@pytest.mark.parametrize("zero", [2, 3])
+@pytest.mark.parametrize(
+    "recipe", [{}, {"lora_rank": 16}, {"lora_rank": 16, "quantization": "nf4"}]
+)
+def test_the_default_fsdp_version_covers_both(world_size, zero, recipe):
+    job = {"zero": zero, "world_size": world_size, "seq_len": 16, "checkpointing": True} | recipe
+    either, first, second = (estimate_8b(**job, fsdp_version=v).peak_bytes for v in (None, 1, 2))
+    assert either >= max(first, second)
 
 
 def test_fsdp2_spreads_eight_experts_over_no_more_than_eight_gpus():

@@ -1,5 +1,6 @@
 """Tests the remedies that a plan suggests if it does not fit."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,6 +27,7 @@ RECIPES = [
     gpu_memory_gib=st.integers(4, 80),
     ram_gib=st.sampled_from([None, 16, 64]),
     seq_len=st.sampled_from([512, 4096, 32768]),
+    eval_batch=st.sampled_from([None, None, 8, 512]),
 )
 def test_every_suggested_remedy_really_fits(model, recipe, **job):
     job |= recipe
@@ -34,6 +36,23 @@ def test_every_suggested_remedy_really_fits(model, recipe, **job):
     for changes in offered:
         more = {"gpu_count": min(job["gpu_count"], changes.get("world_size", 8))}
         assert hwcfg.plan(model, **job | more | changes).fits, changes
+
+
+@pytest.mark.parametrize(
+    "machine", [{"gpu": "H100", "gpu_count": 8, "ram_gib": 16}, {"device": "cpu", "ram_gib": 16}]
+)
+def test_a_remedy_for_training_also_leaves_room_for_a_pinned_evaluation(machine):
+    job = {"model": "7B", "eval_batch": 512} | machine
+    offered = remedy_changes(lambda: hwcfg.plan(**job))
+    assert offered and all(changes["eval_batch"] < 512 for changes in offered)
+    assert all(hwcfg.plan(**job | changes).fits for changes in offered)
+
+
+def test_a_larger_gpu_for_an_evaluation_names_the_ram_that_its_sharded_plan_needs():
+    job = {"model": CONFIGS["llama-8b"], "lora_rank": 8, "seq_len": 4096, "eval_batch": 8}
+    job |= {"gpu_count": 2, "gpu_memory_gib": 60, "ram_gib": 16}
+    *_, larger = remedy_changes(lambda: hwcfg.plan(**job))
+    assert larger.keys() == {"gpu_memory_gib", "ram_gib"} and hwcfg.plan(**job | larger).fits
 
 
 def test_remedies_come_cheapest_first_and_hardware_last():

@@ -98,7 +98,7 @@ def test_double_quantization_keeps_a_byte_for_each_block_and_a_float_for_256_of_
 
 def test_fsdp2_stores_frozen_weights_in_float32_in_mixed_precision():
     terms = terms_at("optimizer", **SHARDED, lora_rank=8)
-    assert terms["the weights' padding and frozen float32 bits"] == [2 * PARAMETERS // 8]
+    assert terms["padding, and frozen weights' extra float32 bytes"] == [2 * PARAMETERS // 8]
 
 
 def test_fsdp2_pads_the_optimizers_state_and_fsdp1_does_not():

@@ -106,8 +106,8 @@ def estimate_memory(
             weights too. Stages 2 and 3 have FSDP's buffers.
         world_size: The number of GPUs that train together.
         fsdp_version: 2 for FSDP2, which plans use, or 1 for FSDP1. The default allows for
-            either: for FSDP2's padding, and for the hidden states that FSDP1 can keep under LoRA
-            with checkpointing.
+            either: for FSDP2's padding and loading, and for the hidden states that FSDP1 can keep
+            under LoRA with checkpointing.
         grad_accum: Micro batches in a step. 1 means no accumulation, so that gradients appear
             only as backward goes. None means any number above 1.
         optimizer: "adamw" (fused or `foreach=False`), "adamw-foreach" (torch's default on a

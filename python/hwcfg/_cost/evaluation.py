@@ -6,7 +6,8 @@ from hwcfg._cost.terms import total_bytes
 
 def resident_bytes(step: TrainingStep, micro_batch: int) -> int:
     """Returns the model states that stay in memory, with any weights that FSDP has gathered."""
-    return total_bytes(step.placement.during_evaluation(step.profile(micro_batch)))
+    gathered = step.strategy.during_evaluation(step.profile(micro_batch))
+    return total_bytes([*step.persistent_terms, *gathered])
 
 
 def forward_bytes(step: TrainingStep, batch: int) -> int:

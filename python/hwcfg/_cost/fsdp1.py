@@ -1,6 +1,7 @@
 """How FSDP1 differs from FSDP2.
 
-Plans never use FSDP1. It is here because some of the published runs that grade the estimates did.
+Plans never use FSDP1. It is here because some of the published runs that grade the estimates did,
+and estimate_memory() allows for it unless it is given `fsdp_version=2`.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from hwcfg._cost.terms import Term
 
 
 class Fsdp1(Fsdp2):
-    """The Placement for `fsdp_version=1`, and for None, which also allows for FSDP2's padding."""
+    """The strategy for `fsdp_version=1`, and for None, which must cover what FSDP2 needs too."""
 
     def _pads(self) -> bool:
         """FSDP1 flattens each unit into one tensor, and so pads next to nothing."""
@@ -42,7 +43,8 @@ class Fsdp1(Fsdp2):
 
     def during_loading(self) -> list[Term]:
         """FSDP1 frees each unit of the whole model as it makes that unit's shard."""
-        return super().during_loading()[:1]
+        terms = super().during_loading()
+        return terms[:1] if self._workload.fsdp_version == 1 else terms
 
     def assumptions(self) -> Iterator[str]:
         yield from super().assumptions()

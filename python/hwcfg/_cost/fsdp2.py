@@ -1,8 +1,8 @@
 """The model states on one rank under FSDP2, which runs ZeRO stages 2 and 3.
 
 The breakdown follows the ZeRO paper, in which mixed precision has 16-bit weights and gradients, and
-the optimizer owns the float32 precision. FSDP2 stores its shards of both in float32, so 16 bits of
-each element count as weights or gradients, and the other 16 count toward the optimizer.
+the float32 master weights count as optimizer memory. FSDP2 stores its shards of both in float32, so
+two bytes of each element count as weights or gradients, and the extra two as optimizer memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from hwcfg._model.description import Model, Moment, PassProfile
 
 
 class Fsdp2:
-    """A Placement in which each rank has a shard of every tensor."""
+    """A ShardingStrategy in which each rank has a shard of every tensor."""
 
     def __init__(self, model: Model, states: ModelStates, workload: Workload) -> None:
         self._model, self._states, self._workload = model, states, workload
@@ -48,11 +48,12 @@ class Fsdp2:
         state_bytes, state_padding_bytes = self._split_shard(
             states.optimizer.state, states.optimizer.state * trained_padding // (trained or 1)
         )
-        self._persistent = [
+        self.persistent_terms = [
+            Term("weights", "the shard of the weights", self._weight_shard),
             Term("weights", "NF4's scales", states.nf4_scale_bytes),
-            Term("optimizer", "the trained weights' float32 precision", master_bytes),
+            Term("optimizer", "the trained weights' extra float32 bytes", master_bytes),
             Term("optimizer", "the optimizer's state", state_bytes),
-            Term("buffers", "the weights' padding and frozen float32 bits", stored_extra_bytes),
+            Term("buffers", "padding, and frozen weights' extra float32 bytes", stored_extra_bytes),
             Term("buffers", "the padding of the optimizer's state", state_padding_bytes),
         ]
 
@@ -69,21 +70,28 @@ class Fsdp2:
             shared += shares[-1]
         return shares
 
-    def _weight_terms(self, gathered: Sequence[int]) -> list[Term]:
-        """At stage 3 only the shard counts as weights. At stage 2, one copy of each weight does."""
-        most = self._weight_shard if self._workload.zero == 3 else self._states.weight_bytes
-        room = most - self._weight_shard
+    def _gathered_terms(self, gathered_bytes: Sequence[int]) -> list[Term]:
+        """Splits the gathered weights at each moment between "weights" and "buffers".
+
+        At stage 3 only the shard counts as weights. At stage 2, one copy of each weight does.
+        """
+        as_weights = (
+            self._states.weight_bytes - self._weight_shard if self._workload.zero == 2 else 0
+        )
         return [
-            Term("weights", "the shard of the weights", self._weight_shard),
-            Term("weights", "gathered weights", [min(size, room) for size in gathered]),
-            Term("buffers", "further gathered weights", [max(size - room, 0) for size in gathered]),
+            Term("weights", "gathered weights", [min(size, as_weights) for size in gathered_bytes]),
+            Term(
+                "buffers",
+                "further gathered weights",
+                [max(size - as_weights, 0) for size in gathered_bytes],
+            ),
         ]
 
     def _gradient_shares(self, elements: int, padded: int, reducing: int) -> list[int]:
         """Returns the bytes that count as gradients, toward the optimizer, and as buffers.
 
         `elements` have their gradients in `.grad`, and `padded` is that number with the padding.
-        `reducing` more elements are on their way there.
+        `reducing` more elements are in a reduce-scatter that is still running.
         """
         pass_itemsize = self._states.settings.trainable_itemsize
         stored_itemsize = self._states.updated_itemsize
@@ -101,7 +109,7 @@ class Fsdp2:
         gradients, precision, extra = zip(*map(sizes.get, counts), strict=True)
         return [
             Term("gradients", "the shard of the gradients", gradients),
-            Term("optimizer", "the gradients' float32 precision", precision),
+            Term("optimizer", "the gradients' extra float32 bytes", precision),
             Term("buffers", "the gradients' padding, and the shard being reduced", extra),
         ]
 
@@ -133,8 +141,7 @@ class Fsdp2:
         else:
             counts = [*zip(reduced, reduced, reducing, strict=True)]
         return moments, [
-            *self._persistent,
-            *self._weight_terms(gathered),
+            *self._gathered_terms(gathered),
             *self._gradient_terms(counts),
             Term("buffers", "the collectives' buffers and unreduced gradients", collectives),
         ]
@@ -144,8 +151,6 @@ class Fsdp2:
         if self._workload.recipe.optimizer == "adamw-foreach":  # Its temporaries are padded too.
             temporaries = states.updated_itemsize * self._padded_trained
         return [
-            *self._persistent,
-            *self._weight_terms([0]),
             *self._gradient_terms([(states.counts.trained, self._padded_trained, 0)]),
             Term("buffers", "the optimizer's temporaries", -(-temporaries // self._ranks)),
         ]
@@ -166,11 +171,11 @@ class Fsdp2:
             if (sharded.moment.name, sharded.moment.layer) == ("forward", self._model.layer_count)
         ]
         size = max((m.gathered_bytes + m.collective_bytes for m in at_head), default=0)
-        return [*self._persistent, *self._weight_terms([size])]
+        return self._gathered_terms([size])
 
     def least_during_passes(self) -> list[Term]:
         largest_unit = max(unit.gathered_bytes for _, unit in self._units)
-        return [*self._persistent, *self._weight_terms([largest_unit])]
+        return self._gathered_terms([largest_unit])
 
     def assumptions(self) -> Iterator[str]:
         experts = self._model.experts

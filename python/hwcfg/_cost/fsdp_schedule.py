@@ -127,54 +127,71 @@ class Schedule:
     def _place(self, index: int, moments: list[Moment]) -> list[ShardedMoment]:
         """Places the moments of one unit, and adds those at which it is gathered and reduced."""
         itemsize, tied = self._itemsize, self._tied_head
-        own, trained, padded = self.unit(index)
-        earlier, previous = self._sum_before(index), self.unit(index - 1).gathered_bytes
+        unit_bytes, trained, padded = self.unit(index)
+        units_before, previous_unit_bytes = (
+            self._sum_before(index),
+            self.unit(index - 1).gathered_bytes,
+        )
         in_tied_tail = tied and index == self.tail
         # A tied tail stays gathered, and its gradient stays unreduced, while the other units run.
-        open_tail = self.unit(self.tail) if tied and not in_tied_tail else _NO_UNIT
-        others = open_tail.gathered_bytes + (0 if self.reshard else earlier.gathered_bytes)
-        prefetched = previous if self.reshard else 0
-        unreduced = earlier.trained + trained + open_tail.trained
-        padded_unreduced = earlier.padded_trained + padded + open_tail.padded_trained
+        tied_tail = self.unit(self.tail) if tied and not in_tied_tail else _NO_UNIT
+        other_unit_bytes = tied_tail.gathered_bytes + (
+            0 if self.reshard else units_before.gathered_bytes
+        )
+        prefetched_bytes = previous_unit_bytes if self.reshard else 0
+        unreduced = units_before.trained + trained + tied_tail.trained
+        padded_unreduced = units_before.padded_trained + padded + tied_tail.padded_trained
         reduced = self.all_units.padded_trained - padded_unreduced
         # The input of the last reduce-scatter stays alive until the next one starts.
-        last_input = 0 if tied and index == self.tail - 1 else self.unit(index + 1).padded_trained
+        last_input_elements = (
+            0 if tied and index == self.tail - 1 else self.unit(index + 1).padded_trained
+        )
 
         placed, backward = [], []
         for moment in moments:
             if moment.name == "forward":  # An all-gather's buffer lives until the next one ends.
-                buffer = previous if in_tied_tail else own
-                placed.append(ShardedMoment(moment, others + own, buffer, 0))
+                buffer = previous_unit_bytes if in_tied_tail else unit_bytes
+                placed.append(ShardedMoment(moment, other_unit_bytes + unit_bytes, buffer, 0))
             else:
-                waiting = max(moment.gradient_elements + unreduced - self.all_units.trained, 0)
+                waiting_elements = max(
+                    moment.gradient_elements + unreduced - self.all_units.trained, 0
+                )
                 # The next unit is prefetched once backward has left the loss.
-                gathered = others + own + (0 if moment.name == "loss" else prefetched)
-                gradient_bytes = itemsize * (waiting + last_input)
+                gathered = (
+                    other_unit_bytes
+                    + unit_bytes
+                    + (0 if moment.name == "loss" else prefetched_bytes)
+                )
+                gradient_bytes = itemsize * (waiting_elements + last_input_elements)
                 placed.append(ShardedMoment(moment, gathered, gradient_bytes, reduced))
                 backward.append(moment)
         if not backward or in_tied_tail:
             return placed
 
         # While a unit is gathered or reduced, it has no temporaries of its own.
-        kept = min(moment.activations for moment in backward)
+        activations = min(moment.activations for moment in backward)
         logits = min(moment.logits for moment in backward)
         buffers = min(moment.buffers for moment in backward)
 
         # At the all-gather, forward has made its copies of the weights, but no gradients exist.
-        gathering = Moment("forward", index, kept, 0, buffers if index >= 0 and not tied else 0, 0)
-        this_buffer = open_tail.gathered_bytes if tied and index < 0 else own
-        last_buffer = open_tail.gathered_bytes if tied and index == 0 else previous
-        placed.append(ShardedMoment(gathering, others + own, this_buffer + last_buffer, 0))
+        gathering = Moment(
+            "forward", index, activations, 0, buffers if index >= 0 and not tied else 0, 0
+        )
+        this_buffer = tied_tail.gathered_bytes if tied and index < 0 else unit_bytes
+        last_buffer = tied_tail.gathered_bytes if tied and index == 0 else previous_unit_bytes
+        placed.append(
+            ShardedMoment(gathering, other_unit_bytes + unit_bytes, this_buffer + last_buffer, 0)
+        )
 
         name = "backward"
-        if index < 0:  # The embedding's buffers are the very gradients that are being reduced.
-            trained, padded, others, buffers = unreduced, padded_unreduced, 0, 0
+        if index < 0:  # At the embedding, `buffers` is this gradient, so it must not count twice.
+            trained, padded, other_unit_bytes, buffers = unreduced, padded_unreduced, 0, 0
             name = backward[-1].name
-        reducing = Moment(name, index, kept, logits, buffers, 0)  # type: ignore[arg-type]
+        reducing = Moment(name, index, activations, logits, buffers, 0)  # type: ignore[arg-type]
         # FSDP2 copies the gradients into the reduce-scatter's input. Before it allocates the output
         # shard, it frees all of them but the last. That is a small norm's gradient in a layer, but
         # it is the large one in the embedding and in the tail.
-        gathered, both_copies = others + prefetched, itemsize * (trained + padded)
+        gathered, both_copies = other_unit_bytes + prefetched_bytes, itemsize * (trained + padded)
         if 0 <= index < self.tail:
             placed.append(ShardedMoment(reducing, gathered, both_copies, reduced))
             both_copies = itemsize * trained

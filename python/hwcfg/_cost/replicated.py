@@ -9,7 +9,7 @@ from hwcfg._model.description import FLOAT32, Moment, PassProfile
 
 
 class Replicated:
-    """A Placement in which only the optimizer's state may be sharded."""
+    """A ShardingStrategy in which only the optimizer's state may be sharded."""
 
     def __init__(self, states: ModelStates, workload: Workload) -> None:
         self._accumulates = workload.accumulates
@@ -20,13 +20,13 @@ class Replicated:
         optimizer_bytes = -(-(states.optimizer.state + master_bytes) // ranks)
         temporary_bytes = -(-states.optimizer.temporaries // ranks)
 
-        self._persistent = [
+        self.persistent_terms = [
             Term("weights", "the weights", states.weight_bytes),
             Term("weights", "NF4's scales", states.nf4_scale_bytes),
             Term("optimizer", "the optimizer's state and master weights", optimizer_bytes),
         ]
         if workload.uses_ddp:  # DDP copies the gradients into buckets, which it all-reduces.
-            self._persistent.append(Term("buffers", "DDP's buckets", itemsize * trained))
+            self.persistent_terms.append(Term("buffers", "DDP's buckets", itemsize * trained))
         self._all_gradients = Term("gradients", "the gradients", itemsize * trained)
         self._temporaries = Term("buffers", "the optimizer's temporaries", temporary_bytes)
 
@@ -35,19 +35,19 @@ class Replicated:
         if not self._accumulates:
             sizes = [self._gradient_itemsize * m.gradient_elements for m in profile.moments]
             gradients = gradients._replace(size=sizes)
-        return profile.moments, [*self._persistent, gradients]
+        return profile.moments, [gradients]
 
     def during_optimizer_step(self) -> list[Term]:
-        return [*self._persistent, self._all_gradients, self._temporaries]
+        return [self._all_gradients, self._temporaries]
 
     def during_loading(self) -> list[Term]:
         return []
 
     def during_evaluation(self, profile: PassProfile) -> list[Term]:
-        return self._persistent
+        return []
 
     def least_during_passes(self) -> list[Term]:
-        return self._persistent
+        return []
 
     def assumptions(self) -> tuple[str, ...]:
         return ()

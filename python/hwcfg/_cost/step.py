@@ -7,8 +7,8 @@ from hwcfg._cost import nf4
 from hwcfg._cost.fsdp1 import Fsdp1
 from hwcfg._cost.fsdp2 import Fsdp2
 from hwcfg._cost.model_states import ModelStates
-from hwcfg._cost.placement import Placement
 from hwcfg._cost.replicated import Replicated
+from hwcfg._cost.sharding_strategy import ShardingStrategy
 from hwcfg._cost.terms import Phase, Term, per_sample, total_bytes
 from hwcfg._cost.workload import Workload
 from hwcfg._model.description import Model, Moment, PassProfile
@@ -28,15 +28,17 @@ class TrainingStep:
         workload.check(model)
         self.model, self.workload = model, workload
         self.states = ModelStates(model, workload)
-        self.placement = _placement(model, self.states, workload)
-        self._optimizer_terms = self.placement.during_optimizer_step()
+        self.strategy = _strategy_for(model, self.states, workload)
+        # These are in memory all through training, and so they count in every phase after loading.
+        self.persistent_terms = self.strategy.persistent_terms
+        self._optimizer_terms = [*self.persistent_terms, *self.strategy.during_optimizer_step()]
         self._phases: dict[PassProfile, list[Phase]] = {}
 
     def profile(self, micro_batch: int) -> PassProfile:
         return self.model.profile(self.states.settings, micro_batch)
 
     def phases(self, micro_batch: int) -> list[Phase]:
-        """Returns phases that are exact at this micro batch, and a good guess at any other."""
+        """Returns phases that are exact at this micro batch, and extrapolated to any other."""
         profile = self.profile(micro_batch)
         if profile not in self._phases:
             self._phases[profile] = list(self._make_phases(profile))
@@ -44,15 +46,18 @@ class TrainingStep:
 
     def _make_phases(self, profile: PassProfile) -> Iterator[Phase]:
         states = self.states
-        moments, state_terms = self.placement.during_passes(profile)
+        moments, state_terms = self.strategy.during_passes(profile)
         nf4_terms = nf4.dequantization_terms(
             self.model, states.counts, moments, states.settings.compute_itemsize
         )
         names = [moment.name for moment in moments]
-        yield Phase(names, [*state_terms, *_pass_terms(profile, moments), *nf4_terms])
+        yield Phase(
+            names,
+            [*self.persistent_terms, *state_terms, *_pass_terms(profile, moments), *nf4_terms],
+        )
         leftovers = _terms_after_passes(profile, keep_logits=states.settings.keep_logits)
         yield Phase(["optimizer"], [*self._optimizer_terms, *leftovers])
-        if loading_terms := self.placement.during_loading():
+        if loading_terms := self.strategy.during_loading():
             yield Phase(["loading"], loading_terms)
 
     def peak_bytes(self, micro_batch: int) -> int:
@@ -65,7 +70,7 @@ class TrainingStep:
 
     def lower_bound_bytes(self) -> int:
         """Returns a floor under the peak. It needs no profile, so it never starts a trace."""
-        passes = self.placement.least_during_passes()
+        passes = [*self.persistent_terms, *self.strategy.least_during_passes()]
         return max(total_bytes(self._optimizer_terms), total_bytes(passes))
 
     def unshardable_bytes(self, micro_batch: int) -> int:
@@ -97,14 +102,14 @@ class TrainingStep:
         if workload.recipe.attention_mask and workload.unmasked_batch_is_worse(model):
             yield (
                 "some batches have no padding; SDPA has no flash kernel here, so it keeps the full "
-                "attention scores of such a batch, as the model has grouped keys"
+                "attention scores of such a batch, as the model uses grouped-query attention"
             )
         if workload.attn_implementation not in model.attn_implementations:
             yield f"{workload.attn_implementation} runs, though transformers 5.27 refuses it here"
-        yield from self.placement.assumptions()
+        yield from self.strategy.assumptions()
 
 
-def _placement(model: Model, states: ModelStates, workload: Workload) -> Placement:
+def _strategy_for(model: Model, states: ModelStates, workload: Workload) -> ShardingStrategy:
     if not workload.uses_fsdp:
         return Replicated(states, workload)
     return (Fsdp2 if workload.fsdp_version == 2 else Fsdp1)(model, states, workload)

@@ -24,7 +24,7 @@ def weight_dtype_name(precision: str) -> str:
 
 
 class Workload(NamedTuple):
-    """The first nine fields are as in estimate_memory(). A plan knows the others too.
+    """The first nine fields are as in estimate_memory(). Only plan() sets the rest.
 
     Attributes:
         device: Where the step runs.

@@ -165,7 +165,8 @@ class PassProfile:
     """What a model keeps in memory during its passes, for one choice of PassSettings.
 
     Attributes:
-        moments: Those outside the layers, and those in the first and last layer of each block.
+        moments: The possible peaks in the embedding, the head, and the first and last layer of
+            each block.
         input_bytes: The bytes of one sample's inputs, which outlive the passes.
         buffer_bytes: The bytes of the modules' own buffers, which outlive them too.
         chunk_rows: For a micro batch, the rows in a chunked loss's chunk of logits. They never
@@ -201,10 +202,10 @@ class Model:
         task: peft's task_type, such as "CAUSAL_LM" or "SEQ_CLS".
         attn_implementations: The attention implementations that the model supports.
         can_checkpoint: Whether it supports gradient checkpointing.
-        grouped_keys: Whether its attention has fewer key heads than query heads.
+        grouped_keys: Whether it uses grouped-query attention (fewer key heads than query heads).
         needs_seq_len: False if an example, an image or an audio clip fixes the size of the inputs.
-        training_bounds_evaluation: Whether an evaluation is known to hold no more than a training
-            pass with the same batch and loss.
+        evaluation_needs_no_more_than_training: Whether an evaluation is known to hold no more than
+            a training pass with the same batch and loss.
         quantization: The 4-bit format that the checkpoint is already in, if any.
         quant_storage_dtype: The type of the tensors that hold those 4-bit weights.
         dequantize: Whether the checkpoint is MXFP4, which has to be dequantized to be trained.
@@ -227,7 +228,7 @@ class Model:
     can_checkpoint: bool = True
     grouped_keys: bool = False
     needs_seq_len: bool = True
-    training_bounds_evaluation: bool = False
+    evaluation_needs_no_more_than_training: bool = False
     quantization: Quantization | None = None
     quant_storage_dtype: str | None = None
     dequantize: bool = False
@@ -235,7 +236,7 @@ class Model:
     recipe_defaults: Mapping[str, Any] = {}
 
     def profile(self, settings: PassSettings, micro_batch: int) -> PassProfile:
-        """Returns a profile that is exact at this micro batch, and a good guess at any other.
+        """Returns a profile that is exact at this micro batch, and scales linearly to any other.
 
         Raises ValueError if the model cannot run with these settings.
         """

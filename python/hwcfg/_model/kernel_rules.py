@@ -27,8 +27,8 @@ def default_attention(supported: Iterable[Attention]) -> Attention:
 def sdpa_has_flash_kernel(device: Device, *, ampere_or_later: bool, itemsize: int) -> bool:
     """Whether SDPA can use its flash kernel for inputs with so many bytes per element.
 
-    It is the only fused CUDA kernel that takes grouped keys. Without it, SDPA runs such inputs
-    through its math backend, which keeps the full attention scores.
+    It is the only fused CUDA kernel that takes the grouped keys of grouped-query attention (GQA).
+    Without it, SDPA runs such inputs through its math backend, which keeps the full scores.
     """
     return device == "cuda" and ampere_or_later and itemsize == 2
 

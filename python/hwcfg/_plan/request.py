@@ -17,7 +17,7 @@ PLANNED_PRECISIONS = tuple(name for name in PRECISIONS if name != "16-true")
 
 
 class Pins(NamedTuple):
-    """The choices that the caller has made. None leaves a choice to the plan."""
+    """The choices that the caller has fixed, or pinned. None leaves a choice to the plan."""
 
     seq_len: int | None = None
     precision: Precision | None = None

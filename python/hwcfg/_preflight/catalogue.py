@@ -547,8 +547,9 @@ CATALOGUE = {
     ),
     "links-not-compared/domain": Template(
         "note",
-        "The links of {nodes:first 2} had no comparable pair of nodes. Links inside a rack's "
-        "NVLink domain and links between racks are compared separately.",
+        "The links of {nodes:first 2} were not compared, because no other pair of nodes has the "
+        "same kind of link. Links inside a rack's NVLink domain and links between racks are "
+        "compared separately.",
         "Run the check again with more nodes from each rack.",
     ),
     "links-not-compared/partners": Template(

@@ -56,7 +56,8 @@ def numa_claims(
     if is_whole_card and len(near) < ranks and _has_a_card_each(rank, ranks, len(cards)):
         own = near.index(str(gpu.pci_bus_id))
         return NumaClaims(gpu=gpu, nodes=(gpu.numa_node,) * len(near), own=own)
-    # Sets that are numbered by rank cannot collide, wherever the other ranks' GPUs are.
+    # The groups of cores are indexed by local rank, so no two ranks share cores, whichever NUMA
+    # nodes the other ranks' GPUs are on.
     reserves_for_unseen_gpus = len(near) < len(cards)
     return NumaClaims(
         gpu=gpu,

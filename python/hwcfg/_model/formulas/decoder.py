@@ -31,7 +31,7 @@ class Decoder(Model):
     """
 
     method = "formula"
-    training_bounds_evaluation = True
+    evaluation_needs_no_more_than_training = True
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape

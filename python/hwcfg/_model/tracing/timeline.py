@@ -157,7 +157,8 @@ class Timeline:
         if node is not None and (number := torch_private.sequence_number(node)) is not None:
             self._current_span = max(bisect.bisect_right(self._span_first_nodes, number) - 1, 0)
 
-    def skipped_layers_though_one_ran_twice(self) -> bool:
+    def must_retrace_reused_layers(self) -> bool:
+        """Whether some layers were skipped in a model that runs a layer more than once."""
         ran_twice = len({call.layer for call in self.layer_calls}) < len(self.layer_calls)
         return ran_twice and any(call.template for call in self.layer_calls)
 

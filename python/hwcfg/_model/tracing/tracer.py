@@ -295,7 +295,7 @@ class Tracer:
                     _cross_entropy([t for t in _output_tensors(output) if t.is_floating_point()])
             if settings.autocast:
                 _convert_outputs_to_float32(output)
-            if not every_layer and recorder.timeline.skipped_layers_though_one_ran_twice():
+            if not every_layer and recorder.timeline.must_retrace_reused_layers():
                 raise _CannotSkipLayers
             return recorder.timeline.peak_bytes()
 
@@ -321,7 +321,7 @@ class Tracer:
                     del output
                 elif settings.autocast:
                     output = _convert_outputs_to_float32(output)
-            if not every_layer and timeline.skipped_layers_though_one_ran_twice():
+            if not every_layer and timeline.must_retrace_reused_layers():
                 raise _CannotSkipLayers
             if not loss.requires_grad:
                 raise Untraceable("its loss depends on no trained parameter")

@@ -6,7 +6,12 @@ from hwcfg._base.units import counted
 from hwcfg._cost.step import TrainingStep
 from hwcfg._plan.choice import Choice
 from hwcfg._plan.choices.evaluation import Evaluation, choose_evaluation
-from hwcfg._plan.choices.remedies import Remedy, evaluation_remedies, find_remedies
+from hwcfg._plan.choices.remedies import (
+    Remedy,
+    evaluation_remedies,
+    find_remedies,
+    with_room_to_evaluate,
+)
 from hwcfg._plan.choices.search import Option, choose_micro_batch, search
 from hwcfg._plan.choices.settings import make_job, share_cpus
 from hwcfg._plan.hardware.machine import Machine
@@ -46,6 +51,8 @@ def decide(request: Request, machine: Machine) -> Decision:
         fits, remedies = False, evaluation_remedies(option, evaluation.excess_peak_bytes)
     else:
         fits, remedies = True, []
+    if request.pins.eval_batch:
+        remedies = list(with_room_to_evaluate(remedies, job, request.pins.eval_batch))
     choices = {
         **machine.choices,
         "seq_len": settled["seq_len"],

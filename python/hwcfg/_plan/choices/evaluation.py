@@ -45,14 +45,18 @@ def _largest_that_fits(option: Option, least: int, most: int) -> Evaluation:
 
     def forward_bytes(batch: int) -> int:
         size = cost.forward_bytes(step, batch)
-        if step.model.training_bounds_evaluation and not is_chunked and batch <= option.micro_batch:
+        if (
+            step.model.evaluation_needs_no_more_than_training
+            and not is_chunked
+            and batch <= option.micro_batch
+        ):
             return min(size, option.peak_bytes - resident)
         return size
 
     def with_gathered_logits(batch: int) -> int:
         return max(forward_bytes(batch), cost.gathered_logits_bytes(step, batch))
 
-    # Some of the bytes do not shrink with the batch, so a proportional guess is never too small.
+    # Scaling by room / needed never skips a batch that fits, since some of the bytes are fixed.
     batch = most
     while (needed := with_gathered_logits(batch)) > room and batch > least:
         batch = max(batch * room // needed, least)

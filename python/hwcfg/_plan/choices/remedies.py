@@ -12,7 +12,13 @@ from hwcfg._model.recipe import Recipe
 from hwcfg._plan.batch import Batch
 from hwcfg._plan.choices.evaluation import choose_evaluation
 from hwcfg._plan.choices.job import Job
-from hwcfg._plan.choices.search import Option, fewest_gpus, leanest_option, search
+from hwcfg._plan.choices.search import (
+    Option,
+    choose_micro_batch,
+    fewest_gpus,
+    leanest_option,
+    search,
+)
 
 MOST_GPUS = 1024
 ULIMIT_GIB = "ulimit_gib"  # This is the only change that is not a keyword of plan().
@@ -65,11 +71,43 @@ def evaluation_remedies(option: Option, peak_bytes: int) -> list[Remedy]:
     return [*([] if unpinned.excess_peak_bytes else [smaller]), _more_memory(option, peak_bytes)]
 
 
+def with_room_to_evaluate(remedies: list[Remedy], job: Job, eval_batch: int) -> Iterator[Remedy]:
+    """Adds a smaller evaluation batch to each remedy under which the pinned one would not fit."""
+    for remedy in remedies:
+        option, _ = choose_micro_batch(search(_changed(job, remedy.changes)))
+        # With room for the evaluation, the search may shard the model, which takes more host RAM.
+        changes = remedy.changes | _host_ram_needs(option)
+        if choose_evaluation(option, changes.get("eval_batch", eval_batch)).excess_peak_bytes:
+            unpinned = choose_evaluation(option, None)
+            if unpinned.excess_peak_bytes:
+                continue
+            changes["eval_batch"] = unpinned.batch.value
+        yield remedy._replace(changes=changes)
+
+
 def _changed(job: Job, changes: Changes) -> Job:
-    in_recipe = {name: value for name, value in changes.items() if name in Recipe._fields}
-    others = {name: value for name, value in changes.items() if name not in in_recipe}
-    recipe = job.workload.recipe._replace(**in_recipe)
-    return job._replace(workload=job.workload._replace(recipe=recipe, **others))
+    """Returns the job with a remedy's changes to its settings and to its devices."""
+
+    def only(*names: str) -> Changes:
+        return {name: value for name, value in changes.items() if name in names}
+
+    machine = job.machine
+    if "world_size" in changes:
+        machine = machine.with_world_size(changes["world_size"])
+    if "gpu_memory_gib" in changes:
+        machine = machine._replace(capacity_bytes=changes["gpu_memory_gib"] * GIB)
+    elif machine.device != "cuda" and only("ram_gib", ULIMIT_GIB):
+        shared = changes.get("ram_gib", 0) * GIB or machine.ram.shared_bytes or 0
+        own = changes.get(ULIMIT_GIB, 0) * GIB or machine.ram.own_bytes or shared
+        machine = machine._replace(capacity_bytes=min(shared // machine.local_ranks, own))
+    recipe = job.workload.recipe._replace(**only(*Recipe._fields))
+    settings = only("seq_len", "precision", "attn_implementation")
+    return job._replace(
+        machine=machine,
+        workload=job.workload._replace(recipe=recipe, **settings),
+        batch=job.batch._replace(**only("micro_batch", "grad_accum")),
+        **only("zero", "checkpointing"),
+    )
 
 
 def _without_pins(job: Job) -> Iterator[Remedy]:
@@ -92,7 +130,7 @@ def _unsharded(job: Job) -> Iterator[Remedy]:
 
 
 def _ideas(job: Job) -> Iterator[list[Changes]]:
-    """Yields one list for each idea: the idea alone, and then the idea with more help.
+    """Yields one list for each idea: the change alone, and then with Liger's loss and the like.
 
     The ideas that leave the arithmetic alone come first. Then come other kernels, then other
     numerics, and last the ideas that change what the model learns.

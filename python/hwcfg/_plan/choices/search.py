@@ -125,7 +125,7 @@ def choose_micro_batch(option: Option) -> tuple[Option, Choice]:
     most = option.step.largest_micro_batch(job.machine.budget_bytes, most=per_rank)
 
     # Without accumulation there are no gradients during the forward pass, so a rank's whole share
-    # may fit even if `most` is smaller. That chance is not worth seconds of work to find out.
+    # may fit even if `most` is smaller. It is tried only if that needs no new trace.
     sizes = [largest_divisor(per_rank, most)]
     if job.model.is_profile_cheap(option.step.states.settings, per_rank):
         sizes.insert(0, per_rank)

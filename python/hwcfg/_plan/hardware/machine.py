@@ -121,8 +121,8 @@ def describe_machine(hardware: GivenHardware, *, use_launcher: bool = True) -> M
     spare_cards = gpus.usable[local_ranks:] if own_card else ()
     # If the GPUs are not in this machine, then neither are the CPUs and the RAM beside them.
     described = gpus.source in ("named", "sized") or (hardware.gpu_count or 0) > gpus.visible > 0
-    elsewhere = described and hardware.root is None and rank.world_size == 1
-    if hardware.ram_bytes or (elsewhere and not any(card.unified_memory for card in cards)):
+    is_other_machine = described and hardware.root is None and rank.world_size == 1
+    if hardware.ram_bytes or (is_other_machine and not any(card.unified_memory for card in cards)):
         ram = MemoryLimits(shared_bytes=hardware.ram_bytes)
     else:
         ram = MemoryLimits(**_core.memory_limits(hardware.root))
@@ -149,7 +149,7 @@ def describe_machine(hardware: GivenHardware, *, use_launcher: bool = True) -> M
         rank=rank,
         world_size=world_size,
         local_ranks=local_ranks,
-        cpus=_cpus(hardware, local_ranks, elsewhere=elsewhere),
+        cpus=_cpus(hardware, local_ranks, is_other_machine=is_other_machine),
         capacity_bytes=capacity,
         in_ram=in_ram,
         described=described or hardware.root is not None or bool(in_ram and hardware.ram_bytes),
@@ -245,12 +245,12 @@ def _gpu_capacity(cards: tuple[Gpu, ...]) -> int:
     raise KeywordError("a GPU's memory cannot be read; give it as {gpu_memory_gib}")
 
 
-def _cpus(hardware: GivenHardware, local_ranks: int, *, elsewhere: bool) -> Choice:
+def _cpus(hardware: GivenHardware, local_ranks: int, *, is_other_machine: bool) -> Choice:
     if hardware.cpu_count:
         cpus = max(hardware.cpu_count // local_ranks, 1)
     elif hardware.root is not None:
         cpus = max((_core.cpu(hardware.root, None).usable or 1) // local_ranks, 1)
-    elif elsewhere:
+    elif is_other_machine:
         reason = f"{ASSUMED_CPUS_PER_GPU} CPUs per GPU are assumed, since cpu_count is not given"
         return Choice(ASSUMED_CPUS_PER_GPU, reason)
     else:

@@ -67,7 +67,7 @@ def _verdict(decision: Decision) -> str:
     option, machine = decision.option, decision.option.job.machine
     obstacles = []
     if option.job.too_long:
-        obstacles.append("seq_len is past the model's positions")
+        obstacles.append("seq_len is longer than the model's position table")
     if not option.fits_host:
         task = "save" if option.host_ram.moment == "saving" else "load"
         obstacles.append(f"the host has too little RAM to {task} the model")

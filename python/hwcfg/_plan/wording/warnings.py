@@ -31,7 +31,7 @@ def list_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
     if cause := unsupported_versions(option.zero, eval_loss_only=evaluation.loss_only):
         yield "versions", f"hf_args() will refuse, because {cause}"
     if job.zero and not job.has_several_gpus:
-        yield "zero", "Trainer shards only over several GPUs, so hf_args() will not run as planned"
+        yield "zero", "Trainer shards only over several GPUs, so it would not shard this job"
     if workload.recipe.loss != "plain" and machine.device != "cuda":
         yield "loss", "hf_args() asks for Liger's kernels, which need a GPU"
     if decision.peak_with_logits:
