@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from hwcfg._cost.fsdp_schedule import Schedule, ShardedMoment, Unit
 from hwcfg._cost.model_states import ModelStates
-from hwcfg._cost.terms import Term
+from hwcfg._cost.terms import Size, Term
 from hwcfg._cost.workload import Workload
 from hwcfg._model.description import Model, Moment, PassProfile
 
@@ -103,16 +103,6 @@ class Fsdp2:
             stored_itemsize * (padded - elements) + (pass_itemsize + converted_itemsize) * reducing,
         )
 
-    def _gradient_terms(self, counts: Sequence[tuple[int, int, int]]) -> list[Term]:
-        """`counts` has the arguments of _gradient_shares() for each moment."""
-        sizes = {count: self._gradient_shares(*count) for count in set(counts)}
-        gradients, precision, extra = zip(*map(sizes.get, counts), strict=True)
-        return [
-            Term("gradients", "the shard of the gradients", gradients),
-            Term("optimizer", "the gradients' extra float32 bytes", precision),
-            Term("buffers", "the gradients' padding, and the shard being reduced", extra),
-        ]
-
     def _schedule(self, schedule: Schedule) -> list[ShardedMoment]:
         return schedule.sharded_moments()
 
@@ -140,9 +130,11 @@ class Fsdp2:
             counts = [(trained, self._padded_trained, elements) for elements in reducing]
         else:
             counts = [*zip(reduced, reduced, reducing, strict=True)]
+        # Most moments have the same counts, so each distinct set is split only once.
+        shares = {count: self._gradient_shares(*count) for count in set(counts)}
         return moments, [
             *self._gathered_terms(gathered),
-            *self._gradient_terms(counts),
+            *_gradient_terms(*zip(*map(shares.get, counts), strict=True)),
             Term("buffers", "the collectives' buffers and unreduced gradients", collectives),
         ]
 
@@ -151,7 +143,9 @@ class Fsdp2:
         if self._workload.recipe.optimizer == "adamw-foreach":  # Its temporaries are padded too.
             temporaries = states.updated_itemsize * self._padded_trained
         return [
-            *self._gradient_terms([(states.counts.trained, self._padded_trained, 0)]),
+            *_gradient_terms(
+                *self._gradient_shares(states.counts.trained, self._padded_trained, 0)
+            ),
             Term("buffers", "the optimizer's temporaries", -(-temporaries // self._ranks)),
         ]
 
@@ -171,16 +165,24 @@ class Fsdp2:
             if (sharded.moment.name, sharded.moment.layer) == ("forward", self._model.layer_count)
         ]
         size = max((m.gathered_bytes + m.collective_bytes for m in at_head), default=0)
-        return self._gathered_terms([size])
+        return [Term("buffers", "gathered weights and their all-gather's buffer", size)]
 
     def least_during_passes(self) -> list[Term]:
         largest_unit = max(unit.gathered_bytes for _, unit in self._units)
-        return self._gathered_terms([largest_unit])
+        return [Term("buffers", "the largest gathered unit", largest_unit)]
 
     def assumptions(self) -> Iterator[str]:
         experts = self._model.experts
         if self._pads() and (experts % self._ranks or experts == self._ranks):
             yield expert_sharding_note(self._model)
+
+
+def _gradient_terms(gradients: Size, extra_precision: Size, overhead: Size) -> list[Term]:
+    return [
+        Term("gradients", "the shard of the gradients", gradients),
+        Term("optimizer", "the gradients' extra float32 bytes", extra_precision),
+        Term("buffers", "the gradients' padding, and the shard being reduced", overhead),
+    ]
 
 
 def expert_sharding_note(model: Model) -> str:

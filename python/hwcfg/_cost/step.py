@@ -83,13 +83,16 @@ class TrainingStep:
         Phases may be exact only at the batch that they were made for. So each guess is checked
         against its own phases, and those then give the next guess.
         """
-        fitting, guess = 0, 1
+        fitting, guess, last_phases = 0, 1, None
         for _ in range(_MOST_GUESSES):
             if self.peak_bytes(guess) <= budget_bytes:
                 fitting = guess
             else:
                 most = guess - 1
-            guess = _largest_batch(self.phases(guess), budget_bytes, most)
+            phases = self.phases(guess)
+            if phases is last_phases:  # They gave this guess, so they would give it again.
+                break
+            guess, last_phases = _largest_batch(phases, budget_bytes, most), phases
             if guess <= fitting:
                 break
         return fitting

@@ -1,11 +1,12 @@
 """Memory as labelled terms, and the sums over them that give a peak and its breakdown."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
 Category = Literal["weights", "gradients", "optimizer", "activations", "logits", "buffers"]
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 
+Size = int | Sequence[int]
 Scale = Callable[[int], int]
 
 
@@ -31,7 +32,7 @@ class Term(NamedTuple):
 
     category: Category
     label: str
-    size: int | Sequence[int]
+    size: Size
     scale: Scale = _once
 
     def bytes_at(self, moment: int, batch: int) -> int:
@@ -85,11 +86,14 @@ class Phase:
         return self.moments[moment], terms
 
 
-def total_bytes(terms: Iterable[Term], batch: int = 1) -> int:
-    """Adds up terms that describe a single moment."""
-    return sum(term.bytes_at(0, batch) for term in terms)
+def total_bytes(terms: Iterable[Term]) -> int:
+    """Adds up terms that are each one plain number, as those of a single moment are."""
+    return sum(cast("list[int]", [term.size for term in terms]))
 
 
-def breakdown(terms: Sequence[Term]) -> dict[str, int]:
-    """Adds up the terms of a single moment by category."""
-    return {name: total_bytes(t for t in terms if t.category == name) for name in CATEGORIES}
+def breakdown(terms: Iterable[Term]) -> dict[str, int]:
+    """Adds up such terms by category."""
+    totals: dict[str, int] = dict.fromkeys(CATEGORIES, 0)
+    for term in terms:
+        totals[term.category] += cast(int, term.size)
+    return totals
