@@ -151,7 +151,7 @@ def test_each_choice_has_exactly_one_reason():
     [
         (30, 64, 1, "only 1 sequence fits at a time"),
         (80, 1, 1, "a rank's whole share of the global batch fits at once"),
-        (80, 61, 1, "sequences fit at a time, and this is the most that divides a rank's share"),
+        (80, 61, 1, "sequences fit at a time, but the micro batch must divide a rank's 61"),
     ],
 )
 def test_the_micro_batchs_reason_says_what_limits_it(gib, per_rank, micro_batch, reason):

@@ -61,6 +61,14 @@ def test_a_plan_does_not_fit_if_its_pinned_eval_batch_does_not():
     assert hwcfg.plan(LLAMA, **job, eval_batch=2).hf_args()["per_device_eval_batch_size"] == 2
 
 
+def test_a_loss_only_evaluation_may_be_larger_than_the_micro_batch():
+    """16 sequences' logits take 157 GiB, but a checkpointed training pass of 16 would fit."""
+    job = LORA | {"gpu": "H200", "loss": "chunked", "seq_len": 8192}
+    assert hwcfg.plan(LLAMA, **job, micro_batch=16, checkpointing=True).fits
+    plan = hwcfg.plan(LLAMA, **job, eval_batch=16)
+    assert plan.fits and plan.eval_loss_only and plan.micro_batch < 16
+
+
 def run_evaluation(plan, folder):
     """Evaluates with the real Trainer. Returns peak bytes without the weights, and predictions."""
     transformers = pytest.importorskip("transformers")

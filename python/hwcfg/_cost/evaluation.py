@@ -20,6 +20,15 @@ def forward_bytes(step: TrainingStep, batch: int) -> int:
     )
 
 
+def loss_only_bound(step: TrainingStep, batch: int) -> int:
+    """Returns an upper bound on the peak of an evaluation that runs Liger's chunked loss.
+
+    Such a pass keeps no activations, so it takes no more than a checkpointed training step does.
+    """
+    workload = step.workload._replace(checkpointing=step.model.can_checkpoint)
+    return TrainingStep(step.model, workload).peak_bytes(batch)
+
+
 def gathered_logits_bytes(step: TrainingStep, batch: int) -> int:
     """For compute_metrics, each rank holds its own logits and also a copy of every rank's."""
     tokens = batch * (step.workload.seq_len or 0)

@@ -43,8 +43,8 @@ def show_comparison(job: Job, cards: list[CardResult]) -> None:
     note = (
         f"The peak is for {least}{f' and {seq_len:,} tokens per sequence' if seq_len else ''}. "
         "The batch is the global one, rounded up to divide among the GPUs. "
-        f"'none' means that not even {MOST_GPUS:,} would do. Plan with --gpu and --gpu-count "
-        "for the rest, such as the RAM that a node needs."
+        f"'none' means that not even {MOST_GPUS:,} would do. For a full plan, with the RAM "
+        "that a node needs, use --gpu and --gpu-count instead."
     )
     model = job.model
     experts = [expert_sharding_note(model)] if model.experts else []

@@ -74,7 +74,7 @@ def _largest_that_fits(option: Option, least: int, most: int) -> Evaluation:
         )
         return Evaluation(Choice(least, _SMALLEST), warning=warning)
     # Liger's chunked loss takes no more in an evaluation than it does in training.
-    if is_chunked and least <= option.micro_batch:
+    if is_chunked and (least <= option.micro_batch or cost.loss_only_bound(step, least) <= budget):
         warning = (
             "there is no room for the full logits, so hf_args() sets prediction_loss_only: Trainer "
             "reports the loss, and gives no predictions to compute_metrics or from predict()"

@@ -73,13 +73,14 @@ def evaluation_remedies(option: Option, peak_bytes: int) -> list[Remedy]:
 
 def with_room_to_evaluate(remedies: list[Remedy], job: Job, eval_batch: int) -> Iterator[Remedy]:
     """Adds a smaller evaluation batch to each remedy under which the pinned one would not fit."""
+    smaller_batch_is_enough = any(remedy.changes.keys() == {"eval_batch"} for remedy in remedies)
     for remedy in remedies:
         option, _ = choose_micro_batch(search(_changed(job, remedy.changes)))
         # With room for the evaluation, the search may shard the model, which takes more host RAM.
         changes = remedy.changes | _host_ram_needs(option)
         if choose_evaluation(option, changes.get("eval_batch", eval_batch)).excess_peak_bytes:
             unpinned = choose_evaluation(option, None)
-            if unpinned.excess_peak_bytes:
+            if unpinned.excess_peak_bytes or smaller_batch_is_enough:
                 continue
             changes["eval_batch"] = unpinned.batch.value
         yield remedy._replace(changes=changes)

@@ -137,7 +137,7 @@ def choose_micro_batch(option: Option) -> tuple[Option, Choice]:
         return chosen, Choice(size, "a rank's whole share of the global batch fits at once")
     reason = f"only {counted(most, noun)} {'fits' if most == 1 else 'fit'} at a time"
     if size < most:
-        reason += f", and this is the most that divides a rank's share of {per_rank:,}"
+        reason += f", but the micro batch must divide a rank's {per_rank:,}"
     return chosen, Choice(size, reason)
 
 

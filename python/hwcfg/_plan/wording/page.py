@@ -14,9 +14,9 @@ _WIDEST_BAR = 48
 _NARROWEST_REASON = 28  # With fewer columns than this, a reason goes below its choice.
 _MOMENTS = {
     "forward": "in the forward pass",
-    "loss": "at the start of backward, in the loss",
+    "loss": "while computing the loss's gradient",
     "backward": "in the backward pass",
-    "embedding": "at the end of backward, in the embedding",
+    "embedding": "while computing the embedding's gradient",
     "optimizer": "in the optimizer's step",
     "loading": "while loading, before the weights are sharded",
 }

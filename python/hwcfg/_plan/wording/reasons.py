@@ -76,7 +76,7 @@ def _verdict(decision: Decision) -> str:
 
     if machine.in_ram:
         whose = "of RAM per rank" if machine.local_ranks > 1 else "of RAM"
-        percent_is_for, fixed_is_for = "the system", "Python and torch"
+        percent_is_for, fixed_is_for = "malloc and the system", "Python and torch"
     else:
         whose, percent_is_for, fixed_is_for = "per GPU", "fragmentation", "the CUDA context"
     if any(card.limit_bytes == machine.capacity_bytes for card in machine.cards):
