@@ -1,18 +1,23 @@
 """The code that runs inside a child process. child_process.py has the parent's side.
 
-Every new interpreter imports this module first, so it imports little.
+Every new interpreter imports this module first, and `hwcfg check` starts one for each GPU. So it
+imports as little as it can.
 """
 
-import contextlib
+from __future__ import annotations
+
+import _thread
 import faulthandler
 import importlib
 import json
 import os
-import pickle
-import queue
 import sys
-import threading
-from typing import IO, Any, NoReturn
+from _queue import Empty, SimpleQueue  # The module queue would import threading.
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from io import BufferedReader
+    from typing import IO, Any, NoReturn
 
 # answer_call() writes this just before it calls the function.
 STARTED = b"hwcfg-child-started"
@@ -25,17 +30,19 @@ class Parent:
     thread that reads the pipe then exits this process.
     """
 
-    def __init__(self, from_parent: IO[bytes], to_parent: IO[bytes]) -> None:
+    def __init__(self, from_parent: BufferedReader, to_parent: IO[bytes]) -> None:
         self._to_parent = to_parent
-        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._messages: SimpleQueue[Any] = SimpleQueue()
         try:
-            threading.Thread(target=self._read_messages, args=(from_parent,), daemon=True).start()
+            _thread.start_new_thread(self._read_messages, (from_parent,))
         except RuntimeError:  # This process may not start a thread, so no message will arrive.
             self._messages.put(None)
 
-    def _read_messages(self, pipe: IO[bytes]) -> NoReturn:
+    def _read_messages(self, pipe: BufferedReader) -> NoReturn:
         try:
-            while True:
+            while pipe.peek(1):
+                import pickle  # Most children are never sent a message.
+
                 self._messages.put(pickle.load(pipe))
         finally:
             os._exit(1)
@@ -44,7 +51,7 @@ class Parent:
         """Returns the next object that the parent sent, or None if none arrives in time."""
         try:
             return self._messages.get(timeout=timeout)
-        except queue.Empty:
+        except Empty:
             return None
 
     def send_bytes(self, data: bytes) -> None:
@@ -62,8 +69,10 @@ def main() -> NoReturn:
     if lifetime is not None:
         # The thread that watches the parent needs the GIL, which a hung driver call may hold.
         # faulthandler's timer works without it.
-        with contextlib.suppress(RuntimeError):
+        try:  # noqa: SIM105
             faulthandler.dump_traceback_later(lifetime, exit=True)
+        except RuntimeError:  # This process may not start a thread.
+            pass
     _import_function(function)(parent, *arguments)
     os._exit(0)  # A normal exit would run the drivers' teardown, which can hang.
 

@@ -7,6 +7,7 @@ child_main.py has the code that runs in the child.
 import contextlib
 import functools
 import gc
+import io
 import json
 import os
 import pickle
@@ -70,7 +71,7 @@ def _stop(parent_pid: int, kill: Callable[[], None], to_child: IO[bytes]) -> Non
             to_child.close()
 
 
-def _pipe() -> tuple[IO[bytes], IO[bytes]]:
+def _pipe() -> tuple[io.BufferedReader, IO[bytes]]:
     read, write = os.pipe()
     return os.fdopen(read, "rb"), os.fdopen(write, "wb")
 

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from hwcfg._cost.headroom import FIXED_HEADROOM
-from hwcfg._cost.library_versions import installed_version
+from hwcfg._cost.library_versions import InstalledVersions
 from hwcfg._cost.step import TrainingStep
 from hwcfg._cost.workload import is_mixed, weight_dtype_name
 from hwcfg._model.description import FLOAT32
@@ -19,9 +19,9 @@ class HostRam(NamedTuple):
     moment: Literal["loading", "upcasting", "saving"] = "loading"  # when the node needs the most
 
 
-def host_ram(step: TrainingStep, local_ranks: int) -> HostRam:
+def host_ram(step: TrainingStep, local_ranks: int, versions: InstalledVersions) -> HostRam:
     """Returns the peak of the tensors, plus a fixed amount for each rank's own process."""
-    loading, saving = _loading(step, local_ranks), _saving_bytes(step)
+    loading, saving = _loading(step, local_ranks, versions), _saving_bytes(step)
     return HostRam(
         max(loading.node_bytes, saving) + local_ranks * FIXED_HEADROOM,
         max(loading.rank_bytes, saving) + FIXED_HEADROOM,
@@ -37,7 +37,7 @@ def loads_in_stored_dtype(zero: int, precision: str, quantization: str | None) -
     return bool(zero) and is_mixed(precision) and not quantization
 
 
-def _loading(step: TrainingStep, local_ranks: int) -> HostRam:
+def _loading(step: TrainingStep, local_ranks: int, versions: InstalledVersions) -> HostRam:
     model, workload, recipe = step.model, step.workload, step.workload.recipe
     if recipe.quantization or not workload.zero:  # Each tensor goes straight on to the GPU.
         largest = FLOAT32 * model.largest_tensor
@@ -45,7 +45,7 @@ def _loading(step: TrainingStep, local_ranks: int) -> HostRam:
     stored_dtype, model_bytes = model.stored_dtype or "bfloat16", step.states.loaded_bytes
     if loads_in_stored_dtype(workload.zero, workload.precision, recipe.quantization):
         upcasts = stored_dtype != "float32" and not recipe.lora_rank
-        if upcasts and installed_version("accelerate") < ONE_RANK_UPCASTS:
+        if upcasts and versions["accelerate"] < ONE_RANK_UPCASTS:
             return HostRam(local_ranks * model_bytes, model_bytes, "upcasting")
     elif stored_dtype != weight_dtype_name(workload.precision):  # Every rank converts its own copy.
         return HostRam(local_ranks * model_bytes, model_bytes)

@@ -34,13 +34,19 @@ def _version_in(path: str, _modified_ns: int) -> Version:
     return version_numbers(read_constants(path).get("__version__"))
 
 
+class InstalledVersions(dict[Library, Version]):
+    """Looks each library up only once. A lookup searches sys.path, and a plan needs several."""
+
+    def __missing__(self, library: Library) -> Version:
+        return self.setdefault(library, installed_version(library))
+
+
 def release_name(library: Library, version: Version) -> str:
     return f"{library} {'.'.join(map(str, version))}"
 
 
-def upgrade_needed(*libraries: Library) -> str | None:
+def upgrade_needed(installed: InstalledVersions, *libraries: Library) -> str | None:
     """Returns a clause that names the needed and the installed releases, if any is too old."""
-    installed = {library: installed_version(library) for library in libraries}
     old = [library for library in libraries if installed[library] < _OLDEST[library]]
     if not old:
         return None

@@ -7,7 +7,7 @@ each rank trains alone, and with no launcher Trainer takes every visible GPU for
 import sys
 from typing import TYPE_CHECKING
 
-from hwcfg._cost.library_versions import upgrade_needed
+from hwcfg._cost.library_versions import InstalledVersions, upgrade_needed
 from hwcfg._gpu.survey import Survey
 from hwcfg._machine.launcher import TORCH_VARIABLES, env_text, this_rank
 from hwcfg._model.kernel_rules import Device
@@ -36,11 +36,13 @@ def _process_group_size() -> int | None:
     return None
 
 
-def unsupported_versions(zero: int, *, eval_loss_only: bool) -> str | None:
+def unsupported_versions(
+    installed: InstalledVersions, zero: int, *, eval_loss_only: bool
+) -> str | None:
     """Returns why the installed libraries are too old for a plan, or None if they are not."""
-    if zero and (needs := upgrade_needed("transformers", "accelerate")):
+    if zero and (needs := upgrade_needed(installed, "transformers", "accelerate")):
         return f"a sharded plan (zero={zero}) {needs}"
-    if eval_loss_only and (needs := upgrade_needed("transformers")):
+    if eval_loss_only and (needs := upgrade_needed(installed, "transformers")):
         return f"an evaluation without the full logits {needs}"
     return None
 
@@ -58,7 +60,9 @@ def require_trainer_runs_plan(plan: "Plan") -> None:
                 "copy of the gradients, for which there is no room. Call plan() after "
                 "os.environ.update(hwcfg.launch().torch_environ())"
             )
-    if cause := unsupported_versions(plan.zero, eval_loss_only=plan.eval_loss_only):
+    if cause := unsupported_versions(
+        InstalledVersions(), plan.zero, eval_loss_only=plan.eval_loss_only
+    ):
         raise RuntimeError(cause)
 
 

@@ -29,6 +29,7 @@ from hwcfg._base.child_process import ChildProcess
 _IDLE_SECONDS = 30
 # A fork that uses less than this share of a CPU for _IDLE_SECONDS is taken to be deadlocked.
 _MIN_CPU_SHARE = 0.01
+_POLLS_PER_ALARM = 30
 _ATTEMPTS = 3
 _HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 _IN_PROCESS_ADVICE = "To trace it in this process instead, call torch.cuda.init() first"
@@ -127,7 +128,7 @@ def _exit_if_deadlocked() -> None:
         if time.process_time() - cpu_time_at_last_alarm > _MIN_CPU_SHARE * _IDLE_SECONDS:
             cpu_time_at_last_alarm = time.process_time()
             signal.alarm(_IDLE_SECONDS)
-        time.sleep(1)
+        time.sleep(_IDLE_SECONDS / _POLLS_PER_ALARM)
 
 
 def _make_tracer_in_fork(source: Any, example: Any) -> Any:

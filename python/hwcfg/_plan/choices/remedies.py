@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
 from hwcfg._base.units import GIB
@@ -75,7 +75,7 @@ def with_room_to_evaluate(remedies: list[Remedy], job: Job, eval_batch: int) -> 
     """Adds a smaller evaluation batch to each remedy under which the pinned one would not fit."""
     smaller_batch_is_enough = any(remedy.changes.keys() == {"eval_batch"} for remedy in remedies)
     for remedy in remedies:
-        option, _ = choose_micro_batch(search(_changed(job, remedy.changes)))
+        option, _ = choose_micro_batch(search(_remedied(job, remedy.changes)))
         # With room for the evaluation, the search may shard the model, which takes more host RAM.
         changes = remedy.changes | _host_ram_needs(option)
         if choose_evaluation(option, changes.get("eval_batch", eval_batch)).excess_peak_bytes:
@@ -86,28 +86,32 @@ def with_room_to_evaluate(remedies: list[Remedy], job: Job, eval_batch: int) -> 
         yield remedy._replace(changes=changes)
 
 
+def _pick(changes: Changes, names: Collection[str]) -> Changes:
+    return {name: value for name, value in changes.items() if name in names}
+
+
 def _changed(job: Job, changes: Changes) -> Job:
-    """Returns the job with a remedy's changes to its settings and to its devices."""
+    """Returns the job with the changes to its recipe, length, precision and attention."""
+    recipe = job.workload.recipe._replace(**_pick(changes, Recipe._fields))
+    settings = _pick(changes, ("seq_len", "precision", "attn_implementation"))
+    return job._replace(workload=job.workload._replace(recipe=recipe, **settings))
 
-    def only(*names: str) -> Changes:
-        return {name: value for name, value in changes.items() if name in names}
 
+def _remedied(job: Job, changes: Changes) -> Job:
+    """Returns the job with all of a remedy's changes, including those to its pins and devices."""
     machine = job.machine
     if "world_size" in changes:
         machine = machine.with_world_size(changes["world_size"])
     if "gpu_memory_gib" in changes:
         machine = machine._replace(capacity_bytes=changes["gpu_memory_gib"] * GIB)
-    elif machine.device != "cuda" and only("ram_gib", ULIMIT_GIB):
+    elif machine.device != "cuda" and _pick(changes, ("ram_gib", ULIMIT_GIB)):
         shared = changes.get("ram_gib", 0) * GIB or machine.ram.shared_bytes or 0
         own = changes.get(ULIMIT_GIB, 0) * GIB or machine.ram.own_bytes or shared
         machine = machine._replace(capacity_bytes=min(shared // machine.local_ranks, own))
-    recipe = job.workload.recipe._replace(**only(*Recipe._fields))
-    settings = only("seq_len", "precision", "attn_implementation")
-    return job._replace(
+    return _changed(job, changes)._replace(
         machine=machine,
-        workload=job.workload._replace(recipe=recipe, **settings),
-        batch=job.batch._replace(**only("micro_batch", "grad_accum")),
-        **only("zero", "checkpointing"),
+        batch=job.batch._replace(**_pick(changes, ("micro_batch", "grad_accum"))),
+        **_pick(changes, ("zero", "checkpointing")),
     )
 
 

@@ -28,7 +28,10 @@ class Option:
         self.micro_batch: int = micro_batch or (forced.value if forced else 1)
         accumulates = self.micro_batch < job.per_rank
         self.workload = job.workload_with(zero, checkpointing, accumulates=accumulates)
-        self.step = TrainingStep(job.model, self.workload)
+
+    @lazy_attribute
+    def step(self) -> TrainingStep:
+        return TrainingStep(self.job.model, self.workload)
 
     @lazy_attribute
     def peak_bytes(self) -> int:
@@ -37,7 +40,10 @@ class Option:
     @lazy_attribute
     def states_are_too_large(self) -> bool:
         """Whether the model states alone exceed the budget. Finding out needs no trace."""
-        return self.step.lower_bound_bytes() > self.job.machine.budget_bytes
+        # Many options differ only in their passes, and so they have the same lower bound.
+        key = "lower bound", self.workload.without_pass_settings()
+        least = self.job.model.memoized(key, lambda: self.step.lower_bound_bytes())
+        return least > self.job.machine.budget_bytes
 
     @property
     def more_gpus_cannot_help(self) -> bool:
@@ -55,7 +61,9 @@ class Option:
     def host_ram(self) -> HostRam:
         """The RAM that loading and saving take. It is zero if training itself runs in RAM."""
         machine = self.job.machine
-        return HostRam(0, 0) if machine.in_ram else host_ram(self.step, machine.local_ranks)
+        if machine.in_ram:
+            return HostRam(0, 0)
+        return host_ram(self.step, machine.local_ranks, machine.versions)
 
     @property
     def exceeds_node_ram(self) -> bool:

@@ -16,6 +16,7 @@ from hwcfg._cost.headroom import (
     RAM_HEADROOM_PERCENT,
     budget_of,
 )
+from hwcfg._cost.library_versions import InstalledVersions
 from hwcfg._gpu.records import Gpu
 from hwcfg._machine.host import MemoryLimits
 from hwcfg._machine.launcher import this_rank
@@ -54,6 +55,7 @@ class Machine(NamedTuple):
         in_ram: Whether that memory is the host's RAM.
         described: Whether that memory was given or captured, and is not this machine's.
         ram: The host's RAM. Nothing in it is set for a described node whose RAM was not given.
+        versions: The installed releases of the libraries that will run the plan.
         choices: The device and the world size, with their reasons.
     """
 
@@ -70,6 +72,7 @@ class Machine(NamedTuple):
     in_ram: bool
     described: bool
     ram: MemoryLimits
+    versions: InstalledVersions
     choices: dict[str, Choice]
 
     @property
@@ -154,6 +157,7 @@ def describe_machine(hardware: GivenHardware, *, use_launcher: bool = True) -> M
         in_ram=in_ram,
         described=described or hardware.root is not None or bool(in_ram and hardware.ram_bytes),
         ram=ram,
+        versions=InstalledVersions(),
         choices={"device": device, "world_size": world},
     )
 

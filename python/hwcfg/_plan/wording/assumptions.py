@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hwcfg._cost.host_ram import ONE_RANK_UPCASTS
-from hwcfg._cost.library_versions import installed_version, release_name
+from hwcfg._cost.library_versions import release_name
 from hwcfg._cost.workload import weight_dtype_name
 from hwcfg._model.kernel_rules import FLASH_ATTENTION_KERNELS
 from hwcfg._plan.choices.decision import Decision
@@ -31,7 +31,10 @@ def _about_the_job(decision: Decision) -> Iterator[str]:
         yield "prepare_model_for_kbit_training, which converts weights to float32, is not called"
     if model.vocabulary and not decision.evaluation.loss_only:
         yield "the predictions that Trainer collects for compute_metrics fit in RAM"
-    if decision.option.zero and installed_version("accelerate") >= ONE_RANK_UPCASTS:
+    if (
+        decision.option.zero
+        and decision.option.job.machine.versions["accelerate"] >= ONE_RANK_UPCASTS
+    ):
         yield f"the job has {release_name('accelerate', ONE_RANK_UPCASTS)} or later"
 
 

@@ -28,7 +28,9 @@ def list_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
         yield "precision", f"float16 overflows for {model.overflows_float16}; expect a loss of NaN"
     if evaluation.warning:
         yield "evaluation", evaluation.warning
-    if cause := unsupported_versions(option.zero, eval_loss_only=evaluation.loss_only):
+    if cause := unsupported_versions(
+        machine.versions, option.zero, eval_loss_only=evaluation.loss_only
+    ):
         yield "versions", f"hf_args() will refuse, because {cause}"
     if job.zero and not job.has_several_gpus:
         yield "zero", "Trainer shards only over several GPUs, so it would not shard this job"
