@@ -8,7 +8,7 @@ and the head. An embedding that is tied to the head belongs to the tail.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hwcfg._model.description import Moment
+from hwcfg._model.description import Moment, MomentName
 
 
 class Unit(NamedTuple):
@@ -115,11 +115,10 @@ class Schedule:
         top = self.tail - 1
         if top > 0 and top - 1 not in self._moments_by_unit:
             kept, trained = self.kept_per_layer, self.unit(top).trained
+            at_top = self.backward_moments(top)
             below_top = [
                 Moment(name, top - 1, activations - kept, logits, buffers, gradients + trained)
-                for name, _, activations, logits, buffers, gradients, _ in self.backward_moments(
-                    top
-                )
+                for name, _, activations, logits, buffers, gradients, _ in at_top
             ]
             placed += self._place(top - 1, below_top)
         return placed
@@ -128,10 +127,8 @@ class Schedule:
         """Places the moments of one unit, and adds those at which it is gathered and reduced."""
         itemsize, tied = self._itemsize, self._tied_head
         unit_bytes, trained, padded = self.unit(index)
-        units_before, previous_unit_bytes = (
-            self._sum_before(index),
-            self.unit(index - 1).gathered_bytes,
-        )
+        units_before = self._sum_before(index)
+        previous_unit_bytes = self.unit(index - 1).gathered_bytes
         in_tied_tail = tied and index == self.tail
         # A tied tail stays gathered, and its gradient stays unreduced, while the other units run.
         tied_tail = self.unit(self.tail) if tied and not in_tied_tail else _NO_UNIT
@@ -183,11 +180,11 @@ class Schedule:
             ShardedMoment(gathering, other_unit_bytes + unit_bytes, this_buffer + last_buffer, 0)
         )
 
-        name = "backward"
+        name: MomentName = "backward"
         if index < 0:  # At the embedding, `buffers` is this gradient, so it must not count twice.
             trained, padded, other_unit_bytes, buffers = unreduced, padded_unreduced, 0, 0
             name = backward[-1].name
-        reducing = Moment(name, index, activations, logits, buffers, 0)  # type: ignore[arg-type]
+        reducing = Moment(name, index, activations, logits, buffers, 0)
         # FSDP2 copies the gradients into the reduce-scatter's input. Before it allocates the output
         # shard, it frees all of them but the last. That is a small norm's gradient in a layer, but
         # it is the large one in the embedding and in the tail.
