@@ -2,7 +2,6 @@
 
 import pytest
 
-from hwcfg._model.tracing import recorder
 from support.models import script
 
 torch = pytest.importorskip("torch")
@@ -50,6 +49,6 @@ def tracked_peak(trial):
 )
 def test_the_peak_is_the_one_that_mem_tracker_measures(name, setting, monkeypatch):
     # MemTracker sees only what operators return, and not the workspace inside a kernel.
-    monkeypatch.setattr(recorder, "workspace_bytes", lambda *_: 0)
+    monkeypatch.setattr("hwcfg._model.tracing.recorder.workspace_bytes", lambda *_: 0)
     trial = real_steps.Trial(name, real_steps.SETTINGS[setting])
     assert trial.estimate().peak_bytes == pytest.approx(tracked_peak(trial), abs=TOLERANCE_BYTES)
