@@ -55,7 +55,7 @@ def extension(name: str, folders: list[str], include_dirs: list[str]) -> Extensi
 
 setup(
     ext_modules=[
-        extension("_core", ["decode", "detect", "probe", "py"], []),
+        extension("_core", ["decode", "detect", "probe", "watch", "py"], []),
         extension("_tensor", ["io", "cuda", "py/tensor"], [numpy.get_include()]),
     ],
     cmdclass={"build_ext": BuildInSeparateFolders},

@@ -24,7 +24,7 @@ PYTHON_LAYERS = (
         "device",
         "specs",
     ),
-    *("_measure", "_report", "_preflight", "_cli"),
+    *("_measure", "_report", "_preflight", "_watch", "_cli"),
 )
 C_LAYERS = {
     "base": (),
@@ -34,7 +34,8 @@ C_LAYERS = {
     "probe": ("base", "os", "decode"),
     "io": ("base", "os"),
     "cuda": ("base", "os", "io"),
-    "py": ("base", "os", "decode", "detect", "probe", "io", "cuda"),
+    "watch": ("base", "os", "decode"),
+    "py": ("base", "os", "decode", "detect", "probe", "io", "cuda", "watch"),
 }
 NAMES_A_MODULE = re.compile(r"(hwcfg[\w.]*):\w*|(hwcfg\.(?:\w+\.)*_[\w.]*\w)")
 PYTHON, CSRC = REPOSITORY / "python", REPOSITORY / "csrc"
