@@ -49,3 +49,12 @@ def short_list(names: "Sequence[str]", shown: int) -> str:
     if len(names) <= shown + 1:
         return ", ".join(names)
     return f"{', '.join(names[:shown])} and {len(names) - shown:,} more"
+
+
+def duration(seconds: float) -> str:
+    """Formats a time span in the unit that suits it, as in "45 s", "12 min" and "3.5 h"."""
+    if seconds < 99.5:
+        return f"{seconds:.{1 if seconds < 9.95 else 0}f} s"
+    if seconds < 99.5 * 60:
+        return f"{seconds / 60:.{1 if seconds < 9.95 * 60 else 0}f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.1f} days"

@@ -19,7 +19,7 @@ def name_of(path: StrPath) -> str:
     return "standard input" if path == STANDARD_INPUT else os.fspath(path)
 
 
-def _open(path: StrPath) -> contextlib.AbstractContextManager[BinaryIO]:
+def open_binary(path: StrPath) -> contextlib.AbstractContextManager[BinaryIO]:
     if path != STANDARD_INPUT:
         return open(os.fspath(path), "rb")
     if sys.stdin is None:
@@ -31,7 +31,7 @@ def read_bytes(path: StrPath, *, limit_mib: int) -> bytes:
     """Reads a file, a pipe or "-" (standard input). Raises OSError or ValueError."""
     limit = limit_mib << 20
     contents = io.BytesIO()
-    with _open(path) as file:
+    with open_binary(path) as file:
         while contents.tell() <= limit and (chunk := file.read(1 << 16)):
             contents.write(chunk)
     if contents.tell() > limit:

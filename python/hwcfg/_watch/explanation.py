@@ -1,0 +1,118 @@
+"""Explains one run from its records: how it ended, what was wrong, and what it used."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hwcfg._base.stored import to_json
+from hwcfg._base.units import duration
+from hwcfg._watch import status
+from hwcfg._watch.checks.registry import findings_of
+from hwcfg._watch.finding import Finding
+from hwcfg._watch.record import Record, Remark
+from hwcfg._watch.usage import Usage, usage_of
+
+_SCHEMA_VERSION = 1
+
+
+class NodeFinding(NamedTuple):
+    """A finding, and the position in `Explanation.nodes` of the node that it is about."""
+
+    node: int
+    finding: Finding
+
+
+class Node(NamedTuple):
+    """The run on one machine. The field names are the keys of the JSON.
+
+    Attributes:
+        host: The machine's name.
+        started, seconds: When the watch began, in seconds since 1970, and how long it lasted.
+        state: "ended", "running", "detached" (the user stopped watching) or "broken-off".
+        exit_code, signal: How the job ended, if it has and that is known.
+        outcome: The same in a sentence or two.
+    """
+
+    host: str
+    started: float
+    seconds: float
+    state: str
+    exit_code: int | None
+    signal: str | None
+    outcome: str
+    usage: Usage
+
+
+class Explanation(NamedTuple):
+    """Everything that `hwcfg explain` and the summary of `hwcfg run` print.
+
+    Attributes:
+        ok: Nothing was found, no job failed, and no record breaks off.
+        findings: The errors and then the warnings, each in the order in which they happened.
+        notes: Hints, and what hwcfg could not see.
+    """
+
+    ok: bool
+    findings: list[NodeFinding]
+    notes: list[NodeFinding]
+    nodes: list[Node]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema_version": _SCHEMA_VERSION,
+            "ok": self.ok,
+            "findings": [*map(self._finding_to_json, self.findings)],
+            "notes": [*map(self._finding_to_json, self.notes)],
+            "nodes": to_json(self.nodes),
+        }
+
+    def _finding_to_json(self, located: NodeFinding) -> dict[str, Any]:
+        data: dict[str, Any] = to_json(located.finding)
+        del data["subject"]
+        return {**data, "host": self.nodes[located.node].host, "node": located.node}
+
+
+def _state_and_outcome(record: Record) -> tuple[str, str]:
+    span = duration(record.seconds)
+    if record.breaks_off:
+        return "broken-off", f"The record breaks off after {span}, before the job's end."
+    if not record.end:
+        return "running", f"The job is still running after {span}."
+    if record.end.detached:
+        return "detached", f"The job was still running when the watch ended after {span}."
+    return "ended", f"The job {status.describe(record.end.status)} after {span}."
+
+
+def _node(record: Record) -> Node:
+    state, outcome = _state_and_outcome(record)
+    wait_status = record.end.status if record.end else None
+    number = status.signal_of(wait_status)
+    return Node(
+        host=record.header.host,
+        started=record.header.started,
+        seconds=record.seconds,
+        state=state,
+        exit_code=status.exit_code_of(wait_status),
+        signal=status.signal_name(number) if number else None,
+        outcome=outcome,
+        usage=usage_of(record),
+    )
+
+
+def _remarks(record: Record) -> list[Finding]:
+    remarks = [event for event in record.events if isinstance(event, Remark)]
+    return [Finding("not-watched", "note", remark.text, "", remark.time) for remark in remarks]
+
+
+def explain(records: Sequence[Record]) -> Explanation:
+    """Explains one job from its records, of which there is one for each node."""
+    nodes = [*map(_node, records)]
+    located = [
+        NodeFinding(index, finding)
+        for index, record in enumerate(records)
+        for finding in (*findings_of(record), *_remarks(record))
+    ]
+    located.sort(key=lambda x: (x.finding.severity, nodes[x.node].started + x.finding.time))
+    findings = [item for item in located if item.finding.severity != "note"]
+    notes = [item for item in located if item.finding.severity == "note"]
+    failed = any(node.state == "broken-off" or node.exit_code or node.signal for node in nodes)
+    return Explanation(not findings and not failed, findings, notes, nodes)

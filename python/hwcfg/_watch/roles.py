@@ -1,0 +1,144 @@
+"""Works out what each process is: a launcher, a rank's trainer, a loader worker or a helper."""
+
+from collections import Counter
+
+from hwcfg._base.printable import escaped
+from hwcfg._watch.record import Process, Record
+
+# The variables that give a process's rank, innermost launcher first. A variable counts only if the
+# second one of its pair is a number too: a batch script has SLURM_PROCID, but is no step's task.
+# Records store positions in this tuple, so only append to it.
+RANK_VARIABLES = (
+    ("RANK", None),
+    ("LOCAL_RANK", None),
+    ("OMPI_COMM_WORLD_RANK", None),
+    ("MV2_COMM_WORLD_RANK", None),
+    ("PALS_RANKID", None),
+    ("PMI_RANK", None),
+    ("JSM_NAMESPACE_RANK", None),
+    ("FLUX_TASK_RANK", None),
+    ("SLURM_PROCID", "SLURM_STEP_ID"),
+)
+_LOCAL_RANK = 1
+# torch gives its processes these names.
+WORKER_NAME, _TORCHRUN_NAME = "pt_data_worker", "pt_elastic"
+
+
+class Roles:
+    """The roles of the processes in one record. Every argument `process` is a process's `id`."""
+
+    def __init__(self, record: Record) -> None:
+        self._processes = record.processes
+        # A launcher may have inherited a rank itself, as torchrun does under srun or Kubernetes.
+        self._launchers = {p.id for p in self._processes.values() if p.name == _TORCHRUN_NAME}
+        # Lightning's first process is rank 0, and sets LOCAL_RANK only for the others.
+        starts_local_ranks, has_rank_0 = set(), False
+        for process in self._processes.values():
+            parent = self._parent_of(process)
+            has_rank_0 |= (process.rank_source, process.rank) == (_LOCAL_RANK, 0)
+            if parent and process.rank is not None and _rank_key(parent) != _rank_key(process):
+                self._launchers.add(parent.id)
+                if process.rank_source == _LOCAL_RANK and parent.name != _TORCHRUN_NAME:
+                    starts_local_ranks.add(parent.id)
+        self._implicit_rank_0 = set() if has_rank_0 else starts_local_ranks
+        self._launchers -= self._implicit_rank_0
+        for launcher in list(self._launchers):
+            self._launchers.update(ancestor.id for ancestor in self._ancestors(launcher))
+        self._workers_per_parent = Counter(
+            p.parent for p in self._processes.values() if p.name == WORKER_NAME
+        )
+
+    def _parent_of(self, process: Process) -> Process | None:
+        # A parent is always seen first, so this comparison also rules out loops in a damaged file.
+        is_valid = process.parent is not None and process.parent < process.id
+        return self._processes.get(process.parent or 0) if is_valid else None
+
+    def _ancestors(self, process: int) -> list[Process]:
+        ancestors, current = [], self._processes.get(process)
+        while current and len(ancestors) < 32 and (current := self._parent_of(current)):
+            ancestors.append(current)
+        return ancestors
+
+    def is_worker(self, process: int) -> bool:
+        entry = self._processes.get(process)
+        return entry is not None and entry.name == WORKER_NAME
+
+    def is_launcher(self, process: int) -> bool:
+        return process in self._launchers
+
+    def rank_of(self, process: int) -> int | None:
+        """Returns the rank that the process is or belongs to."""
+        entry = self._processes.get(process)
+        if entry is None or process in self._launchers:
+            return None
+        for current in (entry, *self._ancestors(process)):
+            if current.id in self._implicit_rank_0:
+                return 0
+            if current.id in self._launchers:
+                return None
+            if current.rank_source == entry.rank_source and self._starts_rank(current):
+                return current.rank
+        return None
+
+    def _starts_rank(self, process: Process) -> bool:
+        parent = self._parent_of(process)
+        return process.rank is not None and (not parent or _rank_key(parent) != _rank_key(process))
+
+    def ranks_of(self, *processes: int) -> tuple[int, ...]:
+        return tuple(sorted({rank for p in processes if (rank := self.rank_of(p)) is not None}))
+
+    def trainer_of(self, worker: int) -> int | None:
+        """Returns the process that a loader worker feeds."""
+        return self._processes[worker].parent
+
+    def is_trainer(self, process: int) -> bool:
+        """Whether the process is a rank itself or has loader workers. Shells above it count too."""
+        entry = self._processes.get(process)
+        if entry is None or entry.name == WORKER_NAME or process in self._launchers:
+            return False
+        if process in self._workers_per_parent or process in self._implicit_rank_0:
+            return True
+        for current in (entry, *self._ancestors(process)):
+            if current is not entry and current.name not in _WRAPPERS:
+                return False
+            if current.id == 0 or self._starts_rank(current):
+                return True
+        return False
+
+    def is_essential(self, process: int) -> bool:
+        """Whether the job cannot go on without the process. It can without most helpers."""
+        return self.is_worker(process) or self.is_launcher(process) or self.is_trainer(process)
+
+    def _rank_words(self, process: int) -> str | None:
+        rank = self.rank_of(process)
+        if rank is None:
+            return None
+        source = self._processes[process].rank_source
+        is_local = source == _LOCAL_RANK or self._implicit_rank_0
+        return f"local rank {rank}" if is_local else f"rank {rank}"
+
+    def label(self, process: int) -> str:
+        """Returns words such as "rank 3 (pid 81)" or "a loader worker of rank 3 (pid 97)"."""
+        entry, rank = self._processes.get(process), self._rank_words(process)
+        if entry is None:
+            return "an unknown process"
+        name = escaped(entry.name[:32])
+        if entry.name == WORKER_NAME:
+            words = f"a loader worker of {rank}" if rank else "a loader worker"
+        elif entry.name == _TORCHRUN_NAME:
+            words = "torchrun"
+        elif rank:
+            words = rank if self.is_trainer(process) else f"the process '{name}' of {rank}"
+        else:
+            words = f"the process '{name}'"
+        return f"{words} (pid {entry.pid})"
+
+
+# These programs only start another, which then does the work.
+_WRAPPERS = frozenset(
+    ("sh", "bash", "dash", "zsh", "time", "timeout", "uv", "poetry", "pixi", "conda", "nsys")
+)
+
+
+def _rank_key(process: Process) -> tuple[int | None, int | None]:
+    return process.rank_source, process.rank
