@@ -58,11 +58,11 @@ class Exit(NamedTuple):
 
 
 class Disk(NamedTuple):
-    """A file system that is watched. `has_open_file` is true once the job was seen to write it."""
+    """A file system that is watched. `is_written` is true once the job was seen to write it."""
 
     id: int
     mount_point: str
-    has_open_file: bool = False
+    is_written: bool = False
 
 
 class FailedSharedMemory(NamedTuple):
@@ -191,9 +191,9 @@ class Record:
     def entries(self) -> list[Entry]:
         """Returns the entries that rebuild this record, in order of time where they have one."""
         timed = [*self.processes.values(), *self.exits.values(), *self.events, *self.samples]
-        timed.sort(key=lambda entry: entry.time)  # type: ignore[attr-defined]
+        timed.sort(key=lambda entry: entry.time)
         last = [self.end] if self.end else []
-        return [*self.disks.values(), *self.gpus.values(), *timed, *last]  # type: ignore[list-item]
+        return [*self.disks.values(), *self.gpus.values(), *timed, *last]
 
     @property
     def seconds(self) -> float:

@@ -54,7 +54,8 @@ class Roles:
         return self._processes.get(process.parent or 0) if is_valid else None
 
     def _ancestors(self, process: int) -> list[Process]:
-        ancestors, current = [], self._processes.get(process)
+        ancestors: list[Process] = []
+        current = self._processes.get(process)
         while current and len(ancestors) < 32 and (current := self._parent_of(current)):
             ancestors.append(current)
         return ancestors
