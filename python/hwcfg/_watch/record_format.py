@@ -18,6 +18,9 @@ from hwcfg._watch.sample import DiskSpace, GpuUsage, ProcessUsage, Sample, Syste
 VERSION = 1
 # Every record starts with these bytes.
 MAGIC = b'{"hwcfg_run":'
+# The last line of a finished record starts with these.
+END_PREFIX = b'{"end":'
+SUFFIX = ".hwrun"
 # A week of 4,000 processes takes a third of the first limit, and a sample of them 2% of the second.
 MAX_FILE_MIB = 1024
 _MAX_LINE_BYTES = 16 << 20
