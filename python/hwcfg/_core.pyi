@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from io import RawIOBase
 from typing import Any, ClassVar
 
@@ -91,6 +92,22 @@ def apply_gpu_mask(mask: bytes, uuids: tuple[str | None, ...], rocr: bool, /) ->
 
 # Returns the device id and class of each of a vendor's devices, or None if the bus is unreadable.
 def pci_devices(root: _Root, vendor: int, /) -> list[tuple[int | None, int | None]] | None: ...
+
+# Supervising a job; see csrc/os/supervisor.h
+
+# Returns the job's pid, or minus the errno if no process can be made. A failed exec raises OSError.
+def start_job(
+    path: bytes, arguments: tuple[bytes, ...], environment: tuple[bytes, ...], /
+) -> int: ...
+def set_process_title(title: str, /) -> None: ...
+def start_signal_witness(job: int, supervisor: int, questions: int, answers: int, /) -> bool: ...
+
+# `watcher` is its pid and the pipes for questions, answers, events and "finished". Returns the
+# job's wait status.
+def supervise(
+    job: int, watcher: tuple[int, int, int, int, int], on_watcher_lost: Callable[[int], None], /
+) -> int: ...
+def die_of_signal(number: int, /) -> None: ...
 
 # Probes
 

@@ -4,6 +4,6 @@ Each subcommand is a module in this package that defines `add_arguments(parser)`
 `EXAMPLES`, the (command line, what it does) pairs that end its --help.
 """
 
-from hwcfg._cli.command import main
+from hwcfg._cli.entry import main
 
 __all__ = ["main"]

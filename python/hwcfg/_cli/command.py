@@ -17,6 +17,7 @@ _COMMANDS = {
     "check": "find what would break or slow a job, on one node or under torchrun",
     "compare": "show how saved reports differ, and which machines are outliers",
     "plan": "choose training settings that fit a model and the machine",
+    "run": "run a job, and say why it died or crawled",
     "specs": "print the specs of the host and one GPU",
     "capture": "save this machine's hardware description, to replay with report --sysroot",
 }
