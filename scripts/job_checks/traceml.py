@@ -1,0 +1,45 @@
+"""Runs a case under TraceML, and reports what TraceML concluded."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from job_checks.cases import Case
+from job_checks.judging import Verdict
+from job_checks.running import ANYWHERE, Placement, after, environment, run
+
+# TraceML diagnoses these from the time of each step, which it measures in an instrumented loop.
+_NEEDS_INSTRUMENTS = {"input-bound", "straggler"}
+_OFFLINE = ("unshare", "--map-root-user", "--net", *after(["ip link set lo up"]))
+_CONCLUSION = re.compile(r"(?:Verdict|Why|SYSTEM METRICS|PROCESS METRICS): [^|]+")
+
+
+def _conclusions(case: Case, mode: str, package: Path, folder: Path, place: Placement) -> str:
+    name = f"{case.name}.{mode}"
+    logs = folder / name
+    shutil.rmtree(logs, ignore_errors=True)
+    script, *arguments = case.script("start_instrumented.py" if mode == "run" else "start.py")
+    # The guest has no network. It uses the interpreter outside the virtual environment, because
+    # TraceML imports torch wherever it can, and under emulation then misses its own deadline.
+    python = [os.path.realpath(sys.executable)] if case.cgroup else [*_OFFLINE, sys.executable]
+    command = [*python, str(package / "bin" / "traceml"), mode, script]
+    command += [f"--logs-dir={folder}", f"--run-name={name}", f"--nproc-per-node={case.ranks or 1}"]
+    command += ["--args", *arguments]
+    ending = run(case, [*place.around_job, *command], logs, place, environment(package))
+    summary = logs / "final_summary.txt"
+    found = _CONCLUSION.findall(summary.read_text()) if summary.exists() else ["no summary"]
+    return f"`traceml {mode}` exits with {ending.status}: {'; '.join(map(str.strip, found))}"
+
+
+def with_traceml(
+    case: Case, folder: Path, place: Placement = ANYWHERE, *, package: Path
+) -> Verdict:
+    """`package` is the folder that `pip install --target` filled.
+
+    Every case runs unchanged under `traceml watch`. Those that TraceML is meant to diagnose with an
+    instrumented loop also run that way, under `traceml run`.
+    """
+    modes = ["watch", "run"] if _NEEDS_INSTRUMENTS.intersection(case.must) else ["watch"]
+    return Verdict("<br>".join(_conclusions(case, m, package, folder, place) for m in modes), [])
