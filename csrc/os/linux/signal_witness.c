@@ -2,6 +2,7 @@
 #include "os/linux/signal_witness.h"
 
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
@@ -116,7 +117,7 @@ static void wake_supervisor_if_left_behind(const witness_state *state) {
         kill(state->supervisor, SIGCONT);
 }
 
-static void bear_witness(void *argument) {
+static void *bear_witness(void *argument) {
     witness_state *state = argument;
     struct pollfd sources[] = {{.fd = state->signals, .events = POLLIN},
                                {.fd = state->pipes.questions, .events = POLLIN}};
@@ -125,7 +126,7 @@ static void bear_witness(void *argument) {
         if (poll(sources, 2, wait_ms) <= 0)
             wake_supervisor_if_left_behind(state);
         else if (sources[1].revents && !handle_message(state))
-            return;
+            return NULL;
         else
             note_signals(state);
     }
@@ -133,12 +134,13 @@ static void bear_witness(void *argument) {
 
 bool hw_witness_start(int job, int supervisor, hw_witness_pipes pipes) {
     static witness_state state;
-    static hw_thread thread;
+    pthread_t thread;
     sigset_t all;
     sigfillset(&all);
     state.job = job;
     state.supervisor = supervisor;
     state.pipes = pipes;
     state.signals = signalfd(-1, &all, SFD_NONBLOCK | SFD_CLOEXEC);
-    return state.signals >= 0 && hw_thread_start(&thread, bear_witness, &state) == HW_OK;
+    /* hw_thread_start would unblock the fault signals, which can also be sent to a group. */
+    return state.signals >= 0 && pthread_create(&thread, NULL, bear_witness, &state) == 0;
 }

@@ -32,7 +32,7 @@ typedef struct {
     bool watcher_dismissed;
     bool job_has_ended, hurried;
     int job_status;
-    /* The signal that stopped the job, until the supervisor has stopped too. */
+    /* The signal that stopped the job, or 0 while it runs. */
     int job_stop_signal;
     /* Until this time, a SIGSTOP of the job counts as its answer to Ctrl-Z. */
     int64_t stop_expected_until_ns;
@@ -139,7 +139,6 @@ static void stop_if_job_control_stopped_job(supervisor *self) {
     bool answers_ctrl_z = number == SIGSTOP && hw_clock_ns() < self->stop_expected_until_ns;
     if (!hw_is_job_control_stop(number) && !answers_ctrl_z)
         return;
-    self->job_stop_signal = 0;
     self->stopped_at_ns = hw_clock_ns();
     hw_witness_tell_stopped(&self->relay.witness, true);
     suffer(number);

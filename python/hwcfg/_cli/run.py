@@ -25,7 +25,7 @@ EXAMPLES = (
     ),
     ("hwcfg run --pid 4242", "Watch a job that is already running, with a live view."),
 )
-_MAX_PID = 2**31 - 1
+_MAX_PID_DIGITS = 9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +95,8 @@ def run_command(command: list[str], out: str | None) -> int:
 
 
 def _parse_pid(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 0 < int(text) <= _MAX_PID):
+    is_number = text.isascii() and text.isdigit() and len(text) <= _MAX_PID_DIGITS
+    if not is_number or int(text) == 0:
         raise ValueError(f"--pid must be a process id, which is a positive number, not '{text}'")
     return int(text)
 
