@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+extern PyMethodDef hw_py_disk_space_methods[];
 extern PyMethodDef hw_py_fact_methods[];
 extern PyMethodDef hw_py_file_methods[];
 extern PyMethodDef hw_py_gpu_methods[];

@@ -26,6 +26,11 @@ _Root = object
 def read_file(root: _Root, path: str, /) -> bytes | None: ...
 def read_link(root: _Root, path: str, /) -> bytes | None: ...
 
+# Allocates disk space for a range of an open file, and leaves the file's size as it is. The result
+# is false if the disk is full, or if the file system or the OS cannot do that.
+
+def reserve_space(descriptor: int, offset: int, size: int, /) -> bool: ...
+
 # Facts
 
 class Cache(Record):

@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import os
+import sys
 from collections.abc import Callable, Sequence
 
+from hwcfg import _core
 from hwcfg._base.printable import escaped
 from hwcfg._watch import record_place
 from hwcfg._watch.record import Entry, Header, Record
@@ -15,6 +17,9 @@ __all__ = ["RecordFile", "is_being_written"]
 
 # Lines that could not be written wait in memory, up to this size. After that only a rewrite helps.
 _MAX_BACKLOG_BYTES = 256 << 10
+# A full disk is one of the causes that the record explains, so it holds space for its next lines.
+# With 40 processes, this lasts for several minutes.
+_RESERVE_BYTES = 2 << 20
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -36,6 +41,7 @@ class RecordFile:
         self._descriptor: int | None = None
         self._backlog = b""
         self._has_gap = True
+        self._bytes_until_reserving = 0
         self._has_warned = self._is_closed = False
         self._open()
 
@@ -76,6 +82,9 @@ class RecordFile:
             self._warn_of(OSError(errno.EAGAIN, "Its reader is too slow"))
         if self._is_still_ours() and self._size() == 0:
             self.path = None
+        if self._descriptor is not None and (size := self._size()):
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, size)  # This gives back the reserved space.
         self._release()
         self._is_closed = True
 
@@ -105,6 +114,16 @@ class RecordFile:
         self._release()
         self._descriptor, self._has_gap = descriptor, False
         self._identity = os.fstat(descriptor)
+        self._reserve()
+
+    def _reserve(self) -> None:
+        self._bytes_until_reserving = _RESERVE_BYTES // 8
+        if self._descriptor is None:
+            return
+        with contextlib.suppress(OSError):
+            # On a disk that is almost full, the job needs the space more than the record does.
+            size = min(_RESERVE_BYTES, _free_bytes(self._descriptor) // 8)
+            _core.reserve_space(self._descriptor, self._size() or 0, size)
 
     def _release(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
@@ -130,6 +149,9 @@ class RecordFile:
                 if written == 0:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 self._backlog = self._backlog[written:]
+                self._bytes_until_reserving -= written
+            if self._bytes_until_reserving < 0:
+                self._reserve()
         except OSError as error:
             if len(self._backlog) > _MAX_BACKLOG_BYTES:
                 self._backlog, self._has_gap = b"", True
@@ -146,12 +168,10 @@ class RecordFile:
         return self.path is not None
 
     def _replace(self, record: Record) -> None:
-        assert self.path is not None
+        assert self.path is not None and self._descriptor is not None
         folder = os.path.dirname(self.path)
-        space = os.statvfs(folder)
         # The copy must not take the last free space from the job, if the file is complete anyway.
-        is_tight = space.f_blocks and space.f_bavail * space.f_frsize < 2 * (self._size() or 0)
-        if is_tight and not self.is_behind:
+        if not self.is_behind and _free_bytes(self._descriptor) < 2 * (self._size() or 0):
             return
         temporary = os.path.join(folder, f".hwcfg-{record_place.own_name(self._header)}.tmp")
         descriptor = record_place.create(temporary)
@@ -184,3 +204,9 @@ class RecordFile:
         if not self._has_warned:
             self._has_warned = True
             self._warn(escaped(sentence))
+
+
+def _free_bytes(descriptor: int) -> int:
+    space = os.fstatvfs(descriptor)
+    # Some file systems, such as ramfs and many FUSE ones, report no size at all.
+    return space.f_bavail * space.f_frsize if space.f_blocks else sys.maxsize

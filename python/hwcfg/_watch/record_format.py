@@ -3,13 +3,14 @@
 A line counts only once it is complete, so a file that was cut at any byte still opens.
 """
 
+import codecs
 import json
-import math
 import os
 from collections.abc import Iterator
 from typing import IO, Any, TypeVar, get_type_hints
 
 from hwcfg._base import user_files
+from hwcfg._base.printable import escaped
 from hwcfg._base.stored import from_json
 from hwcfg._watch import record
 from hwcfg._watch.record import Entry, Header, Record
@@ -18,13 +19,18 @@ from hwcfg._watch.sample import DiskSpace, GpuUsage, ProcessUsage, Sample, Syste
 VERSION = 1
 # Every record starts with these bytes.
 MAGIC = b'{"hwcfg_run":'
-# The last line of a finished record starts with these.
-END_PREFIX = b'{"end":'
 SUFFIX = ".hwrun"
 # A week of 4,000 processes takes a third of the first limit, and a sample of them 2% of the second.
 MAX_FILE_MIB = 1024
 _MAX_LINE_BYTES = 16 << 20
-_MAX_SECONDS = 1e11
+_MAX_HEADER_BYTES, _MAX_END_BYTES = 64 << 10, 256
+_MAX_BLANK_LINES_BEFORE_HEADER = 100
+# Within these bounds, no rate between two times overflows.
+_MIN_SECONDS, _MAX_SECONDS = 1e-9, 1e11
+_BLANK = b"\0 \t\r\n"
+# A block that never reached the disk reads as zeros.
+_LOST_BLOCK = bytes(16)
+_NOT_A_RECORD = "not a record from 'hwcfg run'"
 
 _ENTRY_TYPES: dict[str, Any] = {
     "process": record.Process,
@@ -91,7 +97,7 @@ class _RowReader:
 
 
 def _checked_time(seconds: float) -> float:
-    if not (math.isfinite(seconds) and 0 <= seconds < _MAX_SECONDS):
+    if seconds != 0 and not _MIN_SECONDS <= seconds < _MAX_SECONDS:
         raise ValueError("a time is out of range")
     return seconds
 
@@ -121,48 +127,80 @@ def _parse_entry(line: bytes, rows: _RowReader) -> Entry:
 
 
 def _parse_header(line: bytes) -> Header:
-    start = line.removeprefix(b"\xef\xbb\xbf").strip()
-    if not start.startswith(MAGIC) and not MAGIC.startswith(start):
-        raise ValueError("not a record from 'hwcfg run'")
+    """Returns a header without a host or a date if the file ends within its first line."""
+    start = line.strip(_BLANK)
+    is_cut = not line.endswith(b"\n") and len(line) < _MAX_HEADER_BYTES
+    if not start.startswith(MAGIC) and not (is_cut and MAGIC.startswith(start)):
+        raise ValueError(_not_a_record(start))
     try:
         data = json.loads(start)
-    except ValueError:
-        if line.endswith(b"\n"):
-            raise ValueError("the record's first line is damaged") from None
-        return Header(host="", started=0.0, attached=False, hwcfg="")
+    except (RecursionError, ValueError):
+        if is_cut:
+            return Header(host="", started=0.0, attached=False, hwcfg="")
+        raise ValueError("the record's first line is damaged") from None
     if data["hwcfg_run"] != VERSION:
         raise ValueError(
-            f"the record has format version {str(data['hwcfg_run'])[:20]}, and this hwcfg reads "
-            f"version {VERSION}; upgrade hwcfg"
+            f"the record has format version {escaped(str(data['hwcfg_run'])[:20])}, and this hwcfg "
+            f"reads version {VERSION}; upgrade hwcfg"
         )
-    header = from_json(Header, data)
-    _checked_time(header.started)
+    try:
+        header = from_json(Header, data)
+        _checked_time(header.started)
+    except (OverflowError, ValueError) as error:
+        raise ValueError(f"the record's first line is damaged: {error}") from None
     return header
 
 
-def _numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+def _not_a_record(start: bytes) -> str:
+    hint = ""
+    if start.startswith(b"\x1f\x8b"):
+        hint = "; it is compressed, so use 'zcat FILE | hwcfg explain -'"
+    elif MAGIC in start.replace(b"\0", b"")[: len(MAGIC) + 2]:
+        hint = "; it was saved as UTF-16 or UTF-32, so copy the original file instead"
+    return _NOT_A_RECORD + hint
+
+
+def _first_line(file: IO[bytes]) -> tuple[int, bytes]:
+    """Returns the first line that is not blank, and its number. A huge file is not read far."""
+    for number in range(1, _MAX_BLANK_LINES_BEFORE_HEADER):
+        line = file.readline(_MAX_HEADER_BYTES)
+        if number == 1 and not line:
+            return number, line
+        line = line.removeprefix(codecs.BOM_UTF8)
+        if line.strip(_BLANK):
+            return number, line
+    raise ValueError(_NOT_A_RECORD)
+
+
+def _numbered_lines(file: IO[bytes], first: int) -> Iterator[tuple[int, bytes]]:
     """Skips blank lines, and the zeros with which a file can end after a power failure."""
     size = 0
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES + 1), b""), start=1):
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES + 1), b""), first):
         size += len(line)
         if size > MAX_FILE_MIB << 20:
             raise ValueError(f"larger than the limit of {MAX_FILE_MIB} MiB")
         if len(line) > _MAX_LINE_BYTES:
-            raise ValueError(f"not a record from 'hwcfg run': line {number} is longer than 16 MiB")
-        if line.strip(b"\0 \t\r\n"):
+            raise ValueError(f"line {number} of the record is damaged: it is longer than 16 MiB")
+        if line.strip(_BLANK):
             yield number, line.rstrip(b"\0")
+
+
+def _add(result: Record, entry: Entry) -> None:
+    if isinstance(entry, Sample) and result.samples:
+        if entry.time < result.samples[-1].time:
+            raise ValueError("its time runs backwards")
+        if entry.time == result.samples[-1].time:
+            result.samples.pop()  # No rate is defined between two samples with the same time.
+    result.add(entry)
 
 
 def parse(file: IO[bytes]) -> Record:
     """Reads a record from an open file. Raises ValueError if the file is something else."""
-    lines, rows = _numbered_lines(file), _RowReader()
-    try:
-        result = Record(_parse_header(next(lines, (0, b""))[1]))
-    except (OverflowError, RecursionError):
-        raise ValueError("the record's first line is damaged") from None
-    for number, line in lines:
+    header_number, line = _first_line(file)
+    result, rows = Record(_parse_header(line)), _RowReader()
+    for number, line in _numbered_lines(file, header_number + 1):
         try:
-            entry = _parse_entry(line, rows)
+            _add(result, _parse_entry(line, rows))
         except (OverflowError, RecursionError, ValueError) as error:
             if not line.endswith(b"\n"):
                 break
@@ -170,11 +208,18 @@ def parse(file: IO[bytes]) -> Record:
                 raise ValueError(
                     f"a second record starts in line {number}; keep each in a file of its own"
                 ) from None
-            raise ValueError(f"line {number} of the record is damaged: {error}") from None
-        if isinstance(entry, Sample) and result.samples and entry.time <= result.samples[-1].time:
-            raise ValueError(f"line {number} of the record is damaged: its time runs backwards")
-        result.add(entry)
+            if _LOST_BLOCK not in line:
+                cause = "it is not JSON" if isinstance(error, json.JSONDecodeError) else error
+                raise ValueError(f"line {number} of the record is damaged: {cause}") from None
+            text = f"Part of the record is lost at line {number}, as after a crash of the machine."
+            result.add(record.Remark(result.seconds, text))
     return result
+
+
+def has_end(descriptor: int) -> bool:
+    """Whether the record in an open file is finished, judging by its last line alone."""
+    os.lseek(descriptor, max(os.fstat(descriptor).st_size - _MAX_END_BYTES, 0), os.SEEK_SET)
+    return b'\n{"end":' in os.read(descriptor, _MAX_END_BYTES)
 
 
 def read_record(path: str | os.PathLike[str]) -> Record:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hwcfg._watch.record import Header
-from hwcfg._watch.record_format import END_PREFIX, MAGIC, SUFFIX, header_line
+from hwcfg._watch.record_format import MAGIC, SUFFIX, has_end, header_line
 from hwcfg._watch.record_liveness import may_have_hidden_writer, try_lock
 
 _OWNER_ONLY = 0o600
@@ -156,8 +156,7 @@ def _is_empty(path: str, descriptor: int) -> bool:
     has_lock = try_lock(descriptor, exclusive=True)
     if has_lock is False or not is_at(path, descriptor):
         raise _OccupiedError(_IN_USE)
-    size = os.fstat(descriptor).st_size
-    if size == 0:
+    if os.fstat(descriptor).st_size == 0:
         try:
             os.fchmod(descriptor, _OWNER_ONLY)
         except OSError:
@@ -165,8 +164,7 @@ def _is_empty(path: str, descriptor: int) -> bool:
         return True
     if os.pread(descriptor, len(MAGIC), 0) != MAGIC:
         raise _OccupiedError("it is not a record from 'hwcfg run'")
-    has_end = b"\n" + END_PREFIX in os.pread(descriptor, 256, max(size - 256, 0))
-    if not has_end and may_have_hidden_writer(descriptor, has_locks=bool(has_lock)):
+    if not has_end(descriptor) and may_have_hidden_writer(descriptor, has_locks=bool(has_lock)):
         raise _OccupiedError("another watcher may be writing it")
     return False
 

@@ -81,12 +81,16 @@ def cpu_count(share: float) -> str:
 
 def gpu_words(gpu: GpuTotals) -> str:
     """Describes a GPU's peak memory, use and energy."""
-    memory = "unknown" if gpu.peak_memory_bytes is None else binary_size(gpu.peak_memory_bytes)
-    if gpu.peak_memory_bytes is not None and gpu.total_bytes:
-        memory += f" of {binary_size(gpu.total_bytes)}"
     use = "unknown" if gpu.utilization is None else percent(gpu.utilization)
     energy = "unknown" if gpu.energy_joules is None else energy_words(gpu.energy_joules)
-    return f"peak memory {memory}, use {use}, energy {energy}"
+    return f"peak memory {gpu_memory_words(gpu)}, use {use}, energy {energy}"
+
+
+def gpu_memory_words(gpu: GpuTotals) -> str:
+    if gpu.peak_memory_bytes is None:
+        return "unknown"
+    total = f" of {binary_size(gpu.total_bytes)}" if gpu.total_bytes else ""
+    return binary_size(gpu.peak_memory_bytes) + total
 
 
 def unused_gpus_words(usage: Usage) -> str:
