@@ -11,7 +11,7 @@ from hwcfg import _cli
 from support import DATA
 from support.process import run_hwcfg
 
-COMMANDS = ("report", "check", "compare", "plan", "run", "specs", "capture")
+COMMANDS = ("report", "check", "compare", "plan", "run", "explain", "specs", "capture")
 PLAN = ["plan", "125M", "--seq-len", "8", "--global-batch-tokens", "64"]
 REPORT = str(DATA / "report-v1.json")
 

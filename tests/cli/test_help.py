@@ -12,7 +12,7 @@ import pytest
 from hwcfg import _cli
 from hwcfg._cli.command import build_parser, with_default_command
 
-COMMANDS = ("report", "check", "compare", "plan", "run", "specs", "capture")
+COMMANDS = ("report", "check", "compare", "plan", "run", "explain", "specs", "capture")
 TOP_LEVEL = None
 
 

@@ -18,6 +18,7 @@ _COMMANDS = {
     "compare": "show how saved reports differ, and which machines are outliers",
     "plan": "choose training settings that fit a model and the machine",
     "run": "run a job, and say why it died or crawled",
+    "explain": "say why a job died or crawled, from the record that 'hwcfg run' kept",
     "specs": "print the specs of the host and one GPU",
     "capture": "save this machine's hardware description, to replay with report --sysroot",
 }
