@@ -1,6 +1,6 @@
 """Runs the checks that need only a report, for `hwcfg report` and `hwcfg compare`."""
 
-from hwcfg._preflight.checks.cards import card_faults
+from hwcfg._preflight.checks.card_rules import card_faults
 from hwcfg._preflight.checks.network import port_faults
 from hwcfg._preflight.finding import merge_across_gpus
 from hwcfg._preflight.node.report import NodeReport
