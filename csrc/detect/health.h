@@ -9,6 +9,9 @@
  * the card read its flash, which is slow. */
 hw_gpu_health hw_nvml_health(unsigned index, bool validate_inforom);
 
+/* Whether NVML's code means that a reading is unsupported, or that this user may not take it. */
+bool hw_nvml_is_unavailable(int code);
+
 typedef struct {
     /* The name of the call that failed, or NULL if all succeeded. `code` is the driver's error
      * code, or HW_NO_LIBRARY if the driver has no such function. */

@@ -24,8 +24,7 @@ typedef struct {
     const char *query;
 } nvml_card;
 
-/* Whether the card or its driver does not support the reading, or this user may not read it. */
-static bool is_unavailable(int code) {
+bool hw_nvml_is_unavailable(int code) {
     return code == HW_HEALTH_NOT_SUPPORTED || code == HW_HEALTH_NO_PERMISSION ||
            code == HW_HEALTH_FUNCTION_NOT_FOUND || code == HW_HEALTH_VERSION_MISMATCH ||
            code == HW_HEALTH_DEPRECATED;
@@ -39,7 +38,7 @@ static int record_error(nvml_card *card, int code) {
         health->lost = true;
     } else if (code == HW_HEALTH_RESET_REQUIRED) {
         health->reset_required = true;
-    } else if (code != 0 && !is_unavailable(code) && !health->failed_query) {
+    } else if (code != 0 && !hw_nvml_is_unavailable(code) && !health->failed_query) {
         health->failed_query = card->query;
         health->failed_query_error = code;
     }
@@ -128,7 +127,7 @@ static void read_slowdowns(nvml_card *card) {
             hw_sleep_ns(CLOCK_PAUSE_NS);
         int code = ASK(nvmlDeviceGetCurrentClocksEventReasons, &reasons);
         /* Drivers before 535 know the call only by its older name. */
-        if (is_unavailable(code))
+        if (hw_nvml_is_unavailable(code))
             code = ASK(nvmlDeviceGetCurrentClocksThrottleReasons, &reasons);
         if (code != 0)
             return;
@@ -240,7 +239,7 @@ static void read_fabric(nvml_card *card) {
     hw_gpu_health *health = &card->health;
     hw_nvml_fabric_v2 fabric = {.version = HW_HEALTH_FABRIC_V2};
     int code = ASK(nvmlDeviceGetGpuFabricInfoV, &fabric);
-    if (is_unavailable(code)) {
+    if (hw_nvml_is_unavailable(code)) {
         hw_nvml_fabric first = {0};
         code = ASK(nvmlDeviceGetGpuFabricInfo, &first);
         fabric = (hw_nvml_fabric_v2){

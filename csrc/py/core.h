@@ -8,6 +8,7 @@ extern PyMethodDef hw_py_disk_space_methods[];
 extern PyMethodDef hw_py_fact_methods[];
 extern PyMethodDef hw_py_file_methods[];
 extern PyMethodDef hw_py_gpu_methods[];
+extern PyMethodDef hw_py_gpu_usage_methods[];
 extern PyMethodDef hw_py_health_methods[];
 extern PyMethodDef hw_py_probe_methods[];
 extern PyMethodDef hw_py_supervisor_methods[];

@@ -12,6 +12,7 @@
 #include "detect/gpus.h"
 #include "detect/nvml.h"
 #include "detect/watchdog.h"
+#include "os/platform.h"
 #include "py/convert.h"
 #include "py/core.h"
 #include "py/root.h"
@@ -59,8 +60,17 @@ static bool signal_raised(void *thread) {
     return raised;
 }
 
+/* Set on a thread whose owner watches the time itself. A driver that hangs then holds that one
+ * thread, however often it is asked. */
+static HW_THREAD_LOCAL bool has_no_deadline;
+
+static PyObject *drop_gpu_deadline(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    has_no_deadline = true;
+    return Py_NewRef(Py_None);
+}
+
 static hw_status watch(PyObject *source, hw_watched_call call) {
-    if (source != Py_None)
+    if (source != Py_None || has_no_deadline)
         return hw_py_with_root(source, call.work, call.data) ? HW_OK : HW_FAILED;
     double seconds = timeout_seconds();
     if (seconds < 0)
@@ -403,6 +413,7 @@ PyMethodDef hw_py_gpu_methods[] = {
     {"backend_packages", backend_packages, METH_NOARGS, NULL},
     {"has_backend", has_backend, METH_VARARGS, NULL},
     {"gpu_timeout", gpu_timeout, METH_NOARGS, NULL},
+    {"drop_gpu_deadline", drop_gpu_deadline, METH_NOARGS, NULL},
     {"nvml_libraries", nvml_libraries, METH_NOARGS, NULL},
     {"nvml_gpus", nvml_gpus, METH_O, NULL},
     {"cuda_driver_fault", cuda_driver_fault, METH_NOARGS, NULL},

@@ -5,6 +5,7 @@
 #include "decode/accelerators.h"
 #include "decode/gpu_health.h"
 #include "decode/gpu_mask.h"
+#include "decode/gpu_usage.h"
 #include "decode/kfd.h"
 #include "decode/last_cache.h"
 #include "decode/limits.h"
@@ -49,7 +50,8 @@ static hw_status list_some(hw_root *root, const char *path, hw_entry_visitor *vi
                            void *context) {
     (void)root;
     (void)path;
-    hw_text names = hw_text_of("0 1 2 node0 node5 index0 index1 cpu0 cpu1 cpu9 umc_err_count"),
+    hw_text names =
+                hw_text_of("0 1 2 node0 node5 index0 index1 cpu0 cpu1 cpu9 hwmon3 umc_err_count"),
             name;
     while (hw_text_word(&names, &name))
         visit(context, name);
@@ -123,6 +125,11 @@ static void health(hw_root *root) {
     static hw_rdma_ports ports;
     hw_gpu_health card = hw_decode_amd_health(root, 128);
     require(card.ecc_uncorrected >= HW_UNKNOWN && card.active_links >= HW_UNKNOWN);
+    for (hw_gpu_usage_part part = HW_GPU_ACTIVITY; part <= HW_GPU_PROCESSES; part++) {
+        hw_gpu_usage usage;
+        hw_decode_amd_usage(root, 128, part, &usage);
+        require(usage.busy_percent <= 100 && usage.process_count <= HW_MAX_GPU_PROCESSES);
+    }
     hw_decode_has_nvswitch(root);
     hw_decode_rdma_ports(root, &ports);
     for (int i = 0; i < ports.count; i++)

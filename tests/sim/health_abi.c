@@ -1,9 +1,10 @@
-/* Compiles only if the health checks' declarations agree with NVIDIA's headers. */
+/* Compiles only if the declarations for health and usage agree with NVIDIA's headers. */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <cuda.h>
 #include <nvml.h>
 
 #include "detect/health_abi.h"
+#include "detect/usage_abi.h"
 
 #define SAME(ours, theirs) _Static_assert((long long)(ours) == (long long)(theirs), #theirs);
 #define SAME_CONSTANT(ours, theirs, value) SAME(HW_HEALTH_##ours, theirs)
@@ -46,11 +47,18 @@ SAME_MEMBER(hw_nvml_features, nvmlGridLicensableFeatures_t, isGridLicenseSupport
 SAME_MEMBER(hw_nvml_features, nvmlGridLicensableFeatures_t, licensableFeaturesCount)
 SAME_MEMBER(hw_nvml_features, nvmlGridLicensableFeatures_t, gridLicensableFeatures)
 SAME_MEMBER(hw_nvml_unrepairable, nvmlUnrepairableMemoryStatus_v1_t, bUnrepairableMemory)
+SAME_MEMBER(hw_nvml_utilization, nvmlUtilization_t, gpu)
+SAME_MEMBER(hw_nvml_process_info, nvmlProcessInfo_t, pid)
+SAME_MEMBER(hw_nvml_memory, nvmlMemory_t, used)
+SAME_MEMBER(hw_nvml_memory_v2, nvmlMemory_v2_t, used)
 
 /* The layouts are equal, so NVIDIA's types can replace ours when comparing the signatures. The
  * versioned call is declared with the newest struct, and accepts the older ones too. */
 #define hw_nvml_field nvmlFieldValue_t
 #define hw_nvml_memory nvmlMemory_t
+#define hw_nvml_memory_v2 nvmlMemory_v2_t
+#define hw_nvml_utilization nvmlUtilization_t
+#define hw_nvml_process_info nvmlProcessInfo_t
 #define hw_nvml_margin nvmlMarginTemperature_t
 #define hw_nvml_fabric nvmlGpuFabricInfo_t
 #define hw_nvml_fabric_v2 nvmlGpuFabricInfoV_t
@@ -64,4 +72,5 @@ SAME_MEMBER(hw_nvml_unrepairable, nvmlUnrepairableMemoryStatus_v1_t, bUnrepairab
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 HW_NVML_HEALTH_FUNCTIONS(SAME_SIGNATURE)
+HW_NVML_USAGE_FUNCTIONS(SAME_SIGNATURE)
 HW_CUDA_PROOF_FUNCTIONS(SAME_SIGNATURE)

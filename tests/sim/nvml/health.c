@@ -1,32 +1,6 @@
 /* The simulated NVML's health calls. A value that the test did not set is reported as
  * unsupported. */
-#define NVML_NO_UNVERSIONED_FUNC_DEFS
-#include <nvml.h>
-
-#include "sim/health.h"
-
-/* Reads a health value. Getting the UUID also validates the handle, and returns the card's
- * simulated error if it has one. */
-static nvmlReturn_t fact(nvmlDevice_t device, const char *name, long long *value) {
-    char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
-    nvmlReturn_t status = nvmlDeviceGetUUID(device, uuid, sizeof uuid);
-    return status ? status : (nvmlReturn_t)sim_health(uuid, name, NVML_ERROR_NOT_SUPPORTED, value);
-}
-
-static long long fact_or(nvmlDevice_t device, const char *name, long long otherwise) {
-    long long value = 0;
-    return fact(device, name, &value) == NVML_SUCCESS ? value : otherwise;
-}
-
-/* Reads a health value into a new variable `value`, or returns the error from the caller. */
-#define READ(name)                                                                                 \
-    long long value = 0;                                                                           \
-    do {                                                                                           \
-        nvmlReturn_t status = (nvmlReturn_t)sim_enter(__func__);                                   \
-        status = status ? status : fact(device, name, &value);                                     \
-        if (status)                                                                                \
-            return status;                                                                         \
-    } while (0)
+#include "sim/nvml/facts.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses, readability-inconsistent-declaration-parameter-name) */
 #define GETTER(function, type, name)                                                               \
@@ -242,7 +216,8 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
     *infoCount = (unsigned)value;
     if (room < value)
         return NVML_ERROR_INSUFFICIENT_SIZE;
+    unsigned first = (unsigned)fact_or(device, "first_pid", 4000);
     for (unsigned i = 0; i < value; i++)
-        infos[i] = (nvmlProcessInfo_t){.pid = 4000 + i};
+        infos[i] = (nvmlProcessInfo_t){.pid = first + i};
     return NVML_SUCCESS;
 }

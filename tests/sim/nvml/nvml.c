@@ -29,7 +29,12 @@ static nvmlReturn_t enter(const char *function, nvmlDevice_t handle) {
         return NVML_ERROR_UNINITIALIZED;
     if (handle && handle->issued_in != pid)
         return NVML_ERROR_INVALID_ARGUMENT;
-    return handle ? (nvmlReturn_t)handle->device->query_error : NVML_SUCCESS;
+    if (!handle)
+        return NVML_SUCCESS;
+    /* The value "every_call" makes a card fail or hang in the middle of a run. */
+    long long unused = 0;
+    fault = sim_health(handle->device->uuid, "every_call", 0, &unused);
+    return (nvmlReturn_t)(fault ? fault : handle->device->query_error);
 }
 
 #define ENTER(handle)                                                                              \
@@ -139,12 +144,18 @@ static nvmlReturn_t memory_status(const sim_device *d) {
     return d->mig_mode ? NVML_ERROR_NO_PERMISSION : (nvmlReturn_t)d->memory_error;
 }
 
+static unsigned long long used_memory(const sim_device *d) {
+    long long mib = 0;
+    return sim_health(d->uuid, "used_mib", -1, &mib) == 0 ? (unsigned long long)mib << 20 : d->used;
+}
+
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     ENTER(device);
     const sim_device *d = device->device;
     if (memory_status(d))
         return memory_status(d);
-    *memory = (nvmlMemory_t){d->total, d->total - d->reserved - d->used, d->reserved + d->used};
+    unsigned long long used = used_memory(d);
+    *memory = (nvmlMemory_t){d->total, d->total - d->reserved - used, d->reserved + used};
     return NVML_SUCCESS;
 }
 
@@ -155,8 +166,9 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
         return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     if (memory_status(d))
         return memory_status(d);
-    *memory = (nvmlMemory_v2_t){nvmlMemory_v2, d->total, d->reserved,
-                                d->total - d->reserved - d->used, d->used};
+    unsigned long long used = used_memory(d);
+    *memory = (nvmlMemory_v2_t){nvmlMemory_v2, d->total, d->reserved, d->total - d->reserved - used,
+                                used};
     /* HAMi replaces the sizes with the container's share, but keeps the whole card's reserve. */
     const char *share = getenv("SIM_HAMI_BYTES");
     if (share) {

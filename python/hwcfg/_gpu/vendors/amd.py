@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.vendors.interface import DriverListing, GpuEntry
+    from hwcfg._gpu.vendors.meter import Meter
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 
@@ -160,6 +161,13 @@ class Amd(Vendor):
         from hwcfg._gpu.vendors import amd_health
 
         return amd_health.read_again(cards)
+
+    @classmethod
+    def meters(cls, *, masks: bool, root: object = None) -> "list[Meter]":
+        from hwcfg._gpu.vendors import amd_usage
+
+        entries = _accessible_entries(_core.amd_gpus(root))
+        return amd_usage.meters(entries, cls.apply_masks(entries) if masks else entries, root)
 
     @classmethod
     def replay_health(cls, root: object) -> "list[CardHealth]":

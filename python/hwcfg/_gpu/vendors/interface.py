@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.software import TorchBuild
+    from hwcfg._gpu.vendors.meter import Meter
 
     # What NVML, the CUDA driver or AMD's KFD reports about the machine. _core.pyi lists the keys.
     DriverListing = dict[str, Any]
@@ -146,6 +147,18 @@ class Vendor:
     def proof_failure(cls, answer: "dict[str, Any]") -> Problem | None:
         """The problem shown by the return value of the `proof` function, or None if it passed."""
         raise NotImplementedError
+
+    @classmethod
+    def meters(cls, *, masks: bool) -> "list[Meter]":
+        """A meter for every GPU that responds, including GPUs that a mask hides.
+
+        This process's masks apply only if `masks`. It starts neither CUDA nor a child process, so
+        where only CUDA knows the order of the GPUs, their indexes are a best guess.
+
+        Raises:
+            OSError: The driver is loaded, but cannot be asked.
+        """
+        return []
 
     # Capturing and replaying a machine
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hwcfg._gpu.card_health import CardHealth
     from hwcfg._gpu.software import TorchBuild
     from hwcfg._gpu.vendors.interface import DriverListing, GpuEntry
+    from hwcfg._gpu.vendors.meter import Meter
 
 MASK = "CUDA_VISIBLE_DEVICES"
 NVML_LIBRARIES = _core.nvml_libraries()
@@ -132,6 +133,16 @@ class Nvidia(Vendor):
         from hwcfg._gpu.vendors import nvidia_health
 
         return nvidia_health.proof_problem(answer)
+
+    @classmethod
+    def meters(cls, *, masks: bool) -> "list[Meter]":
+        from hwcfg._gpu.vendors import nvidia_usage
+
+        nvml = ask_nvml()
+        if nvml["fault"] not in (None, "no-library", "no-driver", "forbidden"):
+            raise OSError(f"NVML did not start (error {nvml['code']}, {nvml['fault']})")
+        visible = _predict_cuda_listing(nvml, os.environ.get(MASK) if masks else None)
+        return nvidia_usage.meters(nvml["gpus"], visible)
 
     @classmethod
     def replay_health(cls, root: object) -> "list[CardHealth]":
