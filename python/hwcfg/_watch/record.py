@@ -93,10 +93,12 @@ class Gpu(NamedTuple):
     """A GPU that the job can see. A later entry with the same `gpu` replaces this one.
 
     Attributes:
-        gpu: Its `Gpu.index`.
+        gpu: Its `Gpu.index`. One that the job uses although a mask hides it gets the next number.
         name, pci_bus_id, total_bytes: The same as the fields of `hwcfg.Gpu`.
         used_since: When the job was first seen to use it, or None.
-        processes: The `id` of each process of the job that the driver lists on it.
+        processes: The `id` of each process of the job that the driver last listed on it. It is
+            empty if `used_since` rests only on a rise in the GPU's memory.
+        granted: A scheduler gave it to the job.
     """
 
     gpu: int
@@ -105,6 +107,7 @@ class Gpu(NamedTuple):
     total_bytes: int | None
     used_since: float | None = None
     processes: list[int] = []  # noqa: RUF012
+    granted: bool = False
 
 
 class GpuHealth(NamedTuple):

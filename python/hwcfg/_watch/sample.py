@@ -89,6 +89,9 @@ class GpuUsage(NamedTuple):
             is known. The GPU's use is the ratio of their increases.
         memory_bytes, peak_memory_bytes: The memory in use now, and the most seen so far.
         power_mw, energy_mj: The power in milliwatts now, and the energy in millijoules.
+        slowed_ms, overheated_ms: The time in which the hardware throttled its clocks, and in which
+            only the driver did so because of heat. The power cap and idle clocks do not count.
+        slowdowns: How often either of those began.
     """
 
     gpu: int
@@ -98,6 +101,9 @@ class GpuUsage(NamedTuple):
     peak_memory_bytes: int | None = None
     power_mw: int | None = None
     energy_mj: int | None = None
+    slowed_ms: int = 0
+    overheated_ms: int = 0
+    slowdowns: int = 0
 
 
 class ProcessUsage(NamedTuple):
