@@ -161,6 +161,18 @@ def test_workers_that_replace_each_other_are_not_added_up():
     assert (row.workers, row.own_bytes, row.cpus) == (1, 3 * MIB, 0.5)
 
 
+def test_workers_that_a_thinned_record_has_forgotten_do_not_lower_the_average():
+    record = record_of(Process(0, 0.0, 10, None, "python"))
+    for n in range(1, 9):
+        if n > 4:
+            record.add(Process(n, n * 1000 - 9.0, 10 + n, 0, "pt_data_worker"))
+        record.add(
+            sample(n * 1000, [ProcessUsage(0, cpu_ms=n * 10**6), ProcessUsage(n, cpu_ms=5000)])
+        )
+    (row,) = ProcessRows(record).of_whole_run()
+    assert (row.workers, row.cpus) == (1, 1.5)
+
+
 def test_the_largest_process_is_listed_however_many_ranks_there_are():
     rows = ProcessRows(sound_run(1, ranks=8)).of_whole_run()
     rows[0] = rows[0]._replace(own_bytes=9 * GIB)

@@ -1,6 +1,5 @@
 """The rows of the tables of processes: each rank with its loader workers, and other large ones."""
 
-import json
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from hwcfg._watch.record import Record
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.sample import ProcessUsage, Sample
 
-_CPU_MS, _OWN_KIB = map(ProcessUsage._fields.index, ("cpu_ms", "own_kib"))
+_MIN_SPAN_SECONDS = 0.1
 
 
 class ProcessRow(NamedTuple):
@@ -36,6 +35,24 @@ class ProcessRow(NamedTuple):
         return self.label + (f" and {self.workers} worker{plural}" if self.workers else "")
 
 
+class _Totals:
+    """What one process and its workers have used up to some sample."""
+
+    peak_kib = workers = own_ms = 0
+    seconds = worker_ms = worker_seconds = 0.0
+    first: tuple[float, int] | None = None
+
+    def note(self, time: float, cpu_ms: int) -> None:
+        """Takes the CPU time of the process itself."""
+        self.first = self.first or (time, cpu_ms)
+        self.seconds, self.own_ms = time - self.first[0], cpu_ms - self.first[1]
+
+    @property
+    def cpus(self) -> float | None:
+        own = busy_cpus(self.own_ms, self.seconds)
+        return None if own is None else own + (busy_cpus(self.worker_ms, self.worker_seconds) or 0)
+
+
 class ProcessRows:
     """Builds the rows for one record. Build a new one when the record has new processes."""
 
@@ -47,46 +64,46 @@ class ProcessRows:
     def between(self, before: Sample, after: Sample) -> list[ProcessRow]:
         """Returns the memory at `after`, and the use of CPUs since `before`."""
         earlier, seconds = before.processes, after.time - before.time
-        members = defaultdict(list)
-        for usage in after.processes.values():
-            members[self._owner_of(usage.id)].append(usage)
         rows = []
-        for owner, usages in members.items():
-            cpu_ms = sum(
-                u.cpu_ms - (earlier[u.id].cpu_ms if u.id in earlier else 0) for u in usages
-            )
+        for owner, usages in self._by_owner(after).items():
+            cpus = busy_cpus(sum(_cpu_ms_since(earlier, usage) for usage in usages), seconds)
             workers = sum(usage.id != owner for usage in usages)
-            own_kib = sum(usage.own_kib for usage in usages)
-            rows.append(self._row(owner, workers, own_kib, cpu_ms, seconds))
+            rows.append(self._row(owner, workers, sum(usage.own_kib for usage in usages), cpus))
         return rows
 
     def of_whole_run(self) -> list[ProcessRow]:
-        """Returns the peak memory, the most workers at once, and the average use of CPUs."""
-        peak_kib, workers = defaultdict[int, int](int), defaultdict[int, int](int)
-        cpu_ms: dict[int, int] = {}
-        last_seen: dict[int, float] = {}
+        """Returns the peak memory, the most workers at once, and the average use of CPUs.
+
+        A thinned record has forgotten most workers of early epochs. So their use of CPUs is the
+        average over the samples whose processes are all known.
+        """
+        known, totals = self._record.processes, defaultdict[int, _Totals](_Totals)
+        earlier: dict[int, ProcessUsage] = {}
+        earlier_time = 0.0
         for sample in self._record.samples:
-            kib_now, workers_now = defaultdict[int, int](int), defaultdict[int, int](int)
-            # Building a ProcessUsage for each row of a week's record would double the time.
-            for row in json.loads(sample.processes_json):
-                process = row[0]
-                owner = self._owners.get(process) or self._owner_of(process)
-                kib_now[owner] += row[_OWN_KIB]
-                workers_now[owner] += owner != process
-                cpu_ms[process] = row[_CPU_MS]
-            for owner, kib in kib_now.items():
-                peak_kib[owner] = max(peak_kib[owner], kib)
-                workers[owner] = max(workers[owner], workers_now[owner])
-                last_seen[owner] = sample.time
-        total_ms = defaultdict[int, int](int)
-        for process, ms in cpu_ms.items():
-            total_ms[self._owner_of(process)] += ms
-        rows = []
-        for owner, kib in peak_kib.items():
-            entry = self._record.processes.get(owner)
-            seconds = last_seen[owner] - (entry.time if entry else 0)
-            rows.append(self._row(owner, workers[owner], kib, total_ms[owner], seconds))
-        return rows
+            processes, span = sample.processes, sample.time - earlier_time
+            for owner, usages in self._by_owner(sample).items():
+                if owner not in known:
+                    continue
+                total, workers = totals[owner], [u for u in usages if u.id != owner]
+                total.peak_kib = max(total.peak_kib, sum(usage.own_kib for usage in usages))
+                total.workers = max(total.workers, len(workers))
+                if owner in processes:
+                    total.note(sample.time, processes[owner].cpu_ms)
+                if processes.keys() <= known.keys():
+                    total.worker_seconds += span
+                    for worker in workers:
+                        # A new worker also stands for those that came and went in a long span.
+                        age = max(sample.time - known[worker.id].time, 0) + 1
+                        total.worker_ms += _cpu_ms_since(earlier, worker) * max(span / age, 1)
+            earlier, earlier_time = processes, sample.time
+        return [self._row(owner, t.workers, t.peak_kib, t.cpus) for owner, t in totals.items()]
+
+    def _by_owner(self, sample: Sample) -> dict[int, list[ProcessUsage]]:
+        members = defaultdict(list)
+        for usage in sample.processes.values():
+            members[self._owner_of(usage.id)].append(usage)
+        return members
 
     def _owner_of(self, process: int) -> int:
         if process not in self._owners:
@@ -94,14 +111,21 @@ class ProcessRows:
             self._owners[process] = process if trainer is None else trainer
         return self._owners[process]
 
-    def _row(self, owner: int, workers: int, kib: int, cpu_ms: int, seconds: float) -> ProcessRow:
+    def _row(self, owner: int, workers: int, kib: int, cpus: float | None) -> ProcessRow:
         if owner not in self._roles_by_owner:
             roles = self._roles
             described = roles.label(owner), roles.is_trainer(owner), roles.rank_of(owner)
             self._roles_by_owner[owner] = described
-        # The kernel counts CPU time in ticks, which say little about a shorter span.
-        cpus = max(cpu_ms, 0) / 1000 / seconds if seconds >= 0.1 else None
         return ProcessRow(owner, *self._roles_by_owner[owner], workers, kib << 10, cpus)
+
+
+def busy_cpus(cpu_ms: float, seconds: float) -> float | None:
+    """Returns None for a span so short that the kernel's ticks say little about it."""
+    return max(cpu_ms, 0) / 1000 / seconds if seconds >= _MIN_SPAN_SECONDS else None
+
+
+def _cpu_ms_since(earlier: dict[int, ProcessUsage], usage: ProcessUsage) -> int:
+    return usage.cpu_ms - (earlier[usage.id].cpu_ms if usage.id in earlier else 0)
 
 
 def most_important(rows: list[ProcessRow], count: int) -> list[ProcessRow]:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import IO, Any, TypeVar, get_type_hints
 
 from hwcfg._base import user_files
-from hwcfg._base.printable import escaped
 from hwcfg._base.stored import from_json
 from hwcfg._watch import record
 from hwcfg._watch.record import Entry, Header, Record
@@ -135,20 +134,22 @@ def _parse_header(line: bytes) -> Header:
     try:
         data = json.loads(start)
     except (RecursionError, ValueError):
+        if b"\r" in start:
+            raise ValueError("the record's lines end in CR alone; copy it as binary") from None
         if is_cut:
             return Header(host="", started=0.0, attached=False, hwcfg="")
         raise ValueError("the record's first line is damaged") from None
-    if data["hwcfg_run"] != VERSION:
-        raise ValueError(
-            f"the record has format version {escaped(str(data['hwcfg_run'])[:20])}, and this hwcfg "
-            f"reads version {VERSION}; upgrade hwcfg"
-        )
     try:
-        header = from_json(Header, data)
-        _checked_time(header.started)
+        if (version := from_json(int, data["hwcfg_run"])) == VERSION:
+            header = from_json(Header, data)
+            _checked_time(header.started)
+            return header
     except (OverflowError, ValueError) as error:
         raise ValueError(f"the record's first line is damaged: {error}") from None
-    return header
+    raise ValueError(
+        f"the record has format version {version}, and this hwcfg reads version {VERSION}; "
+        "upgrade hwcfg"
+    )
 
 
 def _not_a_record(start: bytes) -> str:
@@ -157,6 +158,8 @@ def _not_a_record(start: bytes) -> str:
         hint = "; it is compressed, so use 'zcat FILE | hwcfg explain -'"
     elif MAGIC in start.replace(b"\0", b"")[: len(MAGIC) + 2]:
         hint = "; it was saved as UTF-16 or UTF-32, so copy the original file instead"
+    elif MAGIC[1:] in start:
+        hint = "; another program seems to have rewritten it, so use the original file"
     return _NOT_A_RECORD + hint
 
 

@@ -10,7 +10,7 @@ import sys
 
 from hwcfg._base.printable import escaped
 from hwcfg._base.units import binary_size, duration, figure
-from hwcfg._watch.process_rows import ProcessRow, ProcessRows, most_important
+from hwcfg._watch.process_rows import ProcessRow, ProcessRows, busy_cpus, most_important
 from hwcfg._watch.record import Process, Record
 from hwcfg._watch.sample import GpuUsage, Sample
 from hwcfg._watch.summary import cpu_count, percent
@@ -128,9 +128,9 @@ def _memory_gauge(sample: Sample) -> _Gauge:
 
 def _cpu_gauge(before: Sample, after: Sample) -> _Gauge:
     share, seconds = after.system.cpu_share, after.time - before.time
-    if seconds <= 0:
+    busy = busy_cpus(after.system.cpu_ms - before.system.cpu_ms, seconds)
+    if busy is None:
         return "CPU", None, "not measured yet"
-    busy = max(after.system.cpu_ms - before.system.cpu_ms, 0) / 1000 / seconds
     if not share:
         return "CPU", None, f"{figure(busy)} CPUs"
     return "CPU", busy / share, f"{figure(busy)} of {cpu_count(share)}"

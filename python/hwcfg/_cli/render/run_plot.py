@@ -19,6 +19,7 @@ from hwcfg._base.units import GIB, counted
 from hwcfg._cli.render.explanation import grouped, host_name
 from hwcfg._watch import summary
 from hwcfg._watch.explanation import Explanation, Node
+from hwcfg._watch.process_rows import busy_cpus
 from hwcfg._watch.record import Record
 from hwcfg._watch.sample import GpuUsage, Sample
 from hwcfg._watch.saved_run import gap_between
@@ -174,11 +175,8 @@ def _host_curves(buckets: list[list[Sample]], node: Node) -> Iterator[_Curve]:
     yield _Curve(_MEMORY, "level", memory("used_bytes"), f"the whole {scope}")
     yield _Curve(_MEMORY, "limit", memory("limit_bytes"), "limit")
     yield _Curve(_MEMORY, "part", _peaks(buckets, lambda s: s.system.job_bytes, GIB), "the job")
-    busy: list[float | None] = [
-        max(after.system.cpu_ms - before.system.cpu_ms, 0) / 1000 / (after.time - before.time)
-        # The kernel counts CPU time in ticks, which say little about a shorter span.
-        if after.time - before.time >= 0.1
-        else None
+    busy = [
+        busy_cpus(after.system.cpu_ms - before.system.cpu_ms, after.time - before.time)
         for before, after in itertools.pairwise(bucket[-1] for bucket in buckets)
     ]
     yield _Curve(_CPUS, "rate", busy, "the job")
