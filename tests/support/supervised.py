@@ -102,7 +102,7 @@ def read_line(stream):
 
 @contextlib.contextmanager
 def running(command, **options):
-    """Starts a command in a session of its own with three pipes, and leaves nothing of it behind."""
+    """Starts a command in a session of its own with three pipes, and leaves nothing behind."""
     options = {**dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE), **options}
     with subprocess.Popen(command, bufsize=0, start_new_session=True, **options) as process:
         try:

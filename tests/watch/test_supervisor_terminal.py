@@ -139,6 +139,23 @@ def test_ctrl_c_reaches_a_job_under_timeout(bash, start, wrap):
     assert bash.status() == 130
 
 
+def test_a_job_that_made_its_own_group_can_read_the_terminal(bash, start, wrap):
+    start(wrap, first="os.setpgid(0, 0)")
+    finish(bash)
+
+
+def test_a_job_under_timeout_can_read_the_terminal_also_after_ctrl_z(bash, start, wrap):
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 17):
+        pytest.skip("this kernel does not show which signal stopped a process")
+    job = start(wrap, before=["timeout", "120"])
+    group = os.getpgid(job)
+    wait_until(lambda: bash.foreground() == group and state_of(job) == "S")
+    bash.type(CTRL_Z)
+    assert bash.status() == 128 + signal.SIGTSTP
+    bash.bring_to_foreground(job)
+    finish(bash)
+
+
 def test_ctrl_z_bg_and_fg(bash, start, wrap):
     job = start(wrap)
     for _ in range(2):

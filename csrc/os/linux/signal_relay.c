@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "os/linux/job_group.h"
 #include "os/thread.h"
 
 #define HOLD_NS INT64_C(50000000)
@@ -74,17 +75,11 @@ static bool went_to_whole_group(hw_relay *relay, const hw_held_signal *held) {
     return is_hangup && getsid(0) != getpid();
 }
 
-/* A job such as `timeout` makes itself a group's leader. Run in the place of a supervisor that
- * leads its group, it would have stayed in that group, so the group's signals are still its due. */
-static bool job_has_split_the_group(int job) {
-    return getpgrp() == getpid() && getpgid(job) == job;
-}
-
 void hw_relay_release_oldest(hw_relay *relay) {
     hw_held_signal held = relay->held[0];
     memmove(relay->held, relay->held + 1, --relay->count * sizeof held);
     if (went_to_whole_group(relay, &held)) {
-        if (job_has_split_the_group(relay->job))
+        if (hw_job_has_split_group(relay->job))
             killpg(relay->job, held.number);
     } else if (held.code == SI_QUEUE) {
         sigqueue(relay->job, held.number, held.value);

@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "os/linux/job_group.h"
 #include "os/linux/signal_relay.h"
 #include "os/thread.h"
 
@@ -23,6 +24,8 @@
 #define WATCHER_EXIT_NS (SECOND_NS / 4)
 /* A job that handles Ctrl-Z may tidy up for this long, and then stop itself with SIGSTOP. */
 #define CTRL_Z_HANDLER_NS (5 * SECOND_NS)
+/* The supervisor gets no signal when the terminal stops a child of the job, so it has to look. */
+#define TERMINAL_CHECK_NS SECOND_NS
 
 typedef struct {
     const hw_supervision *given;
@@ -146,16 +149,22 @@ static void stop_if_job_control_stopped_job(supervisor *self) {
 }
 
 static void follow_job(supervisor *self) {
+    int terminal = hw_job_terminal_open();
     for (reap_children(self); !self->job_has_ended; reap_children(self)) {
+        if (hw_job_terminal_hand_over(terminal, self->given->job, self->job_stop_signal))
+            self->job_stop_signal = 0;
         if (self->relay.count == 0)
             stop_if_job_control_stopped_job(self);
         int64_t due_ns = hw_relay_due_ns(&self->relay);
         if (self->relay.count == HW_SIGNALS_KEPT)
             hw_sleep_ns(due_ns - earlier(due_ns, hw_clock_ns()));
-        take_signals(self, due_ns);
+        take_signals(self,
+                     earlier(due_ns, terminal < 0 ? NEVER : hw_clock_ns() + TERMINAL_CHECK_NS));
         if (hw_relay_due_ns(&self->relay) <= hw_clock_ns())
             hw_relay_release_oldest(&self->relay);
     }
+    if (terminal >= 0)
+        close(terminal);
 }
 
 /* Returns false if the watcher is still at work when its time is up. */
