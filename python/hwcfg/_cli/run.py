@@ -20,7 +20,7 @@ EXAMPLES = (
         "Run a job as usual, and hear of it when something goes wrong.",
     ),
     (
-        "hwcfg run --out job.hwrec -- python train.py",
+        "hwcfg run --out job.hwrun -- python train.py",
         "Keep the record, to read with 'hwcfg explain' during or after the run.",
     ),
     ("hwcfg run --pid 4242", "Watch a job that is already running, with a live view."),
