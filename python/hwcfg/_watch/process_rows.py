@@ -82,6 +82,7 @@ class ProcessRows:
         earlier_time = 0.0
         for sample in self._record.samples:
             processes, span = sample.processes, sample.time - earlier_time
+            is_complete = processes.keys() <= known.keys()
             for owner, usages in self._by_owner(sample).items():
                 if owner not in known:
                     continue
@@ -90,7 +91,7 @@ class ProcessRows:
                 total.workers = max(total.workers, len(workers))
                 if owner in processes:
                     total.note(sample.time, processes[owner].cpu_ms)
-                if processes.keys() <= known.keys():
+                if is_complete:
                     total.worker_seconds += span
                     for worker in workers:
                         # A new worker also stands for those that came and went in a long span.
