@@ -166,6 +166,22 @@ def test_watchers_that_start_together_get_a_file_each(has_locks, earlier, start,
     assert not earlier or contents("run.1.hwrun") == earlier
 
 
+def test_a_file_that_has_no_header_yet_is_not_taken_for_a_free_one(
+    start, without_locks, monkeypatch
+):
+    create, files = record_place.create, []
+
+    def create_and_start_another_watcher(path):
+        monkeypatch.setattr(record_place, "create", create)
+        descriptor = create(path)
+        files.append(start(first=header("node2")))
+        return descriptor
+
+    monkeypatch.setattr(record_place, "create", create_and_start_another_watcher)
+    first = start()
+    assert [read_record(file.path).header.host for file in (first, *files)] == ["node1", "node2"]
+
+
 @pytest.mark.parametrize(
     ("out", "cause"),
     [
