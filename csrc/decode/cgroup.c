@@ -30,8 +30,8 @@ static bool set_path(membership *group, hw_text path) {
 
 /* Lines are "4:cpu,cpuacct:/a/b" or "0::/a/b". A controller that is bound to cgroup v1 is not
  * available in v2. */
-static bool find_membership(hw_root *root, membership *group) {
-    hw_text lines = hw_root_read(root, "proc/self/cgroup"), line, number, controllers;
+static bool find_membership(hw_root *root, const char *process, membership *group) {
+    hw_text lines = hw_root_read(root, "proc/%s/cgroup", process), line, number, controllers;
     while (!group->in_v1 && hw_text_split(&lines, '\n', &line)) {
         if (!hw_text_split(&line, ':', &number) || !hw_text_split(&line, ':', &controllers))
             continue;
@@ -43,7 +43,7 @@ static bool find_membership(hw_root *root, membership *group) {
         }
     }
     if (!group->in_v1 && !group->in_v2 && strcmp(group->controller, "cpuset") == 0)
-        group->in_v1 = group->in_v2 = set_path(group, hw_root_read(root, "proc/self/cpuset"));
+        group->in_v1 = group->in_v2 = set_path(group, hw_root_read(root, "proc/%s/cpuset", process));
     return group->in_v1 || group->in_v2;
 }
 
@@ -96,8 +96,13 @@ static bool choose_location(hw_text table, const membership *group, location *be
 
 void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_callback *callback,
                     void *context) {
+    hw_cgroup_walk_process(root, "self", controller, callback, context);
+}
+
+void hw_cgroup_walk_process(hw_root *root, const char *process, const char *controller,
+                            hw_cgroup_callback *callback, void *context) {
     membership group = {.controller = controller};
-    if (!find_membership(root, &group))
+    if (!find_membership(root, process, &group))
         return;
     hw_text table = hw_mounts_read(root);
     char default_mounts[160];

@@ -12,5 +12,8 @@ typedef bool hw_cgroup_callback(hw_root *root, const char *folder, bool v2, void
  * twice. */
 void hw_cgroup_walk(hw_root *root, const char *controller, hw_cgroup_callback *callback,
                     void *context);
+/* Does the same for another process. `process` is its PID as text. */
+void hw_cgroup_walk_process(hw_root *root, const char *process, const char *controller,
+                            hw_cgroup_callback *callback, void *context);
 
 #endif

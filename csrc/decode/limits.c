@@ -2,8 +2,7 @@
 
 #include "decode/cgroup.h"
 
-static bool tighten_quota(hw_root *root, const char *folder, bool v2, void *context) {
-    double *tightest = context;
+double hw_group_cpu_quota(hw_root *root, const char *folder, bool v2) {
     int64_t quota, period;
     if (v2) {
         hw_text rest = hw_root_read(root, "%s/cpu.max", folder), word;
@@ -16,10 +15,12 @@ static bool tighten_quota(hw_root *root, const char *folder, bool v2, void *cont
     }
     /* The kernel allows no period under 1 ms, so a shorter one means that the file was
      * truncated. */
-    if (quota <= 0 || period < 1000)
-        return true;
-    double cpus = (double)quota / (double)period;
-    if (*tightest == 0 || cpus < *tightest)
+    return quota <= 0 || period < 1000 ? 0 : (double)quota / (double)period;
+}
+
+static bool tighten_quota(hw_root *root, const char *folder, bool v2, void *context) {
+    double *tightest = context, cpus = hw_group_cpu_quota(root, folder, v2);
+    if (cpus > 0 && (*tightest == 0 || cpus < *tightest))
         *tightest = cpus;
     return true;
 }
@@ -30,14 +31,18 @@ double hw_linux_cpu_quota(hw_root *root) {
     return quota;
 }
 
-static bool add_throttling(hw_root *root, const char *folder, bool v2, void *context) {
-    int64_t *total = context, unit = v2 ? 1000 : 1;
-    hw_text counters = hw_root_read(root, "%s/cpu.stat", folder);
+int64_t hw_group_throttled_ns(hw_text cpu_stat, bool v2) {
+    int64_t unit = v2 ? 1000 : 1;
     int64_t count =
-        hw_text_number(hw_text_field(counters, v2 ? "throttled_usec" : "throttled_time", ' '));
-    int64_t before = *total > 0 ? *total : 0;
-    if (count >= 0 && count <= (INT64_MAX - before) / unit)
-        *total = before + count * unit;
+        hw_text_number(hw_text_field(cpu_stat, v2 ? "throttled_usec" : "throttled_time", ' '));
+    return count >= 0 && count <= INT64_MAX / unit ? count * unit : HW_UNKNOWN;
+}
+
+static bool add_throttling(hw_root *root, const char *folder, bool v2, void *context) {
+    int64_t *total = context, before = *total > 0 ? *total : 0;
+    int64_t throttled = hw_group_throttled_ns(hw_root_read(root, "%s/cpu.stat", folder), v2);
+    if (throttled >= 0 && throttled <= INT64_MAX - before)
+        *total = before + throttled;
     return true;
 }
 

@@ -4,6 +4,10 @@
 
 #include "base/root.h"
 
+/* One cgroup's own quota as a number of CPUs, or 0 if it has none. */
+double hw_group_cpu_quota(hw_root *root, const char *folder, bool v2);
+/* The throttled time in the text of a cgroup's cpu.stat, or HW_UNKNOWN. */
+int64_t hw_group_throttled_ns(hw_text cpu_stat, bool v2);
 /* The tightest cgroup quota as a number of CPUs, or 0 if there is none. */
 double hw_linux_cpu_quota(hw_root *root);
 /* The total time that quotas have throttled the process's cgroups, or HW_UNKNOWN. */

@@ -69,10 +69,17 @@ int64_t hw_group_memory_limit(hw_root *root, const char *folder, bool v2) {
 }
 
 int64_t hw_group_memory_used(hw_root *root, const char *folder, bool v2) {
+    int64_t shared;
+    return hw_group_memory_used_and_shared(root, folder, v2, &shared);
+}
+
+int64_t hw_group_memory_used_and_shared(hw_root *root, const char *folder, bool v2,
+                                        int64_t *shared) {
     static const char *const cache_names[2][2] = {{"total_active_file", "total_inactive_file"},
                                                   {"active_file", "inactive_file"}};
     int64_t used = hw_root_number(root, "%s/memory.%s", folder, v2 ? "current" : "usage_in_bytes");
     hw_text counters = hw_root_read(root, "%s/memory.stat", folder);
+    *shared = counter(counters, v2 ? "shmem" : "total_shmem");
     for (int i = 0; i < 2 && used > 0; i++) {
         int64_t cached = counter(counters, cache_names[v2][i]);
         if (cached > 0)

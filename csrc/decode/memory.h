@@ -36,5 +36,8 @@ void hw_memory_add_limit(hw_memory *memory, int64_t limit, int64_t used);
 int64_t hw_group_memory_limit(hw_root *root, const char *folder, bool v2);
 /* A cgroup's memory use, minus the file cache that the kernel would drop to make room. */
 int64_t hw_group_memory_used(hw_root *root, const char *folder, bool v2);
+/* Also gets the part of that use which is tmpfs and shared memory. */
+int64_t hw_group_memory_used_and_shared(hw_root *root, const char *folder, bool v2,
+                                        int64_t *shared);
 
 #endif

@@ -11,6 +11,7 @@ extern PyMethodDef hw_py_gpu_methods[];
 extern PyMethodDef hw_py_gpu_usage_methods[];
 extern PyMethodDef hw_py_health_methods[];
 extern PyMethodDef hw_py_probe_methods[];
+extern PyMethodDef hw_py_sampler_methods[];
 extern PyMethodDef hw_py_supervisor_methods[];
 extern PyMethodDef hw_py_topology_methods[];
 

@@ -1,4 +1,4 @@
-"""One reading of a job and of its machine. csrc/watch/sample.h lists the same fields in C.
+"""One reading of a job and of its machine. csrc/decode/sample.h lists the same fields in C.
 
 A field that ends in `_ms`, and every count of events or of bytes moved, is a running total since
 the watch began. So any two samples give the exact average between them, however many samples were
