@@ -43,7 +43,8 @@ static bool find_membership(hw_root *root, const char *process, membership *grou
         }
     }
     if (!group->in_v1 && !group->in_v2 && strcmp(group->controller, "cpuset") == 0)
-        group->in_v1 = group->in_v2 = set_path(group, hw_root_read(root, "proc/%s/cpuset", process));
+        group->in_v1 = group->in_v2 =
+            set_path(group, hw_root_read(root, "proc/%s/cpuset", process));
     return group->in_v1 || group->in_v2;
 }
 

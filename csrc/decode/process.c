@@ -45,9 +45,9 @@ static bool split_name(hw_text *rest, hw_text *name) {
 }
 
 bool hw_decode_stat(hw_text text, hw_process_stat *stat) {
-    static const int needed[] = {PARENT,       FLAGS,       MINOR_FAULTS,     MAJOR_FAULTS,
-                                 USER_TICKS,   SYSTEM_TICKS, CHILD_USER_TICKS, CHILD_SYSTEM_TICKS,
-                                 THREADS,      START_TICKS, RESIDENT_PAGES};
+    static const int needed[] = {PARENT,     FLAGS,        MINOR_FAULTS,     MAJOR_FAULTS,
+                                 USER_TICKS, SYSTEM_TICKS, CHILD_USER_TICKS, CHILD_SYSTEM_TICKS,
+                                 THREADS,    START_TICKS,  RESIDENT_PAGES};
     hw_text name, state;
     if (!split_name(&text, &name) || !hw_text_word(&text, &state) || state.data[0] < 'A' ||
         state.data[0] > 'z')

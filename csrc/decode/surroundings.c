@@ -167,8 +167,8 @@ static void read_group_memory(hw_surroundings *around, hw_root *root, hw_system_
         note_limit_hits(around, root, i);
         int64_t used =
             hw_group_memory_used_and_shared(root, levels->at[i].folder, levels->v2, &shared);
-        if (used >= 0 && (sample->group_limit < 0 ||
-                          limit - used < sample->group_limit - sample->group_bytes)) {
+        if (used >= 0 &&
+            (sample->group_limit < 0 || limit - used < sample->group_limit - sample->group_bytes)) {
             sample->group_bytes = used;
             sample->group_limit = limit;
             sample->group_level = i;
@@ -222,10 +222,9 @@ static void read_pressure(hw_surroundings *around, hw_root *root, hw_system_samp
     int64_t *fields[] = {&sample->cpu_pressure_ms, &sample->memory_pressure_ms,
                          &sample->io_pressure_ms};
     for (size_t i = 0; i < HW_COUNT(resources); i++) {
-        hw_text text =
-            around->memory.v2
-                ? hw_root_read(root, "%s/%s.pressure", around->memory.at[0].folder, resources[i])
-                : hw_root_read(root, "proc/pressure/%s", resources[i]);
+        hw_text text = around->memory.v2 ? hw_root_read(root, "%s/%s.pressure",
+                                                        around->memory.at[0].folder, resources[i])
+                                         : hw_root_read(root, "proc/pressure/%s", resources[i]);
         int64_t total = total_of(&around->pressure_us[i], stalled_us(text));
         *fields[i] = total < 0 ? HW_UNKNOWN : total / 1000;
     }

@@ -3,7 +3,8 @@
 
 #ifndef __linux__
 
-void hw_os_allow_many_files(void) {}
+void hw_os_allow_many_files(void) {
+}
 
 hw_status hw_os_read_kept(hw_root *root, hw_kept *file, const char *path) {
     (void)root, (void)file, (void)path;

@@ -7,9 +7,10 @@
 #include "py/record.h"
 
 static int execute(PyObject *module) {
-    PyMethodDef *tables[] = {hw_py_disk_space_methods, hw_py_file_methods,    hw_py_gpu_methods,
-                             hw_py_gpu_usage_methods,  hw_py_health_methods,  hw_py_probe_methods,
-                             hw_py_sampler_methods, hw_py_supervisor_methods, hw_py_topology_methods};
+    PyMethodDef *tables[] = {
+        hw_py_disk_space_methods, hw_py_file_methods,       hw_py_gpu_methods,
+        hw_py_gpu_usage_methods,  hw_py_health_methods,     hw_py_probe_methods,
+        hw_py_sampler_methods,    hw_py_supervisor_methods, hw_py_topology_methods};
     for (size_t i = 0; i < HW_COUNT(tables); i++) {
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return -1;

@@ -84,7 +84,9 @@ static PyObject *follow(PyObject *self, PyObject *arguments) {
     hw_status status = hw_sampler_follow(sampler, pid, supervisor_pid);
     if (status == HW_FAILED)
         return PyErr_Format(PyExc_OSError, "the system would not let hwcfg wait for processes");
-    return PyUnicode_FromString(status == HW_OK ? "found" : status == HW_ABSENT ? "gone" : "denied");
+    return PyUnicode_FromString(status == HW_OK       ? "found"
+                                : status == HW_ABSENT ? "gone"
+                                                      : "denied");
 }
 
 static PyObject *wake_on_input(PyObject *self, PyObject *arguments) {
@@ -179,7 +181,8 @@ static PyObject *text_of(const char *string) {
 static void append_process_events(PyObject **events, hw_process *process) {
     long long id = process->sample.id;
     if (process->needs_report)
-        hw_py_append(events, Py_BuildValue("s(LdLNNNNN)", "process", id, seconds_of(process->seen_ns),
+        hw_py_append(events,
+                     Py_BuildValue("s(LdLNNNNN)", "process", id, seconds_of(process->seen_ns),
                                    (long long)process->pid, hw_py_number(process->parent_id),
                                    text_of(process->stat.name), hw_py_number(process->rank),
                                    hw_py_number(process->rank_source),
@@ -226,15 +229,14 @@ static PyObject *sample(PyObject *self, PyObject *Py_UNUSED(arguments)) {
 }
 
 static PyMethodDef methods[] = {
-    {"follow", follow, METH_VARARGS, NULL},
-    {"wake_on_input", wake_on_input, METH_VARARGS, NULL},
-    {"now", now, METH_NOARGS, NULL},
-    {"wait_until", wait_until, METH_O, NULL},
-    {"sample", sample, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"follow", follow, METH_VARARGS, NULL}, {"wake_on_input", wake_on_input, METH_VARARGS, NULL},
+    {"now", now, METH_NOARGS, NULL},        {"wait_until", wait_until, METH_O, NULL},
+    {"sample", sample, METH_NOARGS, NULL},  {NULL, NULL, 0, NULL},
 };
-static PyType_Slot slots[] = {
-    {Py_tp_new, (void *)create}, {Py_tp_dealloc, (void *)destroy}, {Py_tp_methods, methods}, {0, NULL}};
+static PyType_Slot slots[] = {{Py_tp_new, (void *)create},
+                              {Py_tp_dealloc, (void *)destroy},
+                              {Py_tp_methods, methods},
+                              {0, NULL}};
 static PyType_Spec spec = {.name = "hwcfg._core.Sampler",
                            .basicsize = sizeof(sampler_object),
                            .flags = Py_TPFLAGS_DEFAULT,

@@ -60,7 +60,8 @@ static void watch(hw_disk *disk, bool is_written) {
 
 /* Network disks are left out, because merely asking about a stale one can hang. */
 static bool is_local_and_writable(const hw_mount *mount) {
-    static const char *const types[] = {"ext4", "ext3", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"};
+    static const char *const types[] = {"ext4", "ext3", "xfs",   "btrfs",
+                                        "zfs",  "f2fs", "tmpfs", "overlay"};
     static const char *const system_folders[] = {"/sys/", "/proc/", "/dev/", "/run/", "/var/lib/"};
     for (size_t i = 0; i < HW_COUNT(system_folders); i++) {
         hw_text point = mount->point;
@@ -152,7 +153,8 @@ void hw_disks_read(hw_disks *disks, int64_t written_bytes, bool death) {
     for (int i = 0; i < disks->count; i++) {
         hw_disk *disk = &disks->at[i];
         /* Shared memory fills through mappings, which count as no writes. */
-        bool may_fill = i == 0 || written_bytes - disk->written_bytes >= (disk->is_written ? 1 : MIB);
+        bool may_fill =
+            i == 0 || written_bytes - disk->written_bytes >= (disk->is_written ? 1 : MIB);
         bool is_stale = now_ns - disk->read_ns >= IDLE_INTERVAL_NS * (disk->is_watched ? 1 : 6);
         if (death || !disk->read_ns || is_stale ||
             (may_fill && (i == 0 || now_ns >= disk->next_read_ns)))
@@ -183,8 +185,8 @@ static void check_shared_file(void *context, hw_text name) {
         list->found(list->context, (int64_t)pid, facts.size, facts.modified);
 }
 
-void hw_disks_find_shortages(hw_disks *disks, hw_root *root,
-                             hw_shortage_visitor *found, void *context) {
+void hw_disks_find_shortages(hw_disks *disks, hw_root *root, hw_shortage_visitor *found,
+                             void *context) {
     listing list = {.disks = disks, .root = root, .found = found, .context = context};
     job_path path;
     set_job_path(path, disks, SHARED_MEMORY);

@@ -36,7 +36,7 @@ void hw_disks_free(hw_disks *disks);
 
 /* Calls `found` for each piece of shared memory that torch has sized but not allocated. */
 typedef void hw_shortage_visitor(void *context, int64_t pid, int64_t size, int64_t modified);
-void hw_disks_find_shortages(hw_disks *disks, hw_root *root,
-                             hw_shortage_visitor *found, void *context);
+void hw_disks_find_shortages(hw_disks *disks, hw_root *root, hw_shortage_visitor *found,
+                             void *context);
 
 #endif

@@ -1,4 +1,5 @@
-/* A root for the running machine that keeps the files it reads open, for reading them every second. */
+/* A root for the running machine that keeps the files it reads open, for reading them every second.
+ */
 #ifndef HW_WATCH_KEPT_ROOT_H
 #define HW_WATCH_KEPT_ROOT_H
 

@@ -149,7 +149,7 @@ static void count_waits(hw_process *process, hw_root *root, int64_t elapsed_ms) 
     hw_process_sample *sample = &process->sample;
     if (process->stat.state == 'D')
         sample->disk_wait_ms += elapsed_ms;
-    else if (process->stat.state == 'S' && process->is_worker &&
+    else if (process->stat.state == 'S' && (process->is_worker || process->rank >= 0) &&
              hw_waits_for_data(hw_process_read(process, root, HW_WCHAN_FILE)))
         sample->other_wait_ms += elapsed_ms;
     if (process->new_cpu_ms > 0 && process->stat.threads > 1)

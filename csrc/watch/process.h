@@ -58,8 +58,8 @@ struct hw_process {
     hw_idset *thread_cpus;
 };
 
-/* Returns a new process, or NULL if it is gone. If it started before `watched_since`, in ticks since
- * boot, its counters start from their present values instead of from zero. */
+/* Returns a new process, or NULL if it is gone. If it started before `watched_since`, in ticks
+ * since boot, its counters start from their present values instead of from zero. */
 hw_process *hw_process_open(hw_root *root, int64_t pid, int64_t watched_since);
 void hw_process_free(hw_process *process);
 

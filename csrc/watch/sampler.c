@@ -6,7 +6,8 @@
 #include "os/files.h"
 #include "watch/kept_root.h"
 
-/* A job sets itself up in its first seconds: it joins cgroups, mounts disks and starts its ranks. */
+/* A job sets itself up in its first seconds: it joins cgroups, mounts disks and starts its ranks.
+ */
 #define SETUP_NS (3 * HW_SECOND)
 #define LAUNCH_NS (20 * HW_SECOND)
 #define LAUNCH_INTERVAL_NS (200 * HW_MS)
@@ -58,8 +59,11 @@ hw_wake hw_sampler_wait(hw_sampler *sampler, int64_t until_ns) {
         /* A rank that dies at once must be found before its launcher reaps it. */
         bool is_launching = tree->supervisor && now_ns < LAUNCH_NS && left_ns > LAUNCH_INTERVAL_NS;
         void *token = NULL;
-        hw_status status = hw_os_wait(
-            &tree->waiter, is_launching ? LAUNCH_INTERVAL_NS : left_ns > 0 ? left_ns : 0, &token);
+        hw_status status = hw_os_wait(&tree->waiter,
+                                      is_launching  ? LAUNCH_INTERVAL_NS
+                                      : left_ns > 0 ? left_ns
+                                                    : 0,
+                                      &token);
         tree->now_ns = hw_sampler_now_ns(sampler);
         if (status == HW_INTERRUPTED)
             return HW_WOKE_FOR_SIGNAL;
@@ -84,7 +88,8 @@ static hw_process *largest_process(const hw_sampler *sampler) {
     for (int i = 0; i < sampler->tree.count; i++) {
         hw_process *process = sampler->tree.at[i];
         /* The present choice is favoured, so that ranks of equal size do not take turns. */
-        int64_t size = process->sample.own_kib * (process->sample.id == sampler->largest_id ? 2 : 1);
+        int64_t size =
+            process->sample.own_kib * (process->sample.id == sampler->largest_id ? 2 : 1);
         if (!process->has_ended && !process->stat.exiting && size > most) {
             largest = process;
             most = size;

@@ -29,8 +29,8 @@ typedef struct {
 /* Starts the clock, and notes the cgroups' counters before the job can raise them. It keeps no file
  * open, so the process may fork and close its descriptors afterwards. */
 void hw_sampler_begin(hw_sampler *sampler);
-/* Starts following process `pid`, once `tree.signs` is set. `supervisor_pid` is 0 for a job that was
- * already running. Returns HW_ABSENT if the process is gone, and HW_DENIED if it is another
+/* Starts following process `pid`, once `tree.signs` is set. `supervisor_pid` is 0 for a job that
+ * was already running. Returns HW_ABSENT if the process is gone, and HW_DENIED if it is another
  * user's; in both cases the sampler can still be used. */
 hw_status hw_sampler_follow(hw_sampler *sampler, int64_t pid, int64_t supervisor_pid);
 int64_t hw_sampler_now_ns(const hw_sampler *sampler);

@@ -133,7 +133,8 @@ void hw_tree_update(hw_tree *tree, int64_t elapsed_ns) {
     for (int i = 0; i < tree->count; i++) {
         hw_process *process = tree->at[i];
         int64_t age_ns = tree->now_ns - process->seen_ns;
-        bool exists = hw_process_update(process, tree->root, age_ns < elapsed_ns ? age_ns : elapsed_ns);
+        bool exists =
+            hw_process_update(process, tree->root, age_ns < elapsed_ns ? age_ns : elapsed_ns);
         if (!exists || is_zombie(&process->stat)) {
             hw_tree_end(tree, process);
             continue;
@@ -162,8 +163,8 @@ void hw_tree_end(hw_tree *tree, hw_process *process) {
     process->exit_ns = tree->now_ns;
     hw_os_close_kept(&process->pidfd);
     /* Whoever reaps it takes over its counters, of which this much is counted already. */
-    hw_process *heir = process->parent && !process->parent->has_ended ? process->parent
-                                                                      : tree->supervisor;
+    hw_process *heir =
+        process->parent && !process->parent->has_ended ? process->parent : tree->supervisor;
     if (heir) {
         heir->counted_ticks +=
             process->stat.ticks + process->stat.child_ticks + process->counted_ticks;

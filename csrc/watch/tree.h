@@ -36,7 +36,8 @@ typedef struct {
 bool hw_tree_start(hw_tree *tree, int64_t pid, int64_t supervisor_pid);
 void hw_tree_free(hw_tree *tree);
 
-/* Adds the processes in a list of PIDs. This is a hw_children_visitor, whose context is the tree. */
+/* Adds the processes in a list of PIDs. This is a hw_children_visitor, whose context is the tree.
+ */
 void hw_tree_add_children(void *context, hw_process *parent, hw_text pids);
 /* Looks for new processes below every process, without reading any counters. */
 void hw_tree_discover(hw_tree *tree);

@@ -189,7 +189,9 @@ class Sampler:
     # what has happened since the last sample, as pairs of a kind and its values.
     def sample(
         self,
-    ) -> tuple[float, list[Any], list[tuple[Any, ...]], bytes, list[tuple[str, tuple[Any, ...]]]]: ...
+    ) -> tuple[
+        float, list[Any], list[tuple[Any, ...]], bytes, list[tuple[str, tuple[Any, ...]]]
+    ]: ...
 
 # Notes the counters of this process's cgroups, before a job can raise them. It keeps no file open.
 def new_sampler() -> Sampler: ...

@@ -181,7 +181,8 @@ bool hw_os_file_facts(const char *path, hw_file_facts *facts) {
     struct stat found;
     if (stat(path, &found) != 0)
         return false;
-    *facts = (hw_file_facts){(int64_t)found.st_dev, found.st_size, found.st_blocks * 512, found.st_mtime};
+    *facts = (hw_file_facts){(int64_t)found.st_dev, found.st_size, found.st_blocks * 512,
+                             found.st_mtime};
     return true;
 }
 

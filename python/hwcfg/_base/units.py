@@ -51,6 +51,11 @@ def short_list(names: "Sequence[str]", shown: int) -> str:
     return f"{', '.join(names[:shown])} and {len(names) - shown:,} more"
 
 
+def capitalized(text: str) -> str:
+    """Makes words fit to start a sentence. Unlike str.capitalize(), it leaves the rest alone."""
+    return text[:1].upper() + text[1:]
+
+
 def duration(seconds: float) -> str:
     """Formats a time span in the unit that suits it, as in "45 s", "12 min" and "3.5 h"."""
     if seconds < 99.5:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 
+from hwcfg import _core
 from hwcfg._watch import supervisor
 
 TYPE_CHECKING = False
@@ -86,10 +87,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def run_command(command: list[str], out: str | None) -> int:
+    # A job can be killed before its watcher is ready, so the kernel's counters are noted first.
+    sampler = _core.new_sampler()
+
     def watch(job_pid: int, supervisor_pid: int, events_fd: int) -> None:
         from hwcfg._watch import watcher
 
-        watcher.watch_job(job_pid, supervisor_pid, events_fd, out=out)
+        watcher.watch_job(sampler, job_pid, supervisor_pid, events_fd, out=out)
 
     return supervisor.run_job(command, watch)
 

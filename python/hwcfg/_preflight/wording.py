@@ -4,7 +4,7 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hwcfg._base.units import binary_size, counted, cpu_list, figure, short_list
+from hwcfg._base.units import binary_size, capitalized, counted, cpu_list, figure, short_list
 from hwcfg._preflight.catalogue import CATALOGUE, Severity, Template
 from hwcfg._preflight.finding import Finding
 
@@ -63,7 +63,7 @@ class _TemplateFormatter(string.Formatter):
             case ["first", shown]:
                 return short_list(value, int(shown))
             case ["sentence"]:
-                return f"{value[:1].upper()}{value[1:]}."
+                return f"{capitalized(value)}."
         return format(value, format_spec)
 
 

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 from hwcfg._base.stored import to_json
 from hwcfg._base.units import duration
 from hwcfg._watch import status
+from hwcfg._watch.checks import endings
 from hwcfg._watch.checks.registry import findings_of
+from hwcfg._watch.checks.straggler import find_straggler
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Record, Remark
+from hwcfg._watch.roles import Roles
 from hwcfg._watch.usage import Usage, usage_of
 
 _SCHEMA_VERSION = 1
@@ -82,6 +85,21 @@ def _state_and_outcome(record: Record) -> tuple[str, str]:
     return "ended", f"The job {status.describe(record.end.status)} after {span}."
 
 
+def _what_came_first(record: Record) -> str:
+    """Returns a sentence about the request or the failure with which a job's end began, or ""."""
+    if not (record.has_failed or record.breaks_off) or not record.samples:
+        return ""
+    roles, request = Roles(record), endings.request_before(record, record.seconds)
+    first = endings.first_failure(record, roles)
+    if request and (not first or request.time <= first.time):
+        name = status.signal_name(request.number)
+        return f" It was sent {name} after {duration(request.time)}."
+    if not first:
+        return ""
+    how = "" if first.status is None else f", which {status.describe(first.status)}"
+    return f" The first process to end was {roles.label(first.id)}{how}."
+
+
 def _node(record: Record) -> Node:
     state, outcome = _state_and_outcome(record)
     wait_status = record.end.status if record.end else None
@@ -93,7 +111,7 @@ def _node(record: Record) -> Node:
         state=state,
         exit_code=status.exit_code_of(wait_status),
         signal=status.signal_name(number) if number else None,
-        outcome=outcome,
+        outcome=outcome + _what_came_first(record),
         usage=usage_of(record),
     )
 
@@ -111,6 +129,9 @@ def explain(records: Sequence[Record]) -> Explanation:
         for index, record in enumerate(records)
         for finding in (*findings_of(record), *_remarks(record))
     ]
+    if len(records) > 1 and not any(item.finding.id == "straggler" for item in located):
+        straggler = find_straggler(records, [*map(Roles, records)])
+        located += [NodeFinding(*straggler)] if straggler else []
     located.sort(key=lambda x: (x.finding.severity, nodes[x.node].started + x.finding.time))
     findings = [item for item in located if item.finding.severity != "note"]
     notes = [item for item in located if item.finding.severity == "note"]

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+Severity = Literal["error", "warning", "note"]
+
 
 class Finding(NamedTuple):
     """One problem, in the shape of the findings of `hwcfg check`.
@@ -20,7 +22,7 @@ class Finding(NamedTuple):
     """
 
     id: str
-    severity: Literal["error", "warning", "note"]
+    severity: Severity
     message: str
     remedy: str
     time: float

@@ -11,7 +11,12 @@ def say(message: str) -> None:
     # This imports re, which would delay the job's start.
     from hwcfg._base.printable import escaped
 
-    line = f"hwcfg: {escaped(message)}\n".encode(errors="backslashreplace")
+    write_lines(f"hwcfg: {escaped(message)}")
+
+
+def write_lines(text: str) -> None:
+    """Does the same for one or more lines that are ready to print."""
+    line = f"{text}\n".encode(errors="backslashreplace")
     written = _thread.allocate_lock()
     written.acquire()
 

@@ -66,9 +66,9 @@ class Disk(NamedTuple):
 
 
 class FailedSharedMemory(NamedTuple):
-    """torch could not allocate `size` bytes of /dev/shm in process `id`."""
+    """torch left a file of `size` bytes in /dev/shm without its pages, in process `id` if known."""
 
-    id: int
+    id: int | None
     time: float
     size: int
 
@@ -78,6 +78,13 @@ class Signal(NamedTuple):
 
     time: float
     number: int
+
+
+class Gap(NamedTuple):
+    """The watcher did not run from `time` to `until`, as when a scheduler suspends the job."""
+
+    time: float
+    until: float
 
 
 class Stack(NamedTuple):
@@ -144,6 +151,7 @@ Entry = (
     | Disk
     | FailedSharedMemory
     | Signal
+    | Gap
     | Stack
     | Gpu
     | GpuHealth
@@ -170,7 +178,7 @@ class Record:
         self.exits: dict[int, Exit] = {}
         self.disks: dict[int, Disk] = {}
         self.gpus: dict[int, Gpu] = {}
-        self.events: list[FailedSharedMemory | Signal | Stack | GpuHealth | Remark] = []
+        self.events: list[FailedSharedMemory | Signal | Gap | Stack | GpuHealth | Remark] = []
         self.end: End | None = None
         self.is_growing = False
 
@@ -210,6 +218,15 @@ class Record:
         """Whether the watcher stopped before the job's end was recorded."""
         return not self.end and not self.is_growing
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the job is known to have ended with a status other than 0."""
+        return bool(self.end and self.end.status)
+
+    def failed_after(self, time: float, within: float) -> bool:
+        """Whether the job failed, at most `within` seconds after `time`."""
+        return self.has_failed and self.seconds - time <= within
+
     def samples_between(self, start: float, stop: float) -> list[Sample]:
         """Returns the samples from time `start` to time `stop`, both included."""
         first = bisect.bisect_left(self.samples, start, key=_time_of)
@@ -218,6 +235,11 @@ class Record:
     def sample_at(self, time: float) -> Sample:
         """Returns the last sample up to `time`, or the first one. There must be a sample."""
         return self.samples[max(bisect.bisect_right(self.samples, time, key=_time_of) - 1, 0)]
+
+    def sample_after(self, time: float) -> Sample:
+        """Returns the first sample from `time` on, or the last one. There must be a sample."""
+        index = bisect.bisect_left(self.samples, time, key=_time_of)
+        return self.samples[min(index, len(self.samples) - 1)]
 
 
 def _time_of(sample: Sample) -> float:

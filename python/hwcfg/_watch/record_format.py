@@ -37,6 +37,7 @@ _ENTRY_TYPES: dict[str, Any] = {
     "disk": record.Disk,
     "failed_shared_memory": record.FailedSharedMemory,
     "signal": record.Signal,
+    "gap": record.Gap,
     "stack": record.Stack,
     "gpu": record.Gpu,
     "gpu_health": record.GpuHealth,

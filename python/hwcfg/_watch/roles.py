@@ -88,6 +88,11 @@ class Roles:
     def ranks_of(self, *processes: int) -> tuple[int, ...]:
         return tuple(sorted({rank for p in processes if (rank := self.rank_of(p)) is not None}))
 
+    def is_wrapper(self, process: int) -> bool:
+        """Whether the process is a shell or the like, which only starts other programs."""
+        entry = self._processes.get(process)
+        return entry is not None and entry.name in _WRAPPERS
+
     def trainer_of(self, worker: int) -> int | None:
         """Returns the process that a loader worker feeds."""
         return self._processes[worker].parent
@@ -131,7 +136,8 @@ class Roles:
         elif rank:
             words = rank if self.is_trainer(process) else f"the process '{name}' of {rank}"
         else:
-            words = f"the process '{name}'"
+            # A job can end before the watcher has read its name.
+            words = f"the process '{name}'" if name else "the job"
         return f"{words} (pid {entry.pid})"
 
 

@@ -115,7 +115,8 @@ class ProcessUsage(NamedTuple):
         cpu_ms, wait_ms: The time that its threads ran, and were ready to run but had no CPU.
         main_thread_ms: The sum of those two for its main thread alone.
         disk_wait_ms: The time that its main thread was seen to wait for the disk.
-        other_wait_ms: The time that a loader worker was seen to sleep or wait for a socket.
+        other_wait_ms: The time that a rank or a loader worker was seen to sleep or to wait for a
+            socket.
         anonymous_kib: Its resident anonymous memory, including pages shared with its parent.
         own_kib: The part of that memory which it does not share with its parent.
         copied_kib: The pages that a fork has turned from shared into private ones.

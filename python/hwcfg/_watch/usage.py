@@ -111,6 +111,6 @@ def usage_of(record: Record) -> Usage:
         memory_scope=peak.scope if peak else None,
         peak_job_bytes=max((system.job_bytes for system in systems), default=0) or None,
         mean_cpus=systems[-1].cpu_ms / 1000 / seconds if seconds else None,
-        cpu_share=next(filter(None, (system.cpu_share for system in reversed(systems))), None),
+        cpu_share=record.sample_at(seconds / 2).system.cpu_share if systems else None,
         gpus=_gpu_totals(record),
     )

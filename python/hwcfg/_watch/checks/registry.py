@@ -2,12 +2,30 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from hwcfg._watch.checks import cpu, deaths, loader, memory, oom, remote, space, stall, straggler
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Record
 from hwcfg._watch.roles import Roles
 
 Check = Callable[[Record, Roles], Iterable[Finding]]
-CHECKS: tuple[Check, ...] = ()
+# These run as soon as a process dies or a limit comes closer.
+URGENT_CHECKS: tuple[Check, ...] = (
+    oom.check_oom_kills,
+    deaths.check_deaths,
+    memory.check_memory_running_out,
+    space.check_shared_memory,
+    space.check_disks,
+    space.check_open_files,
+)
+CHECKS: tuple[Check, ...] = (
+    *URGENT_CHECKS,
+    memory.check_copy_on_write,
+    cpu.check_cpus,
+    loader.check_input_bound,
+    straggler.check_straggler,
+    stall.check_stall,
+    remote.check_remote,
+)
 
 
 def findings_of(record: Record, checks: Sequence[Check] = CHECKS) -> list[Finding]:

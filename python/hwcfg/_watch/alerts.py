@@ -1,0 +1,83 @@
+"""Runs the checks while the job runs, and prints each new finding once."""
+
+import _thread
+import time
+from collections.abc import Callable, Sequence
+
+from hwcfg._watch.checks.registry import CHECKS, URGENT_CHECKS, Check, findings_of
+from hwcfg._watch.finding import Finding
+from hwcfg._watch.record import Process, Record, Stack
+from hwcfg._watch.roles import Roles
+from hwcfg._watch.summary import finding_line
+
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 5, 60
+# All the checks together may take this share of a CPU, and so may the urgent ones.
+_CPU_SHARE = 0.0002
+_WANT_STACKS = ("stalled", "straggler")
+_MAX_STACKS = 16
+_STACK_INTERVAL = 600
+
+
+class Alerts:
+    """Decides when to run the checks, and tells the user what they find."""
+
+    def __init__(self, record: Record, say: Callable[[str], None]) -> None:
+        self._record, self._say = record, say
+        self.has_spoken = False
+        self._said: set[tuple[str, str, str]] = set()
+        self._all_due, self._urgent_allowed = float(_SHORTEST_INTERVAL), 0.0
+        self._stacks_due: dict[str, float] = {}
+        self._new_stacks: list[Stack] = []
+
+    def check(self, now: float, *, has_news: bool, is_closing_in: bool) -> bool:
+        """Runs the checks that are due, and returns whether there were any."""
+        if now >= self._all_due:
+            pause = self._run(CHECKS, now) / _CPU_SHARE
+            self._all_due = now + min(max(pause, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        elif has_news or (is_closing_in and now >= self._urgent_allowed):
+            pause = self._run(URGENT_CHECKS, now) / _CPU_SHARE
+            self._urgent_allowed = now + min(pause, 1)
+        else:
+            return False
+        return True
+
+    def _run(self, checks: Sequence[Check], now: float) -> float:
+        """Returns the CPU time that the checks took."""
+        start = time.thread_time()
+        findings = findings_of(self._record, checks)
+        if checks is CHECKS and not any(finding.id == "stalled" for finding in findings):
+            # The job has moved on, so another stall would be news again.
+            self._said.discard(("stalled", "", "warning"))
+            self._stacks_due.pop("stalled", None)
+        for finding in findings:
+            key = (finding.id, finding.subject, finding.severity)
+            if finding.severity != "note" and key not in self._said:
+                self._said.add(key)
+                self.has_spoken = True
+                self._say(finding_line(finding))
+            if finding.id in _WANT_STACKS and now >= self._stacks_due.get(finding.id, 0):
+                self._stacks_due[finding.id] = now + _STACK_INTERVAL
+                _thread.start_new_thread(self._read_stacks, (self._suspects(finding), now))
+        return time.thread_time() - start
+
+    def _suspects(self, finding: Finding) -> list[Process]:
+        roles, record = Roles(self._record), self._record
+        trainers = [
+            process
+            for process in record.processes.values()
+            if process.id not in record.exits
+            and roles.is_trainer(process.id)
+            and not roles.is_wrapper(process.id)
+        ]
+        trainers.sort(key=lambda process: roles.rank_of(process.id) not in finding.ranks)
+        return trainers[:_MAX_STACKS]
+
+    def _read_stacks(self, processes: list[Process], now: float) -> None:
+        from hwcfg._watch.stacks import read_stack
+
+        for process in processes:
+            self._new_stacks.append(read_stack(process, now))
+
+    def take_stacks(self) -> list[Stack]:
+        """Returns the stacks that have been read since the last call."""
+        return [self._new_stacks.pop(0) for _ in range(len(self._new_stacks))]
