@@ -33,6 +33,7 @@ def with_every_entry():
     run = sound_run(2, ranks=1, workers=1, gpus=1, limit=2 * GIB, status=9)
     run.add(record.FailedSharedMemory(2, 0.5, GIB))
     run.add(record.Signal(1.25, 15))
+    run.add(record.Gap(1.3, 1.4))
     run.add(record.Stack(1, 1.5, ["step (träin.py:3)"]))
     run.add(record.GpuHealth(1.5, {"index": 0, "pci_bus_id": "0000:01:00.0"}))
     run.add(record.Remark(1.75, "The disk could not be read."))
@@ -44,6 +45,7 @@ SEEDS = [
     to_bytes(sound_run(600, step=60, ranks=3, workers=1, gpus=2, limit=4 * GIB, status=256)),
     to_bytes(sound_run(300, step=10, workers=2, limit=5 * GIB // 4, ended=False)),
 ]
+OTHER_NODE = sound_run(600, step=60, ranks=2, host="node2")
 
 
 def mutated(contents, draw):
@@ -77,6 +79,7 @@ def check(contents):
         return False
     explanation = explain_saved([run])
     json.dumps(explanation.to_json(), allow_nan=False)
+    json.dumps(explain_saved([OTHER_NODE, run]).to_json(), allow_nan=False)
     lines = summary_lines(explanation, "run.hwrun")
     if run.samples:
         lines += view_lines(run, ProcessRows(run).between(run.samples[0], run.samples[-1]), 80, 24)

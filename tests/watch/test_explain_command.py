@@ -100,7 +100,7 @@ def test_many_nodes_get_a_row_each_and_share_their_findings(explain, tmp_path):
     status, page = explain(".")
     assert status == 1 and page.count("SIGKILL 9.0 s 9 GiB of 512 GiB 1.00 of 64 90%") == 64
     assert page.count("It was killed.") == 1 and "On n00, n01, n02 and 61 more:" in page
-    assert "not from one job" not in page
+    assert "First on n00: The job was ended by SIGKILL" in page and "not from one job" not in page
 
 
 def test_records_that_do_not_overlap_are_not_one_job(explain):

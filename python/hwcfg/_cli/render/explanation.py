@@ -114,6 +114,10 @@ def _draw_nodes(sheet: Sheet, nodes: Sequence[Node]) -> None:
     hosts = len({node.host for node in nodes})
     records = "" if hosts == len(nodes) else f", in {counted(len(nodes), 'record')},"
     sheet.hanging("", f"Watched on {counted(hosts, 'node')}{records}{_since(started)}.", "bold")
+    if failed := [*filter(summary.has_failed, nodes)]:
+        first = min(failed, key=lambda node: node.started + node.seconds)
+        lead = "First on" if len(failed) > 1 else "On"
+        sheet.hanging("", f"{lead} {host_name(first)}: {first.outcome}", "bold")
     with_gpus = any(node.usage.gpus for node in nodes)
     heading = ["Nodes", "End", "After", "Peak memory", "CPUs", *["GPU use"] * with_gpus]
     rows = [_node_row(node, with_gpus=with_gpus) for node in nodes]

@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -86,7 +87,7 @@ def picture_of(records: Sequence[Record], explanation: Explanation) -> Figure:
     has_gpus = any(gpu.used_by_job for node in nodes for gpu in node.usage.gpus)
     panels = [_MEMORY, _CPUS, *[_GPU_MEMORY, _GPU_USE, _GPU_POWER] * has_gpus]
     picture = Figure(figsize=(12, 2 + 1.7 * len(panels)), layout="constrained")
-    picture.suptitle(escaped(_title(explanation)), weight="bold", fontsize=11)
+    picture.suptitle(textwrap.fill(escaped(_title(explanation)), 110), weight="bold", fontsize=11)
     ratios = (3, 1)[: len(windows)]
     grid = picture.subplots(
         len(panels), len(windows), sharex="col", sharey="row", squeeze=False, width_ratios=ratios
