@@ -67,6 +67,10 @@ class _TemplateFormatter(string.Formatter):
         return format(value, format_spec)
 
 
+def fill_in(template: str, values: Mapping[str, Any]) -> str:
+    return _TemplateFormatter().format(template, **values)
+
+
 def _template_for(finding: Finding) -> Template:
     if finding.id.startswith("odd-"):
         return CATALOGUE["odd"]
@@ -80,7 +84,7 @@ def severity_of(finding: Finding) -> Severity:
 
 def put_in_words(finding: Finding, pci_addresses: Mapping[int, str | None] = {}) -> WordedFinding:
     """Fills in the finding's template. `pci_addresses` maps a GPU's index to its PCI address."""
-    template, formatter = _template_for(finding), _TemplateFormatter()
+    template = _template_for(finding)
     values = {
         "gpus": _format_gpus(finding.gpus, pci_addresses),
         "ranks": format_ranks(finding.ranks),
@@ -89,8 +93,8 @@ def put_in_words(finding: Finding, pci_addresses: Mapping[int, str | None] = {})
     return WordedFinding(
         id=finding.id,
         severity=severity_of(finding),
-        message=formatter.format(template.message, **values),
-        remedy=formatter.format(template.remedy, **values),
+        message=fill_in(template.message, values),
+        remedy=fill_in(template.remedy, values),
         gpus=list(finding.gpus),
         ranks=list(finding.ranks),
     )
