@@ -41,7 +41,10 @@ class Period(NamedTuple):
 
 
 def usage_in(sample: Sample, gpu: int) -> GpuUsage:
-    return next((usage for usage in sample.gpus if usage.gpu == gpu), None) or GpuUsage(gpu)
+    for usage in sample.gpus:
+        if usage.gpu == gpu:
+            return usage
+    return GpuUsage(gpu)
 
 
 def used_gpus(record: Record) -> list[Gpu]:
