@@ -200,8 +200,7 @@ def test_a_slowdown_that_keeps_coming_back_is_reported_with_its_length(bits, nam
     (finding,) = run.findings(live=True)
     assert (finding.id, finding.severity, finding.time) == (name, "warning", 9)
     assert finding.message.endswith(
-        f"{words} That lasted for 80 s of the 3.0 min in which the job used it, and its clocks "
-        "were lowered 8 times."
+        f"{words} That lasted for 80 s of the 3.0 min in which the job used it, in 8 episodes."
     )
 
 
@@ -212,6 +211,13 @@ def test_slowdown_bits_for_a_moment_or_on_an_idle_gpu_are_no_fault():
         run.play(1)
     run.cards[0].slowdowns = DRIVER
     assert run.play(200, 0).findings() == []
+
+
+def test_a_minute_of_slowdown_in_an_hour_does_not_persist():
+    run = Run().start().play(3600, 95, step=10)
+    run.cards[0].slowdowns = HARDWARE
+    assert run.play(100, step=10).ids() == []
+    assert run.play(120, step=10).ids() == ["gpu-slowdown"]
 
 
 def test_a_hung_driver_is_an_error_until_it_answers_and_a_note_for_a_job_without_gpus():

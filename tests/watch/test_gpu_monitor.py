@@ -141,10 +141,10 @@ def test_a_driver_that_hangs_from_the_start_blocks_no_call(tmp_path):
     watch()
     until(lambda: record.events)
     take(monitor.finish(600))
-    result = [usage, [event.card for event in record.events]]
+    result = [usage, [event.card for event in record.events], len(os.listdir("/proc/self/task"))]
     """
     result = run(tmp_path, [H100], code, faults={"nvmlInit_v2": "hang"}, HWCFG_GPU_TIMEOUT=5)
-    assert result == [[], [{"unresponsive": True}]]
+    assert result == [[], [{"unresponsive": True}], 2]
 
 
 def test_finish_sees_the_fault_that_ended_the_job(tmp_path):

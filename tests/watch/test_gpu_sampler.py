@@ -20,11 +20,11 @@ def events(run, kind):
 
 
 def test_on_a_shared_machine_only_a_listed_process_makes_a_gpu_the_jobs():
-    run = Run(3).start(1)
+    run = Run(3).play(2)
     run.cards[0].memory, run.cards[0].pids = 30 * GIB, [HOSTS_PID]
     run.cards[2].memory = GIB  # a desktop, which is no compute process
-    run.play(20)
-    assert used(run) == [1] and run.record.gpus[1][4:6] == (3, [0])
+    assert used(run.play(20)) == []
+    assert used(run.start(1).play(20)) == [1] and run.record.gpus[1][4:6] == (25, [0])
 
 
 @pytest.mark.parametrize("pids", [[HOSTS_PID], [], None], ids=["the host's", "none", "unsupported"])

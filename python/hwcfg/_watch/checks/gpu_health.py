@@ -95,7 +95,7 @@ def _slowdowns(record: Record, gpu: Gpu, entries: Sequence[GpuHealth]) -> Iterat
         (fault,) = card_faults([CardHealth(gpu.gpu, **seen | {flags[0]: True})])
         evidence = (
             f"That lasted for {duration(slowed)} of the {duration(max(in_use, slowed))} in which "
-            f"the job used it, and its clocks were lowered {counted(usage.slowdowns, 'time')}."
+            f"the job used it, in {counted(usage.slowdowns, 'episode')}."
         )
         yield _in_words(fault, gpu, shown[0].time if shown else gpu.used_since or 0, evidence)
 

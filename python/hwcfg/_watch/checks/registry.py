@@ -2,7 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from hwcfg._watch.checks import cpu, deaths, loader, memory, oom, remote, space, stall, straggler
+from hwcfg._watch.checks import (
+    cpu,
+    deaths,
+    gpu_health,
+    gpus,
+    loader,
+    memory,
+    oom,
+    remote,
+    space,
+    stall,
+    straggler,
+)
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Record
 from hwcfg._watch.roles import Roles
@@ -16,6 +28,7 @@ URGENT_CHECKS: tuple[Check, ...] = (
     space.check_shared_memory,
     space.check_disks,
     space.check_open_files,
+    gpu_health.check_gpu_health,
 )
 CHECKS: tuple[Check, ...] = (
     *URGENT_CHECKS,
@@ -23,6 +36,9 @@ CHECKS: tuple[Check, ...] = (
     cpu.check_cpus,
     loader.check_input_bound,
     straggler.check_straggler,
+    gpus.check_gpu_straggler,
+    gpus.check_gpu_idle,
+    gpus.check_granted_gpus,
     stall.check_stall,
     remote.check_remote,
 )
