@@ -92,7 +92,8 @@ def _slowdowns(record: Record, gpu: Gpu, entries: Sequence[GpuHealth]) -> Iterat
 
         shown = [entry for entry in entries if any(map(entry.card.get, flags))]
         seen: dict[str, Any] = {f: True for f in flags if any(e.card.get(f) for e in shown)}
-        (fault,) = card_faults([CardHealth(gpu.gpu, **seen | {flags[0]: True})])
+        seen[flags[0]] = True
+        (fault,) = card_faults([CardHealth(gpu.gpu, **seen)])
         evidence = (
             f"That lasted for {duration(slowed)} of the {duration(max(in_use, slowed))} in which "
             f"the job used it, in {counted(usage.slowdowns, 'episode')}."
@@ -130,7 +131,7 @@ def _index_of(entry: GpuHealth) -> int:
 def check_gpu_health(record: Record, roles: Roles) -> Iterator[Finding]:
     own = {i: gpu for i, gpu in record.gpus.items() if gpu.used_since is not None or gpu.granted}
     readings: dict[int, list[GpuHealth]] = defaultdict(list)
-    hangs = []
+    hangs: list[GpuHealth] = []
     for entry in record.events:
         if isinstance(entry, GpuHealth):
             (hangs if "unresponsive" in entry.card else readings[_index_of(entry)]).append(entry)
