@@ -60,14 +60,29 @@ def run_neighbour(group, program, folder):
     assert done.returncode == -9, done.stderr
 
 
-def run_in_cgroup(check, case, folder):
-    """Runs the case through `check`, and asserts that the kernel did what the case plants."""
+def set_quota(group, cpus):
+    group.file("cpu.max", "cpu.cfs_quota_us").write_text(str(int(cpus * 100_000)))
+
+
+def run_in_cgroup(check, case, folder, *, late_quota=False):
+    """Runs the case through `check`, and asserts that the kernel did what the case plants.
+
+    With `late_quota`, the CPU quota applies only once the job has started.
+    """
     wanted = case.cgroup
     if wanted.kills_whole_group and not has_version_2():
         pytest.skip("only cgroup v2 has memory.oom.group")
     memory = wanted.memory_mib and wanted.memory_mib * MIB
+
+    def on_start(working_folder):
+        if late_quota and wanted.quota:
+            set_quota(limited, wanted.quota)
+        if wanted.neighbour:
+            run_neighbour(group, wanted.neighbour, working_folder)
+
     with contextlib.ExitStack() as stack:
-        group = limited = stack.enter_context(new_group(memory=memory, quota=wanted.quota))
+        quota = None if late_quota else wanted.quota
+        group = limited = stack.enter_context(new_group(memory=memory, quota=quota))
         if wanted.limits_on_parent:
             group = stack.enter_context(new_group(limited))
         stack.callback(wait_until_empty, group)
@@ -76,7 +91,7 @@ def run_in_cgroup(check, case, folder):
         place = running.Placement(
             around_watcher=() if wanted.watcher_outside else group.joining(),
             around_job=group.joining() if wanted.watcher_outside else (),
-            on_start=wanted.neighbour and partial(run_neighbour, group, wanted.neighbour),
+            on_start=on_start,
         )
         verdict = check(case, folder, place)
         counted = kernel_evidence(limited, group)
@@ -102,4 +117,6 @@ def test_the_fault_also_happens_under_traceml(case, tmp_path):
     """The comparison with TraceML is fair only if its job met the same fate."""
     if not (spec := importlib.util.find_spec("traceml_ai")):
         pytest.skip("runs only under scripts/job_check.py --traceml")
-    run_in_cgroup(partial(with_traceml, package=Path(spec.origin).parents[1]), case, tmp_path)
+    check = partial(with_traceml, package=Path(spec.origin).parents[1])
+    # Under both a quota and emulation, TraceML would miss its own deadline for starting.
+    assert run_in_cgroup(check, case, tmp_path, late_quota=True).faults == []

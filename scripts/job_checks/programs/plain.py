@@ -46,6 +46,7 @@ def steady(mib: int, seconds: int) -> None:
 
 
 def two_busy_processes(seconds: int) -> None:
+    STARTED.touch()
     child = os.fork()
     _work_for(seconds)
     if child:

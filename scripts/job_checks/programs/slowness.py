@@ -34,10 +34,10 @@ def busy_workers() -> None:
 
 
 def sleeping_workers() -> None:
-    """The workers wait as they would for 20 requests to a network store."""
+    """The workers wait as they would for 40 requests to a network store."""
 
     def fetch(_index: int) -> None:
-        for _ in range(20):
+        for _ in range(40):
             time.sleep(0.05)
 
     _train_with_slow_workers(fetch)
@@ -52,7 +52,7 @@ def reading_workers() -> None:
 
     def read(index: int) -> None:
         # Reading for a fixed time makes the job equally slow on any disk.
-        end = time.monotonic() + 1
+        end = time.monotonic() + 2
         while time.monotonic() < end:
             index += 7
             os.preadv(descriptor, [block], index % blocks * len(block))
