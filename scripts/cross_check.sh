@@ -12,7 +12,7 @@ flags=(-std=c11 -O2 -Wall -Wextra -Werror -Icsrc)
 build() {
     local out=build/cross/$1 folders=$2 libraries=$3 sources=() folder test
     shift 3
-    for folder in base os $folders decode detect probe io cuda; do sources+=(csrc/"$folder"/*.c); done
+    for folder in base os $folders decode detect probe watch io cuda; do sources+=(csrc/"$folder"/*.c); done
     rm -rf "$out" && mkdir -p "$out"
     # shellcheck disable=SC2016
     printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I{} \

@@ -9,7 +9,9 @@
 #include "decode/kfd.h"
 #include "decode/last_cache.h"
 #include "decode/limits.h"
+#include "decode/process.h"
 #include "decode/rdma.h"
+#include "decode/surroundings.h"
 #include "decode/torch_archs.h"
 #include "decode/windows.h"
 #include "decode/xgmi.h"
@@ -181,6 +183,37 @@ static void windows_records(hw_text text) {
     finish_cpu(&cpu);
 }
 
+static void process_files(hw_text text) {
+    hw_process_stat stat;
+    if (hw_decode_stat(text, &stat))
+        require(stat.ticks >= 0 && stat.faults >= 0 && strlen(stat.name) < sizeof stat.name);
+    bool (*const decoders[])(hw_text, int64_t *, int64_t *) = {
+        hw_decode_statm, hw_decode_schedstat, hw_decode_io, hw_decode_smaps_rollup};
+    for (size_t i = 0; i < HW_COUNT(decoders); i++) {
+        int64_t first = 0, second = 0;
+        decoders[i](text, &first, &second);
+        require(first >= 0 && second >= 0 && first <= HW_MAX_COUNTER && second <= HW_MAX_COUNTER);
+    }
+    require(hw_environ_number(text, "RANK") <= INT32_MAX);
+    hw_waits_for_data(text);
+}
+
+/* The input is cut at each '~', and each part is the machine at the time of one sample. */
+static void surroundings(hw_root *root, hw_text text) {
+    hw_surroundings around = {0};
+    for (hw_text part; hw_text_split(&text, '~', &part);) {
+        hw_system_sample sample = {0};
+        root->backend = &part;
+        hw_surroundings_locate(&around, root, "1");
+        hw_surroundings_read(&around, root, &sample);
+#define REQUIRE_COUNT(name) require(sample.name >= HW_UNKNOWN);
+        HW_SYSTEM_FIELDS(REQUIRE_COUNT)
+#undef REQUIRE_COUNT
+    }
+    root->backend = NULL;
+    hw_surroundings_free(&around);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     hw_text text = {(const char *)data, size}, parser = hw_text_of(getenv("PARSER"));
     hw_root root = {
@@ -205,6 +238,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         torch_archs(text);
     else if (hw_text_equals(parser, "windows"))
         windows_records(text);
+    else if (hw_text_equals(parser, "process"))
+        process_files(text);
+    else if (hw_text_equals(parser, "surroundings"))
+        surroundings(&root, text);
     else
         abort();
     hw_root_close(&root);

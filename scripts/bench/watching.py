@@ -1,0 +1,160 @@
+"""What `hwcfg run` costs a job, and how long `hwcfg explain` takes, on a quiet machine."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from bench.harness import Row, alternate, at_least, at_most, milliseconds, timed
+from support.long_runs import long_run
+from support.records import save
+
+_HWCFG = str(Path(sysconfig.get_path("scripts"), "hwcfg"))
+_SETTLING_SECONDS, _MEASURED_SECONDS = 22, 120
+# Every process runs between any two samples, so the sampler cannot skip one as idle.
+_BUSY_JOB = """
+import os, sys, time
+for _ in range(int(sys.argv[1]) - 1):
+    if os.fork() == 0:
+        break
+stop = time.monotonic() + float(sys.argv[2])
+while time.monotonic() < stop:
+    os.write(1, bytes(len(bytearray(1 << 18))))
+    time.sleep(0.5)
+"""
+_TRAINING_JOB = """
+import time, torch
+from torch.utils.data import DataLoader, TensorDataset
+torch.manual_seed(0)
+torch.set_num_threads(1)
+layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+model = torch.nn.TransformerEncoder(layer, 2)
+optimizer = torch.optim.AdamW(model.parameters())
+batches = DataLoader(TensorDataset(torch.randn(3200, 64, 128)), 16, num_workers=2)
+start = time.perf_counter()
+for (batch,) in batches:
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(time.perf_counter() - start)
+"""
+
+
+class _Cost(NamedTuple):
+    """CPU time is in seconds per second. Memory is that of the supervisor and the watcher."""
+
+    ours: float
+    psutil_loop: float
+    resident_bytes: int
+    proportional_bytes: int
+
+
+def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    """Reads the scheduler's own count, since psutil's comes in steps of 10 ms."""
+    files = (path for p in processes for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
+    return sum(int(path.read_text().split()[0]) for path in files) / 1e9
+
+
+def _psutil_sample(job: psutil.Process, known: dict[int, psutil.Process]) -> None:
+    """Reads those of the sampler's facts that psutil has, in the way that its manual advises."""
+    for found in (job, *job.children(recursive=True)):
+        process = known.setdefault(found.pid, found)
+        with contextlib.suppress(psutil.Error), process.oneshot():
+            process.name(), process.status(), process.cpu_times(), process.num_threads()
+            process.memory_info(), process.io_counters(), process.num_fds()
+    psutil.virtual_memory(), psutil.disk_usage("/dev/shm"), psutil.disk_usage(".")
+
+
+def _cost_of_watching(processes: int, folder: str) -> _Cost:
+    seconds = _SETTLING_SECONDS + _MEASURED_SECONDS + 3
+    job = [sys.executable, "-c", _BUSY_JOB, str(processes), str(seconds)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        [_HWCFG, "run", "--", *job], cwd=folder, stdout=quiet, stderr=quiet
+    ) as run:
+        time.sleep(_SETTLING_SECONDS)
+        supervisor = psutil.Process(run.pid)
+        watcher, first = sorted(supervisor.children(), key=lambda p: p.name() != "job-watcher")
+        assert len(first.children()) == processes - 1
+        ours, known = [supervisor, watcher], dict[int, psutil.Process]()
+        start, ours_before, loop_before = time.monotonic(), _cpu_seconds(ours), time.thread_time()
+        for second in range(1, _MEASURED_SECONDS + 1):
+            _psutil_sample(first, known)
+            time.sleep(max(start + second - time.monotonic(), 0))
+        loop_seconds, elapsed = time.thread_time() - loop_before, time.monotonic() - start
+        our_seconds = _cpu_seconds(ours) - ours_before
+        memory = [process.memory_full_info() for process in ours]
+    return _Cost(
+        our_seconds / elapsed,
+        loop_seconds / elapsed,
+        sum(each.rss for each in memory),
+        sum(each.pss for each in memory),
+    )
+
+
+def _under(measure: str, ours: str, value: float, target: float, words: str) -> Row:
+    return Row(measure, ours, "", "", f"under {words}", value < target)
+
+
+def _sampling_rows(folder: str) -> Iterator[Row]:
+    few, many = _cost_of_watching(40, folder), _cost_of_watching(400, folder)
+    share = f"{few.ours:.3%} of a core"
+    yield _under("Watching 40 processes", share, few.ours, 0.0025, "0.25%")
+    peer = f"psutil {few.psutil_loop:.2%}"
+    yield at_least("The same, against a psutil loop", share, peer, few.psutil_loop / few.ours, 10)
+    ratio, peer = many.ours / few.ours, f"40 processes {few.ours:.3%}"
+    yield at_most("Watching 400 processes", f"{many.ours:.3%} of a core", peer, ratio, 10)
+    memory = f"{few.resident_bytes / 1e6:.1f} MB (PSS {few.proportional_bytes / 1e6:.1f} MB)"
+    yield _under("RSS of hwcfg's two processes", memory, few.resident_bytes, 25e6, "25 MB")
+
+
+def _seconds_until_started(prefix: list[str], folder: str) -> float:
+    start = time.time()
+    done = subprocess.run([*prefix, "date", "+%s.%N"], cwd=folder, capture_output=True, check=True)
+    return float(done.stdout) - start
+
+
+def _start_row(folder: str) -> Row:
+    ours, direct = alternate(
+        lambda: _seconds_until_started([_HWCFG, "run", "--"], folder),
+        lambda: _seconds_until_started([], folder),
+        rounds=41,
+    )
+    peer = f"without hwcfg {milliseconds(direct)}"
+    return Row("Until the job starts", milliseconds(ours), peer, "", "under 50 ms", ours < 0.05)
+
+
+def _week_rows(folder: str) -> Iterator[Row]:
+    path = save(long_run(7 * 86400, ranks=8, workers=4, gpus=8), Path(folder, "week.hwrun"))
+    size = os.path.getsize(path)
+    yield _under("A week's record of 41 processes", f"{size / 1e6:.1f} MB", size, 50e6, "50 MB")
+    command = [_HWCFG, "explain", path]
+    (seconds,) = alternate(timed(lambda: subprocess.check_output(command)), rounds=5)
+    yield _under("`hwcfg explain` of that record", milliseconds(seconds), seconds, 2, "2 s")
+
+
+def _training_row(folder: str) -> Row:
+    def seconds(*prefix: str) -> float:
+        command = [*prefix, sys.executable, "-c", _TRAINING_JOB]
+        return float(subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout)
+
+    watched, alone = alternate(lambda: seconds(_HWCFG, "run", "--"), seconds, rounds=11)
+    measure = "200 training steps of a small transformer, with two loader workers"
+    peer = f"without hwcfg {milliseconds(alone)}"
+    return Row(measure, milliseconds(watched), peer, f"{watched / alone:.3f}x", "", None)
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _sampling_rows(folder)
+        yield _start_row(folder)
+        yield from _week_rows(folder)
+        yield _training_row(folder)
