@@ -48,6 +48,22 @@ SEEDS = [
 OTHER_NODE = sound_run(600, step=60, ranks=2, host="node2")
 
 
+def _with_other_rates(lines, draw):
+    """Makes some columns of the samples stand still or grow steadily, as running totals do."""
+    part, row = draw.choice((1, 2, 3, 4, 4)), draw.choice((None, 0, 1, 2))
+    rates = {draw.random(): draw.choice((0, 0, 10, 900, 1000, 64_000, 10**7)) for _ in range(5)}
+    for line in lines:
+        with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError):
+            sample = json.loads(line)["sample"]
+            rows = [sample[1]] if part == 1 else sample[part]
+            for values in rows if row is None or part == 1 else rows[row : row + 1]:
+                first = {1: 0, 4: 2}.get(part, 1)  # A row's id and state stay as they are.
+                for place, rate in rates.items():
+                    values[first + int(place * (len(values) - first))] = int(rate * sample[0])
+            line = json.dumps({"sample": sample}, separators=(",", ":")).encode() + b"\n"
+        yield line
+
+
 def mutated(contents, draw):
     """Changes values and whole lines. Unlike most changes of bytes, these keep the JSON valid."""
     lines = contents.splitlines(keepends=True) or [b""]
@@ -58,11 +74,13 @@ def mutated(contents, draw):
             lines[at] = b""
         elif choice < 0.15:
             lines.insert(draw.randrange(len(lines)), lines[at])
+        elif choice < 0.35:
+            lines[at:] = _with_other_rates(lines[at:], draw)
         elif values:
             column = draw.randrange(len(values))
-            new = draw.choice(ODD_VALUES) if choice < 0.3 else b"%d" % draw.choice(ODD_NUMBERS)
+            new = draw.choice(ODD_VALUES) if choice < 0.45 else b"%d" % draw.choice(ODD_NUMBERS)
             # Most checks react only to what lasts, so a change may carry on to the end.
-            for index in range(at, len(lines) if choice > 0.6 and column else at + 1):
+            for index in range(at, len(lines) if choice > 0.7 and column else at + 1):
                 others = list(_VALUE.finditer(lines[index]))
                 if len(others) == len(values):
                     start, end = others[column].span()

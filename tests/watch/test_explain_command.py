@@ -208,6 +208,11 @@ def test_the_plot_of_a_week_keeps_a_brief_peak_and_shows_the_last_minutes():
     assert len(memory.lines[0].get_xdata()) < 700 and last_cpus.get_xlim()[0] == -5
 
 
+def test_samples_in_quick_succession_leave_no_gap_in_the_plot():
+    busy = picture_of(sound_run(3, step=0.05)).axes[1].lines[0].get_ydata()
+    assert len(busy) > 10 and all(cpus == pytest.approx(1) for cpus in busy)
+
+
 def test_names_stay_text_on_the_page_and_in_the_plot(explain, tmp_path):
     pytest.importorskip("matplotlib")
     run = sound_run(3, host=HOSTILE)

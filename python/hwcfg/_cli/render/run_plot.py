@@ -33,6 +33,7 @@ _LINE_COLOURS = (
 _GREY, _LIMIT_COLOUR = "#b5b5b5", "#444444"
 _MARK_COLOURS = {"error": "#c62828", "warning": "#d97a00"}
 _MAX_POINTS, _MAX_MARKS = 600, 8
+_MIN_POINT_SECONDS = 0.2
 # A run longer than the first gets a second column for its end, which would otherwise be one pixel.
 _LONG_RUN_SECONDS, _CLOSE_UP_SECONDS = 3600, 300
 # A limit is left off the scale if it would squeeze the use into less than this part of the height.
@@ -153,11 +154,18 @@ def _node_styles(explanation: Explanation) -> list[tuple[str, str] | None]:
 
 def _buckets(samples: list[Sample]) -> list[list[Sample]]:
     """Gathers samples that would share a pixel. The first one stays alone, as a rate's start."""
-    if len(samples) <= _MAX_POINTS:
+    if len(samples) <= 1:
         return [[sample] for sample in samples]
-    first, span = samples[0].time, samples[-1].time - samples[0].time
-    groups = itertools.groupby(samples[1:], lambda s: int((s.time - first) / span * _MAX_POINTS))
-    return [samples[:1], *(list(group) for _, group in groups)]
+    span = max((samples[-1].time - samples[0].time) / _MAX_POINTS, _MIN_POINT_SECONDS)
+    buckets = [samples[:1], []]
+    for sample in samples[1:]:
+        buckets[-1].append(sample)
+        if sample.time - buckets[-2][-1].time >= span:
+            buckets.append([])
+    # The rest is too short for a rate of its own.
+    rest = buckets.pop()
+    buckets[-1] += rest
+    return buckets
 
 
 def _peaks(
