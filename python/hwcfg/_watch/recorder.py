@@ -10,6 +10,7 @@ from hwcfg._base.version import VERSION
 from hwcfg._watch import thinning
 from hwcfg._watch.record import (
     Disk,
+    End,
     Entry,
     Exit,
     FailedSharedMemory,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _ENTRY_TYPES: dict[str, Any] = {"process": Process, "exit": Exit, "disk": Disk}
 _MAX_ENDED_PROCESSES = 2000
+_LAST_HEALTH_SECONDS = 0.7
 _MAX_SHARED_MEMORY_FAILURES = 16
 
 
@@ -144,10 +146,14 @@ class Recorder:
         process = next((p.id for p in self.record.processes.values() if p.pid == pid), None)
         return FailedSharedMemory(process, now, size)
 
-    def close(self) -> None:
-        self.record.is_growing = False
-        if self._gpus:
+    def close(self, end: End) -> None:
+        if self._gpus and end.status != 0 and not end.detached:
+            # A GPU's fault that ended the job came too late for the regular readings.
+            self.add(self._gpus.finish(_LAST_HEALTH_SECONDS)[1])
+        elif self._gpus:
             self._gpus.stop()
+        self.add([end])
+        self.record.is_growing = False
         if self.file.is_behind:
             self.file.rewrite(self.record)
         self.file.close()

@@ -63,8 +63,7 @@ class _Watch:
                 self._pace.checked()
 
     def finish(self, end: End) -> Explanation:
-        self.recorder.add([end])
-        self.recorder.close()
+        self.recorder.close(end)
         explanation = explain([self.record])
         if self._out is None and explanation.ok and end.status == 0 and not self._alerts.has_spoken:
             self.recorder.file.remove()

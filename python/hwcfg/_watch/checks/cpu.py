@@ -54,14 +54,18 @@ def _is_crowded_out(window: Window) -> bool:
     return is_starved and window.rise("wait_ms") >= max(cpu_ms / 2, 250 * window.seconds)
 
 
-def _busiest(record: Record, roles: Roles, window: Window) -> tuple[str, tuple[int, ...]]:
+def _busiest(record: Record, roles: Roles, windows: list[Window]) -> tuple[str, tuple[int, ...]]:
     """Returns a sentence about the process that wanted the most CPUs, and its rank."""
-    activities = {p: activity_of(record, window, p) for p in window.last.processes}
-    threads = {p: activity.cpu + activity.wait for p, activity in activities.items() if activity}
+    threads: dict[int, float] = {}
+    for window in windows:
+        for process in window.last.processes:
+            if activity := activity_of(record, window, process):
+                share = (activity.cpu + activity.wait) * window.seconds / seconds_in(windows)
+                threads[process] = threads.get(process, 0) + share
     if not threads:
         return "", ()
     process = max(threads, key=threads.__getitem__)
-    words = f" The busiest process was {roles.label(process)}, with {figure(threads[process])}."
+    words = f" The most, {figure(threads[process])}, were in {roles.label(process)}."
     return words, roles.ranks_of(process)
 
 
@@ -70,13 +74,14 @@ def _throttled(record: Record, roles: Roles, windows: list[Window]) -> Finding:
     quota = (middle.last.system.quota_millicpus or 0) / 1000
     share = total_rise(windows, "throttled_periods") / max(total_rise(windows, "periods"), 1)
     used = total_rise(windows, "cpu_ms") / 1000 / seconds
-    busiest, ranks = _busiest(record, roles, middle)
+    ready = used + total_rise(windows, "wait_ms") / 1000 / seconds
+    busiest, ranks = _busiest(record, roles, windows)
     return Finding(
         "cpu-throttled",
         "warning",
         f"The cgroup's quota of {quota:g} CPUs stopped the job in {min(share, 1):.0%} of its "
         f"periods for {duration(seconds)}. The job got {figure(used)} CPUs, and had "
-        f"{figure(_busy_threads(middle))} threads ready to run.{busiest}",
+        f"{figure(ready)} threads ready to run.{busiest}",
         "Raise the CPU limit (docker run --cpus, or limits.cpu in Kubernetes), or fit the threads "
         "and loader workers to it. hwcfg.bind() sizes the thread pools by the quota.",
         windows[0].first.time,
@@ -88,7 +93,7 @@ def _oversubscribed(record: Record, roles: Roles, windows: list[Window]) -> Find
     middle, seconds = windows[len(windows) // 2], seconds_in(windows)
     waited = total_rise(windows, "wait_ms")
     ready = total_rise(windows, "cpu_ms") + waited
-    busiest, ranks = _busiest(record, roles, middle)
+    busiest, ranks = _busiest(record, roles, windows)
     return Finding(
         "cpu-oversubscribed",
         "warning",
