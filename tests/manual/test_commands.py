@@ -30,6 +30,16 @@ OUTCOMES = {
     "mkdir nodes": "",
     """srun --ntasks-per-node 1 sh -c 'hwcfg report --json > "nodes/$(hostname).json"'""": "",
     "hwcfg compare nodes": "Compared 2 reports: no differences",
+    "hwcfg run -- torchrun --nproc-per-node 8 train.py": "No problem was found",
+    "hwcfg run --out job.hwrun -- python train.py": "hwcfg explain",
+    "hwcfg explain job.hwrun": "exited with status 0",
+    "hwcfg explain job.hwrun --plot run.png": "Peak memory",
+    "hwcfg explain job.hwrun --json": '"ok": true',
+    "srun --ntasks-per-node 1 hwcfg run --out records/ -- torchrun --nproc-per-node 8 train.py": (
+        "hwcfg explain"
+    ),
+    "hwcfg explain records": "exited with status 0",
+    "hwcfg run --pid 4242": "Peak memory",
     "hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct": "134,515,008 parameters",
     "hwcfg plan 8B --gpu H100 --gpu-count 8 --seq-len 8K --global-batch-tokens 4M": "4,194,304",
     "hwcfg plan path/to/model --lora-rank 16 --quantization nf4 --compare-gpus": "H100 79.1 1",
@@ -66,15 +76,23 @@ def test_every_command_in_the_manual_has_an_expected_output():
 def shell(tmp_path):
     """Returns a function that runs a command on a node with eight simulated H100s.
 
-    `ssh` and `srun` are shell functions that run their command locally.
+    `ssh` and `srun` are shell functions that run their command locally. `torchrun` starts a single
+    rank, and the process 4242 is one that ends after two seconds.
     """
     env = sim.environment([sim.H100] * 8) | sim.torch_build(tmp_path)
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     dump = shlex.quote(str(DATA.parent / "fuzz" / "inputs" / "cpuid" / "amd"))
     fake_commands = f'set -o pipefail; ssh() {{ "${{@:2}}"; }}; cpuid() {{ cat {dump}; }}; '
-    fake_commands += 'srun() { "${@:3}" && cp nodes/*.json nodes/second-node.json; }; '
+    fake_commands += 'srun() { "${@:3}" && if [ -d nodes ]; then cp nodes/* nodes/2.json; fi; }; '
+    (tmp_path / "train.py").write_text("import time; time.sleep(0.3)")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/torchrun").write_text('#!/bin/sh\nRANK=0 python "$3"\n')
+    (tmp_path / "bin/torchrun").chmod(0o755)
+    env["PATH"] = os.pathsep.join([str(tmp_path / "bin"), env["PATH"]])
 
     def run(command):
+        if "4242" in command:
+            command = f"sleep 2 & {command.replace('4242', '$!')}"
         options = {"env": environment(env), "capture_output": True, "text": True, "timeout": 120}
         done = subprocess.run(["bash", "-c", fake_commands + command], **options)
         written = "".join(path.read_text() for path in tmp_path.glob("*.yaml"))

@@ -26,7 +26,8 @@ def test_a_launcher_and_its_helpers_do_not_take_the_rank_that_they_inherited():
         Process(3, 0, 4, 1, "bash", 9, 0),
         Process(4, 0, 5, 3, "python", 9, 0),
         Process(5, 0, 6, 4, "wandb", 9, 0),
+        Process(6, 0, 7, 3, "tee", 9, 0),
     ) == [
         *("the process 'bash'", "torchrun", "the process 'tee'"),
-        *("rank 9", "rank 9", "the process 'wandb' of rank 9"),
+        *("rank 9", "rank 9", "the process 'wandb' of rank 9", "the process 'tee' of rank 9"),
     ]

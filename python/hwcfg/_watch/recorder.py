@@ -146,7 +146,8 @@ class Recorder:
         process = next((p.id for p in self.record.processes.values() if p.pid == pid), None)
         return FailedSharedMemory(process, now, size)
 
-    def close(self, end: End) -> None:
+    def close(self, end: End) -> bool:
+        """Ends the record, and returns whether its file is complete."""
         if self._gpus and end.status != 0 and not end.detached:
             # A GPU's fault that ended the job came too late for the regular readings.
             self.add(self._gpus.finish(_LAST_HEALTH_SECONDS)[1])
@@ -156,4 +157,6 @@ class Recorder:
         self.record.is_growing = False
         if self.file.is_behind:
             self.file.rewrite(self.record)
+        is_complete = not self.file.is_behind
         self.file.close()
+        return is_complete

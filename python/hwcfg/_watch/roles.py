@@ -104,6 +104,8 @@ class Roles:
             return False
         if process in self._workers_per_parent or process in self._implicit_rank_0:
             return True
+        if entry.id != 0 and entry.name in _UTILITIES:
+            return False
         for current in (entry, *self._ancestors(process)):
             if current is not entry and current.name not in _WRAPPERS:
                 return False
@@ -144,6 +146,10 @@ class Roles:
 # These programs only start another, which then does the work.
 _WRAPPERS = frozenset(
     ("sh", "bash", "dash", "zsh", "time", "timeout", "uv", "poetry", "pixi", "conda", "nsys")
+)
+# A job's script runs these beside its trainer.
+_UTILITIES = frozenset(
+    ("awk", "cat", "cp", "grep", "head", "nvidia-smi", "rsync", "sed", "sleep", "tail", "tee")
 )
 
 

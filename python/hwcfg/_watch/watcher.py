@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable
 
 from hwcfg import _core
+from hwcfg._base.printable import escaped
 from hwcfg._watch import notice
 from hwcfg._watch.alerts import Alerts
 from hwcfg._watch.explanation import Explanation, explain
@@ -63,11 +64,15 @@ class _Watch:
                 self._pace.checked()
 
     def finish(self, end: End) -> Explanation:
-        self.recorder.close(end)
+        is_complete = self.recorder.close(end)
         explanation = explain([self.record])
         if self._out is None and explanation.ok and end.status == 0 and not self._alerts.has_spoken:
             self.recorder.file.remove()
-        self._say("\n".join(summary_lines(explanation, self.recorder.file.path)))
+        path = self.recorder.file.path
+        lines = summary_lines(explanation, path if is_complete else None)
+        if path and not is_complete:
+            lines.append(f"hwcfg: The end of the record {escaped(path)} could not be written.")
+        self._say("\n".join(lines))
         return explanation
 
 
