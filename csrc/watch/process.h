@@ -48,6 +48,7 @@ struct hw_process {
     /* For a fork: the anonymous memory that it shared with its parent at first, and the job's
      * memory and its own faults when its pages were last walked. */
     int64_t inherited_bytes, walked_at_bytes, walked_at_faults;
+    int fruitless_walks;
 
     /* From the last look at its other threads: when that was, their total wait until then, and the
      * nanoseconds that they wait per millisecond. */

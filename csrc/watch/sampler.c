@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "os/files.h"
+#include "os/process.h"
 #include "watch/kept_root.h"
 
 /* A job sets itself up in its first seconds: it joins cgroups, mounts disks and starts its ranks.
@@ -15,9 +16,10 @@
 #define MOUNTS_INTERVAL_NS (60 * HW_SECOND)
 #define AFFINITY_INTERVAL_NS (5 * HW_SECOND)
 #define THREADS_INTERVAL_NS (3 * HW_SECOND)
-/* A fork's pages are walked again once memory and its faults have both grown by this much. */
+/* A fork's pages are walked again once memory and its faults have both grown by this much. Each
+ * walk that finds little doubles the faults that the next one needs. */
 #define WALK_AFTER_BYTES (INT64_C(16) << 20)
-#define WALK_AFTER_FAULTS 4096
+#define MAX_FRUITLESS_WALKS 10
 #define DISK_SEARCH_AFTER_BYTES (INT64_C(1) << 20)
 
 int64_t hw_sampler_now_ns(const hw_sampler *sampler) {
@@ -33,7 +35,7 @@ void hw_sampler_begin(hw_sampler *sampler) {
     /* Together these may take 0.1% of a core. Walking the pages of 1 GiB takes about 8 ms. */
     sampler->thread_ration = hw_ration_of(10 * HW_MS, 200000);
     sampler->file_ration = hw_ration_of(10 * HW_MS, 200000);
-    sampler->page_ration = hw_ration_of(150 * HW_MS, 600000);
+    sampler->page_ration = hw_ration_of(400 * HW_MS, 600000);
 }
 
 hw_status hw_sampler_follow(hw_sampler *sampler, int64_t pid, int64_t supervisor_pid) {
@@ -180,15 +182,27 @@ static int64_t memory_in_use(const hw_sampler *sampler) {
     return system->group_bytes >= 0 ? system->group_bytes : system->host_bytes;
 }
 
-/* Copying a page costs a fault and takes memory, so without both there is nothing to find. */
+/* Copying a page costs a fault and takes memory, so without both there is nothing to find. Once
+ * half of the ration is spent, a walk must be able to show twice as many copies as the last. */
 static bool wants_pages(const hw_sampler *sampler, const hw_process *process) {
+    int64_t wanted_bytes = WALK_AFTER_BYTES << process->fruitless_walks;
+    const hw_ration *ration = &sampler->page_ration;
+    if (ration->credit_ns < ration->most_ns / 2 && process->sample.copied_kib * 1024 > wanted_bytes)
+        wanted_bytes = process->sample.copied_kib * 1024;
+    int64_t faults = process->stat.faults - process->walked_at_faults;
     return process->inherited_bytes >= WALK_AFTER_BYTES &&
-           process->stat.faults - process->walked_at_faults >= WALK_AFTER_FAULTS &&
+           faults >= wanted_bytes / (int64_t)hw_page_size() &&
            memory_in_use(sampler) - process->walked_at_bytes >= WALK_AFTER_BYTES;
 }
 
 static void walk_pages(hw_sampler *sampler, hw_process *process) {
+    int64_t before_kib = process->sample.copied_kib;
     hw_process_walk_pages(process, &sampler->root);
+    /* A worker also faults on the memory of each new batch, all the time. */
+    if (process->sample.copied_kib - before_kib >= WALK_AFTER_BYTES / 1024 / 4)
+        process->fruitless_walks = 0;
+    else if (process->fruitless_walks < MAX_FRUITLESS_WALKS)
+        process->fruitless_walks++;
     process->walked_at_bytes = memory_in_use(sampler);
     process->walked_at_faults = process->stat.faults;
 }

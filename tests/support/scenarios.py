@@ -11,7 +11,7 @@ from support.records import GIB, MIB, job_processes, record_of, sample
 TOTALS = {name for name in ProcessUsage._fields if name.endswith(("_ms", "_bytes", "faults"))}
 # What each kind of process does in a second of sound training, and what it holds.
 TRAINING = {
-    "pt_elastic": {"cpu_ms": 2, "own_kib": 200 << 10},
+    "pt_elastic": {"cpu_ms": 3, "written_bytes": 500, "own_kib": 200 << 10},
     "python": {"cpu_ms": 950, "written_bytes": 80, "faults": 500, "own_kib": 1 << 20},
     WORKER_NAME: {"cpu_ms": 250, "written_bytes": 400, "faults": 500, "own_kib": 100 << 10},
 }

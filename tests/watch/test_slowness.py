@@ -147,14 +147,17 @@ def hanging(since, odd=None, usual=IDLE):
     return behaviour
 
 
-def test_a_stall_names_the_rank_that_is_unlike_the_others():
-    record = run(700, hanging(100, {"state": ord("T")}), ranks=3, workers=1, status="running")
+@pytest.mark.parametrize(
+    ("odd", "words"), [({"state": ord("T")}, "is stopped"), ({}, "another line")]
+)
+def test_a_stall_names_the_rank_that_is_unlike_the_others(odd, words):
+    record = run(700, hanging(100, odd), ranks=3, workers=1, status="running")
     for process in (1, 2, 3):
         frames = ["save (train.py:9)"] if process == 2 else ["all_reduce (torch/c10d.py:1)"]
         record.add(Stack(process, 300, frames))
     finding = only_finding(record)
     assert (finding.id, finding.ranks) == ("stalled", (1,))
-    assert finding.time == pytest.approx(100, abs=20) and "is stopped" in finding.message
+    assert finding.time == pytest.approx(100, abs=20) and words in finding.message
     assert finding.stacks[0] == "Rank 1 (pid 1002): save (train.py:9)"
 
 

@@ -1,5 +1,7 @@
 """Words the Python stacks that were read for a finding."""
 
+from collections import Counter
+
 from hwcfg._base.printable import escaped
 from hwcfg._base.units import capitalized, short_list
 from hwcfg._watch.record import Record, Stack
@@ -19,6 +21,15 @@ def _shown_frames(frames: list[str]) -> str:
     shown = frames[:_FRAMES_SHOWN]
     own = next((frame for frame in frames if "/" not in frame), None)
     return escaped(" < ".join(shown if not own or own in shown else [*shown[:-1], "...", own]))
+
+
+def odd_stack(stacks: dict[int, Stack]) -> int | None:
+    """Returns the one process whose stack differs from a stack that all the others share."""
+    shown = {process: _shown_frames(stack.frames) for process, stack in stacks.items()}
+    counts = Counter(shown.values())
+    if len(counts) != 2 or len(shown) < 3 or "" in counts:
+        return None
+    return next((process for process, frames in shown.items() if counts[frames] == 1), None)
 
 
 def stack_lines(roles: Roles, stacks: dict[int, Stack]) -> tuple[str, ...]:

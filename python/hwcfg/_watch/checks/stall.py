@@ -8,7 +8,7 @@ from functools import partial
 from hwcfg._base.units import capitalized, duration
 from hwcfg._watch.checks import endings
 from hwcfg._watch.checks.remote import remote_client
-from hwcfg._watch.checks.stack_lines import stack_lines, stacks_between
+from hwcfg._watch.checks.stack_lines import odd_stack, stack_lines, stacks_between
 from hwcfg._watch.checks.windows import Activity, Window, activity_of, gpus_in_use
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Gap, Record, Signal
@@ -19,7 +19,7 @@ IDLE_SECONDS = 120
 SPINNING_SECONDS = 300
 # Watchdogs, heartbeats and loggers stay below these rates in a job that hangs.
 _IDLE_CPU, _IDLE_HELPER_CPU, _IDLE_FAULTS = 0.03, 0.1, 10
-_IDLE_READS, _IDLE_HELPER_BYTES = 4096, 100_000
+_IDLE_BYTES, _IDLE_HELPER_BYTES = 4096, 100_000
 _IDLE_GPU, _SPINNING_POWER = 0.02, 0.45
 _REMEDY = (
     "If one rank is unlike the others, the rest are waiting for it: look for a branch that skips a "
@@ -46,12 +46,15 @@ def _activities(record: Record, window: Window) -> dict[int, Activity] | None:
 
 def _is_silent(roles: Roles, process: int, activity: Activity) -> bool:
     """Whether the process neither moved data nor touched new memory."""
-    if not roles.is_essential(process):
+    # torchrun's store writes to its sockets all the time.
+    if roles.is_launcher(process) or not roles.is_essential(process):
         is_moving_data = activity.read_bytes + activity.written_bytes >= _IDLE_HELPER_BYTES
         return activity.cpu < _IDLE_HELPER_CPU and not is_moving_data
+    # Without torchrun that store is a thread of rank 0, whose main thread does not run for it.
+    may_serve_store = activity.main_thread == 0 and roles.rank_of(process) == 0
     return (
-        activity.written_bytes == 0
-        and activity.read_bytes < _IDLE_READS
+        activity.written_bytes <= (_IDLE_BYTES if may_serve_store else 0)
+        and activity.read_bytes < _IDLE_BYTES
         and activity.faults < _IDLE_FAULTS
         and (activity.cpu < _IDLE_CPU or roles.is_trainer(process))
     )
@@ -190,7 +193,7 @@ def _stall_at(record: Record, roles: Roles, time: float) -> tuple[Window, str] |
         cpus = window.rise("cpu_ms") / 1000 / window.seconds
         return window, (
             f"The job made no progress for {duration(window.seconds)}: it used {cpus:.1%} of a "
-            "CPU, and its training processes wrote nothing."
+            "CPU, and its training processes wrote no output."
         )
     window = _stretch(record, time, SPINNING_SECONDS, partial(_is_silent_job, record, roles))
     if window and _was_hard_at_work_before(record, roles, window):
@@ -209,7 +212,11 @@ def check_stall(record: Record, roles: Roles) -> Iterator[Finding]:
     window, message = next(filter(None, stalls), (None, ""))
     if not window or remote_client(record, window.last):
         return
+    stacks = stacks_between(record, window.first.time, window.last.time + 5)
     odd_words, odd = _odd_one_out(record, roles, window)
+    if not odd and (process := odd_stack(stacks)) is not None:
+        odd_words = f"{capitalized(roles.label(process))} is at another line than the others."
+        odd = [process]
     went_on = record.seconds - window.last.time > endings.GRACE_SECONDS
     has_recovered = went_on or (record.end is not None and record.end.status == 0)
     yield Finding(
@@ -219,5 +226,5 @@ def check_stall(record: Record, roles: Roles) -> Iterator[Finding]:
         _REMEDY,
         window.first.time,
         roles.ranks_of(*odd),
-        stacks=stack_lines(roles, stacks_between(record, window.first.time, window.last.time + 5)),
+        stacks=stack_lines(roles, stacks),
     )
