@@ -12,8 +12,8 @@ typedef struct {
     bool is_open;
 } hw_kept;
 
-/* Raises this process's limit on open files as far as it may. Near that limit nothing more is kept
- * open, and files are opened for each read. */
+/* Raises this process's limit on open files as far as it may. If that is not far, files are opened
+ * for each read, so that the descriptors are left for pidfds. */
 void hw_os_allow_many_files(void);
 /* Reads a whole file of the running machine into `root`'s buffer. If `file` is not open yet, it
  * opens `path`, which is relative to the root. */
@@ -22,8 +22,9 @@ void hw_os_close_kept(hw_kept *file);
 
 /* A set of processes and descriptors to wait for. */
 bool hw_os_open_waiter(hw_kept *waiter);
-/* Opens a pidfd for the process, and has `waiter` report `token` once when it ends. */
-bool hw_os_wait_for_process(const hw_kept *waiter, int64_t pid, void *token, hw_kept *pidfd);
+/* Opens a pidfd for the process, and has `waiter` report `token` once when it ends. Returns
+ * HW_OK, HW_ABSENT if the process is gone, or HW_FAILED. */
+hw_status hw_os_wait_for_process(const hw_kept *waiter, int64_t pid, void *token, hw_kept *pidfd);
 /* Has `waiter` report a NULL token while `descriptor` is readable, or stops that. */
 void hw_os_wait_for_input(const hw_kept *waiter, int descriptor, bool wanted);
 /* Returns HW_OK and one token, HW_TIMED_OUT or HW_INTERRUPTED. */
@@ -65,7 +66,8 @@ typedef struct {
     int64_t total_bytes, free_bytes, free_inodes;
 } hw_space;
 
-/* These two take absolute paths. The second fails for a file system without a size, as /proc is. */
+/* These two take absolute paths. The second fails for a file system that is read-only, or has
+ * no size, as /proc. */
 bool hw_os_file_facts(const char *path, hw_file_facts *facts);
 bool hw_os_space(const char *path, hw_space *space);
 

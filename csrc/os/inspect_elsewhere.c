@@ -20,9 +20,9 @@ bool hw_os_open_waiter(hw_kept *waiter) {
     return false;
 }
 
-bool hw_os_wait_for_process(const hw_kept *waiter, int64_t pid, void *token, hw_kept *pidfd) {
+hw_status hw_os_wait_for_process(const hw_kept *waiter, int64_t pid, void *token, hw_kept *pidfd) {
     (void)waiter, (void)pid, (void)token, (void)pidfd;
-    return false;
+    return HW_FAILED;
 }
 
 void hw_os_wait_for_input(const hw_kept *waiter, int descriptor, bool wanted) {

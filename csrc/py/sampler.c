@@ -181,12 +181,12 @@ static PyObject *text_of(const char *string) {
 static void append_process_events(PyObject **events, hw_process *process) {
     long long id = process->sample.id;
     if (process->needs_report)
-        hw_py_append(events,
-                     Py_BuildValue("s(LdLNNNNN)", "process", id, seconds_of(process->seen_ns),
-                                   (long long)process->pid, hw_py_number(process->parent_id),
-                                   text_of(process->stat.name), hw_py_number(process->rank),
-                                   hw_py_number(process->rank_source),
-                                   PyBool_FromLong(process->stat.forked)));
+        hw_py_append(events, Py_BuildValue(
+                                 "s(LdLNNNNNN)", "process", id, seconds_of(process->seen_ns),
+                                 (long long)process->pid, hw_py_number(process->parent_id),
+                                 text_of(process->stat.name), hw_py_number(process->rank),
+                                 hw_py_number(process->rank_source),
+                                 PyBool_FromLong(process->stat.forked), text_of(process->program)));
     if (process->has_ended && !process->is_exit_reported)
         hw_py_append(events, Py_BuildValue("s(LdN)", "exit", id, seconds_of(process->exit_ns),
                                            hw_py_number(process->exit_status)));
@@ -213,6 +213,9 @@ static PyObject *new_events(hw_sampler *sampler) {
     hw_sampler_find_shortages(sampler, append_unallocated, &events);
     if (sampler->tree.overflowed)
         hw_py_append(&events, Py_BuildValue("s(i)", "overflow", HW_MAX_PROCESSES));
+    if (sampler->tree.may_miss_exits)
+        hw_py_append(&events, Py_BuildValue("s()", "no-pidfd"));
+    sampler->tree.overflowed = sampler->tree.may_miss_exits = false;
     return events;
 }
 

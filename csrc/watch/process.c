@@ -89,9 +89,6 @@ hw_process *hw_process_open(hw_root *root, int64_t pid, int64_t watched_since) {
     }
     process->stat = stat;
     process->needs_report = true;
-    /* The kernel makes the same check for this link as for the exit status. */
-    hw_root_read_link(root, "proc/%d/exe", (int)pid);
-    process->may_inspect = root->status != HW_DENIED;
     read_memory(process, root);
     if (stat.start_ticks < watched_since) {
         hw_decode_schedstat(hw_process_read(process, root, HW_SCHEDSTAT_FILE), &process->run_ns,

@@ -37,6 +37,8 @@ struct hw_process {
      * A parent's counters of bytes take in its children's in the same way. */
     int64_t counted_ticks, counted_read_bytes, counted_written_bytes;
 
+    /* The name of its executable. The kernel names a script's process after the script instead. */
+    char program[32];
     bool is_worker, is_active, has_ended, may_inspect;
     /* The kernel does not give the number of its open files. */
     bool must_list_files;

@@ -16,10 +16,19 @@ static bool is_known(hw_tree *tree, int64_t pid) {
     return false;
 }
 
+static void read_program(hw_process *process, hw_root *root) {
+    hw_text path = hw_root_read_link(root, "proc/%d/exe", (int)process->pid), name;
+    /* The kernel makes the same check for this link as for the exit status. */
+    process->may_inspect = root->status != HW_DENIED;
+    while (hw_text_split(&path, '/', &name))
+        hw_text_copy(name, process->program, sizeof process->program);
+}
+
 /* Only the rank is taken from the environment. A fork has its parent's. */
 static void identify(hw_tree *tree, hw_process *process) {
     const hw_role_signs *signs = &tree->signs;
     process->is_worker = strcmp(process->stat.name, signs->worker_name) == 0;
+    read_program(process, tree->root);
     hw_text environment = HW_NO_TEXT;
     if (!process->stat.forked || !process->parent)
         environment = hw_root_read(tree->root, "proc/%d/environ", (int)process->pid);
@@ -69,7 +78,8 @@ static hw_process *add(hw_tree *tree, hw_process *parent, int64_t pid) {
     process->next_in_slot = *slot_of(tree, pid);
     tree->at[tree->count++] = *slot_of(tree, pid) = process;
     identify(tree, process);
-    hw_os_wait_for_process(&tree->waiter, pid, process, &process->pidfd);
+    tree->may_miss_exits |=
+        hw_os_wait_for_process(&tree->waiter, pid, process, &process->pidfd) == HW_FAILED;
     return process;
 }
 
@@ -139,7 +149,7 @@ void hw_tree_update(hw_tree *tree, int64_t elapsed_ns) {
             hw_tree_end(tree, process);
             continue;
         }
-        if (process->needs_report && age_ns > 0)
+        if (process->needs_report && age_ns > 0 && !process->stat.exiting)
             identify(tree, process);
         if (process->is_active)
             find_children(tree, process);
@@ -158,7 +168,9 @@ void hw_tree_end(hw_tree *tree, hw_process *process) {
         memcpy(process->stat.name, stat.name, sizeof stat.name);
         process->needs_report = true;
     }
-    tree->saw_death |= process->exit_status > 0 || process->is_worker || process->sample.id == 0;
+    bool has_signal = process->exit_status > 0 && (process->exit_status & 0x7F);
+    tree->saw_death |= has_signal || process->is_worker || process->sample.id == 0 ||
+                       (process->rank >= 0 && process->exit_status > 0);
     process->has_ended = true;
     process->exit_ns = tree->now_ns;
     hw_os_close_kept(&process->pidfd);

@@ -26,9 +26,12 @@ typedef struct {
     int64_t next_id, first_start_ticks, now_ns;
     /* When the watch of a job that was already running began, in ticks since boot, or 0. */
     int64_t attached_ticks;
-    /* The first process or a loader worker has ended, or any process abnormally. */
+    /* The first process or a loader worker has ended, a rank has failed, or a signal has ended
+     * any process. */
     bool saw_death;
     bool overflowed;
+    /* Some process has no pidfd, so its parent may reap it before its status is read. */
+    bool may_miss_exits;
     hw_process *slots[1024];
 } hw_tree;
 

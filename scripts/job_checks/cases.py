@@ -154,6 +154,7 @@ _SLOWNESS = (
         status=1,
         prints="death signal",
         must=("stalled",),
+        says=("rank 1",),
         warns_early=True,
     ),
 )
@@ -232,11 +233,13 @@ _SOUND_IN_GUEST = (
     # With the interpreter and the watcher, this comes to about 85% of the limit.
     Case("near-limit", "plain.steady", (830, 25), cgroup=Cgroup(memory_mib=1000)),
     Case("within-quota", "plain.steady", (20, 25), cgroup=Cgroup(quota=3)),
+    # The cgroup really does run out of memory, and the kernel could choose the job as its victim.
     Case(
         "neighbour-killed",
         "plain.steady",
         (20, 35),
         cgroup=_AT_THE_LIMIT._replace(neighbour="plain.leak 40"),
+        may=("memory-running-out",),
     ),
 )
 

@@ -51,8 +51,10 @@ def _finding_faults(case: Case, findings: list[dict[str, str]]) -> Iterator[str]
 def _live_faults(case: Case, stderr: str) -> Iterator[str]:
     lines = stderr.splitlines()
     alarms = [number for number, line in enumerate(lines) if any(a in line for a in _ALARMS)]
-    if not case.must:
-        yield from (f"false alarm on standard error: {lines[number]}" for number in alarms)
+    allowed = tuple(f"[{name}]" for name in (*case.must, *case.may))
+    for line in (lines[number] for number in alarms):
+        if not line.endswith(allowed):
+            yield f"false alarm on standard error: {line}"
     if case.warns_early:
         later = "\n".join(lines[alarms[0] :]) if alarms else ""
         if not re.search(case.prints, later):

@@ -36,6 +36,7 @@ def with_every_entry():
     run.add(record.Gap(1.3, 1.4))
     run.add(record.Stack(1, 1.5, ["step (träin.py:3)"]))
     run.add(record.GpuHealth(1.5, {"index": 0, "pci_bus_id": "0000:01:00.0"}))
+    run.add(record.Alert(1.6, "stalled", "The job made no progress."))
     run.add(record.Remark(1.75, "The disk could not be read."))
     return run
 

@@ -161,3 +161,46 @@ def test_a_shell_that_hides_a_crash_does_not_make_the_run_ok():
 def test_a_record_that_breaks_off_is_never_ok():
     explanation = explain([run(100, status="broken-off")])
     assert not explanation.ok and not explanation.findings
+
+
+def test_a_script_is_a_shell_whatever_the_kernel_calls_it():
+    script = Process(0, 0, 50, None, "train.sh", is_shell=True)
+    record = run(30, extra=[script, Process(1, 0, 51, 0, "python")], deaths=[Exit(1, 29.5, KILLED)])
+    assert found(record) == ["killed"]
+
+
+def test_lightning_kills_all_its_ranks_after_an_exception_in_one():
+    ranks = [Process(rank, 0, 50 + rank, 0, "python", rank, 1) for rank in (1, 2)]
+    deaths = [Exit(1, 27.5, FAILED), Exit(2, 29.9, KILLED)]
+    explanation = explain([run(30, extra=ranks, deaths=deaths, status=KILLED)])
+    assert not explanation.findings
+    assert "local rank 1 (pid 51), which exited with status 1" in explanation.nodes[0].outcome
+
+
+def test_mp_spawn_kills_the_siblings_of_a_process_that_raised():
+    children = [Process(number, 0, 50 + number, 0, "python") for number in (1, 2)]
+    deaths = [Exit(1, 19.5, FAILED), Exit(2, 49.5, KILLED)]
+    assert found(run(50, extra=children, deaths=deaths, status=FAILED)) == []
+
+
+def test_one_trials_failure_does_not_excuse_another_ones_crash():
+    task = {"rank": 3, "rank_source": 8}
+    trials = [Process(number, 0, 50 + number, 0, "python", **task) for number in (1, 2)]
+    deaths = [Exit(1, 9.5, FAILED), Exit(2, 19.5, SEGFAULT)]
+    record = run(20, extra=[Process(0, 0, 50, None, "bash", **task), *trials], deaths=deaths)
+    assert found(record) == ["crashed"]
+
+
+def test_a_killed_trial_of_a_sweep_that_ends_well_is_a_note():
+    record = run(100, extra=[Process(9, 10, 99, 0, "python")], deaths=[Exit(9, 49.5, KILLED)])
+    explanation = explain([record])
+    assert explanation.ok and [note.id for _, note in explanation.notes] == ["killed"]
+
+
+def test_what_grew_is_read_from_before_the_kill_freed_the_memory():
+    def system(time):
+        used = {"group_bytes": GIB // 10 if time >= 97 else 40 * time << 20}
+        return used | kill_at(97, limit_hits=1, hit_limit=4 * GIB, hit_level=0)(time)
+
+    finding = only_finding(ranks_end(Exit(2, 97.5, KILLED), system=system, limit=4 * GIB))
+    assert "to 3.75 GiB" in finding.message and "all at once" not in finding.message

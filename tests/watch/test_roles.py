@@ -31,3 +31,20 @@ def test_a_launcher_and_its_helpers_do_not_take_the_rank_that_they_inherited():
         *("the process 'bash'", "torchrun", "the process 'tee'"),
         *("rank 9", "rank 9", "the process 'wandb' of rank 9", "the process 'tee' of rank 9"),
     ]
+
+
+def test_torchrun_on_a_master_pod_has_the_same_rank_as_its_first_child():
+    assert labels(
+        Process(0, 0, 1, None, "pt_elastic", 0, 0),
+        Process(1, 0, 2, 0, "python", 0, 0),
+        Process(2, 0, 3, 0, "python", 1, 0),
+    ) == ["torchrun", "rank 0", "rank 1"]
+
+
+def test_spawned_trainers_do_not_get_the_rank_of_their_slurm_task():
+    assert labels(
+        Process(0, 0, 1, None, "python", 1, 8),
+        Process(1, 0, 2, 0, "python", 1, 8),
+        Process(2, 0, 3, 0, "python", 1, 8),
+        Process(3, 0, 4, 2, "pt_data_worker", 1, 8),
+    ) == ["rank 1", "the process 'python'", "the process 'python'", "a loader worker"]

@@ -272,3 +272,11 @@ def test_a_sampler_leaves_no_descriptor_open(watch):
     assert len(os.listdir("/proc/self/fd")) > len(before)
     del sampler
     assert set(os.listdir("/proc/self/fd")) == before
+
+
+def test_a_script_is_known_to_be_a_shell(watch, tmp_path):
+    script = tmp_path / "train.sh"
+    script.write_text("#!/bin/sh\necho 0\nread line\n")
+    script.chmod(0o755)
+    first = watch(f"os.execv({str(script)!r}, ['train.sh'])").record.processes[0]
+    assert (first.name, first.is_shell) == ("train.sh", True)

@@ -4,7 +4,7 @@ import pytest
 
 from hwcfg._watch import thinning
 from hwcfg._watch.explanation import explain
-from hwcfg._watch.record import Exit, Gap, Gpu, Process, Stack
+from hwcfg._watch.record import Alert, Exit, Gap, Gpu, Process, Stack
 from hwcfg._watch.roles import WORKER_NAME
 from hwcfg._watch.sample import GpuUsage
 from support.records import GIB
@@ -213,3 +213,78 @@ def test_srun_only_waits_for_a_job_that_hwcfg_cannot_see():
     record.add(Process(0, 0, 1000, None, "srun"))
     explanation = explain([record])
     assert not explanation.findings and "srun hwcfg run" in explanation.notes[0].finding.remedy
+
+
+def test_a_monitoring_loop_does_not_hide_a_stall():
+    script = [Process(0, 0, 50, None, "bash"), Process(1, 0, 51, 0, "python")]
+    sleeps = [Process(2 + n, 10 * n, 60 + n, 0, "sleep") for n in range(41)]
+    ends = [Exit(sleep.id, sleep.time + 10, 0) for sleep in sleeps[:-1]]
+
+    def behaviour(time, process):
+        return {"written_bytes": 200} if process.name == "bash" else hanging(100)(time, process)
+
+    record = run(405, behaviour, extra=[*script, *sleeps], deaths=ends, status="running")
+    assert found(record) == ["stalled"]
+
+
+def test_a_script_that_sleeps_and_a_trial_that_logs_are_not_stalled():
+    script = [Process(0, 0, 50, None, "bash"), Process(1, 0, 51, 0, "sleep")]
+    assert found(run(200, lambda *_: IDLE, extra=script, status="running")) == []
+
+    def behaviour(time, process):
+        return IDLE | {"written_bytes": 9 * process.id}
+
+    assert (
+        found(run(200, behaviour, extra=[Process(1, 0, 51, 0, "python")], status="running")) == []
+    )
+
+
+def test_a_node_that_waits_for_a_working_one_is_not_stalled():
+    waiting = run(400, hanging(100), status="running")
+    assert found(waiting, run(400, host="other", status="running")) == []
+    assert found(waiting, run(400, hanging(100), host="other", status="running")) == ["stalled"] * 2
+
+
+def trials(*spans):
+    """Returns a script whose trainers, each with a worker, live for those spans of time."""
+    extra, deaths = [Process(0, 0, 50, None, "bash")], []
+    for number, (start, stop) in enumerate(spans):
+        trainer = Process(1 + 2 * number, start, 100 + 2 * number, 0, "python")
+        extra += [trainer, Process(trainer.id + 1, start, trainer.pid + 1, trainer.id, WORKER_NAME)]
+        deaths += [Exit(process.id, stop, 0) for process in extra[-2:]]
+    return {"extra": extra, "deaths": deaths}
+
+
+def test_a_final_evaluation_script_does_not_make_a_run_input_bound():
+    behaviour = starved({"cpu_ms": 990}, during=lambda time: time > 3000)
+    assert found(run(3600, behaviour, **trials((0, 3000), (3000, 3601)))) == []
+
+
+def test_a_sweep_of_short_input_bound_trials_is_found():
+    spans = [(start, start + 47) for start in range(0, 1800, 47)]
+    finding = only_finding(run(1800, starved({"cpu_ms": 990}), **trials(*spans)))
+    assert finding.id == "input-bound" and "other training processes" in finding.message
+
+
+def test_a_fork_server_is_not_taken_for_a_waiting_trainer():
+    extra = [Process(1, 0, 51, 0, "python"), Process(2, 0, 52, 1, WORKER_NAME)]
+
+    def behaviour(time, process):
+        return IDLE if process.id == 1 else {"cpu_ms": 900}
+
+    assert found(run(60, behaviour, extra=extra)) == []
+
+
+def test_one_uneven_moment_in_a_long_run_is_no_straggler():
+    behaviour = slow_rank(
+        {"cpu_ms": 990}, {"cpu_ms": 300}, during=lambda time: 29_999 < time < 30_003
+    )
+    record = run(32_000, behaviour, ranks=3, status="running")
+    assert found(record) == []
+
+
+def test_a_warning_that_did_not_last_stays_as_a_note():
+    record = run(100)
+    record.add(Alert(60, "memory-running-out", "Memory runs out in 9 min."))
+    ((_, note),) = explain([record]).notes
+    assert note.id == "memory-running-out" and note.message.endswith("runs out in 9 min.")

@@ -54,3 +54,12 @@ def intervals(used_mib):
 def test_samples_come_faster_as_a_limit_nears_and_not_for_a_familiar_swing():
     assert list(intervals([100] * 5 + [500, 900]))[-3:] == [1, 0.3125, 0.1]
     assert list(intervals([900, 100] * 5))[-4:] == [1] * 4
+
+
+def test_a_ranks_crash_outlasts_any_number_of_killed_helpers():
+    record = run(700, ranks=2, deaths=[Exit(1, 30.5, 11)], status="running")
+    for number in range(10, 1000):
+        record.add(Process(number, number / 2, 2000 + number, 2, "helper"))
+        record.add(Exit(number, number / 2 + 0.1, 9))
+    thinning.thin(record)
+    assert [finding.id for _, finding in explain([record]).findings] == ["crashed"]

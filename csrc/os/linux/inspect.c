@@ -24,13 +24,14 @@ typedef struct {
 } pidfd_facts;
 #define PIDFD_GET_FACTS _IOWR(0xFF, 11, pidfd_facts)
 
-/* The descriptors that are left for the record, Python's imports and the GPU driver. */
-#define SPARE_DESCRIPTORS 128
+/* The descriptors that are left for reading files, the record and Python's imports. */
+#define SPARE_DESCRIPTORS 16
+#define FEW_DESCRIPTORS 1024
 /* A list such as `children` arrives a page at a time, so only a shorter read is surely the last. */
 #define LAST_READ_BYTES 2048
 #define READ_BYTES ((size_t)8192)
 
-static int64_t keep_below;
+static int64_t files_below, pidfds_below;
 
 void hw_os_allow_many_files(void) {
     struct rlimit limit;
@@ -39,8 +40,9 @@ void hw_os_allow_many_files(void) {
     struct rlimit raised = {limit.rlim_max, limit.rlim_max};
     if (setrlimit(RLIMIT_NOFILE, &raised) == 0)
         limit = raised;
-    keep_below = limit.rlim_cur > INT32_MAX ? INT32_MAX : (int64_t)limit.rlim_cur;
-    keep_below -= keep_below > 2 * (int64_t)SPARE_DESCRIPTORS ? SPARE_DESCRIPTORS : keep_below / 2;
+    int64_t most = limit.rlim_cur > INT32_MAX ? INT32_MAX : (int64_t)limit.rlim_cur;
+    pidfds_below = most - SPARE_DESCRIPTORS;
+    files_below = most >= FEW_DESCRIPTORS ? most / 2 : 0;
 }
 
 static hw_status read_all(hw_root *root, int descriptor) {
@@ -67,7 +69,7 @@ hw_status hw_os_read_kept(hw_root *root, hw_kept *file, const char *path) {
         file->is_open = true;
     }
     hw_status status = read_all(root, file->descriptor);
-    if (file->descriptor >= keep_below)
+    if (file->descriptor >= files_below)
         hw_os_close_kept(file);
     return status;
 }
@@ -83,15 +85,16 @@ bool hw_os_open_waiter(hw_kept *waiter) {
     return waiter->is_open = waiter->descriptor >= 0;
 }
 
-bool hw_os_wait_for_process(const hw_kept *waiter, int64_t pid, void *token, hw_kept *pidfd) {
+hw_status hw_os_wait_for_process(const hw_kept *waiter, int64_t pid, void *token, hw_kept *pidfd) {
     pidfd->descriptor = (int)syscall(PIDFD_OPEN, (pid_t)pid, 0);
-    pidfd->is_open = pidfd->descriptor >= 0;
+    if (pidfd->descriptor < 0)
+        return errno == ESRCH || errno == EINVAL || errno == ENOENT ? HW_ABSENT : HW_FAILED;
+    pidfd->is_open = true;
     struct epoll_event event = {.events = EPOLLIN | EPOLLONESHOT, .data.ptr = token};
-    if (pidfd->is_open &&
-        (pidfd->descriptor >= keep_below ||
-         epoll_ctl(waiter->descriptor, EPOLL_CTL_ADD, pidfd->descriptor, &event) != 0))
+    if (pidfd->descriptor >= pidfds_below ||
+        epoll_ctl(waiter->descriptor, EPOLL_CTL_ADD, pidfd->descriptor, &event) != 0)
         hw_os_close_kept(pidfd);
-    return pidfd->is_open;
+    return pidfd->is_open ? HW_OK : HW_FAILED;
 }
 
 void hw_os_wait_for_input(const hw_kept *waiter, int descriptor, bool wanted) {
@@ -189,8 +192,9 @@ bool hw_os_file_facts(const char *path, hw_file_facts *facts) {
 bool hw_os_space(const char *path, hw_space *space) {
     struct statvfs found;
     /* Object stores mounted through FUSE claim sizes too large to be real. */
-    if (statvfs(path, &found) != 0 || found.f_blocks == 0 || found.f_frsize == 0 ||
-        found.f_blocks > INT64_MAX / found.f_frsize || found.f_bavail > found.f_blocks)
+    if (statvfs(path, &found) != 0 || (found.f_flag & ST_RDONLY) || found.f_blocks == 0 ||
+        found.f_frsize == 0 || found.f_blocks > INT64_MAX / found.f_frsize ||
+        found.f_bavail > found.f_blocks)
         return false;
     space->total_bytes = (int64_t)(found.f_blocks * found.f_frsize);
     space->free_bytes = (int64_t)(found.f_bavail * found.f_frsize);

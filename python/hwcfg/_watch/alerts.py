@@ -4,15 +4,16 @@ import _thread
 import time
 from collections.abc import Callable, Sequence
 
+from hwcfg._watch.checks.endings import major_processes
 from hwcfg._watch.checks.registry import CHECKS, URGENT_CHECKS, Check, findings_of
 from hwcfg._watch.finding import Finding
-from hwcfg._watch.record import Process, Record, Stack
+from hwcfg._watch.record import Alert, Entry, Process, Record
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.summary import finding_line
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 5, 60
-# All the checks together may take this share of a CPU, and so may the urgent ones.
-_CPU_SHARE = 0.0002
+# The shares of a CPU that the regular runs of all the checks and the urgent runs may take.
+_CPU_SHARE, _URGENT_CPU_SHARE, _URGENT_BURST = 0.0002, 0.001, 60
 _WANT_STACKS = ("stalled", "straggler")
 _MAX_STACKS = 16
 _STACK_INTERVAL = 600
@@ -23,22 +24,25 @@ class Alerts:
 
     def __init__(self, record: Record, say: Callable[[str], None]) -> None:
         self._record, self._say = record, say
-        self.has_spoken = False
+        self._is_urgent = False
         self._said: set[tuple[str, str, str]] = set()
-        self._all_due, self._urgent_allowed = float(_SHORTEST_INTERVAL), 0.0
+        self._all_due, self._urgent_allowed = float(_SHORTEST_INTERVAL), -float(_URGENT_BURST)
         self._stacks_due: dict[str, float] = {}
-        self._new_stacks: list[Stack] = []
+        self._entries: list[Entry] = []
 
     def check(self, now: float, *, has_news: bool, is_closing_in: bool) -> bool:
         """Runs the checks that are due, and returns whether there were any."""
+        self._is_urgent |= has_news or is_closing_in
         if now >= self._all_due:
             pause = self._run(CHECKS, now) / _CPU_SHARE
             self._all_due = now + min(max(pause, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        elif has_news or (is_closing_in and now >= self._urgent_allowed):
-            pause = self._run(URGENT_CHECKS, now) / _CPU_SHARE
-            self._urgent_allowed = now + min(pause, 1)
+        elif self._is_urgent and now >= self._urgent_allowed:
+            pause = self._run(URGENT_CHECKS, now) / _URGENT_CPU_SHARE
+            # After a quiet time, several runs may follow each other at once.
+            self._urgent_allowed = max(self._urgent_allowed, now - _URGENT_BURST) + pause
         else:
             return False
+        self._is_urgent = False
         return True
 
     def _run(self, checks: Sequence[Check], now: float) -> float:
@@ -53,7 +57,7 @@ class Alerts:
             key = (finding.id, finding.subject, finding.severity)
             if finding.severity != "note" and key not in self._said:
                 self._said.add(key)
-                self.has_spoken = True
+                self._entries.append(Alert(now, finding.id, finding.message))
                 self._say(finding_line(finding))
             if finding.id in _WANT_STACKS and now >= self._stacks_due.get(finding.id, 0):
                 self._stacks_due[finding.id] = now + _STACK_INTERVAL
@@ -62,12 +66,14 @@ class Alerts:
 
     def _suspects(self, finding: Finding) -> list[Process]:
         roles, record = Roles(self._record), self._record
+        major = major_processes(record.samples[-1], roles)
         trainers = [
             process
             for process in record.processes.values()
             if process.id not in record.exits
-            and roles.is_trainer(process.id)
-            and not roles.is_wrapper(process.id)
+            and (roles.is_trainer(process.id) or process.id in major)
+            and not (roles.is_plumbing(process.id) or roles.is_launcher(process.id))
+            and not roles.is_worker(process.id)
         ]
         trainers.sort(key=lambda process: roles.rank_of(process.id) not in finding.ranks)
         return trainers[:_MAX_STACKS]
@@ -76,8 +82,8 @@ class Alerts:
         from hwcfg._watch.stacks import read_stack
 
         for process in processes:
-            self._new_stacks.append(read_stack(process, now))
+            self._entries.append(read_stack(process, now))
 
-    def take_stacks(self) -> list[Stack]:
-        """Returns the stacks that have been read since the last call."""
-        return [self._new_stacks.pop(0) for _ in range(len(self._new_stacks))]
+    def take_entries(self) -> list[Entry]:
+        """Returns the alerts and the stacks that are new since the last call."""
+        return [self._entries.pop(0) for _ in range(len(self._entries))]

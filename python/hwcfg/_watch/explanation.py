@@ -8,9 +8,10 @@ from hwcfg._base.units import duration
 from hwcfg._watch import status
 from hwcfg._watch.checks import endings
 from hwcfg._watch.checks.registry import findings_of
+from hwcfg._watch.checks.stall import was_working
 from hwcfg._watch.checks.straggler import find_straggler
 from hwcfg._watch.finding import Finding
-from hwcfg._watch.record import Record, Remark
+from hwcfg._watch.record import Alert, Record, Remark
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.usage import Usage, usage_of
 
@@ -121,17 +122,55 @@ def _remarks(record: Record) -> list[Finding]:
     return [Finding("not-watched", "note", remark.text, "", remark.time) for remark in remarks]
 
 
+def _passing_alerts(record: Record, findings: list[Finding]) -> list[Finding]:
+    """Returns a note for each kind of problem that was reported live, but is no finding by now."""
+    alerts = {event.finding_id: event for event in record.events if isinstance(event, Alert)}
+    # A kill's finding tells of the growth before it.
+    ids = {finding.id for finding in findings}
+    ids |= {"memory-running-out"} if "oom-killed" in ids else set()
+    return [
+        Finding(
+            alert.finding_id,
+            "note",
+            f"This was reported after {duration(alert.time)}, but did not last: {alert.message}",
+            "",
+            alert.time,
+        )
+        for alert in alerts.values()
+        if alert.finding_id not in ids
+    ]
+
+
+def _findings_and_notes(record: Record) -> list[Finding]:
+    findings = findings_of(record)
+    return [*findings, *_passing_alerts(record, findings), *_remarks(record)]
+
+
+def _excuse_waiting_nodes(records: Sequence[Record], located: list[NodeFinding]) -> None:
+    """A node that waits while another evaluates or saves looks stalled, but the job is not."""
+    stalled = {item.node for item in located if item.finding.id == "stalled"}
+    for index, (node, finding) in enumerate(located):
+        if finding.id != "stalled":
+            continue
+        began = records[node].header.started + finding.time
+        others = (record for number, record in enumerate(records) if number not in stalled)
+        if any(was_working(record, began - record.header.started) for record in others):
+            message = f"{finding.message} Another node was working at that time."
+            located[index] = NodeFinding(node, finding._replace(severity="note", message=message))
+
+
 def explain(records: Sequence[Record]) -> Explanation:
     """Explains one job from its records, of which there is one for each node."""
     nodes = [*map(_node, records)]
     located = [
         NodeFinding(index, finding)
         for index, record in enumerate(records)
-        for finding in (*findings_of(record), *_remarks(record))
+        for finding in _findings_and_notes(record)
     ]
     if len(records) > 1 and not any(item.finding.id == "straggler" for item in located):
         straggler = find_straggler(records, [*map(Roles, records)])
         located += [NodeFinding(*straggler)] if straggler else []
+    _excuse_waiting_nodes(records, located)
     located.sort(key=lambda x: (x.finding.severity, nodes[x.node].started + x.finding.time))
     findings = [item for item in located if item.finding.severity != "note"]
     notes = [item for item in located if item.finding.severity == "note"]

@@ -108,8 +108,9 @@ class ProcessRows:
 
     def _owner_of(self, process: int) -> int:
         if process not in self._owners:
-            trainer = self._roles.trainer_of(process) if self._roles.is_worker(process) else None
-            self._owners[process] = process if trainer is None else trainer
+            is_worker = self._roles.is_worker(process)
+            parents = self._roles.possible_trainers(process) if is_worker else []
+            self._owners[process] = parents[0] if parents else process
         return self._owners[process]
 
     def _row(self, owner: int, workers: int, kib: int, cpus: float | None) -> ProcessRow:

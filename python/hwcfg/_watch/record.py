@@ -37,6 +37,7 @@ class Process(NamedTuple):
         rank: The rank in its environment, which its children inherit.
         rank_source: The position in `roles.RANK_VARIABLES` of the variable that gave the rank.
         forked: It is a fork that has not run another program.
+        is_shell: It is a shell, even if it is named after the script that it runs.
     """
 
     id: int
@@ -47,6 +48,7 @@ class Process(NamedTuple):
     rank: int | None = None
     rank_source: int | None = None
     forked: bool = False
+    is_shell: bool = False
 
 
 class Exit(NamedTuple):
@@ -124,6 +126,14 @@ class GpuHealth(NamedTuple):
     card: dict[str, Any]
 
 
+class Alert(NamedTuple):
+    """The watcher printed a finding while the job ran."""
+
+    time: float
+    finding_id: str
+    message: str
+
+
 class Remark(NamedTuple):
     """Something that the watcher could not see, in a sentence for the user."""
 
@@ -155,6 +165,7 @@ Entry = (
     | Stack
     | Gpu
     | GpuHealth
+    | Alert
     | Remark
     | End
 )
@@ -178,7 +189,9 @@ class Record:
         self.exits: dict[int, Exit] = {}
         self.disks: dict[int, Disk] = {}
         self.gpus: dict[int, Gpu] = {}
-        self.events: list[FailedSharedMemory | Signal | Gap | Stack | GpuHealth | Remark] = []
+        self.events: list[
+            FailedSharedMemory | Signal | Gap | Stack | GpuHealth | Alert | Remark
+        ] = []
         self.end: End | None = None
         self.is_growing = False
 

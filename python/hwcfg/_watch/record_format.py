@@ -41,6 +41,7 @@ _ENTRY_TYPES: dict[str, Any] = {
     "stack": record.Stack,
     "gpu": record.Gpu,
     "gpu_health": record.GpuHealth,
+    "alert": record.Alert,
     "remark": record.Remark,
     "end": record.End,
 }

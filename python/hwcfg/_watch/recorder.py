@@ -20,12 +20,19 @@ from hwcfg._watch.record import (
     Remark,
 )
 from hwcfg._watch.record_file import RecordFile
+from hwcfg._watch.roles import SHELLS
 from hwcfg._watch.sample import DiskSpace, GpuUsage, Sample, System
 
 if TYPE_CHECKING:
     from hwcfg._watch.gpu_monitor import GpuMonitor
 
-_ENTRY_TYPES: dict[str, Any] = {"process": Process, "exit": Exit, "disk": Disk}
+
+def _process(*values: Any) -> Process:
+    """The sampler's last value is the name of the executable, which the record does not keep."""
+    return Process._make((*values[:-1], values[-1] in SHELLS))
+
+
+_ENTRY_TYPES: dict[str, Any] = {"process": _process, "exit": Exit, "disk": Disk}
 _MAX_ENDED_PROCESSES = 2000
 _LAST_HEALTH_SECONDS = 0.7
 _MAX_SHARED_MEMORY_FAILURES = 16
@@ -125,6 +132,11 @@ class Recorder:
         for kind, values in events:
             if kind == "overflow":
                 self.remark(f"The job has over {values[0]:,} processes. The rest are not watched.")
+            elif kind == "no-pidfd":
+                self.remark(
+                    "hwcfg may miss how a process ends, because the kernel is older than 5.3, "
+                    "forbids pidfds, or allows too few open files (ulimit -n)."
+                )
             elif kind == "unallocated" and (failure := self._failed_allocation(now, *values)):
                 entries.append(failure)
         self.add(entries)

@@ -19,9 +19,14 @@ RANK_VARIABLES = (
     ("FLUX_TASK_RANK", None),
     ("SLURM_PROCID", "SLURM_STEP_ID"),
 )
-_LOCAL_RANK = 1
+_RANK, _LOCAL_RANK = 0, 1
 # torch gives its processes these names.
 WORKER_NAME, _TORCHRUN_NAME = "pt_data_worker", "pt_elastic"
+SHELLS = frozenset(("sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"))
+# These programs only start another, which then does the work.
+_WRAPPERS = SHELLS | {"time", "timeout", "make", "uv", "poetry", "pixi", "conda", "nsys"}
+# A job's script runs these beside its trainer.
+_UTILITIES = frozenset(("awk", "cat", "grep", "head", "nvidia-smi", "sed", "sleep", "tail", "tee"))
 
 
 class Roles:
@@ -42,11 +47,11 @@ class Roles:
                     starts_local_ranks.add(parent.id)
         self._implicit_rank_0 = set() if has_rank_0 else starts_local_ranks
         self._launchers -= self._implicit_rank_0
+        self._start_ranks = set(self._launchers)
         for launcher in list(self._launchers):
             self._launchers.update(ancestor.id for ancestor in self._ancestors(launcher))
-        self._workers_per_parent = Counter(
-            p.parent for p in self._processes.values() if p.name == WORKER_NAME
-        )
+        self._loader_parents = {p.parent for p in self._processes.values() if p.name == WORKER_NAME}
+        self._namesakes = Counter((p.parent, p.name) for p in self._processes.values())
 
     def _parent_of(self, process: Process) -> Process | None:
         # A parent is always seen first, so this comparison also rules out loops in a damaged file.
@@ -75,7 +80,7 @@ class Roles:
         for current in (entry, *self._ancestors(process)):
             if current.id in self._implicit_rank_0:
                 return 0
-            if current.id in self._launchers:
+            if current.id in self._launchers or self._may_be_spawned_rank(current):
                 return None
             if current.rank_source == entry.rank_source and self._starts_rank(current):
                 return current.rank
@@ -83,7 +88,25 @@ class Roles:
 
     def _starts_rank(self, process: Process) -> bool:
         parent = self._parent_of(process)
-        return process.rank is not None and (not parent or _rank_key(parent) != _rank_key(process))
+        if process.rank is None or not parent or _rank_key(parent) != _rank_key(process):
+            return process.rank is not None
+        # A launcher can give a child the very rank that it inherited, as on a job's master pod.
+        is_launched = parent.id in self._start_ranks and not _is_wrapper(parent)
+        return is_launched and process.rank_source == _RANK and not process.forked
+
+    def _may_be_spawned_rank(self, process: Process) -> bool:
+        """Whether the process is one of several that may each have set a rank of their own.
+
+        torch.multiprocessing.spawn starts such processes. What they inherit is their node's rank.
+        """
+        parent = self._parent_of(process)
+        if not parent or process.name == WORKER_NAME or _is_wrapper(parent):
+            return False
+        if self._namesakes[parent.id, process.name] < 2 or self._starts_rank(process):
+            return False
+        line = (parent, *self._ancestors(parent.id))
+        is_launched = (p.id in self._launchers or p.id in self._implicit_rank_0 for p in line)
+        return not any(is_launched)
 
     def ranks_of(self, *processes: int) -> tuple[int, ...]:
         return tuple(sorted({rank for p in processes if (rank := self.rank_of(p)) is not None}))
@@ -91,23 +114,33 @@ class Roles:
     def is_wrapper(self, process: int) -> bool:
         """Whether the process is a shell or the like, which only starts other programs."""
         entry = self._processes.get(process)
-        return entry is not None and entry.name in _WRAPPERS
+        return entry is not None and _is_wrapper(entry)
 
-    def trainer_of(self, worker: int) -> int | None:
-        """Returns the process that a loader worker feeds."""
-        return self._processes[worker].parent
+    def is_plumbing(self, process: int) -> bool:
+        """Whether the process is a wrapper, or a utility such as tee or sleep."""
+        entry = self._processes.get(process)
+        return entry is not None and (_is_wrapper(entry) or entry.name in _UTILITIES)
+
+    def possible_trainers(self, worker: int) -> list[int]:
+        """Returns a loader worker's parent and, if that may be a fork server, its grandparent."""
+        parent, grandparent, *_ = *self._ancestors(worker), None, None
+        if not parent:
+            return []
+        if not grandparent or self._starts_rank(parent) or _is_wrapper(grandparent):
+            return [parent.id]
+        return [parent.id, grandparent.id]
 
     def is_trainer(self, process: int) -> bool:
         """Whether the process is a rank itself or has loader workers. Shells above it count too."""
         entry = self._processes.get(process)
         if entry is None or entry.name == WORKER_NAME or process in self._launchers:
             return False
-        if process in self._workers_per_parent or process in self._implicit_rank_0:
+        if process in self._loader_parents or process in self._implicit_rank_0:
             return True
         if entry.id != 0 and entry.name in _UTILITIES:
             return False
         for current in (entry, *self._ancestors(process)):
-            if current is not entry and current.name not in _WRAPPERS:
+            if current is not entry and not _is_wrapper(current):
                 return False
             if current.id == 0 or self._starts_rank(current):
                 return True
@@ -143,14 +176,8 @@ class Roles:
         return f"{words} (pid {entry.pid})"
 
 
-# These programs only start another, which then does the work.
-_WRAPPERS = frozenset(
-    ("sh", "bash", "dash", "zsh", "time", "timeout", "uv", "poetry", "pixi", "conda", "nsys")
-)
-# A job's script runs these beside its trainer.
-_UTILITIES = frozenset(
-    ("awk", "cat", "cp", "grep", "head", "nvidia-smi", "rsync", "sed", "sleep", "tail", "tee")
-)
+def _is_wrapper(process: Process) -> bool:
+    return process.is_shell or process.name in _WRAPPERS
 
 
 def _rank_key(process: Process) -> tuple[int | None, int | None]:

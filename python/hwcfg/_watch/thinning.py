@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 from hwcfg._watch.record import Record
+from hwcfg._watch.roles import Roles
 from hwcfg._watch.sample import Sample
-from hwcfg._watch.status import signal_of
+from hwcfg._watch.status import SIGPIPE, SIGTERM, signal_of
 from hwcfg._watch.usage import memory_use
 
 FULL_SECONDS = 300
@@ -61,8 +62,11 @@ def thin(record: Record) -> None:
         return
     ended = sorted(record.exits, key=lambda process: record.exits[process].time)
     # A DataLoader ends its workers with SIGTERM, and a pipeline its writers with SIGPIPE.
-    deaths = [p for p in ended if signal_of(record.exits[p].status) not in (None, 13, 15)]
-    deaths = _first_and_last(deaths, _KEPT_DEATHS)
+    deaths = [p for p in ended if signal_of(record.exits[p].status) not in (None, SIGPIPE, SIGTERM)]
+    roles = Roles(record)
+    deaths = _first_and_last([*filter(roles.is_essential, deaths)], _KEPT_DEATHS) + _first_and_last(
+        [process for process in deaths if not roles.is_essential(process)], _KEPT_DEATHS // 2
+    )
     times = _regular_times(record) | _peak_times(record)
     for time in (record.exits[process].time for process in deaths):
         times.update(sample.time for sample in record.samples_between(time - 6, time + 2))

@@ -1,6 +1,7 @@
 """The watcher's loop: it samples a job until the job ends, and then prints the summary."""
 
 import os
+import signal
 import struct
 from collections.abc import Callable
 
@@ -8,16 +9,19 @@ from hwcfg import _core
 from hwcfg._base.printable import escaped
 from hwcfg._watch import notice
 from hwcfg._watch.alerts import Alerts
+from hwcfg._watch.checks.endings import shell_signal
 from hwcfg._watch.explanation import Explanation, explain
 from hwcfg._watch.pace import SHORTEST_INTERVAL, Pace
-from hwcfg._watch.record import End, Exit, Gap, Process, Record, Signal
+from hwcfg._watch.record import Alert, End, Exit, Gap, Process, Record, Signal
 from hwcfg._watch.recorder import Recorder
 from hwcfg._watch.roles import RANK_VARIABLES, WORKER_NAME
+from hwcfg._watch.status import signal_of
 from hwcfg._watch.summary import summary_lines
 
 _SUPERVISOR_EVENT = struct.Struct("ii")
 # A sample that comes this late means that the watcher itself was stopped.
 _GAP_SECONDS = 10
+_SECONDS_PER_DEATH_SAMPLE = 4
 # How long to wait for the supervisor to report the status of a job that has ended.
 _STATUS_WAIT_SECONDS = 2
 
@@ -32,7 +36,7 @@ class _Watch:
         self.recorder = Recorder(sampler, out, lambda text: say(f"hwcfg: {text}"), attached)
         self.record = self.recorder.record
         self._alerts, self._pace = Alerts(self.record, say), Pace()
-        self._sampled_at = 0.0
+        self._sampled_at, self._next_for_death = 0.0, float("-inf")
         self.sample()
         self.recorder.watch_gpus()
 
@@ -42,10 +46,17 @@ class _Watch:
 
     def wait(self) -> str:
         """Waits until the next sample is due, or for input. Returns the sampler's reason."""
-        reason = self.sampler.wait_until(self._sampled_at + self._pace.interval)
-        # When many processes die together, one sample serves for all.
-        while reason == "death" and self.sampler.now() < self._sampled_at + SHORTEST_INTERVAL:
-            reason = self.sampler.wait_until(self._sampled_at + SHORTEST_INTERVAL)
+        due = self._sampled_at + self._pace.interval
+        reason = self.sampler.wait_until(due)
+        if reason != "death":
+            return reason
+        # When many processes die together one sample serves for all, and when they die all the
+        # time the regular samples do.
+        due = min(due, max(self._sampled_at + SHORTEST_INTERVAL, self._next_for_death))
+        while reason == "death" and self.sampler.now() < due:
+            reason = self.sampler.wait_until(due)
+        if self._next_for_death <= (now := self.sampler.now()):
+            self._next_for_death = max(self._next_for_death, now - 60) + _SECONDS_PER_DEATH_SAMPLE
         return reason
 
     def sample(self, *, check: bool = True) -> None:
@@ -53,8 +64,6 @@ class _Watch:
         if now - self._sampled_at > _GAP_SECONDS:
             self.recorder.add([Gap(self._sampled_at, now)])
         self._sampled_at = now
-        if stacks := self._alerts.take_stacks():
-            self.recorder.add(stacks)
         entries = self.recorder.take_sample()
         self._pace.note(self.record.samples[-1])
         # Once the job has ended, the summary says it all.
@@ -62,11 +71,14 @@ class _Watch:
             has_news = any(map(_is_news, entries))
             if self._alerts.check(now, has_news=has_news, is_closing_in=self._pace.is_closing_in):
                 self._pace.checked()
+        if from_alerts := self._alerts.take_entries():
+            self.recorder.add(from_alerts)
 
     def finish(self, end: End) -> Explanation:
         is_complete = self.recorder.close(end)
         explanation = explain([self.record])
-        if self._out is None and explanation.ok and end.status == 0 and not self._alerts.has_spoken:
+        has_warned = any(isinstance(event, Alert) for event in self.record.events)
+        if self._out is None and explanation.ok and end.status == 0 and not has_warned:
             self.recorder.file.remove()
         path = self.recorder.file.path
         lines = summary_lines(explanation, path if is_complete else None)
@@ -78,7 +90,9 @@ class _Watch:
 
 def _is_news(entry: object) -> bool:
     """Whether an entry may call for a line at once. Processes come and go all the time."""
-    return not isinstance(entry, Process) and not (isinstance(entry, Exit) and entry.status == 0)
+    if isinstance(entry, Exit):
+        return entry.status is None or bool(signal_of(entry.status) or shell_signal(entry.status))
+    return not isinstance(entry, Process)
 
 
 class _SupervisorEvents:
@@ -98,7 +112,9 @@ class _SupervisorEvents:
             watch.sampler.wake_on_input(self._descriptor, False)
         for pid, value in _SUPERVISOR_EVENT.iter_unpack(data):
             if pid == 0:
-                watch.recorder.add([Signal(watch.sampler.now(), value)])
+                # The job ignores what hwcfg was started to ignore, such as SIGHUP under nohup.
+                if signal.getsignal(value) != signal.SIG_IGN:
+                    watch.recorder.add([Signal(watch.sampler.now(), value)])
             elif pid == self._job_pid:
                 self.job_status = value
             else:
@@ -171,7 +187,6 @@ def watch_process(
     Raises:
         ValueError: The process is gone or is another user's.
     """
-    import signal
 
     def say_lines(text: str) -> None:
         for line in text.split("\n"):

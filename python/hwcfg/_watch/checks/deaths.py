@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hwcfg._base.units import binary_size, capitalized, duration
 from hwcfg._watch import status
 from hwcfg._watch.checks import endings
-from hwcfg._watch.checks.growth import last_full_sample, limit_words
+from hwcfg._watch.checks.growth import fullest_sample, limit_words
 from hwcfg._watch.checks.oom import dying_window, oom_victims
 from hwcfg._watch.finding import Finding, Severity
 from hwcfg._watch.record import Exit, Record
@@ -56,6 +56,10 @@ def _deaths(record: Record, roles: Roles) -> list[Exit]:
     """Returns the ends by SIGKILL or a crash, with those that only a shell's status shows."""
     ends = sorted((end for end in record.exits.values() if end.status), key=lambda end: end.time)
     deaths = [end for end in ends if _is_deadly(status.signal_of(end.status))]
+    # A job may kill thousands of helpers, and only the latest can have ended it.
+    helpers = [end.id for end in deaths if not roles.is_essential(end.id)]
+    forgotten = set(helpers[: -endings.MAX_HELPERS_EXAMINED])
+    deaths = [end for end in deaths if end.id not in forgotten]
     for end in ends:
         number = endings.shell_signal(end.status)
         if not _is_deadly(number) or not roles.is_wrapper(end.id):
@@ -77,19 +81,21 @@ def _severity(record: Record, roles: Roles, end: Exit) -> Severity | None:
     is_crash = status.signal_of(end.status) != status.SIGKILL
     is_needed = end.id == 0 or roles.is_worker(end.id) or roles.is_launcher(end.id)
     is_needed |= roles.is_trainer(end.id) and (
-        is_crash or roles.rank_of(end.id) is not None or endings.is_significant(record, end)
+        is_crash or roles.rank_of(end.id) is not None or endings.was_major(record, roles, end)
     )
     ended_well = record.end is not None and record.end.status == 0
     if is_needed:
         return "warning" if ended_well else "error"
-    is_significant = endings.is_significant(record, end)
+    is_major = endings.was_major(record, roles, end)
     if record.failed_after(end.time, _EPISODE_SECONDS):
-        return "error" if is_significant or endings.last_usage(record, end) is None else "note"
-    return "note" if is_crash or (is_significant and not ended_well) else None
+        return "error" if is_major or endings.last_usage(record, end) is None else "note"
+    # A sweep may have killed a trial on purpose, or may be hiding its failure.
+    return "note" if is_crash or is_major else None
 
 
 def _killed_evidence(record: Record, end: Exit) -> str:
-    window, last = dying_window(record, end), last_full_sample(record, end.time - 0.001)
+    window = dying_window(record, end)
+    last = fullest_sample(record, window.first.time, end.time - 0.001)
     system, use = window.last.system, nearest_limit(last.system)
     if system.group_oom_kills is None and system.host_oom_kills is None:
         evidence = "This kernel does not count OOM kills, so it may have been one"
@@ -127,7 +133,6 @@ def check_deaths(record: Record, roles: Roles) -> Iterator[Finding]:
     deaths = _deaths(record, roles)
     if not deaths:
         return
-    failures = endings.failures(record, roles)
     # A kill for memory has a finding of its own, and whatever died just after it follows from it.
     cause_times = [victim.time - 1 for victim in oom_victims(record, roles)]
     findings: list[Finding] = []
@@ -136,7 +141,7 @@ def check_deaths(record: Record, roles: Roles) -> Iterator[Finding]:
         if any(0 <= end.time - time < _EPISODE_SECONDS for time in cause_times):
             continue
         severity = _severity(record, roles, end)
-        if severity is None or endings.is_consequence(record, roles, end, failures):
+        if severity is None or endings.is_consequence(record, roles, end):
             continue
         finding = _death_finding(record, roles, end)
         if severity == "note":

@@ -8,7 +8,7 @@ from hwcfg._watch.checks.windows import Window
 from hwcfg._watch.record import Record
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.sample import Sample
-from hwcfg._watch.usage import MemoryUse, memory_use
+from hwcfg._watch.usage import MemoryUse, memory_use, nearest_limit
 
 _PARTS, _SAMPLES_PER_PART = 6, 5
 _LEAST_GROWTH = 8 << 20
@@ -55,10 +55,17 @@ def steady_growth(record: Record, scope: str, last: Sample, seconds: float) -> G
     return Growth(Window(record.sample_at(last.time - seconds), last), use, typical / step)
 
 
-def last_full_sample(record: Record, time: float) -> Sample:
-    """Returns the sample just before `time` in which the job held most, before it began to end."""
-    samples = record.samples_between(time - 3, time) or [record.sample_at(time)]
-    return max(reversed(samples), key=lambda sample: sample.system.job_bytes)
+def fullest_sample(record: Record, start: float, stop: float) -> Sample:
+    """Returns the sample with the most memory in use, which is from before a job began to end."""
+
+    def fullness(sample: Sample) -> float:
+        use = nearest_limit(sample.system)
+        # The host's use also moves with other programs, so it counts only when it is high.
+        is_tight = use and (use.scope == "cgroup" or use.fraction > 0.8)
+        return use.used_bytes if use and is_tight else sample.system.job_bytes
+
+    samples = record.samples_between(start, stop) or [record.sample_at(stop)]
+    return max(reversed(samples), key=fullness)
 
 
 def what_grew(record: Record, roles: Roles, scope: str, last: Sample) -> str:

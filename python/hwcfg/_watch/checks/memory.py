@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hwcfg._base.units import binary_size, counted, duration
 from hwcfg._watch.checks.growth import (
     Growth,
-    last_full_sample,
+    fullest_sample,
     limit_words,
     steady_growth,
     what_grew,
@@ -24,8 +24,8 @@ _NEARLY_FULL = 0.9
 # long as it has lasted, and less than a minute of it may be start-up.
 _GROWTH_SECONDS = (2 * 86400, 12 * 3600, 3 * 3600, 3600, 900, 300, 120, 60, 30, 12, 6)
 _EXTRAPOLATION, _START_UP_SECONDS = 10, 60
-# A sound worker copies up to about 100 MiB of the interpreter's own objects.
-_COPIED_KIB, _COPIED_KIB_NEAR_LIMIT, _SHARE_OF_LIMIT = 128 << 10, 48 << 10, 0.25
+# A sound worker copies about 85 MiB of torch's and transformers' own objects.
+_COPIED_KIB, _COPIED_KIB_NEAR_LIMIT, _SHARE_OF_LIMIT = 150 << 10, 48 << 10, 0.25
 
 
 def _is_job_growing(growth: Growth) -> bool:
@@ -94,7 +94,7 @@ def _thrashing_share(record: Record, use: MemoryUse, last: Sample) -> float:
 
 
 def _running_out(record: Record, roles: Roles, scope: str) -> Finding | None:
-    last = record.samples[-1] if record.is_growing else last_full_sample(record, record.seconds)
+    last = fullest_sample(record, record.seconds - (0 if record.is_growing else 3), record.seconds)
     use = memory_use(last.system, scope)
     if not use:
         return None

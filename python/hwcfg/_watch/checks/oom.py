@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from hwcfg._base.units import binary_size, counted, duration
-from hwcfg._watch.checks.endings import is_significant, last_usage
-from hwcfg._watch.checks.growth import last_full_sample, limit_words, what_grew
+from hwcfg._watch.checks.endings import last_usage, was_major
+from hwcfg._watch.checks.growth import fullest_sample, limit_words, what_grew
 from hwcfg._watch.checks.windows import Window
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Exit, Record
@@ -75,8 +75,7 @@ def _is_likely_victim(record: Record, roles: Roles, end: Exit) -> bool:
     usage, system = last_usage(record, end), record.sample_at(end.time - 0.001).system
     limit = system.group_limit or system.host_limit
     is_large = bool(usage and limit and usage.anonymous_kib << 10 >= limit / 4)
-    is_needed = is_significant(record, end) and not roles.is_wrapper(end.id)
-    return is_large or (is_needed and record.failed_after(end.time, 60))
+    return is_large or (record.failed_after(end.time, 60) and was_major(record, roles, end))
 
 
 def _whose_limit(window: Window, last: Sample) -> tuple[str, str]:
@@ -100,7 +99,7 @@ def _whose_limit(window: Window, last: Sample) -> tuple[str, str]:
 
 
 def _oom_finding(record: Record, roles: Roles, victim: str, time: float, window: Window) -> Finding:
-    last = last_full_sample(record, time - 0.001)
+    last = fullest_sample(record, window.first.time, time - 0.001)
     scope, cause = _whose_limit(window, last)
     message = f"The kernel killed {victim} {cause}. {what_grew(record, roles, scope, last)}".strip()
     if (use := memory_use(last.system, scope)) and use.fraction < 0.85:

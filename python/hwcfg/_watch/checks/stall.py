@@ -11,8 +11,9 @@ from hwcfg._watch.checks.remote import remote_client
 from hwcfg._watch.checks.stack_lines import odd_stack, stack_lines, stacks_between
 from hwcfg._watch.checks.windows import Activity, Window, activity_of, gpus_in_use
 from hwcfg._watch.finding import Finding
-from hwcfg._watch.record import Gap, Record, Signal
+from hwcfg._watch.record import Alert, Gap, Record, Signal
 from hwcfg._watch.roles import Roles
+from hwcfg._watch.sample import Sample
 
 IDLE_SECONDS = 120
 # A rank that spins in a collective looks like one that computes, so that takes longer to tell.
@@ -24,33 +25,31 @@ _IDLE_GPU, _SPINNING_POWER = 0.02, 0.45
 _REMEDY = (
     "If one rank is unlike the others, the rest are waiting for it: look for a branch that skips a "
     "collective, or for ranks with different numbers of batches. Otherwise check the network disk, "
-    "and the other nodes."
+    "and whether another node is still working."
 )
 
 
-def _activities(record: Record, window: Window) -> dict[int, Activity] | None:
-    """Returns None if a process started or ended, or if the job was suspended."""
+def _working_processes(sample: Sample, roles: Roles) -> set[int]:
+    """Returns the processes whose every write is progress, unlike a logger's or a monitor's."""
+    essential = {process for process in sample.processes if roles.is_essential(process)}
+    candidates = essential | endings.major_processes(sample, roles)
+    # torchrun's store writes to its sockets all the time.
+    return {p for p in candidates if not roles.is_plumbing(p) and not roles.is_launcher(p)}
+
+
+def _was_suspended(record: Record, window: Window) -> bool:
     middle = record.sample_at(window.first.time + window.seconds / 2)
     for sample in (window.first, middle, window.last):
         first = sample.processes.get(0)
-        if not first or first.is_stopped or all(p.is_stopped for p in sample.processes.values()):
-            return None
+        if not first or first.is_stopped:
+            return True
     gaps = (event for event in record.events if isinstance(event, Gap))
-    if any(gap.time < window.last.time and gap.until > window.first.time for gap in gaps):
-        return None
-    if window.first.processes.keys() != window.last.processes.keys() or window.seconds <= 0:
-        return None
-    activities = {p: activity_of(record, window, p) for p in window.last.processes}
-    return {process: activity for process, activity in activities.items() if activity}
+    return any(gap.time < window.last.time and gap.until > window.first.time for gap in gaps)
 
 
 def _is_silent(roles: Roles, process: int, activity: Activity) -> bool:
-    """Whether the process neither moved data nor touched new memory."""
-    # torchrun's store writes to its sockets all the time.
-    if roles.is_launcher(process) or not roles.is_essential(process):
-        is_moving_data = activity.read_bytes + activity.written_bytes >= _IDLE_HELPER_BYTES
-        return activity.cpu < _IDLE_HELPER_CPU and not is_moving_data
-    # Without torchrun that store is a thread of rank 0, whose main thread does not run for it.
+    """Whether a working process neither moved data nor touched new memory."""
+    # Without torchrun the store is a thread of rank 0, whose main thread does not run for it.
     may_serve_store = activity.main_thread == 0 and roles.rank_of(process) == 0
     return (
         activity.written_bytes <= (_IDLE_BYTES if may_serve_store else 0)
@@ -60,28 +59,50 @@ def _is_silent(roles: Roles, process: int, activity: Activity) -> bool:
     )
 
 
+def _is_quiet_helper(activity: Activity) -> bool:
+    is_moving_data = activity.read_bytes + activity.written_bytes >= _IDLE_HELPER_BYTES
+    return activity.cpu < _IDLE_HELPER_CPU and not is_moving_data
+
+
 def _is_silent_job(record: Record, roles: Roles, window: Window) -> bool:
-    processes = len(window.last.processes)
     moved = window.rise("read_bytes") + window.rise("written_bytes")
-    if moved > _IDLE_HELPER_BYTES * window.seconds * processes:
+    if moved >= _IDLE_HELPER_BYTES * window.seconds * len(window.last.processes):
         return False
-    activities = _activities(record, window)
-    if not activities:
+    working = _working_processes(window.last, roles)
+    if not working or working != _working_processes(window.first, roles):
         return False
     # Processes that start and end between two samples show only in the job's total.
     unseen_cpu = window.rise("cpu_ms") / 1000 / window.seconds
-    unseen_cpu -= sum(activity.cpu for activity in activities.values())
-    return unseen_cpu < _IDLE_CPU and all(_is_silent(roles, *item) for item in activities.items())
+    for process in window.first.processes.keys() & window.last.processes.keys():
+        activity = activity_of(record, window, process)
+        if not activity or not (
+            _is_silent(roles, process, activity)
+            if process in working
+            else _is_quiet_helper(activity)
+        ):
+            return False
+        unseen_cpu -= activity.cpu
+    return unseen_cpu < _IDLE_HELPER_CPU and not _was_suspended(record, window)
 
 
 def _is_idle(record: Record, roles: Roles, window: Window) -> bool:
     """Whether the job did nothing at all, as when ranks wait for each other over gloo."""
     if not _is_silent_job(record, roles, window):
         return False
-    activities = _activities(record, window) or {}
-    trainers = [activity for process, activity in activities.items() if roles.is_trainer(process)]
+    activities = (activity_of(record, window, p) for p in _working_processes(window.last, roles))
     gpu_use = window.gpu_utilization(gpus_in_use(record)) or 0
-    return gpu_use < _IDLE_GPU and all(activity.cpu < _IDLE_CPU for activity in trainers)
+    return gpu_use < _IDLE_GPU and all(not each or each.cpu < _IDLE_CPU for each in activities)
+
+
+def was_working(record: Record, start: float) -> bool:
+    """Whether the job showed progress in the second half of a stall's first minutes."""
+    if not record.samples or not 0 <= start <= record.seconds - IDLE_SECONDS:
+        return False
+    window = Window(
+        record.sample_at(start + IDLE_SECONDS / 2), record.sample_after(start + IDLE_SECONDS)
+    )
+    is_busy = window.rise("cpu_ms") > 1000 * _IDLE_HELPER_CPU * window.seconds
+    return is_busy and not _is_silent_job(record, Roles(record), window)
 
 
 def _gpu_watts(window: Window, gpus: list[int]) -> float | None:
@@ -148,7 +169,7 @@ def _state_words(record: Record, window: Window, process: int) -> str:
 
 def _odd_one_out(record: Record, roles: Roles, window: Window) -> tuple[str, list[int]]:
     """Returns a sentence about the process that is unlike the others, and that process."""
-    alive = [p for p in window.last.processes if not roles.is_wrapper(p)]
+    alive = [p for p in window.last.processes if not roles.is_plumbing(p)]
     states = {p: _state_words(record, window, p) for p in alive if roles.is_trainer(p)}
     for process in filter(roles.is_worker, alive):
         if (words := _state_words(record, window, process)) != "waits":
@@ -179,10 +200,10 @@ def _moments(record: Record, roles: Roles) -> list[float]:
     """Returns the times at which a stall may have come to an end, latest first."""
     if record.is_growing:
         return [record.seconds]
-    ends = [end.time for end in endings.failures(record, roles)]
+    ends = [end.time for end in endings.failures_before(record, roles, record.seconds)]
     ends += [event.time for event in record.events if isinstance(event, Signal)]
-    # The watcher reads the stacks whenever it reports a stall, so those mark the earlier ones.
-    ends += [stack.time + 1 for stack in stacks_between(record, 0, record.seconds).values()]
+    alerts = (event for event in record.events if isinstance(event, Alert))
+    ends += [alert.time + 1 for alert in alerts if alert.finding_id == "stalled"]
     # A job takes a while to tear itself down after a timeout.
     ends += [record.seconds - before for before in (0, 2, 10, 30)]
     return sorted({time - 1 for time in ends}, reverse=True)[:40]

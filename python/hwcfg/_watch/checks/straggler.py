@@ -11,6 +11,8 @@ from typing import NamedTuple
 from hwcfg._base.units import capitalized, duration
 from hwcfg._watch.checks.stack_lines import stack_lines, stacks_between
 from hwcfg._watch.checks.windows import (
+    LEAST_WINDOWS,
+    LONG_SECONDS,
     Activity,
     Window,
     activity_of,
@@ -98,7 +100,17 @@ def find_straggler(records: Sequence[Record], roles: Sequence[Roles]) -> tuple[i
     if sum(map(len, has_ranks)) < 2 or any(map(gpus_in_use, records)):
         return None
     start = max(record.header.started for record in records)
-    step = (min(record.header.started + record.seconds for record in records) - start) / _LOOKS
+    stop = min(record.header.started + record.seconds for record in records)
+    found = _straggler_between(records, roles, start, stop, least_share=0.5)
+    if not found and stop - start > 2 * LONG_SECONDS:
+        return _straggler_between(records, roles, stop - LONG_SECONDS, stop, least_share=0.75)
+    return found
+
+
+def _straggler_between(
+    records: Sequence[Record], roles: Sequence[Roles], start: float, stop: float, least_share: float
+) -> tuple[int, Finding] | None:
+    step = (stop - start) / _LOOKS
     times = [start + step * index for index in range(_LOOKS)] if step > 0 else []
     looks = {time: look for time in times if len(look := _look(records, roles, time)) > 1}
     in_step = {
@@ -114,9 +126,8 @@ def find_straggler(records: Sequence[Record], roles: Sequence[Roles]) -> tuple[i
     # The ranks are all busy while they import, so the count starts with the first sign.
     since_first = [time for time in in_step if time >= min(seen)]
     record = records[node]
-    if count < _SHARE_OF_LOOKS * len(since_first) or not is_lasting(
-        record, count * step, len(looks) * step
-    ):
+    least = max(LEAST_WINDOWS, least_share * len(looks), _SHARE_OF_LOOKS * len(since_first))
+    if count < least or not is_lasting(record, count * step, 0):
         return None
     began = min(seen) - record.header.started
     cause = _cause_words([rank.activity for rank, _ in seen.values()])

@@ -9,10 +9,12 @@ from hwcfg._watch.sample import ProcessUsage, Sample
 from hwcfg._watch.usage import gpu_utilization
 
 _WINDOWS, _SHORTEST_WINDOW = 12, 2.5
+# What was only glimpsed in each window must have been seen in this many.
+LEAST_WINDOWS = 4
 # While the job runs it may still be starting up, so a slowness has to last longer to count.
 _SECONDS_WHILE_RUNNING, _SECONDS_AFTERWARDS = 60, 10
 # A slowness that lasts this long counts even if it is not half of the run.
-_LONG_SECONDS = 1800
+LONG_SECONDS = 1800
 
 
 class Window(NamedTuple):
@@ -80,7 +82,7 @@ def windows_of(record: Record) -> list[Window]:
     stop = record.samples[-1].time
     count = max(min(_WINDOWS, int(stop / _SHORTEST_WINDOW)), 1)
     times = [stop * index / count for index in range(count)]
-    times += [stop - age for age in (_LONG_SECONDS, _LONG_SECONDS / 2, 0) if age < stop / count]
+    times += [stop - age for age in (LONG_SECONDS, LONG_SECONDS / 2, 0) if age < stop / count]
     samples = {sample.time: sample for sample in map(record.sample_at, times)}
     return [Window(*pair) for pair in itertools.pairwise(samples.values())]
 
@@ -102,7 +104,7 @@ def total_rise(windows: Sequence[Window], field: str) -> int:
 def is_lasting(record: Record, seconds: float, of_seconds: float) -> bool:
     """Whether a slowness is the rule, and not a phase such as start-up or an evaluation."""
     least = _SECONDS_WHILE_RUNNING if record.is_growing else _SECONDS_AFTERWARDS
-    return seconds >= max(least, min(of_seconds / 2, _LONG_SECONDS))
+    return seconds >= max(least, min(of_seconds / 2, LONG_SECONDS))
 
 
 def could_be_lasting(record: Record) -> bool:
