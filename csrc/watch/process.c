@@ -7,6 +7,12 @@
 #include "os/process.h"
 #include "watch/ration.h"
 
+#define NOTABLE_BYTES (INT64_C(512) << 10)
+/* A process is busy if it ran, or waited to, for this share of an interval. */
+#define BUSY_PERCENT 5
+/* Once a process is seen to wait for data, that is looked for in this many of the next samples. */
+#define WAIT_SAMPLES 16
+
 static int64_t at_least_0(int64_t value) {
     return value > 0 ? value : 0;
 }
@@ -110,16 +116,15 @@ void hw_process_free(hw_process *process) {
     free(process);
 }
 
-/* Returns whether the main thread has run, or may have if the kernel does not say. */
-static bool read_main_thread(hw_process *process, hw_root *root) {
+static void read_main_thread(hw_process *process, hw_root *root) {
     int64_t run, wait;
-    if (!hw_decode_schedstat(hw_process_read(process, root, HW_SCHEDSTAT_FILE), &run, &wait) ||
-        run == 0)
-        return true;
+    if (!hw_decode_schedstat(hw_process_read(process, root, HW_SCHEDSTAT_FILE), &run, &wait))
+        return;
     int64_t new_run = rise(&process->run_ns, run);
     process->new_wait_ns = rise(&process->wait_ns, wait);
     process->total_main_ns += new_run + process->new_wait_ns;
-    return new_run > 0;
+    /* Without the scheduler's statistics, both numbers are always 0. */
+    process->has_run |= new_run > 0 || run == 0;
 }
 
 static void apply_stat(hw_process *process, hw_root *root, const hw_process_stat *stat) {
@@ -130,11 +135,15 @@ static void apply_stat(hw_process *process, hw_root *root, const hw_process_stat
         uncounted(at_least_0(stat->child_ticks - last->child_ticks), &process->counted_ticks);
     process->sample.cpu_ms += process->new_cpu_ms;
     process->sample.faults += new_faults;
-    process->is_active |= process->new_cpu_ms > 0 || new_faults > 0;
+    process->has_run |= process->new_cpu_ms > 0 || new_faults > 0;
     process->needs_report |= stat->forked != last->forked || strcmp(stat->name, last->name) != 0;
     /* A dying process shows no memory, and what it held is the evidence of why it died. */
-    if (!stat->exiting && (new_faults > 0 || stat->resident_pages != last->resident_pages))
+    int64_t change = (stat->resident_pages - process->pages_at_statm) * (int64_t)hw_page_size();
+    if (!stat->exiting &&
+        (change >= NOTABLE_BYTES || change <= -NOTABLE_BYTES || process->needs_report)) {
         read_memory(process, root);
+        process->pages_at_statm = stat->resident_pages;
+    }
     if (!stat->forked)
         process->inherited_bytes = process->sample.copied_kib = 0;
     process->stat = *stat;
@@ -142,13 +151,18 @@ static void apply_stat(hw_process *process, hw_root *root, const hw_process_stat
 
 /* A state is only seen once in a sample, so the whole interval is put down to it. Over many samples
  * that gives the share of the time. */
-static void count_waits(hw_process *process, hw_root *root, int64_t elapsed_ms) {
+static void count_waits(hw_process *process, hw_root *root, int64_t elapsed_ms, bool is_due) {
     hw_process_sample *sample = &process->sample;
-    if (process->stat.state == 'D')
+    bool may_wait = process->stat.state == 'S' && (process->is_worker || process->rank >= 0);
+    if (process->stat.state == 'D') {
         sample->disk_wait_ms += elapsed_ms;
-    else if (process->stat.state == 'S' && (process->is_worker || process->rank >= 0) &&
-             hw_waits_for_data(hw_process_read(process, root, HW_WCHAN_FILE)))
-        sample->other_wait_ms += elapsed_ms;
+    } else if (may_wait && (is_due || process->wait_samples > 0)) {
+        process->wait_samples -= process->wait_samples > 0;
+        if (hw_waits_for_data(hw_process_read(process, root, HW_WCHAN_FILE))) {
+            sample->other_wait_ms += elapsed_ms;
+            process->wait_samples = WAIT_SAMPLES;
+        }
+    }
     if (process->new_cpu_ms > 0 && process->stat.threads > 1)
         process->new_wait_ns += process->threads_wait_rate * elapsed_ms;
     process->total_wait_ns += process->new_wait_ns;
@@ -163,28 +177,45 @@ static void set_own_memory(hw_process *process) {
     process->sample.own_kib = added + process->sample.copied_kib;
 }
 
-bool hw_process_update(hw_process *process, hw_root *root, int64_t elapsed_ns) {
+static void read_open_files(hw_process *process) {
+    int64_t count = hw_os_open_file_count(process->pid);
+    process->must_list_files = count < 0;
+    set_open_files(process, count);
+}
+
+/* Each file costs about the same, and nearly all of a sample's time. So only `stat` is always read,
+ * and the others when they are due or when it points at them. */
+bool hw_process_update(hw_process *process, hw_root *root, int64_t elapsed_ns, bool is_due) {
     process->new_cpu_ms = process->new_wait_ns = process->new_child_ticks = 0;
     process->new_read_bytes = process->new_written_bytes = 0;
-    if (process->has_ended)
+    process->is_active = false;
+    hw_process_stat stat;
+    if (process->has_ended || !hw_process_read_stat(process, root, &stat))
         return false;
-    process->is_active = read_main_thread(process, root) || process->needs_report;
-    /* Nothing can have changed in a process whose only thread has not run. */
-    if (process->is_active || process->stat.threads > 1 || process->stat.state != 'S') {
-        hw_process_stat stat;
-        if (!hw_process_read_stat(process, root, &stat))
-            return false;
-        apply_stat(process, root, &stat);
+    apply_stat(process, root, &stat);
+    int64_t busy_ns = elapsed_ns / 100 * BUSY_PERCENT;
+    bool is_busy = process->new_cpu_ms * HW_MS > busy_ns;
+    bool may_train =
+        !process->is_worker && (is_busy || process->rank >= 0 || process->sample.id == 0);
+    is_due |= process->needs_report;
+    if (is_due || may_train || is_busy || process->was_kept_waiting) {
+        read_main_thread(process, root);
+        process->was_kept_waiting = process->new_wait_ns > busy_ns;
     }
-    if (process->is_active && !process->stat.exiting) {
+    const hw_process_sample *sample = &process->sample;
+    bool has_many_files =
+        sample->open_files_limit && sample->open_files >= sample->open_files_limit / 4;
+    if ((is_due || may_train || has_many_files) && (process->has_run || process->needs_report)) {
+        process->is_active = !stat.exiting;
+        process->has_run = false;
+    }
+    if (process->is_active) {
         read_io(process, root);
-        int64_t open_files = hw_os_open_file_count(process->pid);
-        process->must_list_files = open_files < 0;
-        set_open_files(process, open_files);
+        read_open_files(process);
     }
-    count_waits(process, root, elapsed_ns / HW_MS);
+    count_waits(process, root, elapsed_ns / HW_MS, is_due);
     set_own_memory(process);
-    process->sample.state = (unsigned char)process->stat.state;
+    process->sample.state = (unsigned char)stat.state;
     return true;
 }
 

@@ -39,7 +39,12 @@ struct hw_process {
 
     /* The name of its executable. The kernel names a script's process after the script instead. */
     char program[32];
-    bool is_worker, is_active, has_ended, may_inspect;
+    bool is_worker, has_ended, may_inspect;
+    /* It has run since its details were last read; they were read in this sample; and it had to
+     * wait for a CPU much of the time. */
+    bool has_run, is_active, was_kept_waiting;
+    int wait_samples;
+    int64_t pages_at_statm;
     /* The kernel does not give the number of its open files. */
     bool must_list_files;
     /* Its name changed or it ran another program since it was last reported. */
@@ -57,6 +62,7 @@ struct hw_process {
     int64_t threads_read_ns, threads_wait_ns, threads_wait_rate;
     /* Its totals when its CPUs were last looked up, and when its open files were. */
     int64_t cpu_ms_at_affinity, written_at_disk_search;
+    int disk_searches;
     /* The CPUs on which those threads may run, or NULL. */
     hw_idset *thread_cpus;
 };
@@ -70,8 +76,9 @@ void hw_process_free(hw_process *process);
 hw_text hw_process_read(hw_process *process, hw_root *root, hw_process_file which);
 /* Returns false if the process is gone. */
 bool hw_process_read_stat(hw_process *process, hw_root *root, hw_process_stat *stat);
-/* Updates `sample` with what happened in the last `elapsed_ns`. Returns false if it has ended. */
-bool hw_process_update(hw_process *process, hw_root *root, int64_t elapsed_ns);
+/* Updates `sample` with what happened in the last `elapsed_ns`. The details of a process
+ * that matters little are read only if they are due. Returns false if it has ended. */
+bool hw_process_update(hw_process *process, hw_root *root, int64_t elapsed_ns, bool is_due);
 
 /* The rest cost far more, and are rationed by the caller. */
 

@@ -19,7 +19,8 @@
 /* A fork's pages are walked again once memory and its faults have both grown by this much. Each
  * walk that finds little doubles the faults that the next one needs. */
 #define WALK_AFTER_BYTES (INT64_C(16) << 20)
-#define MAX_FRUITLESS_WALKS 10
+#define MAX_DOUBLINGS 8
+/* Likewise, each search of a process's open files doubles the writes that the next one needs. */
 #define DISK_SEARCH_AFTER_BYTES (INT64_C(1) << 20)
 
 int64_t hw_sampler_now_ns(const hw_sampler *sampler) {
@@ -167,7 +168,7 @@ static void do_rationed(hw_sampler *sampler, hw_ration *ration, int *next,
 static bool wants_threads(const hw_sampler *sampler, const hw_process *process) {
     int64_t since_ns = process->threads_read_ns ? process->threads_read_ns : process->seen_ns;
     /* An idle process is looked at too, since any of its threads may have started a child. */
-    int64_t interval_ns = THREADS_INTERVAL_NS * (process->is_active ? 1 : 5);
+    int64_t interval_ns = THREADS_INTERVAL_NS * (process->new_cpu_ms > 0 ? 1 : 5);
     return process->stat.threads > 1 &&
            (process->threads_wait_ns < 0 || sampler->tree.now_ns - since_ns >= interval_ns);
 }
@@ -201,7 +202,7 @@ static void walk_pages(hw_sampler *sampler, hw_process *process) {
     /* A worker also faults on the memory of each new batch, all the time. */
     if (process->sample.copied_kib - before_kib >= WALK_AFTER_BYTES / 1024 / 4)
         process->fruitless_walks = 0;
-    else if (process->fruitless_walks < MAX_FRUITLESS_WALKS)
+    else if (process->fruitless_walks < MAX_DOUBLINGS)
         process->fruitless_walks++;
     process->walked_at_bytes = memory_in_use(sampler);
     process->walked_at_faults = process->stat.faults;
@@ -209,7 +210,8 @@ static void walk_pages(hw_sampler *sampler, hw_process *process) {
 
 static bool has_written_much(const hw_process *process) {
     int64_t written = process->sample.written_bytes - process->written_at_disk_search;
-    return process->new_written_bytes > 0 && written >= DISK_SEARCH_AFTER_BYTES;
+    return process->new_written_bytes > 0 && written >= DISK_SEARCH_AFTER_BYTES
+                                                            << process->disk_searches;
 }
 
 static bool wants_files(const hw_sampler *sampler, const hw_process *process) {
@@ -221,7 +223,9 @@ static void read_files(hw_sampler *sampler, hw_process *process) {
     if (process->must_list_files)
         hw_process_list_open_files(process, &sampler->root);
     if (has_written_much(process)) {
+        /* Most of what a process writes goes to pipes, or to a disk that is known already. */
         hw_disks_add_open_files(&sampler->disks, &sampler->root, process->pid);
+        process->disk_searches += process->disk_searches < MAX_DOUBLINGS;
         process->written_at_disk_search = process->sample.written_bytes;
     }
 }

@@ -4,6 +4,11 @@
 #include <string.h>
 
 #include "os/process.h"
+#include "watch/ration.h"
+
+/* The processes take turns to have their details read. A young one has them read in each sample. */
+#define SAMPLES_PER_DETAILS 4
+#define YOUNG_NS (3 * HW_SECOND)
 
 static hw_process **slot_of(hw_tree *tree, int64_t pid) {
     return &tree->slots[(size_t)pid % HW_COUNT(tree->slots)];
@@ -135,16 +140,19 @@ void hw_tree_discover(hw_tree *tree) {
 }
 
 void hw_tree_update(hw_tree *tree, int64_t elapsed_ns) {
+    tree->updates++;
     if (tree->supervisor) {
         /* Its children's CPU time includes that of the job's last moments. */
-        hw_process_update(tree->supervisor, tree->root, elapsed_ns);
+        hw_process_update(tree->supervisor, tree->root, elapsed_ns, false);
         find_children(tree, tree->supervisor);
     }
     for (int i = 0; i < tree->count; i++) {
         hw_process *process = tree->at[i];
         int64_t age_ns = tree->now_ns - process->seen_ns;
-        bool exists =
-            hw_process_update(process, tree->root, age_ns < elapsed_ns ? age_ns : elapsed_ns);
+        bool is_due = tree->saw_death || age_ns < YOUNG_NS ||
+                      (tree->updates + process->sample.id) % SAMPLES_PER_DETAILS == 0;
+        bool exists = hw_process_update(process, tree->root,
+                                        age_ns < elapsed_ns ? age_ns : elapsed_ns, is_due);
         if (!exists || is_zombie(&process->stat)) {
             hw_tree_end(tree, process);
             continue;

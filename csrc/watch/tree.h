@@ -23,7 +23,7 @@ typedef struct {
     /* In the order in which they were found, so a parent comes before its children. */
     hw_process *at[HW_MAX_PROCESSES];
     int count;
-    int64_t next_id, first_start_ticks, now_ns;
+    int64_t next_id, first_start_ticks, now_ns, updates;
     /* When the watch of a job that was already running began, in ticks since boot, or 0. */
     int64_t attached_ticks;
     /* The first process or a loader worker has ended, a rank has failed, or a signal has ended

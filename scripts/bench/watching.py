@@ -19,16 +19,22 @@ from support.records import save
 
 _HWCFG = str(Path(sysconfig.get_path("scripts"), "hwcfg"))
 _SETTLING_SECONDS, _MEASURED_SECONDS = 22, 120
-# Every process runs between any two samples, so the sampler cannot skip one as idle.
+# This has a launcher, ranks and four loader workers for each rank, all with a few threads. Every
+# process runs, writes and faults between any two samples, so none can be skipped as idle.
 _BUSY_JOB = """
-import os, sys, time
-for _ in range(int(sys.argv[1]) - 1):
-    if os.fork() == 0:
-        break
-stop = time.monotonic() + float(sys.argv[2])
+import os, select, subprocess, sys, threading, time
+processes, stop = int(sys.argv[1]), time.monotonic() + float(sys.argv[2])
+if "RANK" not in os.environ:
+    for rank in range(processes // 5):
+        subprocess.Popen(sys.orig_argv, env={**os.environ, "RANK": str(rank)})
+elif not all(os.fork() for _ in range(4)):
+    with open("/proc/self/comm", "w") as name:
+        name.write("pt_data_worker")
+for _ in range(3):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
 while time.monotonic() < stop:
     os.write(1, bytes(len(bytearray(1 << 18))))
-    time.sleep(0.5)
+    select.select([], [], [], 0.5)
 """
 _TRAINING_JOB = """
 import time, torch
@@ -63,14 +69,22 @@ def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
     return sum(int(path.read_text().split()[0]) for path in files) / 1e9
 
 
+def _read(path: str) -> None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.read().split()
+
+
 def _psutil_sample(job: psutil.Process, known: dict[int, psutil.Process]) -> None:
-    """Reads those of the sampler's facts that psutil has, in the way that its manual advises."""
+    """Reads the sampler's facts: with psutil where it has them, and else from /proc."""
     for found in (job, *job.children(recursive=True)):
         process = known.setdefault(found.pid, found)
         with contextlib.suppress(psutil.Error), process.oneshot():
             process.name(), process.status(), process.cpu_times(), process.num_threads()
             process.memory_info(), process.io_counters(), process.num_fds()
+            _read(f"/proc/{process.pid}/schedstat")
     psutil.virtual_memory(), psutil.disk_usage("/dev/shm"), psutil.disk_usage(".")
+    for name in ("vmstat", "pressure/cpu", "pressure/memory", "pressure/io"):
+        _read(f"/proc/{name}")
 
 
 def _cost_of_watching(processes: int, folder: str) -> _Cost:
@@ -83,7 +97,7 @@ def _cost_of_watching(processes: int, folder: str) -> _Cost:
         time.sleep(_SETTLING_SECONDS)
         supervisor = psutil.Process(run.pid)
         watcher, first = sorted(supervisor.children(), key=lambda p: p.name() != "job-watcher")
-        assert len(first.children()) == processes - 1
+        assert len(first.children(recursive=True)) == processes
         ours, known = [supervisor, watcher], dict[int, psutil.Process]()
         start, ours_before, loop_before = time.monotonic(), _cpu_seconds(ours), time.thread_time()
         for second in range(1, _MEASURED_SECONDS + 1):

@@ -186,7 +186,7 @@ def test_a_file_that_has_no_header_yet_is_not_taken_for_a_free_one(
     ("out", "cause"),
     [
         ("absent/run.hwrun", "No such file"),
-        ("absent/", "No such file"),
+        ("fifo/folder/", "Not a directory"),
         ("/dev/full", "No space"),
         ("fifo", "Nothing is reading"),
         ("x" * 300, "too long"),

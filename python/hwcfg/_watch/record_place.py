@@ -42,6 +42,7 @@ class _OccupiedError(Exception):
 def open_place(out: str | None, header: Header) -> Place:
     """Opens the file that `--out` asks for, or one beside it. Raises OSError."""
     if not out or out.endswith(os.sep) or os.path.isdir(out):
+        os.makedirs(out or ".", exist_ok=True)
         started = time.strftime("%Y%m%d-%H%M%S", time.localtime(header.started))
         stem = os.path.join(os.path.realpath(out or "."), f"hwcfg-{started}-{own_name(header)}")
         return _with_header(*_create_unused(stem, SUFFIX, first=0), header)
