@@ -106,7 +106,7 @@ void hw_surroundings_read_limits(hw_surroundings *around, hw_root *root) {
     }
 }
 
-static void read_host(hw_surroundings *around, hw_root *root, hw_system_sample *sample) {
+static void read_host_memory(hw_root *root, hw_system_sample *sample) {
     int64_t evictable = hw_zfs_evictable(root);
     hw_text meminfo = hw_root_read(root, "proc/meminfo");
     int64_t total = hw_text_size(hw_text_field(meminfo, "MemTotal", ':'));
@@ -116,8 +116,6 @@ static void read_host(hw_surroundings *around, hw_root *root, hw_system_sample *
     sample->host_bytes = available >= 0 && available <= total ? total - available : HW_UNKNOWN;
     if (sample->host_bytes > evictable)
         sample->host_bytes -= evictable;
-    int64_t kills = field(hw_root_read(root, "proc/vmstat"), "oom_kill");
-    sample->host_oom_kills = total_of(&around->host_oom_kills, kills);
 }
 
 /* Under cgroup v2, a group without the memory controller is counted in its nearest ancestor. */
@@ -230,11 +228,17 @@ static void read_pressure(hw_surroundings *around, hw_root *root, hw_system_samp
     }
 }
 
-void hw_surroundings_read(hw_surroundings *around, hw_root *root, hw_system_sample *sample) {
-    read_host(around, root, sample);
+void hw_surroundings_read(hw_surroundings *around, hw_root *root, bool is_thorough,
+                          hw_system_sample *sample) {
+    read_host_memory(root, sample);
     read_group_memory(around, root, sample);
     read_throttling(around, root, sample);
-    read_pressure(around, root, sample);
+    if (is_thorough)
+        read_pressure(around, root, sample);
+    if (is_thorough || sample->group_oom_kills < 0) {
+        int64_t kills = field(hw_root_read(root, "proc/vmstat"), "oom_kill");
+        sample->host_oom_kills = total_of(&around->host_oom_kills, kills);
+    }
 }
 
 void hw_surroundings_free(hw_surroundings *around) {

@@ -40,8 +40,10 @@ typedef struct {
 void hw_surroundings_locate(hw_surroundings *around, hw_root *root, const char *process);
 /* Reads the limits again, since they can change while a job runs. */
 void hw_surroundings_read_limits(hw_surroundings *around, hw_root *root);
-/* Fills the fields of `sample` that concern the cgroups and the host. */
-void hw_surroundings_read(hw_surroundings *around, hw_root *root, hw_system_sample *sample);
+/* Fills the fields of `sample` that concern the cgroups and the host. Unless it `is_thorough`, it
+ * leaves the pressure as it was, and the host's OOM kills too if the cgroup counts its own. */
+void hw_surroundings_read(hw_surroundings *around, hw_root *root, bool is_thorough,
+                          hw_system_sample *sample);
 void hw_surroundings_free(hw_surroundings *around);
 
 #endif

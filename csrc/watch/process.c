@@ -180,6 +180,7 @@ static void set_own_memory(hw_process *process) {
 static void read_open_files(hw_process *process) {
     int64_t count = hw_os_open_file_count(process->pid);
     process->must_list_files = count < 0;
+    process->opens_more_files = count > process->sample.open_files;
     set_open_files(process, count);
 }
 
@@ -209,10 +210,10 @@ bool hw_process_update(hw_process *process, hw_root *root, int64_t elapsed_ns, b
         process->is_active = !stat.exiting;
         process->has_run = false;
     }
-    if (process->is_active) {
+    if (process->is_active)
         read_io(process, root);
+    if (process->is_active && (is_due || has_many_files || process->opens_more_files))
         read_open_files(process);
-    }
     count_waits(process, root, elapsed_ns / HW_MS, is_due);
     set_own_memory(process);
     process->sample.state = (unsigned char)stat.state;

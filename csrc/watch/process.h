@@ -44,9 +44,10 @@ struct hw_process {
      * wait for a CPU much of the time. */
     bool has_run, is_active, was_kept_waiting;
     int wait_samples;
-    int64_t pages_at_statm;
+    int64_t pages_at_statm, children_read_at;
     /* The kernel does not give the number of its open files. */
     bool must_list_files;
+    bool opens_more_files;
     /* Its name changed or it ran another program since it was last reported. */
     bool needs_report;
     bool is_exit_reported;

@@ -13,8 +13,10 @@
 #define LAUNCH_NS (20 * HW_SECOND)
 #define LAUNCH_INTERVAL_NS (200 * HW_MS)
 #define LIMITS_INTERVAL_NS (10 * HW_SECOND)
+#define PRESSURE_INTERVAL_NS (4 * HW_SECOND)
 #define MOUNTS_INTERVAL_NS (60 * HW_SECOND)
-#define AFFINITY_INTERVAL_NS (5 * HW_SECOND)
+#define AFFINITY_INTERVAL_NS (10 * HW_SECOND)
+#define BUSY_MS 50
 #define THREADS_INTERVAL_NS (3 * HW_SECOND)
 /* A fork's pages are walked again once memory and its faults have both grown by this much. Each
  * walk that finds little doubles the faults that the next one needs. */
@@ -31,11 +33,11 @@ void hw_sampler_begin(hw_sampler *sampler) {
     sampler->start_ns = hw_clock_ns();
     hw_os_open_root(&sampler->root, NULL);
     hw_surroundings_locate(&sampler->surroundings, &sampler->root, "self");
-    hw_surroundings_read(&sampler->surroundings, &sampler->root, &sampler->system);
+    hw_surroundings_read(&sampler->surroundings, &sampler->root, true, &sampler->system);
     sampler->system.cpus = sampler->largest_id = HW_UNKNOWN;
-    /* Together these may take 0.1% of a core. Walking the pages of 1 GiB takes about 8 ms. */
-    sampler->thread_ration = hw_ration_of(10 * HW_MS, 200000);
-    sampler->file_ration = hw_ration_of(10 * HW_MS, 200000);
+    /* Together these may take 0.08% of a core. Walking the pages of 1 GiB takes about 8 ms. */
+    sampler->thread_ration = hw_ration_of(10 * HW_MS, 100000);
+    sampler->file_ration = hw_ration_of(10 * HW_MS, 100000);
     sampler->page_ration = hw_ration_of(400 * HW_MS, 600000);
 }
 
@@ -121,14 +123,15 @@ static void read_surroundings(hw_sampler *sampler, hw_process *largest, bool is_
     hw_surroundings *around = &sampler->surroundings;
     if (is_setting_up || is_due(sampler, LIMITS_INTERVAL_NS))
         hw_surroundings_read_limits(around, &sampler->kept_root);
-    hw_surroundings_read(around, &sampler->kept_root, &sampler->system);
+    bool is_thorough = sampler->tree.saw_death || is_due(sampler, PRESSURE_INTERVAL_NS);
+    hw_surroundings_read(around, &sampler->kept_root, is_thorough, &sampler->system);
     if (!largest || !has_moved(sampler, largest))
         return;
     char pid[24];
     snprintf(pid, sizeof pid, "%d", (int)largest->pid);
     hw_surroundings_locate(around, &sampler->root, pid);
     hw_kept_root_forget(&sampler->kept_root);
-    hw_surroundings_read(around, &sampler->kept_root, &sampler->system);
+    hw_surroundings_read(around, &sampler->kept_root, true, &sampler->system);
 }
 
 static void read_disks(hw_sampler *sampler, const hw_process *largest, bool is_new) {
@@ -168,7 +171,8 @@ static void do_rationed(hw_sampler *sampler, hw_ration *ration, int *next,
 static bool wants_threads(const hw_sampler *sampler, const hw_process *process) {
     int64_t since_ns = process->threads_read_ns ? process->threads_read_ns : process->seen_ns;
     /* An idle process is looked at too, since any of its threads may have started a child. */
-    int64_t interval_ns = THREADS_INTERVAL_NS * (process->new_cpu_ms > 0 ? 1 : 5);
+    bool is_busy = process->new_cpu_ms >= BUSY_MS || process->was_kept_waiting;
+    int64_t interval_ns = THREADS_INTERVAL_NS * (is_busy || !process->threads_read_ns ? 1 : 20);
     return process->stat.threads > 1 &&
            (process->threads_wait_ns < 0 || sampler->tree.now_ns - since_ns >= interval_ns);
 }
@@ -210,8 +214,8 @@ static void walk_pages(hw_sampler *sampler, hw_process *process) {
 
 static bool has_written_much(const hw_process *process) {
     int64_t written = process->sample.written_bytes - process->written_at_disk_search;
-    return process->new_written_bytes > 0 && written >= DISK_SEARCH_AFTER_BYTES
-                                                            << process->disk_searches;
+    return !process->is_worker && process->new_written_bytes > 0 &&
+           written >= DISK_SEARCH_AFTER_BYTES << process->disk_searches;
 }
 
 static bool wants_files(const hw_sampler *sampler, const hw_process *process) {
@@ -310,7 +314,7 @@ void hw_sampler_sample(hw_sampler *sampler) {
     read_disks(sampler, largest,
                !sampler->disks.count || (is_other && sampler->file_ration.credit_ns > 0));
     do_rationed(sampler, &sampler->file_ration, &sampler->next_for_files, wants_files, read_files);
-    if (sampler->system.cpus < 0 || is_due(sampler, AFFINITY_INTERVAL_NS))
+    if (is_setting_up || is_due(sampler, AFFINITY_INTERVAL_NS))
         count_cpus(sampler);
     add_up_memory_and_files(sampler);
 

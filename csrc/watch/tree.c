@@ -7,7 +7,8 @@
 #include "watch/ration.h"
 
 /* The processes take turns to have their details read. A young one has them read in each sample. */
-#define SAMPLES_PER_DETAILS 4
+#define SAMPLES_PER_DETAILS 8
+#define SAMPLES_PER_SEARCH 16
 #define YOUNG_NS (3 * HW_SECOND)
 
 static hw_process **slot_of(hw_tree *tree, int64_t pid) {
@@ -106,6 +107,7 @@ void hw_tree_free(hw_tree *tree) {
     if (tree->supervisor)
         hw_process_free(tree->supervisor);
     hw_os_close_kept(&tree->waiter);
+    hw_os_close_kept(&tree->loadavg);
 }
 
 void hw_tree_add_children(void *context, hw_process *parent, hw_text pids) {
@@ -127,7 +129,23 @@ void hw_tree_add_children(void *context, hw_process *parent, hw_text pids) {
     free(copy);
 }
 
+/* The last word of /proc/loadavg is the PID that the kernel gave out last. A process is listed as a
+ * child a moment after that, so the search goes on for one more sample. LXCFS and gVisor make the
+ * file up, which is why a search is also due now and then. */
+static void note_new_pids(hw_tree *tree) {
+    hw_text last = HW_NO_TEXT;
+    if (hw_os_read_kept(tree->root, &tree->loadavg, "proc/loadavg") == HW_OK)
+        for (hw_text rest = {tree->root->buffer, tree->root->size}, word;
+             hw_text_word(&rest, &word);)
+            last = word;
+    int64_t pid = hw_text_number(last);
+    if (pid <= 0 || pid != tree->last_pid)
+        tree->new_pid_at = tree->updates;
+    tree->last_pid = pid;
+}
+
 static void find_children(hw_tree *tree, hw_process *process) {
+    process->children_read_at = tree->updates;
     hw_tree_add_children(tree, process, hw_process_read(process, tree->root, HW_CHILDREN_FILE));
 }
 
@@ -141,10 +159,13 @@ void hw_tree_discover(hw_tree *tree) {
 
 void hw_tree_update(hw_tree *tree, int64_t elapsed_ns) {
     tree->updates++;
+    note_new_pids(tree);
     if (tree->supervisor) {
         /* Its children's CPU time includes that of the job's last moments. */
+        bool is_due = tree->saw_death || tree->updates % SAMPLES_PER_DETAILS == 0;
+        if (is_due || tree->updates - tree->new_pid_at <= 1)
+            find_children(tree, tree->supervisor);
         hw_process_update(tree->supervisor, tree->root, elapsed_ns, false);
-        find_children(tree, tree->supervisor);
     }
     for (int i = 0; i < tree->count; i++) {
         hw_process *process = tree->at[i];
@@ -159,7 +180,9 @@ void hw_tree_update(hw_tree *tree, int64_t elapsed_ns) {
         }
         if (process->needs_report && age_ns > 0 && !process->stat.exiting)
             identify(tree, process);
-        if (process->is_active)
+        bool may_have_forked = process->children_read_at <= tree->new_pid_at ||
+                               tree->updates - process->children_read_at >= SAMPLES_PER_SEARCH;
+        if (process->is_active && may_have_forked)
             find_children(tree, process);
     }
 }

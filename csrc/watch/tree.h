@@ -17,13 +17,15 @@ typedef struct {
 typedef struct {
     hw_root *root;
     hw_role_signs signs;
-    hw_kept waiter;
+    hw_kept waiter, loadavg;
     /* The process that adopts the job's orphans, or NULL. It is not part of the job. */
     hw_process *supervisor;
     /* In the order in which they were found, so a parent comes before its children. */
     hw_process *at[HW_MAX_PROCESSES];
     int count;
-    int64_t next_id, first_start_ticks, now_ns, updates;
+    int64_t next_id, first_start_ticks, now_ns;
+    /* The number of updates so far, the kernel's latest PID, and the update that first saw it. */
+    int64_t updates, last_pid, new_pid_at;
     /* When the watch of a job that was already running began, in ticks since boot, or 0. */
     int64_t attached_ticks;
     /* The first process or a loader worker has ended, a rank has failed, or a signal has ended

@@ -205,7 +205,7 @@ static void surroundings(hw_root *root, hw_text text) {
         hw_system_sample sample = {0};
         root->backend = &part;
         hw_surroundings_locate(&around, root, "1");
-        hw_surroundings_read(&around, root, &sample);
+        hw_surroundings_read(&around, root, true, &sample);
 #define REQUIRE_COUNT(name) require(sample.name >= HW_UNKNOWN);
         HW_SYSTEM_FIELDS(REQUIRE_COUNT)
 #undef REQUIRE_COUNT

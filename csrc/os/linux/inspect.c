@@ -14,6 +14,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "os/linux/pidfd.h"
+
 /* Older headers lack these. The number of pidfd_open is the same on every architecture. */
 #define PIDFD_OPEN 434
 #define PIDFD_HAS_EXIT_STATUS 8
@@ -85,8 +87,12 @@ bool hw_os_open_waiter(hw_kept *waiter) {
     return waiter->is_open = waiter->descriptor >= 0;
 }
 
+int hw_open_pidfd(int pid) {
+    return (int)syscall(PIDFD_OPEN, pid, 0);
+}
+
 hw_status hw_os_wait_for_process(const hw_kept *waiter, int64_t pid, void *token, hw_kept *pidfd) {
-    pidfd->descriptor = (int)syscall(PIDFD_OPEN, (pid_t)pid, 0);
+    pidfd->descriptor = hw_open_pidfd((int)pid);
     if (pidfd->descriptor < 0)
         return errno == ESRCH || errno == EINVAL || errno == ENOENT ? HW_ABSENT : HW_FAILED;
     pidfd->is_open = true;

@@ -7,6 +7,7 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include "os/linux/pidfd.h"
 #include "os/linux/stat_field.h"
 #include "os/thread.h"
 
@@ -120,10 +121,17 @@ static void wake_supervisor_if_left_behind(const witness_state *state) {
 static void *bear_witness(void *argument) {
     witness_state *state = argument;
     struct pollfd sources[] = {{.fd = state->signals, .events = POLLIN},
-                               {.fd = state->pipes.questions, .events = POLLIN}};
+                               {.fd = state->pipes.questions, .events = POLLIN},
+                               {.fd = hw_open_pidfd(state->job), .events = POLLIN}};
     for (;;) {
-        int wait_ms = state->supervisor_follows_job ? CHECK_WHILE_STOPPED_MS : CHECK_MS;
-        if (poll(sources, 2, wait_ms) <= 0)
+        /* While a pidfd will report the job's end, there is no need to wake up and look. */
+        int idle_ms = sources[2].fd >= 0 ? -1 : CHECK_MS;
+        int ready =
+            poll(sources, 3, state->supervisor_follows_job ? CHECK_WHILE_STOPPED_MS : idle_ms);
+        if (ready > 0 && sources[2].revents) {
+            close(sources[2].fd);
+            sources[2].fd = -1;
+        } else if (ready <= 0)
             wake_supervisor_if_left_behind(state);
         else if (sources[1].revents && !handle_message(state))
             return NULL;

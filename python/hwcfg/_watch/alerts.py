@@ -11,9 +11,9 @@ from hwcfg._watch.record import Alert, Entry, Process, Record
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.summary import finding_line
 
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 5, 60
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 20, 60
 # The shares of a CPU that the regular runs of all the checks and the urgent runs may take.
-_CPU_SHARE, _URGENT_CPU_SHARE, _URGENT_BURST = 0.0002, 0.001, 60
+_CPU_SHARE, _URGENT_CPU_SHARE, _URGENT_BURST = 0.0001, 0.001, 60
 _WANT_STACKS = ("stalled", "straggler")
 _MAX_STACKS = 16
 _STACK_INTERVAL = 600

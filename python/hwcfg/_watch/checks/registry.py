@@ -25,6 +25,7 @@ URGENT_CHECKS: tuple[Check, ...] = (
     oom.check_oom_kills,
     deaths.check_deaths,
     memory.check_memory_running_out,
+    memory.check_copy_on_write,
     space.check_shared_memory,
     space.check_disks,
     space.check_open_files,
@@ -32,7 +33,6 @@ URGENT_CHECKS: tuple[Check, ...] = (
 )
 CHECKS: tuple[Check, ...] = (
     *URGENT_CHECKS,
-    memory.check_copy_on_write,
     cpu.check_cpus,
     loader.check_input_bound,
     straggler.check_straggler,
