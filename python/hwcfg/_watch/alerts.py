@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hwcfg._watch.checks.endings import major_processes
 from hwcfg._watch.checks.registry import CHECKS, URGENT_CHECKS, Check, findings_of
 from hwcfg._watch.finding import Finding
-from hwcfg._watch.record import Alert, Entry, Process, Record
+from hwcfg._watch.record import Alert, Entry, Process, Record, Remark
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.summary import finding_line
 
@@ -24,7 +24,7 @@ class Alerts:
 
     def __init__(self, record: Record, say: Callable[[str], None]) -> None:
         self._record, self._say = record, say
-        self._is_urgent = False
+        self._is_urgent = self._has_failed = False
         self._said: set[tuple[str, str, str]] = set()
         self._all_due, self._urgent_allowed = float(_SHORTEST_INTERVAL), -float(_URGENT_BURST)
         self._stacks_due: dict[str, float] = {}
@@ -48,7 +48,13 @@ class Alerts:
     def _run(self, checks: Sequence[Check], now: float) -> float:
         """Returns the CPU time that the checks took."""
         start = time.thread_time()
-        findings = findings_of(self._record, checks)
+        try:
+            findings = findings_of(self._record, checks)
+        except Exception as error:  # The record must go on, so that a later hwcfg can explain it.
+            findings = []
+            if not self._has_failed:
+                self._has_failed = True
+                self._entries.append(Remark(now, f"A check failed during the run: {error!r}"))
         if checks is CHECKS and not any(finding.id == "stalled" for finding in findings):
             # The job has moved on, so another stall would be news again.
             self._said.discard(("stalled", "", "warning"))

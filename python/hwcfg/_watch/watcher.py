@@ -145,6 +145,9 @@ def watch_job(
     if events.job_status is not None:
         watch.recorder.note_status(job_pid, events.job_status)
     if not watch.job_has_ended:
+        # This notes the other ends in the order in which they happened.
+        while sampler.wait_until(0) == "death":
+            pass
         watch.sample(check=False)
     first = watch.record.exits.get(0)
     status = first.status if first and events.job_status is None else events.job_status
