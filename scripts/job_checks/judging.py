@@ -36,7 +36,7 @@ def _planting_faults(case: Case, ending: Ending) -> Iterator[str]:
         yield f"the job did not print '{case.prints}'"
 
 
-def _finding_faults(case: Case, findings: list[dict[str, str]]) -> Iterator[str]:
+def finding_faults(case: Case, findings: list[dict[str, str]]) -> Iterator[str]:
     given = {finding["id"] for finding in findings}
     yield from (f"missed {missing}" for missing in case.must if missing not in given)
     for finding in findings:
@@ -82,4 +82,4 @@ def with_hwcfg(case: Case, folder: Path, place: Placement = ANYWHERE) -> Verdict
     except ValueError:
         return Verdict("", [*faults, f"explain failed: {explained.stderr[-300:]}"])
     ids = dict.fromkeys(finding["id"] for finding in findings)
-    return Verdict(", ".join(ids), [*faults, *_finding_faults(case, findings)])
+    return Verdict(", ".join(ids), [*faults, *finding_faults(case, findings)])

@@ -12,7 +12,7 @@ import pytest
 
 from hwcfg import _core
 from hwcfg._watch import alerts, stacks
-from hwcfg._watch.record import Alert, Process, Remark
+from hwcfg._watch.record import Alert, Process, Remark, Stack
 from hwcfg._watch.record_format import read_record
 from support.process import environment, run_hwcfg
 from support.scenarios import IDLE, run
@@ -81,6 +81,10 @@ def test_a_rank_killed_below_a_launcher_is_reported_at_once():
     lines = done.stderr.splitlines()
     assert lines[0].startswith("hwcfg: error: Rank 1 (pid") and lines[1] == "the launcher gives up"
     assert [(f["id"], f["ranks"]) for f in explained()["findings"]] == [("killed", [1])]
+    record = read_record("run.hwrun")
+    (death,) = (end for end in record.exits.values() if end.status == signal.SIGKILL)
+    (alert,) = (event for event in record.events if isinstance(event, Alert))
+    assert alert.time <= record.sample_after(death.time).time
 
 
 def test_an_orphan_stays_part_of_the_job():
@@ -163,15 +167,17 @@ def test_py_spy_gives_the_stack_and_none_of_the_arguments(tmp_path):
 
 
 def test_a_finding_is_printed_once_and_a_new_stall_again(monkeypatch):
-    monkeypatch.setattr(alerts._thread, "start_new_thread", lambda *_: None)
+    monkeypatch.setattr(alerts._thread, "start_new_thread", lambda work, values: work(*values))
+    monkeypatch.setattr(stacks, "read_stack", lambda _, time: Stack(0, time, ["f (a.py:1)"]))
     whole = run(900, lambda time, _: IDLE if time % 450 > 100 else {}, status="running")
     samples, lines = whole.samples, []
     live = alerts.Alerts(whole, lines.append)
     for second in range(1, 901):
         whole.samples = samples[: second + 1]
         live.check(second, has_news=False, is_closing_in=False)
-    assert len(lines) == 2 and all(line.endswith("[stalled]") for line in lines)
-    assert [type(entry) for entry in live.take_entries()] == [Alert, Alert]
+        whole.events += live.take_entries()
+    assert [line.split()[-1] for line in lines] == ["[stalled]", "(a.py:1)"] * 2
+    assert [type(event) for event in whole.events] == [Alert, Stack] * 2
 
 
 def test_a_check_that_raises_does_not_end_the_watch(monkeypatch):

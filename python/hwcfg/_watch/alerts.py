@@ -4,10 +4,11 @@ import _thread
 import time
 from collections.abc import Callable, Sequence
 
+from hwcfg._base.printable import escaped
 from hwcfg._watch.checks.endings import major_processes
 from hwcfg._watch.checks.registry import CHECKS, URGENT_CHECKS, Check, findings_of
 from hwcfg._watch.finding import Finding
-from hwcfg._watch.record import Alert, Entry, Process, Record, Remark
+from hwcfg._watch.record import Alert, Entry, Process, Record, Remark, Stack
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.summary import finding_line
 
@@ -57,7 +58,7 @@ class Alerts:
                 self._entries.append(Remark(now, f"A check failed during the run: {error!r}"))
         if checks is CHECKS and not any(finding.id == "stalled" for finding in findings):
             # The job has moved on, so another stall would be news again.
-            self._said.discard(("stalled", "", "warning"))
+            self._said = {key for key in self._said if key[0] != "stalled"}
             self._stacks_due.pop("stalled", None)
         for finding in findings:
             key = (finding.id, finding.subject, finding.severity)
@@ -65,6 +66,9 @@ class Alerts:
                 self._said.add(key)
                 self._entries.append(Alert(now, finding.id, finding.message))
                 self._say(finding_line(finding))
+            if finding.stacks and (finding.id, "stacks", "") not in self._said:
+                self._said.add((finding.id, "stacks", ""))
+                self._say("\n".join(f"hwcfg:   {escaped(line)}" for line in finding.stacks))
             if finding.id in _WANT_STACKS and now >= self._stacks_due.get(finding.id, 0):
                 self._stacks_due[finding.id] = now + _STACK_INTERVAL
                 _thread.start_new_thread(self._read_stacks, (self._suspects(finding), now))
@@ -87,9 +91,11 @@ class Alerts:
     def _read_stacks(self, processes: list[Process], now: float) -> None:
         from hwcfg._watch.stacks import read_stack
 
-        for process in processes:
-            self._entries.append(read_stack(process, now))
+        self._entries.extend([read_stack(process, now) for process in processes])
 
     def take_entries(self) -> list[Entry]:
         """Returns the alerts and the stacks that are new since the last call."""
-        return [self._entries.pop(0) for _ in range(len(self._entries))]
+        entries = [self._entries.pop(0) for _ in range(len(self._entries))]
+        if any(isinstance(entry, Stack) for entry in entries):
+            self._all_due = 0
+        return entries
