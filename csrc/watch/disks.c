@@ -140,7 +140,12 @@ static void read_disk(const hw_disks *disks, hw_disk *disk, int64_t written_byte
      * about as much space as the job wrote. */
     int64_t lost = was_readable ? disk->space.free_bytes - space.free_bytes : 0;
     int64_t written = written_bytes - disk->written_bytes;
-    if (lost >= MIB && lost >= written / 4 && lost / 2 <= written)
+    bool has_changed = was_readable && (lost != 0 || space.free_inodes != disk->space.free_inodes);
+    /* A writer may delete the file that did not fit, so that the disk never looks full. */
+    bool may_have_overflowed =
+        has_changed && written >= MIB && written >= disk->space.free_bytes / 10 * 9;
+    if ((lost >= MIB && lost >= written / 4 && lost / 2 <= written) ||
+        (may_have_overflowed && written / 2 <= disk->space.free_bytes))
         watch(disk, true);
     else if (lost >= MIB && space.free_bytes < MIB)
         watch(disk, false);

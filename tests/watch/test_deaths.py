@@ -4,6 +4,7 @@ import pytest
 
 from hwcfg._watch.explanation import explain
 from hwcfg._watch.record import Exit, Process, Signal
+from hwcfg._watch.summary import summary_lines
 from support.records import GIB
 from support.scenarios import found, only_finding, run
 
@@ -204,3 +205,18 @@ def test_what_grew_is_read_from_before_the_kill_freed_the_memory():
 
     finding = only_finding(ranks_end(Exit(2, 97.5, KILLED), system=system, limit=4 * GIB))
     assert "to 3.75 GiB" in finding.message and "all at once" not in finding.message
+
+
+def test_a_pipeline_does_not_hide_a_trainers_exception():
+    extra = [Process(0, 0, 50, None, "bash"), Process(1, 0, 51, 0, "python")]
+    explanation = explain([run(30, extra=extra, deaths=[Exit(1, 29.9, FAILED)])])
+    assert not explanation.ok and "exited with status 1 just before" in explanation.nodes[0].outcome
+    assert explain([run(30, extra=extra, deaths=[Exit(1, 9.9, FAILED)])]).ok
+
+
+def test_ctrl_c_explains_an_end():
+    record = run(30, status=2)
+    record.add(Signal(29.9, 2))
+    assert summary_lines(explain([record]), None)[0] == (
+        "hwcfg: The job was ended by SIGINT after 30 s. That signal came from outside the job."
+    )

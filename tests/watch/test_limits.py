@@ -144,3 +144,20 @@ def test_open_files(count, expected):
     record = run(9, behaviour, lambda _: {"open_files_percent": count * 100 // 1024}, ranks=2)
     assert found(record) == expected
     assert not expected or only_finding(record).ranks == (1,)
+
+
+def test_a_leak_shows_on_a_host_where_other_programs_come_and_go():
+    def system(time):
+        others = 5 * GIB if time % 100 < 50 else GIB
+        return {"host_bytes": (700 + 30 * time) * MIB + others, "host_limit": 24 * GIB}
+
+    finding = only_finding(run(150, holding(lambda time: 700 + 30 * time), system))
+    assert "1.76 GiB a minute" in finding.message and "the job's memory grew" in finding.message
+
+
+@pytest.mark.parametrize(("mib", "expected"), [(100, ["disk-full"]), (60, [])])
+def test_a_checkpoint_that_did_not_fit_and_was_deleted(mib, expected):
+    def behaviour(time, process):
+        return {"written_bytes": mib * MIB} if time == 19 else {}
+
+    assert found(run(20, behaviour, space(1, GIB, lambda _: 100 * MIB), status=FAILED)) == expected

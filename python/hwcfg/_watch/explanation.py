@@ -11,7 +11,7 @@ from hwcfg._watch.checks.registry import findings_of
 from hwcfg._watch.checks.stall import was_working
 from hwcfg._watch.checks.straggler import find_straggler
 from hwcfg._watch.finding import Finding
-from hwcfg._watch.record import Alert, Record, Remark
+from hwcfg._watch.record import Alert, Record, Remark, Signal
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.usage import Usage, usage_of
 
@@ -33,6 +33,8 @@ class Node(NamedTuple):
         started, seconds: When the watch began, in seconds since 1970, and how long it lasted.
         state: "ended", "running", "detached" (the user stopped watching) or "broken-off".
         exit_code, signal: How the job ended, if it has and that is known.
+        failed: The job or its trainer failed, or may have, since the record breaks off.
+        stopped_by: The signal from outside, such as Ctrl-C's, after which it failed.
         outcome: The same in a sentence or two.
     """
 
@@ -42,6 +44,8 @@ class Node(NamedTuple):
     state: str
     exit_code: int | None
     signal: str | None
+    failed: bool
+    stopped_by: str | None
     outcome: str
     usage: Usage
 
@@ -86,15 +90,25 @@ def _state_and_outcome(record: Record) -> tuple[str, str]:
     return "ended", f"The job {status.describe(record.end.status)} after {span}."
 
 
-def _what_came_first(record: Record) -> str:
-    """Returns a sentence about the request or the failure with which a job's end began, or ""."""
-    if not (record.has_failed or record.breaks_off) or not record.samples:
-        return ""
-    roles, request = Roles(record), endings.request_before(record, record.seconds)
+def _stop_request(record: Record, roles: Roles) -> Signal | None:
+    """Returns the signal from outside with which the job's end began, if there was one."""
+    request = endings.request_before(record, record.seconds)
     first = endings.first_failure(record, roles)
-    if request and (not first or request.time <= first.time):
-        name = status.signal_name(request.number)
-        return f" It was sent {name} after {duration(request.time)}."
+    # A terminal's signal reaches the job a moment before the watcher hears of it.
+    return request if request and (not first or request.time <= first.time + 1) else None
+
+
+def _what_came_first(record: Record, roles: Roles, request: Signal | None) -> str:
+    """Returns a sentence about the request or the failure with which a job's end began, or ""."""
+    if hidden := endings.hidden_failure(record, roles):
+        return f" But {roles.label(hidden.id)} {status.describe(hidden.status)} just before."
+    if not (record.has_failed or record.breaks_off):
+        return ""
+    if request and record.end and status.signal_of(record.end.status) == request.number:
+        return " That signal came from outside the job."
+    if request:
+        return f" It was sent {status.signal_name(request.number)} after {duration(request.time)}."
+    first = endings.first_failure(record, roles)
     if not first:
         return ""
     how = "" if first.status is None else f", which {status.describe(first.status)}"
@@ -105,6 +119,12 @@ def _node(record: Record) -> Node:
     state, outcome = _state_and_outcome(record)
     wait_status = record.end.status if record.end else None
     number = status.signal_of(wait_status)
+    failed, request = record.has_failed or record.breaks_off, None
+    if record.samples:
+        roles = Roles(record)
+        request = _stop_request(record, roles) if failed else None
+        outcome += _what_came_first(record, roles, request)
+        failed |= bool(endings.hidden_failure(record, roles))
     return Node(
         host=record.header.host,
         started=record.header.started,
@@ -112,7 +132,9 @@ def _node(record: Record) -> Node:
         state=state,
         exit_code=status.exit_code_of(wait_status),
         signal=status.signal_name(number) if number else None,
-        outcome=outcome + _what_came_first(record),
+        failed=failed,
+        stopped_by=status.signal_name(request.number) if request else None,
+        outcome=outcome,
         usage=usage_of(record),
     )
 
@@ -174,5 +196,5 @@ def explain(records: Sequence[Record]) -> Explanation:
     located.sort(key=lambda x: (x.finding.severity, nodes[x.node].started + x.finding.time))
     findings = [item for item in located if item.finding.severity != "note"]
     notes = [item for item in located if item.finding.severity == "note"]
-    failed = any(node.state == "broken-off" or node.exit_code or node.signal for node in nodes)
+    failed = any(node.failed for node in nodes)
     return Explanation(not findings and not failed, findings, notes, nodes)

@@ -4,7 +4,7 @@ import shlex
 
 from hwcfg._base.printable import escaped
 from hwcfg._base.units import binary_size, counted, cpu_list, figure
-from hwcfg._watch.explanation import Explanation, Node
+from hwcfg._watch.explanation import Explanation
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.usage import GpuTotals, Usage
 
@@ -31,15 +31,11 @@ def summary_lines(explanation: Explanation, record_path: str | None) -> list[str
     return lines
 
 
-def has_failed(node: Node) -> bool:
-    """Whether the job failed on this node, or may have, since its record breaks off."""
-    return bool(node.state == "broken-off" or node.exit_code or node.signal)
-
-
 def verdict_of(explanation: Explanation) -> str:
     """Returns the sentence that follows the outcome, or "" if the findings speak for themselves."""
-    if any(map(has_failed, explanation.nodes)):
+    if any(node.failed for node in explanation.nodes):
         is_explained = any(finding.severity == "error" for _, finding in explanation.findings)
+        is_explained |= any(node.stopped_by for node in explanation.nodes)
         return "" if is_explained else "Nothing in the record explains this."
     if explanation.findings:
         return ""

@@ -27,7 +27,7 @@ def show(records: Sequence[Record], explanation: Explanation) -> None:
         _draw_processes(sheet, records[0], "Processes")
     else:
         _draw_nodes(sheet, nodes)
-        failed = (index for index, node in enumerate(nodes) if summary.has_failed(node))
+        failed = (index for index, node in enumerate(nodes) if node.failed)
         index = explanation.findings[0].node if explanation.findings else next(failed, 0)
         _draw_processes(sheet, records[index], f"Processes on {host_name(nodes[index])}")
     for group in grouped([*explanation.findings, *explanation.notes]):
@@ -114,14 +114,14 @@ def _draw_nodes(sheet: Sheet, nodes: Sequence[Node]) -> None:
     hosts = len({node.host for node in nodes})
     records = "" if hosts == len(nodes) else f", in {counted(len(nodes), 'record')},"
     sheet.hanging("", f"Watched on {counted(hosts, 'node')}{records}{_since(started)}.", "bold")
-    if failed := [*filter(summary.has_failed, nodes)]:
+    if failed := [node for node in nodes if node.failed]:
         first = min(failed, key=lambda node: node.started + node.seconds)
         lead = "First on" if len(failed) > 1 else "On"
         sheet.hanging("", f"{lead} {host_name(first)}: {first.outcome}", "bold")
     with_gpus = any(node.usage.gpus for node in nodes)
     heading = ["Nodes", "End", "After", "Peak memory", "CPUs", *["GPU use"] * with_gpus]
     rows = [_node_row(node, with_gpus=with_gpus) for node in nodes]
-    _draw_table(sheet, [heading, *rows], ["red" * summary.has_failed(node) for node in nodes])
+    _draw_table(sheet, [heading, *rows], ["red" * node.failed for node in nodes])
     used = [gpu for node in nodes for gpu in node.usage.gpus if gpu.used_by_job]
     if used:
         fullest = max(used, key=lambda gpu: gpu.peak_memory_bytes or 0)
@@ -202,7 +202,7 @@ def _draw_verdict(sheet: Sheet, explanation: Explanation) -> None:
     if findings:
         warnings = counted(len(findings) - errors, "warning")
         sentences.append(f"Found {counted(errors, 'error')} and {warnings}.")
-    failed = [node for node in nodes if summary.has_failed(node)]
+    failed = [node for node in nodes if node.failed]
     if failed and not errors:
         broken = sum(node.state == "broken-off" for node in failed)
         what = "The record breaks off" if broken == len(failed) else "The job failed"

@@ -18,7 +18,6 @@ from matplotlib.lines import Line2D
 from hwcfg._base.printable import escaped
 from hwcfg._base.units import GIB, counted
 from hwcfg._cli.render.explanation import grouped, host_name
-from hwcfg._watch import summary
 from hwcfg._watch.explanation import Explanation, Node
 from hwcfg._watch.process_rows import busy_cpus
 from hwcfg._watch.record import Record
@@ -111,7 +110,7 @@ def _title(explanation: Explanation) -> str:
     nodes = explanation.nodes
     if len(nodes) == 1:
         return f"{host_name(nodes[0])}: {nodes[0].outcome}"
-    failed = sum(map(summary.has_failed, nodes))
+    failed = sum(node.failed for node in nodes)
     return counted(len(nodes), "node") + (
         f", of which {failed:,} failed or broke off" * bool(failed)
     )
@@ -142,7 +141,7 @@ def _node_styles(explanation: Explanation) -> list[tuple[str, str] | None]:
         return [None]
     named = list(range(len(nodes)))
     if len(nodes) > len(_LINE_COLOURS):
-        failed = [index for index in named if summary.has_failed(nodes[index])]
+        failed = [index for index in named if nodes[index].failed]
         named = [*dict.fromkeys([item.node for item in explanation.findings] + failed)][:4]
     colours = dict(zip(named, _LINE_COLOURS, strict=False))
     rest = counted(len(nodes) - len(named), "other node" if named else "node")

@@ -122,12 +122,14 @@ def check_cpus(record: Record, roles: Roles) -> Iterator[Finding]:
         yield _oversubscribed(record, roles, oversubscribed)
     elif is_lasting(record, seconds_in(crowded), record.seconds):
         waited = total_rise(crowded, "wait_ms")
+        ready = (waited + total_rise(crowded, "cpu_ms")) / 1000 / seconds_in(crowded)
         share = waited / (waited + total_rise(crowded, "cpu_ms"))
         yield Finding(
             "cpu-contended",
             "note",
             f"For {duration(seconds_in(crowded))} the job's threads waited for a CPU {share:.0%} "
-            "of the time, although the job did not fill its CPUs.",
+            f"of the time, with {figure(ready)} busy threads on "
+            f"{counted(int(_cpus(crowded[-1])), 'CPU')}.",
             "Other programs use the same CPUs, or several busy threads are bound to one.",
             crowded[0].first.time,
         )

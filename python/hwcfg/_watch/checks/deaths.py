@@ -84,6 +84,7 @@ def _severity(record: Record, roles: Roles, end: Exit) -> Severity | None:
         is_crash or roles.rank_of(end.id) is not None or endings.was_major(record, roles, end)
     )
     ended_well = record.end is not None and record.end.status == 0
+    ended_well &= not endings.hidden_failure(record, roles)
     if is_needed:
         return "warning" if ended_well else "error"
     is_major = endings.was_major(record, roles, end)

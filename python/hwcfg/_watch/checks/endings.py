@@ -76,6 +76,19 @@ def first_failure(record: Record, roles: Roles) -> Exit | None:
     return first if first and first.id != 0 else None
 
 
+def hidden_failure(record: Record, roles: Roles) -> Exit | None:
+    """Returns a trainer's failure just before its script exited with 0, as after `| tee`."""
+    if not record.end or record.end.status != 0 or not roles.is_wrapper(0):
+        return None
+    last = (
+        end
+        for end in failures_before(record, roles, record.seconds)[::-1]
+        if exit_code_of(end.status)
+    )
+    end = next((end for end in last if roles.is_trainer(end.id) or roles.is_launcher(end.id)), None)
+    return end if end and record.seconds - end.time < 1 and was_major(record, roles, end) else None
+
+
 def request_before(record: Record, time: float) -> Signal | None:
     """Returns the request to end the job that came shortly before `time`, if there was one."""
     signals = (event for event in record.events if isinstance(event, Signal))

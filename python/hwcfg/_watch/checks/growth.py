@@ -1,18 +1,22 @@
 """Measures how memory grew before some moment, and says what it was that grew."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hwcfg._base.units import binary_size, counted, duration
 from hwcfg._watch.checks.windows import Window
 from hwcfg._watch.record import Record
 from hwcfg._watch.roles import Roles
-from hwcfg._watch.sample import Sample
+from hwcfg._watch.sample import Sample, System
 from hwcfg._watch.usage import MemoryUse, memory_use, nearest_limit
 
 _PARTS, _SAMPLES_PER_PART = 6, 5
 _LEAST_GROWTH = 8 << 20
 _LOOK_BACK_SECONDS = 3600
+_TIGHT = 0.8
+# Gives the bytes whose growth is of interest.
+Measure = Callable[[System], int | None]
 
 
 class Growth(NamedTuple):
@@ -32,25 +36,26 @@ def limit_words(use: MemoryUse) -> str:
     return f"the cgroup's limit of {size}" if use.scope == "cgroup" else f"the host's {size}"
 
 
-def steady_growth(record: Record, scope: str, last: Sample, seconds: float) -> Growth | None:
+def steady_growth(
+    record: Record, use: MemoryUse, measure: Measure, last: Sample, seconds: float
+) -> Growth | None:
     """Returns the growth in the `seconds` up to `last`, if it went on through all of that time.
 
     Memory rises and falls with each step and each epoch, so the lowest use in each part of the time
     is compared with that in the part before.
     """
-    use, lowest, step = memory_use(last.system, scope), list[int](), seconds / _PARTS
+    lowest, step = list[int](), seconds / _PARTS
     for part in range(_PARTS):
         start = last.time - seconds + part * step
         samples = record.samples_between(start, start + step)
-        uses = [
-            memory_use(s.system, scope) for s in samples[:: len(samples) // _SAMPLES_PER_PART + 1]
-        ]
-        if not use or not any(uses):
+        some = samples[:: len(samples) // _SAMPLES_PER_PART + 1]
+        sizes = [size for sample in some if (size := measure(sample.system)) is not None]
+        if not sizes:
             return None
-        lowest.append(min(each.used_bytes for each in uses if each))
+        lowest.append(min(sizes))
     rises = [after - before for before, after in itertools.pairwise(lowest)]
     typical = sorted(rises)[len(rises) // 2]
-    if not use or sum(rises) < _LEAST_GROWTH or typical <= 0 or min(rises) < 0.4 * typical:
+    if sum(rises) < _LEAST_GROWTH or typical <= 0 or min(rises) < 0.4 * typical:
         return None
     return Growth(Window(record.sample_at(last.time - seconds), last), use, typical / step)
 
@@ -61,7 +66,7 @@ def fullest_sample(record: Record, start: float, stop: float) -> Sample:
     def fullness(sample: Sample) -> float:
         use = nearest_limit(sample.system)
         # The host's use also moves with other programs, so it counts only when it is high.
-        is_tight = use and (use.scope == "cgroup" or use.fraction > 0.8)
+        is_tight = use and (use.scope == "cgroup" or use.fraction >= _TIGHT)
         return use.used_bytes if use and is_tight else sample.system.job_bytes
 
     samples = record.samples_between(start, stop) or [record.sample_at(stop)]
@@ -74,12 +79,18 @@ def what_grew(record: Record, roles: Roles, scope: str, last: Sample) -> str:
     before, after = memory_use(first.system, scope), memory_use(last.system, scope)
     if not before or not after:
         return ""
-    if after.used_bytes - before.used_bytes >= max(after.used_bytes // 20, _LEAST_GROWTH):
-        name, size = _largest_part(roles, first, last, after.used_bytes - before.used_bytes)
+    subject, start, stop = "the memory in use", before.used_bytes, after.used_bytes
+    if (
+        scope == "host"
+        and after.fraction < _TIGHT
+        and last.system.job_bytes > first.system.job_bytes
+    ):
+        subject, start, stop = "the job's memory", first.system.job_bytes, last.system.job_bytes
+    if stop - start >= max(stop // 20, _LEAST_GROWTH):
+        name, size = _largest_part(roles, first, last, stop - start)
         return (
-            f"In {duration(last.time - first.time)} the memory in use grew from "
-            f"{binary_size(before.used_bytes)} to {binary_size(after.used_bytes)}, and "
-            f"{binary_size(size)} of the growth was in {name}."
+            f"In {duration(last.time - first.time)} {subject} grew from {binary_size(start)} to "
+            f"{binary_size(stop)}, and {binary_size(size)} of the growth was in {name}."
         )
     name, size = _largest_part(roles, None, last, after.used_bytes)
     return f"Of the {binary_size(after.used_bytes)} in use, {binary_size(size)} was in {name}."

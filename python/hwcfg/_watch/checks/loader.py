@@ -126,8 +126,8 @@ def check_input_bound(record: Record, roles: Roles) -> Iterator[Finding]:
     shares = [min(mean(column), 1) for column in zip(*(w.causes for w in waits), strict=True)]
     doing, remedy = _CAUSES[shares.index(max(shares))]
     message = (
-        f"{capitalized(roles.label(trainer))} waited for data for {duration(seconds)}. It "
-        f"worked {mean(wait.trainer_busy for wait in waits):.0%} of that time, while its "
+        f"{capitalized(roles.label(trainer))} was starved of data for {duration(seconds)}. It "
+        f"worked only {mean(wait.trainer_busy for wait in waits):.0%} of that time, while its "
         f"{counted(waits[-1].workers, 'loader worker')} {doing} {max(shares):.0%} of it."
     )
     if waits[-1].workers == 1:

@@ -1,10 +1,12 @@
 """Checks for memory that is running out, and for forks that copy their parent's memory."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from hwcfg._base.units import binary_size, counted, duration
 from hwcfg._watch.checks.growth import (
     Growth,
+    Measure,
     fullest_sample,
     limit_words,
     steady_growth,
@@ -28,11 +30,11 @@ _EXTRAPOLATION, _START_UP_SECONDS = 10, 60
 _COPIED_KIB, _COPIED_KIB_NEAR_LIMIT, _SHARE_OF_LIMIT = 150 << 10, 48 << 10, 0.25
 
 
-def _is_job_growing(growth: Growth) -> bool:
-    """On a shared host, other people's growth is not this job's fault."""
-    own = growth.window.rise("job_bytes") + growth.window.rise("shared_bytes")
-    grown = growth.bytes_per_second * growth.window.seconds
-    return growth.use.scope == "cgroup" or own >= grown / 3 or growth.use.fraction >= _NEARLY_FULL
+def _measure_for(use: MemoryUse) -> Measure:
+    """On a shared host other programs come and go, so the job's own memory is followed there."""
+    if use.scope == "cgroup":
+        return attrgetter("group_bytes")
+    return attrgetter("host_bytes" if use.fraction >= _NEARLY_FULL else "job_bytes")
 
 
 def _least_fraction(roles: Roles, growth: Growth, seconds: float) -> float:
@@ -48,26 +50,21 @@ def _least_fraction(roles: Roles, growth: Growth, seconds: float) -> float:
     return 0 if is_training or seconds >= 2 * _START_UP_SECONDS else 0.5
 
 
-def _dangerous_growth(record: Record, roles: Roles, scope: str, last: Sample) -> Growth | None:
-    use = memory_use(last.system, scope)
+def _dangerous_growth(record: Record, roles: Roles, use: MemoryUse, last: Sample) -> Growth | None:
+    measure = _measure_for(use)
     # A job that has ended well did not run out, so only a long growth is still worth a warning.
     shortest = _START_UP_SECONDS if record.end and record.end.status == 0 else 0
-    for seconds in _GROWTH_SECONDS:
-        if not use or not shortest <= seconds <= last.time:
-            continue
-        before = memory_use(record.sample_at(last.time - seconds).system, scope)
+    for seconds in (seconds for seconds in _GROWTH_SECONDS if shortest <= seconds <= last.time):
         horizon = seconds * (_EXTRAPOLATION if seconds >= _START_UP_SECONDS else 1)
-        if (
-            not before
-            or (use.used_bytes - before.used_bytes) * 2 * horizon < use.free_bytes * seconds
-        ):
+        before = measure(record.sample_at(last.time - seconds).system)
+        rough_rate = ((measure(last.system) or 0) - (before or 0)) / seconds
+        if 2 * rough_rate * horizon < use.free_bytes:
             continue
-        growth = steady_growth(record, scope, last, seconds)
+        growth = steady_growth(record, use, measure, last, seconds)
         if (
             growth
             and growth.seconds_left <= horizon
             and use.fraction >= _least_fraction(roles, growth, seconds)
-            and _is_job_growing(growth)
         ):
             return growth
     return None
@@ -106,7 +103,7 @@ def _running_out(record: Record, roles: Roles, scope: str) -> Finding | None:
             f"Where the record breaks off, the memory in use was {level}. The kernel probably "
             "killed the whole job, and hwcfg with it."
         )
-    elif growth := _dangerous_growth(record, roles, scope, last):
+    elif growth := _dangerous_growth(record, roles, use, last):
         left = duration(growth.seconds_left)
         outlook = f"would have run out {left} later" if record.end else f"runs out in {left}"
         is_soon = growth.seconds_left < 600 <= growth.window.seconds

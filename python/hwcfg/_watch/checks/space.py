@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hwcfg._base.printable import escaped
 from hwcfg._base.units import binary_size, capitalized, counted, duration
-from hwcfg._watch.checks.windows import Window, activity_of
+from hwcfg._watch.checks.windows import Window
 from hwcfg._watch.finding import Finding, Severity
 from hwcfg._watch.record import Disk, FailedSharedMemory, Record
 from hwcfg._watch.roles import Roles
@@ -18,6 +18,11 @@ _FULL_BYTES = 1 << 20
 _FAILURE_SECONDS = 60
 # A loader has about this many batches in flight at most, so a larger /dev/shm was not the cause.
 _BATCHES_IN_FLIGHT = 32
+_OVERFLOW_SECONDS = 15
+_DISK_REMEDY = (
+    "Free some space, keep fewer checkpoints (save_total_limit), or write to a larger disk. Check "
+    "that the last checkpoint is complete."
+)
 _SHM_REMEDY = (
     "Enlarge it: docker run --shm-size=16g or --ipc=host, or in Kubernetes an emptyDir with medium "
     "Memory. Or lower num_workers, prefetch_factor or the batch size."
@@ -96,14 +101,36 @@ def check_shared_memory(record: Record, roles: Roles) -> Iterator[Finding]:
 
 
 def _main_writer(record: Record, roles: Roles, last: Sample) -> int | None:
-    sample = record.sample_at(last.time - 0.001)
-    window = Window(record.sample_at(last.time - 600), sample)
-    rates = {
-        process: activity.written_bytes
-        for process in sample.processes
-        if not roles.is_wrapper(process) and (activity := activity_of(record, window, process))
-    }
-    return max(rates, key=rates.__getitem__) if any(rates.values()) else None
+    """Returns the process that made most of the job's recent writes, if one did."""
+    first = record.sample_at(last.time - 600)
+    least = Window(first, last).rise("written_bytes") / 2
+    # The writer may have died by the time of the last sample.
+    usages = {**record.sample_at(last.time - 0.001).processes, **last.processes}
+    for process, usage in usages.items():
+        before = first.processes[process].written_bytes if process in first.processes else 0
+        if usage.written_bytes - before > least and not roles.is_wrapper(process):
+            return process
+    return None
+
+
+def _overflow(record: Record, roles: Roles, disk: Disk) -> Finding | None:
+    """Finds a write that filled the disk between two samples, and whose file was then deleted."""
+    if not disk.is_written or not record.has_failed:
+        return None
+    for sample in record.samples_between(record.seconds - _OVERFLOW_SECONDS, record.seconds):
+        space = next((space for space in sample.disks if space.disk == disk.id), None)
+        written = Window(record.sample_at(sample.time - 1.5), sample).rise("written_bytes")
+        if space and written >= _FULL_BYTES and 0.95 <= written / max(space.free_bytes, 1) <= 1.05:
+            writer = _main_writer(record, roles, sample)
+            who = "the job" if writer is None else roles.label(writer)
+            message = (
+                f"Just before the job failed, {who} wrote {binary_size(written)}, and the disk at "
+                f"{escaped(disk.mount_point[:200])} has room for {binary_size(space.free_bytes)}. "
+                "The file probably did not fit, and was deleted."
+            )
+            ranks = () if writer is None else roles.ranks_of(writer)
+            return Finding("disk-full", "error", message, _DISK_REMEDY, sample.time, ranks)
+    return None
 
 
 def _disk_finding(record: Record, roles: Roles, disk: Disk) -> Finding | None:
@@ -118,7 +145,7 @@ def _disk_finding(record: Record, roles: Roles, disk: Disk) -> Finding | None:
     # A large disk that is 90% full is no danger to a job that writes far less than is left.
     is_near = _is_nearly_full(space) and taken >= space.free_bytes
     if not ((disk.is_written and (is_full or is_near)) or (is_full and has_failed)):
-        return None
+        return _overflow(record, roles, disk)
     left = "no inodes" if space.free_inodes == 0 else binary_size(space.free_bytes)
     message = (
         f"The disk at {escaped(disk.mount_point[:200])} had {left} left of "
@@ -132,8 +159,7 @@ def _disk_finding(record: Record, roles: Roles, disk: Disk) -> Finding | None:
         "disk-full",
         "error" if has_failed and (is_full or is_near) else "warning",
         message,
-        "Free some space, keep fewer checkpoints (save_total_limit), or write to a larger disk. "
-        "Check that the last checkpoint is complete.",
+        _DISK_REMEDY,
         sample.time,
         () if writer is None else roles.ranks_of(writer),
         subject=f"{disk.id} {is_full}",
@@ -154,11 +180,13 @@ def check_open_files(record: Record, roles: Roles) -> Iterator[Finding]:
     if not limited:
         return
     usage = max(limited, key=lambda usage: usage.open_files / usage.open_files_limit)
+    limit = usage.open_files_limit
+    count = min(usage.open_files, limit)
     yield Finding(
         "too-many-files",
         "error" if record.failed_after(sample.time, _FAILURE_SECONDS) else "warning",
-        f"{capitalized(roles.label(usage.id))} had {usage.open_files:,} files open after "
-        f"{duration(sample.time)}, and its limit is {usage.open_files_limit:,}.",
+        f"{capitalized(roles.label(usage.id))} had used {count:,} of its {limit:,} file "
+        f"descriptors after {duration(sample.time)}.",
         "Each tensor that is kept from a DataLoader's workers holds a descriptor, so clone() what "
         "you keep. Otherwise look for files that are never closed, or raise the limit (ulimit -n).",
         sample.time,

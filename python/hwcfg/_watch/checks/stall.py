@@ -22,6 +22,7 @@ SPINNING_SECONDS = 300
 _IDLE_CPU, _IDLE_HELPER_CPU, _IDLE_FAULTS = 0.03, 0.1, 10
 _IDLE_BYTES, _IDLE_HELPER_BYTES = 4096, 100_000
 _IDLE_GPU, _SPINNING_POWER = 0.02, 0.45
+_BLOCKED = "is blocked on a lock, a queue or a collective"
 _REMEDY = (
     "If one rank is unlike the others, the rest are waiting for it: look for a branch that skips a "
     "collective, or for ranks with different numbers of batches. Otherwise check the network disk, "
@@ -164,7 +165,8 @@ def _state_words(record: Record, window: Window, process: int) -> str:
         return "is stuck in the kernel, as on a disk or a driver that does not answer"
     if activity and activity.cpu > 0.5:
         return "keeps a CPU busy"
-    return "sleeps or waits for a socket" if activity and activity.other_wait > 0.5 else "waits"
+    is_sleeping = activity and activity.other_wait > 0.5
+    return "is in sleep() or reads a socket" if is_sleeping else _BLOCKED
 
 
 def _odd_one_out(record: Record, roles: Roles, window: Window) -> tuple[str, list[int]]:
@@ -172,12 +174,12 @@ def _odd_one_out(record: Record, roles: Roles, window: Window) -> tuple[str, lis
     alive = [p for p in window.last.processes if not roles.is_plumbing(p)]
     states = {p: _state_words(record, window, p) for p in alive if roles.is_trainer(p)}
     for process in filter(roles.is_worker, alive):
-        if (words := _state_words(record, window, process)) != "waits":
+        if (words := _state_words(record, window, process)) != _BLOCKED:
             return f"{capitalized(roles.label(process))} {words}.", [process]
     counts = Counter(states.values())
     usual = max(
         counts,
-        key=lambda words: (counts[words], words in ("waits", "keeps a CPU busy")),
+        key=lambda words: (counts[words], words in (_BLOCKED, "keeps a CPU busy")),
         default="",
     )
     odd = [process for process, words in states.items() if words != usual]
