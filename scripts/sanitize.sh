@@ -18,4 +18,5 @@ python -m compileall -q "$out/lib"
 PYTHONPATH=$out/lib LD_PRELOAD=$(cc -print-file-name=libasan.so) \
     ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     setarch -R python -m pytest -q -p no:cacheprovider -k "not torch and not streaming and not leaks" \
-    tests/machine tests/gpus/test_{nvidia,masks,amd_and_apple}.py tests/tensors/test_simulated.py
+    tests/machine tests/gpus/test_{nvidia,masks,amd_and_apple}.py tests/tensors/test_simulated.py \
+    tests/watch/test_sampler.py

@@ -88,7 +88,7 @@ static void read_memory_limits(hw_levels *levels, hw_root *root) {
         if (limit > 0 && limit < tightest)
             tightest = limit;
     }
-    if (levels->v2 || levels->count == 0)
+    if (levels->v2 || levels->count <= 0)
         return;
     /* cgroup v1 also reports the limit of ancestors that a container's mount hides. */
     int64_t inherited = field(hw_root_read(root, "%s/memory.stat", levels->at[0].folder),

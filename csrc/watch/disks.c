@@ -26,6 +26,16 @@ static int64_t device_of(const hw_disks *disks, const char *path) {
     return hw_os_file_facts(full, &facts) ? facts.device : HW_UNKNOWN;
 }
 
+static hw_disk *append(hw_disks *disks, const char *mount_point, int64_t device) {
+    size_t size = strlen(mount_point) + 1;
+    char *copy = malloc(size);
+    if (!copy)
+        return NULL;
+    memcpy(copy, mount_point, size);
+    disks->at[disks->count] = (hw_disk){.mount_point = copy, .device = device};
+    return &disks->at[disks->count++];
+}
+
 /* Returns the disk that holds the folder, and adds it if it is new. It shortens `folder`. */
 static hw_disk *find_or_add(hw_disks *disks, char *folder) {
     int64_t device = device_of(disks, folder);
@@ -41,13 +51,7 @@ static hw_disk *find_or_add(hw_disks *disks, char *folder) {
             break;
         }
     }
-    size_t size = strlen(folder) + 2;
-    char *mount_point = malloc(size);
-    if (!mount_point)
-        return NULL;
-    snprintf(mount_point, size, "%s", folder[0] ? folder : "/");
-    disks->at[disks->count] = (hw_disk){.mount_point = mount_point, .device = device};
-    return &disks->at[disks->count++];
+    return append(disks, folder[0] ? folder : "/", device);
 }
 
 static void watch(hw_disk *disk, bool is_written) {
@@ -77,10 +81,10 @@ static bool is_local_and_writable(const hw_mount *mount) {
 void hw_disks_add_mounts(hw_disks *disks, hw_root *root, int64_t pid) {
     char path[HW_MAX_PATH];
     hw_os_open_view(&disks->view, pid);
-    if (disks->count == 0 && (disks->at[0].mount_point = malloc(sizeof SHARED_MEMORY)) != NULL) {
-        memcpy(disks->at[0].mount_point, SHARED_MEMORY, sizeof SHARED_MEMORY);
-        watch(&disks->at[disks->count++], false);
-    }
+    if (disks->count == 0)
+        watch(append(disks, SHARED_MEMORY, HW_UNKNOWN), false);
+    if (disks->count == 0)
+        return;
     /* Where /dev/shm is only a folder on the root disk, that disk needs an entry of its own. */
     int64_t device = device_of(disks, SHARED_MEMORY);
     disks->at[0].device = device == device_of(disks, "/") ? HW_UNKNOWN : device;

@@ -118,12 +118,13 @@ void hw_tree_add_children(void *context, hw_process *parent, hw_text pids) {
         int64_t pid = hw_text_number(word);
         if (pid <= 0 || is_known(tree, pid) || pid == hw_process_id())
             continue;
-        if (!copy && (copy = malloc(pids.size + 1)) != NULL) {
+        if (!copy) {
+            copy = malloc(pids.size + 1);
+            if (!copy)
+                return;
             hw_text_copy(pids, copy, pids.size + 1);
             pids.data = copy;
         }
-        if (!copy)
-            return;
         add(tree, parent, pid);
     }
     free(copy);

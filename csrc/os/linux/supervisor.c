@@ -71,7 +71,8 @@ static bool is_for_job(const supervisor *self, const siginfo_t *info) {
 static void take_signal(supervisor *self, const siginfo_t *info) {
     int64_t now = hw_clock_ns();
     if (asks_to_end(info->si_signo)) {
-        report(self, 0, info->si_signo);
+        if (is_for_job(self, info))
+            report(self, 0, info->si_signo);
         self->hurried = self->job_has_ended;
     }
     if (hw_is_job_control_stop(info->si_signo))
