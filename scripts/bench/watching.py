@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from bench.harness import Row, alternate, at_least, at_most, milliseconds, timed
+from hwcfg._watch.record_format import read_record
 from support.long_runs import long_run
 from support.records import save
 
@@ -170,6 +172,12 @@ def _week_rows(folder: str) -> Iterator[Row]:
     path = save(long_run(7 * 86400, ranks=8, workers=4, gpus=8), Path(folder, "week.hwrun"))
     size = os.path.getsize(path)
     yield _under("A week's record of 41 processes", f"{size / 1e6:.1f} MB", size, 50e6, "50 MB")
+    tracemalloc.start()
+    record = read_record(path)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    measure = f"Memory that its {len(record.samples):,} samples add to the watcher"
+    yield Row(measure, f"{held / 1e6:.1f} MB", "", "", "", None)
     command = [_HWCFG, "explain", path]
     (seconds,) = alternate(timed(lambda: subprocess.check_output(command)), rounds=5)
     yield _under("`hwcfg explain` of that record", milliseconds(seconds), seconds, 2, "2 s")
