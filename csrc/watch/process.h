@@ -44,6 +44,8 @@ struct hw_process {
      * wait for a CPU much of the time. */
     bool has_run, is_active, was_kept_waiting;
     int wait_samples;
+    /* How many times in a row its environment was empty or unreadable. */
+    int empty_environments;
     int64_t pages_at_statm, children_read_at;
     /* The kernel does not give the number of its open files. */
     bool must_list_files;

@@ -9,6 +9,7 @@
 /* The processes take turns to have their details read. A young one has them read in each sample. */
 #define SAMPLES_PER_DETAILS 8
 #define SAMPLES_PER_SEARCH 16
+#define ENVIRONMENT_TRIES 16
 #define YOUNG_NS (3 * HW_SECOND)
 
 static hw_process **slot_of(hw_tree *tree, int64_t pid) {
@@ -38,6 +39,9 @@ static void identify(hw_tree *tree, hw_process *process) {
     hw_text environment = HW_NO_TEXT;
     if (!process->stat.forked || !process->parent)
         environment = hw_root_read(tree->root, "proc/%d/environ", (int)process->pid);
+    /* In the middle of exec() a process has its new name, but no environment yet. */
+    bool is_missing = environment.size == 0 && !process->stat.forked;
+    process->empty_environments = is_missing ? process->empty_environments + 1 : 0;
     if (environment.size == 0 && process->parent && process->rank < 0) {
         process->rank = process->parent->rank;
         process->rank_source = process->parent->rank_source;
@@ -46,6 +50,7 @@ static void identify(hw_tree *tree, hw_process *process) {
         const char *required = signs->rank_variables[i][1];
         int64_t rank = hw_environ_number(environment, signs->rank_variables[i][0]);
         if (rank >= 0 && (!required[0] || hw_environ_number(environment, required) >= 0)) {
+            process->needs_report |= rank != process->rank || i != process->rank_source;
             process->rank = rank;
             process->rank_source = i;
             return;
@@ -179,7 +184,9 @@ void hw_tree_update(hw_tree *tree, int64_t elapsed_ns) {
             hw_tree_end(tree, process);
             continue;
         }
-        if (process->needs_report && age_ns > 0 && !process->stat.exiting)
+        bool is_unsure =
+            process->empty_environments > 0 && process->empty_environments < ENVIRONMENT_TRIES;
+        if ((process->needs_report || is_unsure) && age_ns > 0 && !process->stat.exiting)
             identify(tree, process);
         bool may_have_forked = process->children_read_at <= tree->new_pid_at ||
                                tree->updates - process->children_read_at >= SAMPLES_PER_SEARCH;

@@ -280,3 +280,14 @@ def test_a_script_is_known_to_be_a_shell(watch, tmp_path):
     script.chmod(0o755)
     first = watch(f"os.execv({str(script)!r}, ['train.sh'])").record.processes[0]
     assert (first.name, first.is_shell) == ("train.sh", True)
+
+
+def test_an_environment_that_was_empty_is_read_again(watch):
+    """A process has no environment for a moment during exec(). This one has none for longer."""
+    third = f"{PRELUDE}pause()"
+    execute = "os.execve(sys.executable, [sys.executable, '-S', '-c', {!r}], {})"
+    second = f"{PRELUDE}pause(); {execute.format(third, {'RANK': '3'})}"
+    job = watch(execute.format(second, {}))
+    assert job.record.processes[0].rank is None
+    job.step()
+    assert job.record.processes[0].rank == 3
