@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from hwcfg._base.printable import escaped
-from hwcfg._watch.checks.endings import major_processes
+from hwcfg._watch.checks.endings import working_processes
 from hwcfg._watch.checks.registry import CHECKS, URGENT_CHECKS, Check, findings_of
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Alert, Entry, Process, Record, Remark, Stack
@@ -76,15 +76,8 @@ class Alerts:
 
     def _suspects(self, finding: Finding) -> list[Process]:
         roles, record = Roles(self._record), self._record
-        major = major_processes(record.samples[-1], roles)
-        trainers = [
-            process
-            for process in record.processes.values()
-            if process.id not in record.exits
-            and (roles.is_trainer(process.id) or process.id in major)
-            and not (roles.is_plumbing(process.id) or roles.is_launcher(process.id))
-            and not roles.is_worker(process.id)
-        ]
+        working = working_processes(record.samples[-1], roles)
+        trainers = [record.processes[p] for p in sorted(working) if not roles.is_worker(p)]
         trainers.sort(key=lambda process: roles.rank_of(process.id) not in finding.ranks)
         return trainers[:_MAX_STACKS]
 

@@ -29,10 +29,6 @@ def health_entry(time: float, card: CardHealth) -> GpuHealth:
     return GpuHealth(time, {k: value for k, value in card._asdict().items() if value is not None})
 
 
-def _growth(before: int | None, after: int | None) -> int:
-    return 0 if before is None or after is None else after - before
-
-
 def new_faults(
     first: CardHealth, previous: CardHealth, card: CardHealth, seconds: float
 ) -> "list[Fault]":
@@ -41,6 +37,7 @@ def new_faults(
     `previous` is the reading from `seconds` earlier, which gives the rate of PCIe replays.
     """
     from hwcfg._preflight.checks.card_rules import card_faults, replays_allowed_per_minute
+    from hwcfg._preflight.checks.counters import growth
     from hwcfg._preflight.finding import found
 
     def faults_of(reading: CardHealth) -> "list[Fault]":
@@ -51,11 +48,11 @@ def new_faults(
     # A card that was lost before the run would not have been listed.
     old = {(fault.id, fault.variant) for fault in faults_of(first._replace(lost=None))}
     faults = [fault for fault in faults_of(card) if (fault.id, fault.variant) not in old]
-    if (errors := _growth(first.ecc_uncorrected, card.ecc_uncorrected)) > 0:
+    if (errors := growth(first.ecc_uncorrected, card.ecc_uncorrected)) > 0:
         faults.append(found("gpu-ecc-uncorrected", count=errors))
-    if (errors := _growth(first.link_errors, card.link_errors)) > 0:
+    if (errors := growth(first.link_errors, card.link_errors)) > 0:
         faults.append(found("gpu-link-errors", count=errors))
-    replays = _growth(previous.pcie_replays, card.pcie_replays)
+    replays = growth(previous.pcie_replays, card.pcie_replays)
     if replays > replays_allowed_per_minute(card) * max(seconds / 60, 1):
         faults.append(found("gpu-pcie-replays", count=replays, seconds=seconds))
     return faults

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from hwcfg._watch.sample import Sample
 
+# The `id` of the Disk that is /dev/shm.
+SHARED_MEMORY_DISK = 0
+
 
 class Header(NamedTuple):
     """The first entry.

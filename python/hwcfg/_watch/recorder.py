@@ -9,6 +9,7 @@ from hwcfg import _core
 from hwcfg._base.version import VERSION
 from hwcfg._watch import thinning
 from hwcfg._watch.record import (
+    SHARED_MEMORY_DISK,
     Disk,
     End,
     Entry,
@@ -150,7 +151,10 @@ class Recorder:
         failed = self._failed_pids
         if is_old or pid in failed or len(failed) >= _MAX_SHARED_MEMORY_FAILURES:
             return None
-        free = next((d.free_bytes for d in self.record.samples[-1].disks if d.disk == 0), size)
+        free = next(
+            (d.free_bytes for d in self.record.samples[-1].disks if d.disk == SHARED_MEMORY_DISK),
+            size,
+        )
         has_ended = _core.read_link(None, f"proc/{pid}/exe") is None
         if not has_ended and size <= free:
             return None

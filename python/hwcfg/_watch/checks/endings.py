@@ -27,6 +27,14 @@ def major_processes(sample: Sample, roles: Roles) -> set[int]:
     return {u.id for u in usages if u.anonymous_kib >= least_kib or u.cpu_ms >= least_ms}
 
 
+def working_processes(sample: Sample, roles: Roles) -> set[int]:
+    """Returns the processes whose every write is progress, unlike a logger's or a monitor's."""
+    essential = {process for process in sample.processes if roles.is_essential(process)}
+    candidates = essential | major_processes(sample, roles)
+    # torchrun's store writes to its sockets all the time.
+    return {p for p in candidates if not roles.is_plumbing(p) and not roles.is_launcher(p)}
+
+
 def was_major(record: Record, roles: Roles, end: Exit) -> bool:
     return end.id in major_processes(record.sample_at(end.time - 0.001), roles)
 

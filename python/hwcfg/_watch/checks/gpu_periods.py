@@ -1,10 +1,9 @@
 """Cuts the time in which a job used its GPUs into periods, and decides when a symptom is steady."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import NamedTuple
 
 from hwcfg._base.printable import escaped
+from hwcfg._watch.checks.windows import Window, seconds_in, windows_at
 from hwcfg._watch.record import Gpu, Record
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.sample import GpuUsage, Sample
@@ -18,15 +17,8 @@ _MAX_PERIODS, _SHORTEST_PERIOD_SECONDS = 48, 5
 _COMPILERS = frozenset(("cc1", "cc1plus", "nvcc", "cicc", "ptxas", "hipcc", "ninja"))
 
 
-class Period(NamedTuple):
-    """The time between two samples."""
-
-    first: Sample
-    last: Sample
-
-    @property
-    def seconds(self) -> float:
-        return self.last.time - self.first.time
+class Period(Window):
+    """A window, as the GPUs' readings show it."""
 
     def use(self, gpu: int) -> float | None:
         """Returns the fraction in which a kernel ran, or None unless most of it was measured."""
@@ -45,10 +37,6 @@ def usage_in(sample: Sample, gpu: int) -> GpuUsage:
         if usage.gpu == gpu:
             return usage
     return GpuUsage(gpu)
-
-
-def used_gpus(record: Record) -> list[Gpu]:
-    return [gpu for _, gpu in sorted(record.gpus.items()) if gpu.used_since is not None]
 
 
 def gpu_label(gpu: Gpu) -> str:
@@ -81,8 +69,7 @@ def enough_seconds(record: Record) -> float:
 def _periods(record: Record, span: Period) -> list[Period]:
     count = max(min(int(span.seconds / _SHORTEST_PERIOD_SECONDS), _MAX_PERIODS), 1)
     times = (span.first.time + span.seconds * i / count for i in range(count))
-    samples = {sample.time: sample for sample in (*map(record.sample_at, times), span.last)}
-    return [Period(*pair) for pair in pairwise(samples.values())]
+    return [*map(Period._make, windows_at(record, (*times, span.last.time)))]
 
 
 def _after_start_up(record: Record, periods: list[Period], gpu: int) -> list[Period]:
@@ -117,14 +104,10 @@ def steady_periods(
             return []
     # A GPU with no work at all is a symptom only once no pause could explain it.
     working = [period for period in periods if (period.use(gpu) or 0) >= IDLE]
-    if seconds_of(periods) - seconds_of(working) < LONGEST_PAUSE_SECONDS:
+    if seconds_in(periods) - seconds_in(working) < LONGEST_PAUSE_SECONDS:
         periods = working
-    return periods if seconds_of(periods) >= max(enough_seconds(record), span.seconds / 2) else []
-
-
-def seconds_of(periods: Sequence[Period]) -> float:
-    return sum(period.seconds for period in periods)
+    return periods if seconds_in(periods) >= max(enough_seconds(record), span.seconds / 2) else []
 
 
 def mean_use(periods: Sequence[Period], gpu: int) -> float:
-    return sum((period.use(gpu) or 0) * period.seconds for period in periods) / seconds_of(periods)
+    return sum((period.use(gpu) or 0) * period.seconds for period in periods) / seconds_in(periods)

@@ -11,12 +11,11 @@ from hwcfg._watch.checks.gpu_periods import (
     gpu_label,
     mean_use,
     ranks_on,
-    seconds_of,
     steady_periods,
     time_in_use,
     usage_in,
-    used_gpus,
 )
+from hwcfg._watch.checks.windows import seconds_in, used_gpus
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Gpu, Record
 from hwcfg._watch.roles import Roles
@@ -165,7 +164,7 @@ def _straggler(
     own, uses = mean_use(periods, gpu.gpu), [mean_use(periods, other) for other in others]
     peers = "the job's other GPU" if len(others) == 1 else f"the job's {len(others)} other GPUs"
     message = (
-        f"For {duration(seconds_of(periods))} of {duration(span.seconds)}, {gpu_label(gpu)}"
+        f"For {duration(seconds_in(periods))} of {duration(span.seconds)}, {gpu_label(gpu)}"
         f"{_of_ranks(ranks)} ran kernels {own:.0%} of the time, and {peers} {_range_of(uses)}."
     )
     remedy = (

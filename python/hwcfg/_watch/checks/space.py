@@ -6,12 +6,11 @@ from hwcfg._base.printable import escaped
 from hwcfg._base.units import binary_size, capitalized, counted, duration
 from hwcfg._watch.checks.windows import Window
 from hwcfg._watch.finding import Finding, Severity
-from hwcfg._watch.record import Disk, FailedSharedMemory, Record
+from hwcfg._watch.record import SHARED_MEMORY_DISK, Disk, FailedSharedMemory, Record
 from hwcfg._watch.roles import Roles
 from hwcfg._watch.sample import DiskSpace, Sample
 from hwcfg._watch.status import SIGBUS, signal_of
 
-SHARED_MEMORY_DISK = 0
 _NEARLY_FULL_PERCENT = 90
 _FULL_BYTES = 1 << 20
 # A job that fails this soon after something was used up has probably failed because of it.

@@ -13,7 +13,6 @@ from hwcfg._watch.checks.windows import Activity, Window, activity_of, gpus_in_u
 from hwcfg._watch.finding import Finding
 from hwcfg._watch.record import Alert, Gap, Record, Signal
 from hwcfg._watch.roles import Roles
-from hwcfg._watch.sample import Sample
 
 IDLE_SECONDS = 120
 # A rank that spins in a collective looks like one that computes, so that takes longer to tell.
@@ -28,14 +27,6 @@ _REMEDY = (
     "collective, or for ranks with different numbers of batches. Otherwise check the network disk, "
     "and whether another node is still working."
 )
-
-
-def _working_processes(sample: Sample, roles: Roles) -> set[int]:
-    """Returns the processes whose every write is progress, unlike a logger's or a monitor's."""
-    essential = {process for process in sample.processes if roles.is_essential(process)}
-    candidates = essential | endings.major_processes(sample, roles)
-    # torchrun's store writes to its sockets all the time.
-    return {p for p in candidates if not roles.is_plumbing(p) and not roles.is_launcher(p)}
 
 
 def _was_suspended(record: Record, window: Window) -> bool:
@@ -69,8 +60,8 @@ def _is_silent_job(record: Record, roles: Roles, window: Window) -> bool:
     moved = window.rise("read_bytes") + window.rise("written_bytes")
     if moved >= _IDLE_HELPER_BYTES * window.seconds * len(window.last.processes):
         return False
-    working = _working_processes(window.last, roles)
-    if not working or working != _working_processes(window.first, roles):
+    working = endings.working_processes(window.last, roles)
+    if not working or working != endings.working_processes(window.first, roles):
         return False
     # Processes that start and end between two samples show only in the job's total.
     unseen_cpu = window.rise("cpu_ms") / 1000 / window.seconds
@@ -90,7 +81,9 @@ def _is_idle(record: Record, roles: Roles, window: Window) -> bool:
     """Whether the job did nothing at all, as when ranks wait for each other over gloo."""
     if not _is_silent_job(record, roles, window):
         return False
-    activities = (activity_of(record, window, p) for p in _working_processes(window.last, roles))
+    activities = (
+        activity_of(record, window, p) for p in endings.working_processes(window.last, roles)
+    )
     gpu_use = window.gpu_utilization(gpus_in_use(record)) or 0
     return gpu_use < _IDLE_GPU and all(not each or each.cpu < _IDLE_CPU for each in activities)
 

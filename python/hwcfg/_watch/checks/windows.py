@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hwcfg._watch.record import Record
+from hwcfg._watch.record import Gpu, Record
 from hwcfg._watch.sample import ProcessUsage, Sample
 from hwcfg._watch.usage import gpu_utilization
 
@@ -83,6 +83,11 @@ def windows_of(record: Record) -> list[Window]:
     count = max(min(_WINDOWS, int(stop / _SHORTEST_WINDOW)), 1)
     times = [stop * index / count for index in range(count)]
     times += [stop - age for age in (LONG_SECONDS, LONG_SECONDS / 2, 0) if age < stop / count]
+    return windows_at(record, times)
+
+
+def windows_at(record: Record, times: Iterable[float]) -> list[Window]:
+    """Returns the windows between the samples at those times, without any that would be empty."""
     samples = {sample.time: sample for sample in map(record.sample_at, times)}
     return [Window(*pair) for pair in itertools.pairwise(samples.values())]
 
@@ -111,5 +116,9 @@ def could_be_lasting(record: Record) -> bool:
     return is_lasting(record, record.seconds, 0)
 
 
+def used_gpus(record: Record) -> list[Gpu]:
+    return [gpu for _, gpu in sorted(record.gpus.items()) if gpu.used_since is not None]
+
+
 def gpus_in_use(record: Record) -> list[int]:
-    return [gpu.gpu for gpu in record.gpus.values() if gpu.used_since is not None]
+    return [gpu.gpu for gpu in used_gpus(record)]
