@@ -92,7 +92,7 @@ def shell(tmp_path):
 
     def run(command):
         if "4242" in command:
-            command = f"sleep 2 & {command.replace('4242', '$!')}"
+            command = f"sleep 2 & exec {command.replace('4242', '$!')}"
         options = {"env": environment(env), "capture_output": True, "text": True, "timeout": 120}
         done = subprocess.run(["bash", "-c", fake_commands + command], **options)
         written = "".join(path.read_text() for path in tmp_path.glob("*.yaml"))

@@ -3,7 +3,7 @@
 import pytest
 
 from hwcfg._watch.explanation import explain
-from hwcfg._watch.record import Exit, Process, Signal
+from hwcfg._watch.record import End, Exit, Process, Signal
 from hwcfg._watch.summary import summary_lines
 from support.records import GIB
 from support.scenarios import found, only_finding, run
@@ -220,3 +220,11 @@ def test_ctrl_c_explains_an_end():
     assert summary_lines(explain([record]), None)[0] == (
         "hwcfg: The job was ended by SIGINT after 30 s. That signal came from outside the job."
     )
+
+
+def test_a_job_whose_status_is_unknown_is_not_ok():
+    record = run(100, status="running", attached=True)
+    record.add(End(100, None, detached=True))
+    assert explain([record]).ok
+    record.add(End(100, None))
+    assert not explain([record]).ok

@@ -54,7 +54,8 @@ class Explanation(NamedTuple):
     """Everything that `hwcfg explain` and the summary of `hwcfg run` print.
 
     Attributes:
-        ok: Nothing was found, no job failed, and no record breaks off.
+        ok: Nothing was found, no job failed or ended with an unknown status, and no record breaks
+            off.
         findings: The errors and then the warnings, each in the order in which they happened.
         notes: Hints, and what hwcfg could not see.
     """
@@ -196,5 +197,6 @@ def explain(records: Sequence[Record]) -> Explanation:
     located.sort(key=lambda x: (x.finding.severity, nodes[x.node].started + x.finding.time))
     findings = [item for item in located if item.finding.severity != "note"]
     notes = [item for item in located if item.finding.severity == "note"]
-    failed = any(node.failed for node in nodes)
+    # Under --pid, an older kernel may not give the status of a job that has ended.
+    failed = any(n.failed or (n.state == "ended" and n.exit_code is None) for n in nodes)
     return Explanation(not findings and not failed, findings, notes, nodes)
