@@ -81,6 +81,10 @@ def live_bytes_counter() -> Any:
                 return NotImplemented
             if op is torch.ops.aten.mm.default:  # Skip the slow part, as values do not matter.
                 result = args[0].new_zeros(len(args[0]), args[1].shape[1])
+            elif op is torch.ops.aten.mm.out:
+                result = kwargs["out"].zero_()
+            elif op is torch.ops.aten.addmm_.default:
+                result = args[0]
             else:
                 result = op(*args, **(kwargs or {}))
             for tensor in result if isinstance(result, tuple | list) else (result,):
@@ -93,7 +97,7 @@ def live_bytes_counter() -> Any:
 
 
 @contextmanager
-def _fake_ranks(world_size: int) -> Iterator[None]:
+def fake_ranks(world_size: int) -> Iterator[None]:
     import torch.distributed as dist
     from accelerate.state import AcceleratorState, GradientState
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -126,7 +130,7 @@ def measure(config: dict[str, Any], case: Case) -> int:
             counter.peak = 0
 
     with (
-        _fake_ranks(plan.world_size),
+        fake_ranks(plan.world_size),
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: counter.resize(s, n)),
         counter,

@@ -10,6 +10,7 @@ from hwcfg._cli.render.terminal import write_json
 from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, DEVICES
 from hwcfg._model.recipe import ALL_LINEAR, LOSSES, OPTIMIZERS, QUANTIZATIONS
 from hwcfg._model.sources import METHODS
+from hwcfg._model.trainers import DEFAULT_COMPLETION_LEN, DEFAULT_NUM_GENERATIONS, TRAINERS
 from hwcfg._plan.batch import DEFAULT_GLOBAL_BATCH
 from hwcfg._plan.choices.settings import DEFAULT_SEQ_LEN
 from hwcfg._plan.compare_gpus import compare_gpus
@@ -24,6 +25,7 @@ EXAMPLES = (
         "Plan for a node of eight H100s that you do not have yet.",
     ),
     ("hwcfg plan 8B --gpu T4 --lora-rank 16 --quantization nf4", "See whether QLoRA fits on a T4."),
+    ("hwcfg plan 8B --gpu H100 --trainer dpo --lora-rank 16", "Plan for TRL's DPOTrainer."),
     ("hwcfg plan 8B --compare-gpus", "List how many GPUs of each kind the job would need."),
 )
 
@@ -53,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number: dict[str, Any] = {"type": int, "metavar": "N"}
     tokens: dict[str, Any] = {"type": _tokens, "metavar": "N"}
     size: dict[str, Any] = {"type": float, "metavar": "GIB"}
+    names: dict[str, Any] = {"type": _names, "nargs": "+", "metavar": "NAMES"}
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
     add = parser.add_argument_group("the job").add_argument
@@ -65,14 +68,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--global-batch",
         **tokens,
-        help=f"sequences in an optimizer step, over all ranks (default {DEFAULT_GLOBAL_BATCH})",
+        help=f"samples in an optimizer step, over all ranks (default {DEFAULT_GLOBAL_BATCH})",
     )
     add("--global-batch-tokens", **tokens, help="the global batch in tokens; 4M is 4,194,304")
     add("--method", choices=METHODS, help="how the model's memory is estimated (default auto)")
 
     add = parser.add_argument_group("how the model is trained").add_argument
+    add("--trainer", choices=TRAINERS, help="transformers' Trainer (the default), or one of TRL's")
     add("--optimizer", choices=OPTIMIZERS, help="the default is fused adamw")
-    add("--loss", choices=LOSSES, help="the default is plain; the others are Liger's kernels")
+    add("--loss", choices=LOSSES, help="Trainer's is plain or Liger's, and TRL's is chunked")
     add("--keep-logits", action="store_true", help="the loop keeps the output during backward")
     add(
         "--no-attention-mask",
@@ -83,13 +87,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora-rank", **number, help="train LoRA adapters of this rank")
     add(
         "--lora-targets",
-        type=_names,
-        nargs="+",
-        metavar="NAMES",
+        **names,
         help=f"the modules to adapt, such as q_proj,v_proj (default {ALL_LINEAR})",
     )
     add("--lora-dropout", type=float, metavar="P", help="the adapters' dropout (default 0)")
+    add(
+        "--lora-modules-to-save",
+        **names,
+        help="the embeddings or head to train in full, such as embed_tokens,lm_head",
+    )
     add("--quantization", choices=QUANTIZATIONS, help="quantize the frozen weights, as QLoRA does")
+
+    add = parser.add_argument_group("TRL's DPO and GRPO").add_argument
+    add("--beta", type=float, metavar="B", help="above 0, GRPO needs a reference model (default 0)")
+    add(
+        "--precompute-ref-log-probs",
+        action="store_true",
+        help="DPO runs its reference once, before training",
+    )
+    add(
+        "--completion-len",
+        **tokens,
+        help=f"the part of --seq-len that GRPO generates (default {DEFAULT_COMPLETION_LEN})",
+    )
+    add(
+        "--num-generations",
+        **number,
+        help=f"GRPO's completions for each prompt (default {DEFAULT_NUM_GENERATIONS})",
+    )
+    add(
+        "--generation-batch-size",
+        **tokens,
+        help="completions that GRPO generates at once, over all ranks (default: the global batch)",
+    )
 
     add = parser.add_argument_group("hardware to plan for, instead of this node's").add_argument
     add("--gpu", metavar="NAME", help="a card, such as H100, T4, 'rtx 4090' or A100-40GB")
@@ -105,9 +135,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=PLANNED_PRECISIONS, help="the types of weights and arithmetic")
     add("--zero", type=int, choices=range(4), help="the ZeRO stage; FSDP's full sharding is 3")
     add("--checkpointing", **switch, help="recompute each layer's activations in backward")
-    add("--micro-batch", **number, help="sequences in one pass on one rank")
+    add("--micro-batch", **number, help="samples in one pass on one rank")
     add("--grad-accum", **number, help="micro batches in an optimizer step")
-    add("--eval-batch", **number, help="sequences in one pass of an evaluation on one rank")
+    add("--eval-batch", **number, help="samples in one pass of an evaluation on one rank")
     add("--attn-implementation", choices=ATTENTION_IMPLEMENTATIONS, help="the attention kernel")
     add("--num-threads", **number, help="torch's CPU threads on each rank")
     add("--dataloader-workers", **number, help="the data loader's workers on each rank")
@@ -123,8 +153,8 @@ def run(args: argparse.Namespace) -> int:
         for name, value in vars(args).items()
         if value is not None and name not in ("compare_gpus", "json", "run")
     }
-    if args.lora_targets:
-        keywords["lora_targets"] = [name for names in args.lora_targets for name in names]
+    for keyword in keywords.keys() & {"lora_targets", "lora_modules_to_save"}:
+        keywords[keyword] = [name for names in keywords[keyword] for name in names]
     try:
         return (_compare if args.compare_gpus else _plan)(keywords, as_json=args.json)
     except KeywordError as error:

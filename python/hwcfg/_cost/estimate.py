@@ -4,26 +4,32 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from hwcfg._base import Record
-from hwcfg._base.arguments import count
+from hwcfg._base.arguments import count, optional_count
 from hwcfg._base.migrations import pickles
+from hwcfg._cost import evaluation
+from hwcfg._cost.generation_batch import generation_unit, require_whole_generation
+from hwcfg._cost.library_versions import InstalledVersions, require_recent_trl
 from hwcfg._cost.step import TrainingStep
-from hwcfg._cost.terms import breakdown
-from hwcfg._cost.workload import Precision, read_workload
+from hwcfg._cost.terms import at_peak, breakdown, total_bytes
+from hwcfg._cost.workload import Precision, Workload, read_workload
 from hwcfg._model.kernel_rules import Attention
 from hwcfg._model.recipe import Loss, Optimizer, Quantization
 from hwcfg._model.sources import Method, describe
+from hwcfg._model.trainers import Trainer
 
 
 class MemoryEstimate(Record):
-    """One device's memory at the worst moment of a training step.
+    """One device's memory at the worst moment of a job.
 
     Attributes:
         model: The model in words, with its main dimensions.
         parameters: The number of the model's own parameters, without LoRA's adapters.
         trainable_parameters: The parameters that get gradients: all of them, or LoRA's adapters.
         peak_bytes: The most that tensors hold, as `torch.cuda.max_memory_allocated()` counts it.
-        peak_moment: When that is: "forward", "loss", "backward", "embedding" (the end of the
-            backward pass), "optimizer", or "loading" (of a quantized model, before sharding).
+        peak_moment: When that is. In a training step it is "forward", "loss", "backward",
+            "embedding" (the end of the backward pass) or "optimizer", and with TRL also "reference"
+            (a pass for the reference log-probabilities) or "generation". Outside a step it is
+            "loading", "evaluation" or "saving".
         breakdown: The bytes of "weights", "gradients", "optimizer", "activations", "logits" and
             "buffers" at that moment. They add up to `peak_bytes`.
         method: "formula" or "trace", whichever described the model.
@@ -54,13 +60,20 @@ class MemoryEstimate(Record):
         return hash((self.model, self.peak_bytes))
 
 
-def estimate_step(step: TrainingStep, micro_batch: int) -> MemoryEstimate:
-    moment, terms = step.at_peak(micro_batch)
+def estimate_step(
+    step: TrainingStep, micro_batch: int, eval_batch: int | None = None
+) -> MemoryEstimate:
+    """With no `eval_batch`, the job has no evaluation that could be its peak."""
+    peaks = [step.at_peak(micro_batch)]
+    if eval_batch:
+        sequences = eval_batch * step.sequences_per_sample
+        peaks.append(at_peak(evaluation.phases(step, sequences), sequences))
+    moment, terms = max(peaks, key=lambda peak: total_bytes(peak[1]))
     return MemoryEstimate(
         model=step.model.summary,
         parameters=step.model.parameters,
-        trainable_parameters=step.states.counts.trained,
-        peak_bytes=step.peak_bytes(micro_batch),
+        trainable_parameters=step.states.counts.trainable_parameters,
+        peak_bytes=total_bytes(terms),
         peak_moment=moment,
         breakdown=breakdown(terms),
         method=step.model.method,
@@ -79,25 +92,34 @@ def estimate_memory(
     world_size: int = 1,
     fsdp_version: Literal[1, 2] | None = None,
     grad_accum: int | None = None,
+    eval_batch: int | None = None,
+    trainer: Trainer = "trainer",
+    beta: float | None = None,
+    precompute_ref_log_probs: bool = False,
+    completion_len: int | None = None,
+    num_generations: int | None = None,
+    generation_batch_size: int | None = None,
     optimizer: Optimizer = "adamw",
-    loss: Loss = "plain",
+    loss: Loss | None = None,
     keep_logits: bool = False,
     lora_rank: int | None = None,
     lora_targets: str | Iterable[str] | None = None,
     lora_dropout: float | None = None,
+    lora_modules_to_save: str | Iterable[str] | None = None,
     quantization: Quantization | None = None,
     attention_mask: bool = True,
     attn_implementation: Attention | None = None,
     method: Method = "auto",
     example: Mapping[str, object] | None = None,
 ) -> MemoryEstimate:
-    """Estimates the most that tensors hold on one GPU during a training step.
+    """Estimates the most that tensors hold on one GPU while a model is loaded, trained and saved.
 
     Args:
         model: A Hugging Face config (a dict, a config.json, its folder, a name on the hub or an
             object with `to_dict()`), a `torch.nn.Module`, or a size: 7 and "7B" are the same.
-        seq_len: Tokens in a sequence. Not needed with `example`, or for images and audio.
-        micro_batch: Samples in one forward pass on one GPU.
+        seq_len: Tokens in a sequence, with the prompt and the completion together. Not needed
+            with `example`, or for images and audio.
+        micro_batch: Samples in one forward pass on one GPU: pairs for DPO, completions for GRPO.
         precision: "32-true", "bf16-true" or "16-true" for weights of that type; "bf16-mixed" or
             "16-mixed" for float32 weights and 16-bit arithmetic. With `quantization`, it
             applies to everything that is not quantized.
@@ -109,12 +131,17 @@ def estimate_memory(
             either: for FSDP2's padding and loading, and for the hidden states that FSDP1 can keep
             under LoRA with checkpointing.
         grad_accum: Micro batches in a step. 1 means no accumulation, so that gradients appear
-            only as backward goes. None means any number above 1.
+            only as backward goes. None means any number above 1. GRPO generates a whole step's
+            completions at once, so for GRPO it means the fewest above 1 that TRL accepts.
+        eval_batch: Samples in one pass of an evaluation on one GPU, or None for no evaluation.
+        trainer, beta, precompute_ref_log_probs, completion_len, num_generations: As in plan().
+        generation_batch_size, lora_modules_to_save: As in plan().
         optimizer: "adamw" (fused or `foreach=False`), "adamw-foreach" (torch's default on a
             GPU), "adamw-8bit" (bitsandbytes') or "adafactor" (transformers').
         loss: "plain"; "fused" for one kernel over the full logits; "chunked" to never build them.
             The last two are Liger's, with its fused norms and rotary embeddings, and are refused
-            for a model that Liger does not support.
+            for a model that Liger does not support. None is the trainer's own: "plain" for Trainer,
+            and for TRL its own "chunked" loss, which is the only one that it takes.
         keep_logits: Whether the loop holds the model's output during backward.
         lora_rank: The rank of LoRA's adapters, or None to train every weight. If `model` is
             a saved adapter, its own rank, targets and dropout are the defaults.
@@ -133,8 +160,8 @@ def estimate_memory(
 
     Raises:
         TypeError: An argument has the wrong type, or `seq_len` is needed.
-        ValueError: A value is out of range, two settings contradict each other, or the model
-            cannot be described.
+        ValueError: A value is out of range, two settings contradict each other, the model cannot
+            be described, or the installed TRL is older than 1.21.
         OSError: The config cannot be read or fetched.
 
     Example:
@@ -148,5 +175,32 @@ def estimate_memory(
     """
     keywords = dict(locals())
     description = describe(model, method, example)
-    step = TrainingStep(description, read_workload(description, keywords))
-    return estimate_step(step, count("micro_batch", micro_batch))
+    workload, micro_batch = read_workload(description, keywords), count("micro_batch", micro_batch)
+    require_recent_trl(workload.recipe.trainer, InstalledVersions())
+    step = TrainingStep(description, _with_generation(workload, micro_batch))
+    estimate = estimate_step(step, micro_batch, optional_count("eval_batch", eval_batch))
+    if step.workload.completions and not (grad_accum or generation_batch_size):
+        assumption = (
+            f"a GPU generates {step.workload.completions} completions at once; that follows from "
+            "grad_accum, which was not given"
+        )
+        return estimate._replace(assumptions=(*estimate.assumptions, assumption))
+    return estimate
+
+
+def _with_generation(workload: Workload, micro_batch: int) -> Workload:
+    recipe, ranks = workload.recipe, workload.world_size
+    if not recipe.num_generations:
+        return workload
+    one_pass = micro_batch * ranks
+    if workload.grad_accum:
+        step_size = one_pass * workload.grad_accum
+    else:
+        unit = generation_unit(recipe.num_generations, micro_batch, ranks)
+        # With a generation of a given size, a step of unknown length may have more than one.
+        step_size = 2 * (recipe.generation_batch_size or 0) or max(unit, 2 * one_pass)
+    size, name = recipe.generation_batch_size, "{generation_batch_size}"
+    if not size:
+        size, name = step_size, "{micro_batch} x {grad_accum} x {world_size}"
+    require_whole_generation(name, size, recipe.num_generations, micro_batch, ranks)
+    return workload.with_generation(size, step_size)

@@ -1,23 +1,34 @@
-"""The memory that Trainer's evaluation takes between two training steps."""
+"""The memory that an evaluation takes between two training steps."""
 
+from hwcfg._cost.passes import inference_phase
 from hwcfg._cost.step import TrainingStep
-from hwcfg._cost.terms import total_bytes
+from hwcfg._cost.terms import Phase, Term, per_sample
+from hwcfg._model.description import PassSettings
 
 
-def resident_bytes(step: TrainingStep, micro_batch: int) -> int:
-    """Returns the model states that stay in memory, with any weights that FSDP has gathered."""
-    gathered = step.strategy.during_evaluation(step.profile(micro_batch))
-    return total_bytes([*step.persistent_terms, *gathered])
-
-
-def forward_bytes(step: TrainingStep, batch: int) -> int:
-    """Returns what a forward pass that builds the full logits holds beside the model states."""
-    settings = step.states.settings._replace(checkpointing=False)
+def phases(step: TrainingStep, sequences: int) -> list[Phase]:
+    """Returns the phases of an evaluation that has no compute_metrics, exact at this batch."""
+    settings = _settings(step)
     if settings.loss == "chunked":  # When logits are wanted, Liger runs transformers' own loss.
         settings = settings._replace(loss="plain")
-    return step.model.memoized(
-        ("evaluation", settings, batch), lambda: step.model.evaluation_bytes(settings, batch)
-    )
+    found = [_forward(step, settings, sequences)]
+    if step.workload.recipe.trainer == "grpo":
+        found += step.extras.generation("evaluation", step.persistent_terms, sequences, settings)
+    return found
+
+
+def metrics_phases(step: TrainingStep, sequences: int) -> list[Phase]:
+    """Returns the further phases that giving logits to compute_metrics takes."""
+    recipe = step.workload.recipe
+    if recipe.trainer == "grpo":  # It has no compute_metrics.
+        return []
+    size = gathered_logits_bytes(step, 1)
+    gathered = Term("logits", "every rank's logits", size, per_sample)
+    held = [*step.persistent_terms, *step.strategy.left_gathered()]
+    found = [Phase(["evaluation"], [*held, gathered])]
+    if recipe.uses_trl:  # TRL runs the model once more, with its own head.
+        found.append(_forward(step, _settings(step)._replace(loss="plain"), sequences))
+    return found
 
 
 def loss_only_bound(step: TrainingStep, batch: int) -> int:
@@ -29,9 +40,18 @@ def loss_only_bound(step: TrainingStep, batch: int) -> int:
     return TrainingStep(step.model, workload).peak_bytes(batch)
 
 
-def gathered_logits_bytes(step: TrainingStep, batch: int) -> int:
+def gathered_logits_bytes(step: TrainingStep, sequences: int) -> int:
     """For compute_metrics, each rank holds its own logits and also a copy of every rank's."""
-    tokens = batch * (step.workload.seq_len or 0)
+    tokens = sequences * (step.workload.seq_len or 0)
     # In mixed precision, accelerate returns the outputs in float32, the type of the stored weights.
     logits_bytes = tokens * step.model.vocabulary * step.states.stored_itemsize
     return logits_bytes * (1 + step.workload.world_size)
+
+
+def _settings(step: TrainingStep) -> PassSettings:
+    return step.states.settings._replace(checkpointing=False).with_dropout("off")
+
+
+def _forward(step: TrainingStep, settings: PassSettings, sequences: int) -> Phase:
+    profile = step.model.inference_profile(settings, sequences)
+    return inference_phase("evaluation", step.states, step.strategy, profile, step.persistent_terms)

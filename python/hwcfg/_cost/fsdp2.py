@@ -138,34 +138,67 @@ class Fsdp2:
             Term("buffers", "the collectives' buffers and unreduced gradients", collectives),
         ]
 
+    def gradient_terms(self) -> list[Term]:
+        shares = self._gradient_shares(self._states.counts.trained, self._padded_trained, 0)
+        return _gradient_terms(*shares)
+
     def during_optimizer_step(self) -> list[Term]:
         states, temporaries = self._states, self._states.optimizer.temporaries
         if self._workload.recipe.optimizer == "adamw-foreach":  # Its temporaries are padded too.
             temporaries = states.updated_itemsize * self._padded_trained
         return [
-            *_gradient_terms(
-                *self._gradient_shares(states.counts.trained, self._padded_trained, 0)
-            ),
+            *self.gradient_terms(),
             Term("buffers", "the optimizer's temporaries", -(-temporaries // self._ranks)),
         ]
 
-    def during_loading(self) -> list[Term]:
-        """Each rank quantizes the whole model on its GPU, and keeps it until it is sharded."""
-        if not self._workload.recipe.quantization:
-            return []
+    def _left_gathered_bytes(self) -> int:
+        """accelerate never reshards the tail after its forward pass, and at stage 2 no unit."""
+        units = self._units if self._workload.zero == 2 else self._units[-1:]
+        return sum(repeats * unit.gathered_bytes for repeats, unit in units)
+
+    def left_gathered(self) -> list[Term]:
+        return [Term("buffers", "weights that stay gathered", self._left_gathered_bytes())]
+
+    def during_inference(self, moments: Sequence[Moment]) -> tuple[Sequence[Moment], list[Term]]:
+        """A running unit is gathered, and its all-gather's buffer lives until the next one ends."""
+        embedding, *layers, tail = (unit.gathered_bytes for _, unit in self._units)
+        layer, copies = max(layers, default=0), 2 if self._workload.zero == 3 else 1
+        sizes = [tail if m.layer == self._model.layer_count else copies * layer for m in moments]
+        # While a unit is gathered, two buffers are alive, but no temporaries of the model's own.
+        largest = max(copies * max(embedding, layer), tail) + layer
+        gathering = min(moments, key=lambda moment: moment.activations)._replace(
+            logits=0, chunk_row_bytes=0
+        )
+        running = Term("buffers", "the running unit and its all-gather's buffer", [*sizes, largest])
+        return [*moments, gathering], [*self.left_gathered(), running]
+
+    def second_model_terms(self) -> list[Term]:
+        """TRL shards it like the trained model, but it has no backward pass to free any unit."""
+        states = self._states
+        gathered = sum(repeats * unit.gathered_bytes for repeats, unit in self._units)
+        stored = gathered * states.second_model_itemsize // states.settings.weight_itemsize
         return [
-            Term("weights", "the whole quantized model", self._states.loaded_bytes),
-            Term("weights", "the shard that is copied out of it", self._stored_shard),
+            Term("weights", "the shard of the reference model", -(-stored // self._ranks)),
+            Term("buffers", "its weights that stay gathered", self._left_gathered_bytes()),
         ]
 
-    def during_evaluation(self, profile: PassProfile) -> list[Term]:
-        at_head = [
-            sharded
-            for sharded in self._sharded_moments(profile)
-            if (sharded.moment.name, sharded.moment.layer) == ("forward", self._model.layer_count)
-        ]
-        size = max((m.gathered_bytes + m.collective_bytes for m in at_head), default=0)
-        return [Term("buffers", "gathered weights and their all-gather's buffer", size)]
+    def _whole_tensors(self) -> Term:
+        """Loading and saving move whole tensors one by one, and two stacks of experts adjoin."""
+        elements = self._model.largest_tensor + self._model.largest_expert_stack
+        return Term("buffers", "a whole tensor", self._states.stored_itemsize * elements)
+
+    def during_loading(self) -> list[Term]:
+        """A quantized model is whole on each GPU until it is sharded. Any other is whole in RAM."""
+        shard = Term("weights", "the shard of the weights", self._stored_shard)
+        whole = Term("weights", "the whole model", self._states.loaded_bytes)
+        if self._workload.recipe.quantization:
+            return [whole, shard]
+        return [shard, self._whole_tensors(), *([whole] if self._workload.in_ram else [])]
+
+    def during_saving(self) -> list[Term]:
+        """The first rank collects the tensors in RAM, which some GPUs share with the host."""
+        collected = self._states.collected_to_save_bytes if self._workload.in_ram else 0
+        return [self._whole_tensors(), Term("buffers", "the tensors collected so far", collected)]
 
     def least_during_passes(self) -> list[Term]:
         largest_unit = max(unit.gathered_bytes for _, unit in self._units)

@@ -38,28 +38,29 @@ def loads_in_stored_dtype(zero: int, precision: str, quantization: str | None) -
 
 
 def _loading(step: TrainingStep, local_ranks: int, versions: InstalledVersions) -> HostRam:
-    model, workload, recipe = step.model, step.workload, step.workload.recipe
-    if recipe.quantization or not workload.zero:  # Each tensor goes straight on to the GPU.
+    model, workload, recipe, states = step.model, step.workload, step.workload.recipe, step.states
+    # With several GPUs, TRL drops the device_map of any model that it loads by name.
+    passes_through_ram = workload.zero or (recipe.uses_trl and workload.world_size > 1)
+    if recipe.quantization or not passes_through_ram:  # Each tensor goes straight on to the GPU.
         largest = FLOAT32 * model.largest_tensor
+        largest += states.hashing_bytes if recipe.precompute_ref_log_probs else 0
         return HostRam(local_ranks * largest, largest)
-    stored_dtype, model_bytes = model.stored_dtype or "bfloat16", step.states.loaded_bytes
+    stored_dtype, model_bytes = model.stored_dtype or "bfloat16", states.loaded_bytes
+    # Under FSDP, the trained model is still in RAM while TRL loads the reference.
+    models = 2 if states.loads_second_model and workload.zero else 1
     if loads_in_stored_dtype(workload.zero, workload.precision, recipe.quantization):
         upcasts = stored_dtype != "float32" and not recipe.lora_rank
         if upcasts and versions["accelerate"] < ONE_RANK_UPCASTS:
             return HostRam(local_ranks * model_bytes, model_bytes, "upcasting")
     elif stored_dtype != weight_dtype_name(workload.precision):  # Every rank converts its own copy.
-        return HostRam(local_ranks * model_bytes, model_bytes)
+        return HostRam(local_ranks * models * model_bytes, models * model_bytes)
     # A checkpoint stores each expert separately, so every rank stacks its own copy of them.
     stacked = sum(layers * stack.size for layers, stack in model.expert_stacks)
     stacked_bytes = stacked * (FLOAT32 if stored_dtype == "float32" else 2)
-    return HostRam(model_bytes + (local_ranks - 1) * stacked_bytes, model_bytes)
+    return HostRam(model_bytes + (local_ranks * models - 1) * stacked_bytes, models * model_bytes)
 
 
 def _saving_bytes(step: TrainingStep) -> int:
-    states = step.states
-    trained_bytes = states.updated_itemsize * states.counts.trained
-    if not step.workload.zero:
-        return min(trained_bytes, _LARGEST_SAVED_FILE)
-    # FSDP gathers the whole model on the first rank, and after that the optimizer's whole state.
-    adapter_bytes = trained_bytes if step.workload.recipe.lora_rank else 0
-    return max(states.loaded_bytes + adapter_bytes, states.optimizer.state)
+    if step.workload.zero:
+        return step.states.collected_to_save_bytes
+    return min(step.states.trained_bytes, _LARGEST_SAVED_FILE)

@@ -58,8 +58,10 @@ def _temporary_bytes(optimizer: Optimizer, group: ParameterGroup, itemsize: int)
     """
     if optimizer == "adamw-8bit":
         return 0
-    copies = 2
-    if optimizer == "adafactor":
-        copies, itemsize = 2 if itemsize == FLOAT32 else 4, FLOAT32
-    neighbours = itertools.pairwise([0, *group.trained_sizes])
-    return itemsize * max((previous + copies * size for previous, size in neighbours), default=0)
+    temporaries = []  # For each tensor: the bytes of one temporary, and of all of them.
+    for tensor, size in zip(group.trained_tensors, group.trained_sizes, strict=True):
+        own_bytes = itemsize * size
+        one = FLOAT32 * tensor.size if optimizer == "adafactor" else own_bytes
+        temporaries.append((one, (2 if one == own_bytes else 4) * one))
+    neighbours = itertools.pairwise([(0, 0), *temporaries])
+    return max((previous + own for (previous, _), (_, own) in neighbours), default=0)

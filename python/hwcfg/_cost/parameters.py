@@ -2,9 +2,26 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from hwcfg._model.description import Model, Parameter
 from hwcfg._model.recipe import ALL_LINEAR, Lora
+
+
+class Layout(NamedTuple):
+    """The settings that decide which tensors a model has.
+
+    Attributes:
+        lora: The adapters, or None if every weight is trained.
+        quantized: Whether the "linear" weights are NF4.
+        adapter_width: How many times as wide an adapter's element is as one of the model's own.
+        has_frozen_copy: Whether there is a frozen copy of every trained tensor.
+    """
+
+    lora: Lora | None = None
+    quantized: bool = False
+    adapter_width: int = 1
+    has_frozen_copy: bool = False
 
 
 class ParameterGroup:
@@ -12,25 +29,29 @@ class ParameterGroup:
 
     Attributes:
         trained_tensors: The tensors that get gradients, including LoRA's adapters.
-        trained, frozen, quantized: The elements of each kind.
+        trained_sizes: Their sizes, as PassSettings.gradient_elements() counts them.
+        trained, frozen, quantized: The total size of each kind.
         largest_quantized: The elements in the largest quantized matrix.
     """
 
-    def __init__(self, parameters: Iterable[Parameter], lora: Lora | None, quantized: bool) -> None:
-        self.trained_tensors: list[Parameter] = []
-        frozen_tensors, quantized_sizes = [], []
+    def __init__(self, parameters: Iterable[Parameter], layout: Layout) -> None:
+        lora, quantized, width, has_frozen_copy = layout
+        whole, adapters, frozen_tensors, quantized_sizes = [], [], [], []
         for parameter in parameters:
             if quantized and parameter.role == "linear":
                 quantized_sizes.append(parameter.size)
             elif lora or parameter.frozen:
                 frozen_tensors.append(parameter)
-            # peft trains a copy of a classifier, so under LoRA that is both frozen and trained.
-            if parameter.is_trained_with(lora) and parameter.size:
-                self.trained_tensors.append(parameter)
+            # peft trains a copy of a whole module, so under LoRA that is both frozen and trained.
+            if parameter.is_trained_with(lora) and (lora or parameter.size):
+                whole.append(parameter._replace(tied=False) if lora else parameter)
             if lora and parameter.is_adapted_by(lora):
                 for shape in parameter.adapter_shapes(lora.rank):
-                    self.trained_tensors.append(Parameter(parameter.module, "other", shape))
-        self.trained_sizes = [tensor.size for tensor in self.trained_tensors]
+                    adapters.append(Parameter(parameter.module, "other", shape))
+        if has_frozen_copy:
+            frozen_tensors += whole + width * adapters
+        self.trained_tensors = whole + adapters
+        self.trained_sizes = [t.size // width for t in whole] + [t.size for t in adapters]
         self.trained = sum(self.trained_sizes)
         self.frozen = sum(tensor.size for tensor in frozen_tensors)
         self.quantized = sum(quantized_sizes)
@@ -71,29 +92,49 @@ class ParameterCounts:
             is paired with the number of times that it occurs. An embedding that the head shares
             belongs to the last group.
         has_tied_head: Whether the head shares the embedding's weights.
-        trained, frozen, quantized: The elements of each kind in the whole model.
+        trained, frozen, quantized: The size of each kind in the whole model.
     """
 
-    def __init__(self, model: Model, lora: Lora | None, quantized: bool) -> None:
-        if lora:
-            _check_lora_targets(model, lora)
+    def __init__(self, model: Model, layout: Layout) -> None:
+        if layout.lora:
+            _check_lora_targets(model, layout.lora)
+            _check_modules_to_save(model, layout.lora)
         self.has_tied_head = any(parameter.tied for parameter in model.outer)
         rest = list(model.outer)
         embedding = [p for p in rest if p.role == "embedding" and not self.has_tied_head][:1]
         if embedding:
             rest.remove(embedding[0])
         self.groups = [
-            (repeats, ParameterGroup(parameters, lora, quantized))
+            (repeats, ParameterGroup(parameters, layout))
             for repeats, parameters in ((1, embedding), *model.blocks, (1, rest))
         ]
         self.trained = sum(repeats * group.trained for repeats, group in self.groups)
         self.frozen = sum(repeats * group.frozen for repeats, group in self.groups)
         self.quantized = sum(repeats * group.quantized for repeats, group in self.groups)
 
+    @property
+    def trainable_parameters(self) -> int:
+        """The number of elements that get gradients, whatever their type."""
+        return sum(n * tensor.size for n, group in self.groups for tensor in group.trained_tensors)
 
-def count_parameters(model: Model, lora: Lora | None, quantized: bool) -> ParameterCounts:
-    key = (ParameterCounts, lora, quantized)
-    return model.memoized(key, lambda: ParameterCounts(model, lora, quantized))
+
+def count_parameters(model: Model, layout: Layout) -> ParameterCounts:
+    return model.memoized((ParameterCounts, layout), lambda: ParameterCounts(model, layout))
+
+
+def _check_modules_to_save(model: Model, lora: Lora) -> None:
+    """peft would silently skip a misspelt name, and so leave that module frozen."""
+    savable = model.savable_parameters
+    for name in lora.modules_to_save:
+        matches = [parameter for parameter in savable if parameter.is_in_module(name)]
+        if not matches:
+            names = dict.fromkeys(parameter.module.rpartition(".")[2] for parameter in savable)
+            raise ValueError(
+                f"lora_modules_to_save has {name!r}, which is none of this model's embeddings and "
+                f"heads: {', '.join(names)}"
+            )
+        if any(parameter.is_adapted_by(lora) for parameter in matches):
+            raise ValueError(f"{name!r} cannot be in both lora_targets and lora_modules_to_save")
 
 
 def _check_lora_targets(model: Model, lora: Lora) -> None:

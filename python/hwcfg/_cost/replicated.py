@@ -12,7 +12,7 @@ class Replicated:
     """A ShardingStrategy in which only the optimizer's state may be sharded."""
 
     def __init__(self, states: ModelStates, workload: Workload) -> None:
-        self._accumulates = workload.accumulates
+        self._states, self._accumulates = states, workload.accumulates
         self._gradient_itemsize = itemsize = states.settings.trainable_itemsize
         trained = states.counts.trained
         ranks = workload.world_size if workload.zero else 1
@@ -40,10 +40,30 @@ class Replicated:
     def during_optimizer_step(self) -> list[Term]:
         return [self._all_gradients, self._temporaries]
 
-    def during_loading(self) -> list[Term]:
+    def during_inference(self, moments: Sequence[Moment]) -> tuple[Sequence[Moment], list[Term]]:
+        return moments, []
+
+    def left_gathered(self) -> list[Term]:
         return []
 
-    def during_evaluation(self, profile: PassProfile) -> list[Term]:
+    def gradient_terms(self) -> list[Term]:
+        return [self._all_gradients]
+
+    def second_model_terms(self) -> list[Term]:
+        return [Term("weights", "the reference model", self._states.loaded_bytes)]
+
+    def during_loading(self) -> list[Term]:
+        """A matrix is read whole before it is quantized, and experts before they are stacked."""
+        states = self._states
+        unquantized = max(group.largest_quantized for _, group in states.counts.groups)
+        elements = max(unquantized, states.model.largest_expert_stack)
+        return [
+            Term("weights", "the weights", states.loaded_bytes),
+            Term("buffers", "a tensor that is being converted", states.stored_itemsize * elements),
+        ]
+
+    def during_saving(self) -> list[Term]:
+        """Saving copies at most the trained weights, and their gradients are freed by then."""
         return []
 
     def least_during_passes(self) -> list[Term]:

@@ -19,15 +19,27 @@ class ShardingStrategy(Protocol):
     def during_passes(self, profile: PassProfile) -> tuple[Sequence[Moment], list[Term]]:
         """Returns the profile's moments with any that the strategy adds, and their terms."""
 
+    def during_inference(self, moments: Sequence[Moment]) -> tuple[Sequence[Moment], list[Term]]:
+        """Does the same for a pass without gradients. Its terms include left_gathered()."""
+
+    def left_gathered(self) -> list[Term]:
+        """Returns the weights that a forward pass gathers and that only a backward pass frees."""
+
+    def gradient_terms(self) -> list[Term]:
+        """Returns the gradients after a backward pass."""
+
     def during_optimizer_step(self) -> list[Term]: ...
 
-    def during_evaluation(self, profile: PassProfile) -> list[Term]:
-        """Returns the terms at the head, where an evaluation's forward pass is at its peak."""
+    def second_model_terms(self) -> list[Term]:
+        """Returns all that a frozen copy of the model keeps between its forward passes."""
 
     def least_during_passes(self) -> list[Term]:
         """Returns a lower bound for the peak of the passes, which needs no profile."""
 
     def during_loading(self) -> list[Term]:
-        """Returns all the terms before training starts, or none if loading cannot be the peak."""
+        """Returns all the terms before training starts, including the weights."""
+
+    def during_saving(self) -> list[Term]:
+        """Returns what saving a checkpoint needs, or no terms if that cannot be the peak."""
 
     def assumptions(self) -> Iterable[str]: ...

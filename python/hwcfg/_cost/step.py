@@ -1,24 +1,27 @@
-"""Collects the terms of a training step on one rank into phases, and finds the peak."""
+"""Collects the terms of training on one rank into phases, and finds the peak."""
 
-import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from hwcfg._cost import nf4
+from hwcfg._base.lazy import lazy_attribute
+from hwcfg._cost import terms
 from hwcfg._cost.fsdp1 import Fsdp1
 from hwcfg._cost.fsdp2 import Fsdp2
 from hwcfg._cost.model_states import ModelStates
+from hwcfg._cost.passes import pass_terms
 from hwcfg._cost.replicated import Replicated
 from hwcfg._cost.sharding_strategy import ShardingStrategy
 from hwcfg._cost.terms import Phase, Term, per_sample, total_bytes
+from hwcfg._cost.trl import TrlExtras
 from hwcfg._cost.workload import Workload
-from hwcfg._model.description import Model, Moment, PassProfile
+from hwcfg._model.description import Model, PassProfile
 
 _LARGEST_BATCH = 1 << 30
-_MOST_GUESSES = 5
 
 
 class TrainingStep:
-    """A model's training step under one workload, for any micro batch.
+    """A model's training under one workload, from loading to saving, for any micro batch.
+
+    A batch counts samples, and a phase counts sequences. Under DPO, a sample is two sequences.
 
     Raises:
         ValueError: The workload's settings contradict each other or the model.
@@ -27,46 +30,52 @@ class TrainingStep:
     def __init__(self, model: Model, workload: Workload) -> None:
         workload.check(model)
         self.model, self.workload = model, workload
+        self.sequences_per_sample = workload.recipe.traits.sequences_per_sample
         self.states = ModelStates(model, workload)
         self.strategy = _strategy_for(model, self.states, workload)
+        self.extras = TrlExtras(self.states, self.strategy, workload)
         # These are in memory all through training, and so they count in every phase after loading.
-        self.persistent_terms = self.strategy.persistent_terms
+        self.persistent_terms = [*self.strategy.persistent_terms, *self.extras.persistent_terms]
         self._optimizer_terms = [*self.persistent_terms, *self.strategy.during_optimizer_step()]
         self._phases: dict[PassProfile, list[Phase]] = {}
 
     def profile(self, micro_batch: int) -> PassProfile:
-        return self.model.profile(self.states.settings, micro_batch)
+        return self.model.profile(self.states.settings, micro_batch * self.sequences_per_sample)
 
     def phases(self, micro_batch: int) -> list[Phase]:
         """Returns phases that are exact at this micro batch, and extrapolated to any other."""
         profile = self.profile(micro_batch)
         if profile not in self._phases:
-            self._phases[profile] = list(self._make_phases(profile))
+            sequences = micro_batch * self.sequences_per_sample
+            self._phases[profile] = [
+                *self._step_phases(profile),
+                *self.extras.phases(self.persistent_terms, profile, sequences),
+                *self._loading_and_saving,
+            ]
         return self._phases[profile]
 
-    def _make_phases(self, profile: PassProfile) -> Iterator[Phase]:
-        states = self.states
+    def _step_phases(self, profile: PassProfile) -> Iterator[Phase]:
         moments, state_terms = self.strategy.during_passes(profile)
-        nf4_terms = nf4.dequantization_terms(
-            self.model, states.counts, moments, states.settings.compute_itemsize
-        )
+        held = [*self.persistent_terms, *state_terms, *self.extras.during_passes()]
         names = [moment.name for moment in moments]
-        yield Phase(
-            names,
-            [*self.persistent_terms, *state_terms, *_pass_terms(profile, moments), *nf4_terms],
-        )
-        leftovers = _terms_after_passes(profile, keep_logits=states.settings.keep_logits)
+        yield Phase(names, [*held, *pass_terms(self.states, profile, moments)])
+        leftovers = _terms_after_passes(profile, keep_logits=self.states.settings.keep_logits)
         yield Phase(["optimizer"], [*self._optimizer_terms, *leftovers])
-        if loading_terms := self.strategy.during_loading():
-            yield Phase(["loading"], loading_terms)
+
+    @lazy_attribute
+    def _loading_and_saving(self) -> list[Phase]:
+        loading = [*self.strategy.during_loading(), *self.extras.during_loading()]
+        phases = [Phase(["loading"], loading)]
+        if saving := self.strategy.during_saving():
+            phases.append(Phase(["saving"], [*self.persistent_terms, *saving]))
+        return phases
 
     def peak_bytes(self, micro_batch: int) -> int:
-        return _peak_bytes(self.phases(micro_batch), micro_batch)
+        return terms.peak_bytes(self.phases(micro_batch), micro_batch * self.sequences_per_sample)
 
     def at_peak(self, micro_batch: int) -> tuple[str, list[Term]]:
         """Returns the name of the fullest moment, and each term with its bytes at that moment."""
-        fullest = max(self.phases(micro_batch), key=lambda phase: phase.peak_bytes(micro_batch))
-        return fullest.at_peak(micro_batch)
+        return terms.at_peak(self.phases(micro_batch), micro_batch * self.sequences_per_sample)
 
     def lower_bound_bytes(self) -> int:
         """Returns a floor under the peak. It needs no profile, so it never starts a trace."""
@@ -75,27 +84,14 @@ class TrainingStep:
 
     def unshardable_bytes(self, micro_batch: int) -> int:
         """Returns the most that activations and logits hold at once. More GPUs do not lessen it."""
-        return micro_batch * max(p.peak_bytes_per_sample() for p in self.phases(micro_batch))
+        per_sequence = max(phase.peak_bytes_per_sample() for phase in self.phases(micro_batch))
+        return micro_batch * self.sequences_per_sample * per_sequence
 
     def largest_micro_batch(self, budget_bytes: int, most: int = _LARGEST_BATCH) -> int:
-        """Returns the largest micro batch up to `most` that is known to fit, or 0 if none does.
-
-        Phases may be exact only at the batch that they were made for. So each guess is checked
-        against its own phases, and those then give the next guess.
-        """
-        fitting, guess, last_phases = 0, 1, None
-        for _ in range(_MOST_GUESSES):
-            if self.peak_bytes(guess) <= budget_bytes:
-                fitting = guess
-            else:
-                most = guess - 1
-            phases = self.phases(guess)
-            if phases is last_phases:  # They gave this guess, so they would give it again.
-                break
-            guess, last_phases = _largest_batch(phases, budget_bytes, most), phases
-            if guess <= fitting:
-                break
-        return fitting
+        """Returns the largest micro batch up to `most` that is known to fit, or 0 if none does."""
+        each = self.sequences_per_sample
+        batches = range(each, most * each + 1, each)
+        return terms.largest_batch(lambda n: self.phases(n // each), budget_bytes, batches) // each
 
     def assumptions(self) -> Iterator[str]:
         model, workload = self.model, self.workload
@@ -110,6 +106,7 @@ class TrainingStep:
         if workload.attn_implementation not in model.attn_implementations:
             yield f"{workload.attn_implementation} runs, though transformers 5.27 refuses it here"
         yield from self.strategy.assumptions()
+        yield from self.extras.assumptions()
 
 
 def _strategy_for(model: Model, states: ModelStates, workload: Workload) -> ShardingStrategy:
@@ -118,27 +115,9 @@ def _strategy_for(model: Model, states: ModelStates, workload: Workload) -> Shar
     return (Fsdp2 if workload.fsdp_version == 2 else Fsdp1)(model, states, workload)
 
 
-def _pass_terms(profile: PassProfile, moments: Sequence[Moment]) -> Iterator[Term]:
-    _, _, activations, logits, buffers, _, chunk_row_bytes = zip(*moments, strict=True)
-    yield Term("activations", "the activations", activations, per_sample)
-    yield Term("logits", "the logits and their copies", logits, per_sample)
-    yield Term("buffers", "copies of weights, and new gradients", buffers)
-    if profile.chunk_rows:
-        yield Term("logits", "the chunked loss's logits", chunk_row_bytes, profile.chunk_rows)
-
-
 def _terms_after_passes(profile: PassProfile, *, keep_logits: bool) -> Iterator[Term]:
     yield Term("activations", "the batch's inputs", profile.input_bytes, per_sample)
     yield Term("buffers", "the modules' buffers", profile.buffer_bytes)
     if keep_logits:
         held = min(moment.logits for moment in profile.moments if moment.name != "forward")
         yield Term("logits", "the logits that the loop keeps", held, per_sample)
-
-
-def _peak_bytes(phases: list[Phase], batch: int) -> int:
-    return max(phase.peak_bytes(batch) for phase in phases)
-
-
-def _largest_batch(phases: list[Phase], budget_bytes: int, most: int) -> int:
-    batches = range(1, most + 1)
-    return bisect.bisect_right(batches, budget_bytes, key=lambda n: _peak_bytes(phases, n))

@@ -1,13 +1,17 @@
 """Memory as labelled terms, and the sums over them that give a peak and its breakdown."""
 
+import bisect
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple, cast, get_args
 
 Category = Literal["weights", "gradients", "optimizer", "activations", "logits", "buffers"]
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 
 Size = int | Sequence[int]
-Scale = Callable[[int], int]
+Scale = Callable[[int], int]  # Its argument is the number of sequences in a pass.
+
+_MOST_GUESSES = 5
 
 
 def per_sample(batch: int) -> int:
@@ -74,6 +78,11 @@ class Phase:
     def peak_bytes(self, batch: int) -> int:
         return max(self._totals(batch))
 
+    def for_batch(self, batch: int) -> "Phase":
+        """Returns the phase for a batch of its own, which does not follow the micro batch."""
+        moment, terms = self.at_peak(batch)
+        return Phase([moment], terms)
+
     def peak_bytes_per_sample(self) -> int:
         """Returns the most that the per-sample terms hold at once, for one sample."""
         return max(self._sums.get(per_sample, [0]))
@@ -84,6 +93,39 @@ class Phase:
         moment = totals.index(max(totals))
         terms = [Term(t.category, t.label, t.bytes_at(moment, batch)) for t in self.terms]
         return self.moments[moment], terms
+
+
+def peak_bytes(phases: Iterable[Phase], batch: int) -> int:
+    return max((phase.peak_bytes(batch) for phase in phases), default=0)
+
+
+def at_peak(phases: Iterable[Phase], batch: int) -> tuple[str, list[Term]]:
+    """Returns the name of the fullest moment, and each term with its bytes at that moment."""
+    return max(phases, key=lambda phase: phase.peak_bytes(batch)).at_peak(batch)
+
+
+def largest_batch(
+    phases_at: Callable[[int], list[Phase]], limit_bytes: int, batches: range, guess: int = 0
+) -> int:
+    """Returns the largest of `batches` that is known to stay within a limit, or 0 if none does.
+
+    Phases may be exact only at the batch that they were made for. So each guess is checked against
+    its own phases, and those then give the next guess. The first is the smallest batch by default.
+    """
+    fitting, guess, last_phases = 0, guess or batches[0], None
+    for _ in range(_MOST_GUESSES):
+        phases = phases_at(guess)
+        if peak_bytes(phases, guess) <= limit_bytes:
+            fitting = guess
+        else:
+            batches = range(batches.start, guess, batches.step)
+        if phases is last_phases:  # They gave this guess, so they would give it again.
+            break
+        count = bisect.bisect_right(batches, limit_bytes, key=partial(peak_bytes, phases))
+        guess, last_phases = batches[count - 1] if count else 0, phases
+        if guess <= fitting:
+            break
+    return fitting
 
 
 def total_bytes(terms: Iterable[Term]) -> int:

@@ -24,7 +24,7 @@ def weight_dtype_name(precision: str) -> str:
 
 
 class Workload(NamedTuple):
-    """The first nine fields are as in estimate_memory(). Only plan() sets the rest.
+    """The first nine fields are as in estimate_memory(). The rest follow from a plan or a batch.
 
     Attributes:
         device: Where the step runs.
@@ -32,6 +32,10 @@ class Workload(NamedTuple):
         mask_may_be_dropped: Whether some batches may have no padding, even though the recipe
             allows for an attention mask.
         always_ddp: Whether DistributedDataParallel wraps the model even if there is one rank.
+        in_ram: Whether the device's memory is the host's RAM.
+        has_triton: Whether Triton is there to run TRL's kernels on a GPU.
+        completions: How many completions GRPO generates at once on a rank, or else 0.
+        generates_during_step: Whether it generates between the micro batches of a step too.
     """
 
     recipe: Recipe
@@ -47,6 +51,17 @@ class Workload(NamedTuple):
     ampere_or_later: bool = True
     mask_may_be_dropped: bool = False
     always_ddp: bool = False
+    in_ram: bool = False
+    has_triton: bool = True
+    completions: int = 0
+    generates_during_step: bool = False
+
+    def with_generation(self, generation_batch: int, global_batch: int) -> "Workload":
+        """Sets GRPO's generation, from the completions of all ranks in a generation and a step."""
+        return self._replace(
+            completions=generation_batch // self.world_size,
+            generates_during_step=generation_batch % global_batch != 0,
+        )
 
     @property
     def uses_ddp(self) -> bool:
@@ -67,7 +82,7 @@ class Workload(NamedTuple):
         # Sharded mixed precision runs the passes on 16-bit copies of the weights instead.
         autocast = mixed and not self.zero
         weight_itemsize = FLOAT32 if autocast or self.precision == "32-true" else 2
-        return PassSettings(
+        settings = PassSettings(
             seq_len=self.seq_len,
             weight_itemsize=weight_itemsize,
             # peft keeps adapters in float32.
@@ -76,13 +91,16 @@ class Workload(NamedTuple):
             checkpointing=self.checkpointing,
             lora=recipe.lora,
             quantized=recipe.quantization is not None,
-            loss=recipe.loss,
+            loss="tiled" if recipe.uses_trl else recipe.loss,
             keep_logits=recipe.keep_logits,
             attention_mask=recipe.attention_mask and not self.unmasked_batch_is_worse(model),
             attn_implementation=self.attn_implementation,
             device=self.device,
             ampere_or_later=self.ampere_or_later,
+            has_triton=self.has_triton and self.device == "cuda",
+            labelled_len=recipe.completion_len,
         )
+        return settings.with_dropout("modules-off") if recipe.traits.disables_dropout else settings
 
     def without_pass_settings(self) -> "Workload":
         """Resets the settings that affect only the passes, and not the model states."""
@@ -120,7 +138,34 @@ class Workload(NamedTuple):
         if self.checkpointing and not model.can_checkpoint:
             raise KeywordError("{checkpointing}=True needs a model that has gradient checkpointing")
         _check_quantization(self.recipe, model)
-        _check_loss(self.recipe, model)
+        if self.recipe.uses_trl:
+            _check_trl(self.recipe, self.seq_len, model)
+        else:
+            _check_loss(self.recipe, model)
+
+
+def _check_trl(recipe: Recipe, seq_len: int | None, model: Model) -> None:
+    if model.task != "CAUSAL_LM":
+        raise KeywordError(
+            "{trainer}={name!r} contradicts the model: {trainer_class} needs a causal language "
+            "model, and this is {summary}",
+            name=recipe.trainer,
+            trainer_class=recipe.traits.trainer_class,
+            summary=model.summary,
+        )
+    if not model.needs_seq_len:
+        raise KeywordError(
+            "{example} contradicts {trainer}={name!r}, which makes its own batches from text; "
+            "give {seq_len} instead",
+            name=recipe.trainer,
+        )
+    if recipe.completion_len and seq_len and recipe.completion_len >= seq_len:
+        raise KeywordError(
+            "{completion_len}={completion} leaves no room for a prompt in {seq_len}={length}, "
+            "which counts the prompt and the completion together",
+            completion=recipe.completion_len,
+            length=seq_len,
+        )
 
 
 def _check_quantization(recipe: Recipe, model: Model) -> None:
@@ -173,9 +218,10 @@ def read_workload(model: Model, keywords: Mapping[str, Any]) -> Workload:
     attention = given["attn_implementation"]
     if attention is None:
         attention = kernel_rules.default_attention(model.attn_implementations)
+    seq_len = optional_count("seq_len", given["seq_len"])
     return Workload(
-        recipe=read_recipe(keywords, model.recipe_defaults),
-        seq_len=optional_count("seq_len", given["seq_len"]),
+        recipe=read_recipe(keywords, model.recipe_defaults).for_length(seq_len),
+        seq_len=seq_len,
         precision=one_of("precision", given["precision"], PRECISIONS),
         checkpointing=flag("checkpointing", given["checkpointing"]),
         zero=zero_stage(given["zero"]),

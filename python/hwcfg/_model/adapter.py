@@ -1,4 +1,4 @@
-"""Reads a saved LoRA adapter's config. Its rank, targets and dropout become a plan's defaults."""
+"""Reads a saved LoRA adapter's config. Its settings become a plan's defaults."""
 
 import re
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def with_adapter_head(config: Mapping[str, Any], adapter: AdapterConfig) -> Mapp
 
 
 def lora_defaults(adapter: AdapterConfig, model: Model) -> dict[str, Any]:
-    """Returns the adapter's lora_rank, lora_targets and lora_dropout.
+    """Returns the adapter's lora_rank, lora_targets, lora_dropout and lora_modules_to_save.
 
     Raises BadAdapter if a plan with those settings would need less memory than the adapter does.
     """
@@ -47,8 +47,23 @@ def lora_defaults(adapter: AdapterConfig, model: Model) -> dict[str, Any]:
     if type(dropout) not in (int, float) or not 0 <= dropout < 1:
         raise BadAdapter("its 'lora_dropout' must be a probability below 1")
     _require_plain_lora(adapter, rank)
-    targets = _read_targets(adapter, model)
-    return {"lora_rank": rank, "lora_targets": targets, "lora_dropout": dropout}
+    return {
+        "lora_rank": rank,
+        "lora_targets": _read_targets(adapter, model),
+        "lora_dropout": dropout,
+        "lora_modules_to_save": _read_modules_to_save(adapter, model),
+    }
+
+
+def _read_modules_to_save(adapter: AdapterConfig, model: Model) -> tuple[str, ...]:
+    names = _read_names(adapter, "modules_to_save")
+    modules = tuple(name for name in names if name not in _CLASSIFIER_MODULES)
+    for module in modules:
+        if not any(parameter.is_in_module(module) for parameter in model.savable_parameters):
+            raise BadAdapter(
+                f"its 'modules_to_save' trains all of {module[:60]!r}, which a plan does not count"
+            )
+    return modules
 
 
 def _require_plain_lora(adapter: AdapterConfig, rank: int) -> None:
@@ -57,11 +72,6 @@ def _require_plain_lora(adapter: AdapterConfig, rank: int) -> None:
             raise BadAdapter(f"it has {option!r}, whose memory a plan does not count")
     if (adapter.get("bias") or "none") != "none":
         raise BadAdapter("its 'bias' trains the base model's biases, which a plan does not count")
-    for module in _read_names(adapter, "modules_to_save"):
-        if module not in _CLASSIFIER_MODULES:
-            raise BadAdapter(
-                f"its 'modules_to_save' trains all of {module[:60]!r}, which a plan does not count"
-            )
     ranks = adapter.get("rank_pattern") or {}
     if not isinstance(ranks, dict) or any(
         type(module_rank) is not int

@@ -49,14 +49,22 @@ class Parameter(NamedTuple):
     lora_names: tuple[str, ...] = ()
 
     @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def size(self) -> int:
         """The number of elements that it adds to the model."""
         return 0 if self.tied else math.prod(self.shape)
 
+    def is_in_module(self, name: str) -> bool:
+        """Whether its module's name ends in this one, which is how peft matches names."""
+        return f".{self.module}".endswith(f".{name}")
+
     def matches_target(self, target: str) -> bool:
         """Whether peft would match this parameter to a name in `target_modules`."""
         if self.role in ("linear", "head"):
-            return f".{self.module}".endswith(f".{target}")
+            return self.is_in_module(target)
         return target in self.lora_names
 
     def is_adapted_by(self, lora: Lora | None) -> bool:
@@ -67,8 +75,11 @@ class Parameter(NamedTuple):
         return any(map(self.matches_target, lora.targets))
 
     def is_trained_with(self, lora: Lora | None) -> bool:
-        """Whether the tensor itself gets a gradient, as opposed to an adapter on it."""
-        return self.role == "classifier" if lora else not self.frozen
+        """Whether the tensor, or under LoRA peft's whole copy of it, gets a gradient."""
+        if not lora:
+            return not self.frozen
+        saved = lora.modules_to_save
+        return self.role == "classifier" or bool(saved and any(map(self.is_in_module, saved)))
 
     def adapter_shapes(self, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """Returns the shapes of LoRA's matrices A and B for this parameter."""
@@ -84,6 +95,12 @@ class Block(NamedTuple):
     parameters: tuple[Parameter, ...]  # of one layer
 
 
+# "tiled" is TRL's chunked loss, and "chunked" is Liger's.
+PassLoss = Loss | Literal["tiled"]
+# "modules-off" is training with every nn.Dropout at zero, and "off" is evaluation mode.
+Dropout = Literal["on", "modules-off", "off"]
+
+
 class PassSettings(NamedTuple):
     """Everything that decides which tensors a forward and a backward pass allocate.
 
@@ -96,8 +113,12 @@ class PassSettings(NamedTuple):
         checkpointing: Whether each layer's forward pass is run again during backward.
         lora: The adapters, or None if every weight is trained.
         quantized: Whether the "linear" weights are NF4, which is dequantized for each matmul.
-        loss, keep_logits, attention_mask, attn_implementation, device: As in plan().
+        loss: How the loss is computed.
+        keep_logits, attention_mask, attn_implementation, device: As in plan().
         ampere_or_later: Whether the GPU has the kernels that NVIDIA's have had since Ampere.
+        has_triton: Whether the tiled loss runs as Triton's kernels.
+        labelled_len: The most tokens of a sequence that have a label, if that is not all of them.
+        dropout: Which of the model's own dropout is on.
     """
 
     seq_len: int | None = None
@@ -107,12 +128,36 @@ class PassSettings(NamedTuple):
     checkpointing: bool = False
     lora: Lora | None = None
     quantized: bool = False
-    loss: Loss = "plain"
+    loss: PassLoss = "plain"
     keep_logits: bool = False
     attention_mask: bool = True
     attn_implementation: Attention = "sdpa"
     device: Device = "cuda"
     ampere_or_later: bool = True
+    has_triton: bool = True
+    labelled_len: int | None = None
+    dropout: Dropout = "on"
+
+    def with_dropout(self, dropout: Dropout) -> "PassSettings":
+        """Returns the settings with less dropout, in the model and in LoRA's adapters."""
+        lora = self.lora
+        if lora and lora.dropout and dropout != "on":
+            lora = lora._replace(dropout=0.0)
+        return self._replace(dropout=dropout, lora=lora)
+
+    def gradient_elements(self, parameter: Parameter) -> int:
+        """Returns the size of a parameter's own gradient, in elements of `trainable_itemsize`.
+
+        peft leaves its whole copy of a module in the weights' type. So beside float32 adapters, a
+        16-bit copy counts as half as many elements.
+        """
+        if not parameter.is_trained_with(self.lora):
+            return 0
+        return parameter.elements * self.weight_itemsize // self.trainable_itemsize
+
+    @property
+    def uses_liger(self) -> bool:
+        return self.loss in ("fused", "chunked")
 
     @property
     def compute_itemsize(self) -> int:
@@ -148,7 +193,8 @@ class Moment(NamedTuple):
         logits: Bytes of logits for each sample.
         buffers: Bytes that do not depend on the batch, such as autocast's copies of the weights,
             or a new gradient that is on its way to `.grad`.
-        gradient_elements: The elements that this backward pass has put in `.grad` so far.
+        gradient_elements: The elements that this backward pass has put in `.grad` so far, as
+            PassSettings.gradient_elements() counts them.
         chunk_row_bytes: Bytes for each row in the chunk of logits that a chunked loss holds.
     """
 
@@ -171,6 +217,7 @@ class PassProfile:
         buffer_bytes: The bytes of the modules' own buffers, which outlive them too.
         chunk_rows: For a micro batch, the rows in a chunked loss's chunk of logits. They never
             shrink as the batch grows.
+        kept: With the tiled loss, what is in memory between the forward and the backward pass.
     """
 
     def __init__(
@@ -180,13 +227,34 @@ class PassProfile:
         input_bytes: int,
         buffer_bytes: int = 0,
         chunk_rows: Callable[[int], int] | None = None,
+        kept: Moment | None = None,
     ) -> None:
-        self.moments, self.chunk_rows = moments, chunk_rows
+        self.moments, self.chunk_rows, self.kept = moments, chunk_rows, kept
         self.input_bytes, self.buffer_bytes = input_bytes, buffer_bytes
+
+    def peak_bytes(self, batch: int) -> int:
+        """Returns the most that the moments hold, without the parameters and their gradients."""
+        rows = self.chunk_rows(batch) if self.chunk_rows else 0
+        return max(
+            batch * (m.activations + m.logits) + m.buffers + rows * m.chunk_row_bytes
+            for m in self.moments
+        )
+
+
+class Generation(NamedTuple):
+    """The two passes of generate() that can hold the most. Their activations include the KV cache.
+
+    Attributes:
+        prefill: The pass over the whole prompt.
+        decoding: The pass for the last token.
+    """
+
+    prefill: PassProfile
+    decoding: PassProfile
 
 
 class Model:
-    """A subclass sets the attributes, and implements profile() and evaluation_bytes().
+    """A subclass sets the attributes, and implements the three methods that give profiles.
 
     Attributes:
         summary: The model in words, such as "llama with 32 layers, hidden size 4096, ...".
@@ -204,8 +272,7 @@ class Model:
         can_checkpoint: Whether it supports gradient checkpointing.
         grouped_keys: Whether it uses grouped-query attention (fewer key heads than query heads).
         needs_seq_len: False if an example, an image or an audio clip fixes the size of the inputs.
-        evaluation_needs_no_more_than_training: Whether an evaluation is known to hold no more than
-            a training pass with the same batch and loss.
+        has_adapters: Whether it comes with LoRA's adapters, saved or already put on a module.
         quantization: The 4-bit format that the checkpoint is already in, if any.
         quant_storage_dtype: The type of the tensors that hold those 4-bit weights.
         dequantize: Whether the checkpoint is MXFP4, which has to be dequantized to be trained.
@@ -228,7 +295,7 @@ class Model:
     can_checkpoint: bool = True
     grouped_keys: bool = False
     needs_seq_len: bool = True
-    evaluation_needs_no_more_than_training: bool = False
+    has_adapters: bool = False
     quantization: Quantization | None = None
     quant_storage_dtype: str | None = None
     dequantize: bool = False
@@ -246,11 +313,12 @@ class Model:
         """Whether profile() would return at once, rather than in seconds."""
         return True
 
-    def evaluation_bytes(self, settings: PassSettings, batch: int) -> int:
-        """Returns the most that Trainer's evaluation of one batch holds beside the parameters.
+    def inference_profile(self, settings: PassSettings, batch: int) -> PassProfile:
+        """Like profile(), for a forward pass that computes the loss without gradients."""
+        raise NotImplementedError
 
-        Raises ValueError if the model cannot run with these settings.
-        """
+    def generation(self, settings: PassSettings, prompt_len: int, batch: int) -> Generation:
+        """Like profile(), for extending prompts of this length to `settings.seq_len` tokens."""
         raise NotImplementedError
 
     def describable_length(self, seq_len: int) -> int:
@@ -277,6 +345,11 @@ class Model:
         """The parameters of one layer of each block, and then those outside the layers."""
         return (*(p for block in self.blocks for p in block.parameters), *self.outer)
 
+    @property
+    def savable_parameters(self) -> list[Parameter]:
+        """The parameters that lora_modules_to_save may name: the embeddings and the head."""
+        return [p for p in self.outer if p.role in ("embedding", "head", "classifier")]
+
     @lazy_attribute
     def largest_tensor(self) -> int:
         """The number of elements in the largest parameter."""
@@ -291,6 +364,11 @@ class Model:
     def expert_stacks(self) -> list[tuple[int, Parameter]]:
         """Each stack of experts, paired with the number of layers that have one."""
         return [(b.layers, p) for b in self.blocks for p in b.parameters if p.role == "experts"]
+
+    @lazy_attribute
+    def largest_expert_stack(self) -> int:
+        """The number of elements in it, or 0 for a dense model."""
+        return max((stack.size for _, stack in self.expert_stacks), default=0)
 
     @property
     def experts(self) -> int:

@@ -86,6 +86,7 @@ def _is_torch_module(model: object) -> bool:
 
 def _describe_module(module: Any, example: Mapping[str, object] | None) -> Model:
     description = _trace(module, example)
+    description.has_adapters = hasattr(module, "peft_config")
     elements_by_dtype: Counter[str] = Counter()
     for weight in module.parameters():
         if weight.is_floating_point() and not weight.is_meta:
@@ -146,6 +147,7 @@ def _describe_config(
     if quantization.is_mxfp4:
         description.assumptions += ("the MXFP4 weights are dequantized, as training requires",)
     description.recipe_defaults = recipe_defaults
+    description.has_adapters = adapter is not None
     description.quantization = quantization.format
     description.quant_storage_dtype = quantization.storage_dtype
     description.dequantize = quantization.is_mxfp4

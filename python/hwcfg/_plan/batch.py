@@ -1,4 +1,4 @@
-"""Splits the global batch exactly: micro_batch * grad_accum * world_size sequences."""
+"""Splits the global batch exactly: micro_batch * grad_accum * world_size samples."""
 
 import math
 from collections.abc import Mapping
@@ -9,25 +9,35 @@ from hwcfg._base.keyword_error import KeywordError, field
 from hwcfg._plan.choice import Choice, as_given
 
 DEFAULT_GLOBAL_BATCH = 64
+_KEYWORDS = ("global_batch", "global_batch_tokens", "micro_batch", "grad_accum")
+_PAIR = "2 sequences in a pair"
 
 
 class Batch(NamedTuple):
-    """The caller's keywords about the batch. Those that were not given are None."""
+    """The caller's keywords about the batch. Those that were not given are None.
+
+    Attributes:
+        sequences_per_sample: 2 if a sample is a pair.
+        group: A number that the global batch must be a multiple of, such as a prompt's completions.
+    """
 
     global_batch: int | None = None
     global_batch_tokens: int | None = None
     micro_batch: int | None = None
     grad_accum: int | None = None
+    sequences_per_sample: int = 1
+    group: int = 1
 
     def per_rank(self, seq_len: int | None, world_size: int) -> int:
-        """Returns one rank's sequences in a step, rounded up to a multiple of what is pinned."""
+        """Returns one rank's samples in a step, rounded up to a multiple of what is pinned."""
         pinned = (self.micro_batch or 1) * (self.grad_accum or 1)
         if self.micro_batch and self.grad_accum:
             return pinned
         sequences = self.global_batch or DEFAULT_GLOBAL_BATCH
         if self.global_batch_tokens and seq_len:
-            sequences = -(-self.global_batch_tokens // seq_len)
-        return -(-sequences // (world_size * pinned)) * pinned
+            sequences = -(-self.global_batch_tokens // (seq_len * self.sequences_per_sample))
+        unit = math.lcm(world_size * pinned, self.group)
+        return -(-sequences // unit) * unit // world_size
 
     def global_choice(self, seq_len: int | None, world_size: int) -> Choice:
         """Returns the global batch in sequences, with its reason."""
@@ -46,7 +56,7 @@ class Batch(NamedTuple):
     def is_exact(self, seq_len: int | None, world_size: int) -> bool:
         """Whether the global batch comes out exactly as it was given."""
         sequences = self.per_rank(seq_len, world_size) * world_size
-        tokens = seq_len and sequences * seq_len
+        tokens = seq_len and sequences * seq_len * self.sequences_per_sample
         return self.global_batch in (None, sequences) and self.global_batch_tokens in (None, tokens)
 
     def require_exact(self, seq_len: int | None, world_size: int) -> None:
@@ -59,7 +69,8 @@ class Batch(NamedTuple):
                 "{global_batch_tokens} needs {seq_len}; this model's inputs have no length to set, "
                 "so count samples with {global_batch}"
             )
-        if tokens and seq_len and self.global_batch not in (None, tokens / seq_len):
+        sample_tokens = (seq_len or 1) * self.sequences_per_sample
+        if tokens and self.global_batch not in (None, tokens / sample_tokens):
             raise KeywordError(
                 "{global_batch}={sequences} contradicts {global_batch_tokens}={tokens} "
                 "at {seq_len} {length}; give one of them",
@@ -69,6 +80,7 @@ class Batch(NamedTuple):
             )
         factors = {
             "seq_len": seq_len if tokens else None,
+            _PAIR: 2 if tokens and self.sequences_per_sample == 2 else None,
             "world_size": world_size,
             "micro_batch": self.micro_batch,
             "grad_accum": self.grad_accum,
@@ -80,7 +92,12 @@ class Batch(NamedTuple):
 def _not_a_multiple(name: str, total: int, factors: dict[str, int | None]) -> KeywordError:
     unit = math.prod(filter(None, factors.values()))
     both_pinned = factors["micro_batch"] and factors["grad_accum"]
-    product = " x ".join(f"{field(factor)} {value}" for factor, value in factors.items() if value)
+    named = (
+        _PAIR if factor == _PAIR else f"{field(factor)} {value}"
+        for factor, value in factors.items()
+        if value
+    )
+    product = " x ".join(named)
     below = total - total % unit
     options = [unit] if both_pinned or not below else [below, below + unit]
     nearest, *other = sorted(options, key=lambda option: abs(option - total))
@@ -92,7 +109,7 @@ def _not_a_multiple(name: str, total: int, factors: dict[str, int | None]) -> Ke
 
 
 def read_batch(keywords: Mapping[str, object]) -> Batch:
-    return Batch._make(optional_count(name, keywords.get(name)) for name in Batch._fields)
+    return Batch(*(optional_count(name, keywords.get(name)) for name in _KEYWORDS))  # type: ignore[arg-type]
 
 
 def largest_divisor(number: int, limit: int) -> int:

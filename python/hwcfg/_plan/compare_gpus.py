@@ -31,7 +31,7 @@ def compare_gpus(request: Request) -> tuple[Job, list[CardResult]]:
     kernel = str(request.pins.attn_implementation)
     capable = [card for card in CARDS if not kernel_obstacle(kernel, card.as_gpu())]
     largest = _job_on(capable[-1], request)
-    request.batch.require_exact(largest.workload.seq_len, 1)
+    largest.require_valid_batches(None)
     if largest.too_long:
         raise KeywordError(
             "{seq_len} is past the model's {positions} positions, so no GPU can run it",
@@ -59,6 +59,6 @@ def _result_for(card: Card, request: Request) -> CardResult:
         precision=job.workload.precision,
         zero=option.zero,
         checkpointing=option.checkpointing,
-        peak_bytes=option.peak_bytes,
+        peak_bytes=option.needed_bytes,
         global_batch=option.job.per_rank * gpus,
     )

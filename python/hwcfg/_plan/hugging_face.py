@@ -1,5 +1,6 @@
-"""Turns a plan into keywords for the installed versions of transformers and peft."""
+"""Turns a plan into keywords for the installed versions of transformers, TRL and peft."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from hwcfg._base import no_fork
@@ -26,6 +27,8 @@ _OPTIMIZERS = {
 }
 # peft 0.22 trains these heads in full, and fails if "all-linear" has adapted them first.
 _HEADS_IN_ALL_LINEAR = {"TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
+# With "auto", TRL pads to a multiple of this on the GPUs whose SDPA runs through cuDNN.
+_TRL_PADDING = 128
 
 Keywords = dict[str, Any]
 
@@ -44,7 +47,9 @@ def training_arguments(plan: "Plan") -> Keywords:
         "dataloader_pin_memory": plan.device == "cuda",
         "use_cpu": plan.device == "cpu",
     }
-    if plan.loss != "plain":
+    if plan.trainer != "trainer":
+        keywords |= _trl_arguments(plan)
+    elif plan.loss != "plain":
         chunked = plan.loss == "chunked"
         kernels = {"cross_entropy": not chunked, "fused_linear_cross_entropy": chunked}
         keywords |= {"use_liger_kernel": True, "liger_kernel_config": kernels}
@@ -57,6 +62,28 @@ def training_arguments(plan: "Plan") -> Keywords:
     if plan.device == "cpu" and plan.world_size > 1 and this_rank().world_size != 1:
         # accelerate prefers MPI where torch has it, whose ranks do not meet under most launchers.
         keywords["ddp_backend"] = "gloo"
+    return keywords
+
+
+def _trl_arguments(plan: "Plan") -> Keywords:
+    assert plan.seq_len
+    # TRL loads the reference with these, and the model too if it is given a name. It dequantizes
+    # an MXFP4 checkpoint by itself.
+    keywords: Keywords = {"model_init_kwargs": model_arguments(plan._replace(dequantize=False))}
+    if plan.completion_len:
+        keywords["max_completion_length"] = plan.completion_len
+        keywords["num_generations"] = plan.num_generations
+        keywords["generation_batch_size"] = plan.generation_batch_size
+    else:
+        keywords["max_length"] = plan.seq_len
+    # Padding must not take a sequence, or GRPO's prompt or completion, past its planned length.
+    multiple = math.gcd(_TRL_PADDING, plan.seq_len, plan.completion_len or 0)
+    keywords["pad_to_multiple_of"] = "auto" if multiple == _TRL_PADDING else None
+    if plan.trainer == "dpo":
+        keywords["precompute_ref_log_probs"] = plan.precompute_ref_log_probs
+        keywords["disable_dropout"] = True
+    if plan.beta is not None:
+        keywords["beta"] = plan.beta
     return keywords
 
 
@@ -135,6 +162,8 @@ def lora_arguments(plan: "Plan") -> Keywords:
         "lora_dropout": plan.lora_dropout,
         "task_type": plan.task_type,
     }
+    if plan.lora_modules_to_save:
+        keywords["modules_to_save"] = list(plan.lora_modules_to_save)
     if targets == ALL_LINEAR and plan.task_type in _HEADS_IN_ALL_LINEAR:
         keywords["exclude_modules"] = [*_HEADS_IN_ALL_LINEAR[plan.task_type]]
     return keywords

@@ -8,6 +8,7 @@ from hwcfg._cost.estimate import estimate_step
 from hwcfg._model.kernel_rules import Attention, Device
 from hwcfg._model.recipe import Loss, Optimizer, Quantization
 from hwcfg._model.sources import Method
+from hwcfg._model.trainers import Trainer
 from hwcfg._plan.choices.decision import Decision, decide
 from hwcfg._plan.hardware.keywords import read_hardware
 from hwcfg._plan.hardware.machine import describe_machine
@@ -23,13 +24,20 @@ def plan(
     seq_len: int | None = None,
     global_batch: int | None = None,
     global_batch_tokens: int | None = None,
+    trainer: Trainer = "trainer",
+    beta: float | None = None,
+    precompute_ref_log_probs: bool = False,
+    completion_len: int | None = None,
+    num_generations: int | None = None,
+    generation_batch_size: int | None = None,
     optimizer: Optimizer = "adamw",
-    loss: Loss = "plain",
+    loss: Loss | None = None,
     keep_logits: bool = False,
     attention_mask: bool = True,
     lora_rank: int | None = None,
     lora_targets: Literal["all-linear"] | Iterable[str] | None = None,
     lora_dropout: float | None = None,
+    lora_modules_to_save: str | Iterable[str] | None = None,
     quantization: Quantization | None = None,
     method: Method = "auto",
     example: Mapping[str, object] | None = None,
@@ -59,19 +67,35 @@ def plan(
     Args:
         model: A Hugging Face config (a dict, a config.json, its folder, a name on the Hub or an
             object with `to_dict()`), a size such as "7B" or 7, or a `torch.nn.Module`.
-        seq_len: Tokens in a sequence. The default is 2048, or the model's maximum if that is less.
-        global_batch: Sequences in a step, over all ranks. The default is 64, rounded up to divide
-            among the ranks.
+        seq_len: Tokens in a sequence, with the prompt and the completion together. The default is
+            2048, or the model's maximum if that is less.
+        global_batch: Samples in a step, over all ranks: sequences, pairs for DPO, or completions
+            for GRPO. The default is 64, rounded up to divide among the ranks.
         global_batch_tokens: The global batch in tokens, in place of `global_batch`.
+        trainer: "trainer" for transformers' Trainer or a plain loop, or "sft", "dpo" or "grpo" for
+            TRL's SFTTrainer, DPOTrainer or GRPOTrainer.
+        beta: DPO's or GRPO's `beta`. GRPO needs a reference model only if it is above its default
+            of 0. It does not change DPO's memory.
+        precompute_ref_log_probs: Whether DPO runs its reference once before training, so that it
+            need not keep a second model.
+        completion_len: The most tokens that GRPO generates for a prompt, which has the rest of
+            `seq_len`. The default is 512, or half of `seq_len` if that is less.
+        num_generations: GRPO's completions for each prompt. The default is 8.
+        generation_batch_size: The completions that GRPO generates at once, over all ranks. The
+            default is the global batch.
         optimizer: "adamw" (fused), "adamw-foreach", "adamw-8bit" or "adafactor".
         loss: "plain"; "fused", one kernel over the full logits; or "chunked", which never builds
-            them. The last two are Liger's, with its fused norms and rotary embeddings.
+            them. The last two are Liger's, with its fused norms and rotary embeddings. None is the
+            trainer's own: "plain" for Trainer, and for TRL its own "chunked" loss, which is the
+            only one that it takes.
         keep_logits: Whether the loop holds the model's output during backward. Trainer does not.
         attention_mask: False promises that batches are neither padded nor packed.
         lora_rank: Trains LoRA adapters of this rank, and freezes the model. If `model` is a
             saved adapter, its own rank, targets and dropout are the defaults.
         lora_targets: "all-linear", the default, or names of modules such as ["q_proj", "v_proj"].
         lora_dropout: The probability of dropout on the adapters' inputs. The default is 0.
+        lora_modules_to_save: The embeddings or the head to train in full beside the adapters, such
+            as ["embed_tokens", "lm_head"].
         quantization: "nf4" or "nf4-double" quantizes the frozen weights, as QLoRA does.
         method: "formula", "trace", or "auto" for a formula where the model has one.
         example: One sample's inputs by name, for a module. `seq_len` is then not needed.
@@ -93,8 +117,8 @@ def plan(
 
     Raises:
         ValueError: A value is wrong, two contradict each other, the global batch does not divide
-            among the ranks, the launcher does not state their number, or the model cannot be
-            described.
+            among the ranks, the launcher does not state their number, the model cannot be
+            described, or the installed TRL is older than 1.21.
         TypeError: An argument has the wrong type.
         OSError: The model's config cannot be found or fetched.
         ImportError: The model needs the `trace` or the `hub` extra.
@@ -116,12 +140,14 @@ def plan(
 
 def _plan_from(decision: Decision) -> Plan:
     option, job = decision.option, decision.option.job
-    memory = estimate_step(option.step, option.micro_batch)
+    evaluation, recipe = decision.evaluation, job.workload.recipe
+    eval_batch = evaluation.batch.value if evaluation.peak_bytes else None
+    memory = estimate_step(option.step, option.micro_batch, eval_batch)
     assumptions = (*memory.assumptions, *list_assumptions(decision))
     chosen = {name: c.value for name, c in decision.choices.items() if name in Plan._fields}
     return plan_with_reasons(
         list_reasons(decision, assumptions),
-        **job.workload.recipe._asdict() | chosen,
+        **recipe._asdict() | chosen,
         fits=decision.fits,
         capacity_bytes=job.machine.capacity_bytes,
         budget_bytes=job.machine.budget_bytes,
@@ -131,7 +157,7 @@ def _plan_from(decision: Decision) -> Plan:
         prequantized=job.model.quantization is not None,
         dequantize=job.model.dequantize,
         host_bytes=option.host_ram.node_bytes or None,
-        eval_loss_only=decision.evaluation.loss_only,
+        eval_loss_only=evaluation.loss_only,
         ddp=option.workload.uses_ddp,
         described=job.machine.described,
     )

@@ -60,4 +60,10 @@ def read_request(keywords: Mapping[str, Any]) -> Request:
             "the config's quantization_config needs {lora_rank}, because quantized weights cannot "
             "be trained"
         )
-    return Request(model, read_recipe(keywords, model.recipe_defaults), batch, pins)
+    recipe = read_recipe(keywords, model.recipe_defaults)
+    batch = batch._replace(
+        sequences_per_sample=recipe.traits.sequences_per_sample,
+        # By default, GRPO generates a whole step's completions at once.
+        group=1 if recipe.generation_batch_size else recipe.num_generations or 1,
+    )
+    return Request(model, recipe, batch, pins)

@@ -10,6 +10,7 @@ from hwcfg._cost.estimate import MemoryEstimate
 from hwcfg._cost.workload import Precision, weight_dtype_name
 from hwcfg._model.kernel_rules import Attention, Device
 from hwcfg._model.recipe import LoraTargets, Loss, Optimizer, Quantization
+from hwcfg._model.trainers import Trainer
 from hwcfg._plan import hugging_face
 from hwcfg._plan.trainer_checks import require_trainer_runs_plan
 from hwcfg._plan.wording.reasons import Reason
@@ -26,11 +27,12 @@ class Plan(Record):
     """Training settings for a model and a machine. `print(plan)` shows them with their reasons.
 
     Attributes:
-        fits: Whether a training step and an evaluation are within the budget, the host has the
-            RAM to load the model and to save it, and the model takes sequences of this length.
+        fits: Whether the whole job's peak is within the budget, the host has the RAM to load the
+            model and to save it, and the model takes sequences of this length.
         device: "cuda" (AMD's GPUs too), "mps" or "cpu".
         precision: "32-true", "bf16-true", "bf16-mixed" or "16-mixed".
-        micro_batch: Sequences in one forward and backward pass on one rank.
+        micro_batch: Samples in one forward and backward pass on one rank. A sample is a sequence,
+            or for DPO a pair of them.
         grad_accum: Micro batches in an optimizer step.
         world_size: Ranks on all nodes.
         checkpointing: Whether each layer's activations are recomputed in backward.
@@ -41,19 +43,23 @@ class Plan(Record):
         dataloader_workers: The `num_workers` of each rank's DataLoader.
         capacity_bytes: A rank's memory: its GPU's total or limit, or its share of RAM.
         budget_bytes: How much of that the tensors may take.
-        memory: The estimate of the peak.
+        memory: The estimate of the peak, over loading, training, evaluating and saving.
         reasons: A line for each choice, warning and assumption, and if the plan does not fit,
             what would.
         seq_len: Tokens in a sequence, or None for a model whose inputs have no length to set.
-        optimizer, loss, keep_logits, attention_mask: As plan() was given them.
-        lora_rank, lora_targets, lora_dropout, quantization: As plan() was given them, or else as
-            a saved adapter or the model's config has them.
+        trainer, optimizer, keep_logits, attention_mask: As plan() was given them.
+        loss: As plan() was given it, or else the trainer's own.
+        lora_rank, lora_targets, lora_dropout, lora_modules_to_save, quantization: As plan() was
+            given them, or else as a saved adapter or the model's config has them.
+        precompute_ref_log_probs: Whether DPO's reference runs only before training.
+        beta: As plan() was given it. Otherwise it is 0 for GRPO, and None for any other trainer.
+        completion_len, num_generations, generation_batch_size: GRPO's settings, or else None.
         task_type: peft's name for the model's head, such as "CAUSAL_LM", or None.
         host_bytes: The RAM that a node needs to load the model onto its GPUs and to save a
             checkpoint. It is None if training itself runs in RAM.
         prequantized: Whether the checkpoint is already quantized, according to its config.
         dequantize: Whether the checkpoint is MXFP4, which is dequantized as it is loaded.
-        eval_batch: Sequences in one pass of an evaluation on one rank.
+        eval_batch: Samples in one pass of an evaluation on one rank.
         eval_loss_only: Whether an evaluation has room only for the loss, and not for logits.
         described: Whether the plan is for a machine that was described or captured, and not for
             this one.
@@ -103,13 +109,20 @@ class Plan(Record):
     described: bool
     ddp: bool
     assumptions: tuple[str, ...]
+    lora_modules_to_save: tuple[str, ...]
+    trainer: Trainer
+    beta: float | None
+    precompute_ref_log_probs: bool
+    completion_len: int | None
+    num_generations: int | None
+    generation_batch_size: int | None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(pickles.upgrade_plan(state))
 
     @property
     def global_batch(self) -> int:
-        """Sequences in a step, over all ranks."""
+        """Samples in a step, over all ranks."""
         return self.micro_batch * self.grad_accum * self.world_size
 
     @property
@@ -134,11 +147,14 @@ class Plan(Record):
         return super().to_dict() | derived
 
     def hf_args(self) -> dict[str, Any]:
-        """Keywords for `transformers.TrainingArguments`, as the installed version names them.
+        """Keywords for the trainer's config class, as the installed version names them.
 
+        That class is `transformers.TrainingArguments`, or TRL's `SFTConfig`, `DPOConfig` or
+        `GRPOConfig`. For TRL, they include the lengths, and `model_args()` as `model_init_kwargs`.
         It warns if the plan does not fit.
 
         Raises:
+            ValueError: The plan is for TRL, and the installed release is older than 1.21.
             RuntimeError: Trainer would not run the plan in this process. It cannot see the
                 launcher's ranks, it would have another number of them, it would take several
                 GPUs for one rank, or it cannot shard here. Or the plan is sharded, and
@@ -159,7 +175,7 @@ class Plan(Record):
         return hugging_face.model_arguments(self)
 
     def lora_args(self) -> dict[str, Any]:
-        """Keywords for `peft.LoraConfig`: the rank, the targets, the dropout and the task.
+        """Keywords for `peft.LoraConfig`: the rank, the modules, the dropout and the task.
 
         Raises:
             ValueError: The plan has no `lora_rank`.

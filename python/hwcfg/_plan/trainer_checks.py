@@ -7,7 +7,7 @@ each rank trains alone, and with no launcher Trainer takes every visible GPU for
 import sys
 from typing import TYPE_CHECKING
 
-from hwcfg._cost.library_versions import InstalledVersions, upgrade_needed
+from hwcfg._cost.library_versions import InstalledVersions, require_recent_trl, upgrade_needed
 from hwcfg._gpu.survey import Survey
 from hwcfg._machine.launcher import TORCH_VARIABLES, env_text, this_rank
 from hwcfg._model.kernel_rules import Device
@@ -60,9 +60,9 @@ def require_trainer_runs_plan(plan: "Plan") -> None:
                 "copy of the gradients, for which there is no room. Call plan() after "
                 "os.environ.update(hwcfg.launch().torch_environ())"
             )
-    if cause := unsupported_versions(
-        InstalledVersions(), plan.zero, eval_loss_only=plan.eval_loss_only
-    ):
+    installed = InstalledVersions()
+    require_recent_trl(plan.trainer, installed)
+    if cause := unsupported_versions(installed, plan.zero, eval_loss_only=plan.eval_loss_only):
         raise RuntimeError(cause)
 
 

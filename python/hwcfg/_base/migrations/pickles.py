@@ -23,6 +23,13 @@ _PLAN_FIELDS = {
     "described": True,
     "ddp": False,
     "assumptions": (),
+    "lora_modules_to_save": (),
+    "trainer": "trainer",
+    "beta": None,
+    "precompute_ref_log_probs": False,
+    "completion_len": None,
+    "num_generations": None,
+    "generation_batch_size": None,
 }
 
 

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hwcfg._model import tiled_loss
 from hwcfg._model.description import (
     FLOAT32,
     TOKEN_BYTES,
     Block,
+    Generation,
     Model,
     Moment,
     MomentName,
     PassProfile,
     PassSettings,
 )
+from hwcfg._model.formulas.inference import Inference
 from hwcfg._model.formulas.layer import LayerMemory
 from hwcfg._model.formulas.operations import Activation, MemoryCounter
 from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix, outer_parameters
@@ -31,7 +34,6 @@ class Decoder(Model):
     """
 
     method = "formula"
-    evaluation_needs_no_more_than_training = True
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -60,27 +62,15 @@ class Decoder(Model):
         """Returns a profile that is exact at every micro batch."""
         return self.memoized(settings, lambda: _ProfileBuilder(self, settings).build())
 
-    def evaluation_bytes(self, settings: PassSettings, batch: int) -> int:
-        assert settings.seq_len is not None
-        (outputs, inputs), itemsize = self.head.shape, settings.compute_itemsize
-        layer_bytes_per_token = 0
-        autocast_cache_bytes = itemsize * outputs * inputs if settings.autocast else 0
-        for count, parameters in self.layer_kinds:
-            layer = LayerMemory(self.shape, settings, parameters, masked=settings.attention_mask)
-            # Without gradients a layer saves nothing, so its peak in training is an upper bound.
-            peak = layer.saved_bytes_per_token + layer.largest_temporary_per_token
-            layer_bytes_per_token = max(layer_bytes_per_token, peak)
-            autocast_cache_bytes += count * layer.autocast_cache_bytes
+    def inference_profile(self, settings: PassSettings, batch: int) -> PassProfile:
+        return self.memoized(("inference", settings), lambda: self._inference(settings).scoring())
 
-        bytes_per_logit = _itemsize_with_float32_copy(itemsize)
-        if settings.loss == "plain":
-            bytes_per_logit += FLOAT32  # the log-probabilities
-        bytes_per_token = (
-            TOKEN_BYTES
-            + settings.weight_itemsize * self.shape.hidden_size
-            + max(layer_bytes_per_token, bytes_per_logit * outputs)
-        )
-        return batch * settings.seq_len * bytes_per_token + autocast_cache_bytes
+    def generation(self, settings: PassSettings, prompt_len: int, batch: int) -> Generation:
+        key = "generation", settings, prompt_len
+        return self.memoized(key, lambda: self._inference(settings).generation(prompt_len))
+
+    def _inference(self, settings: PassSettings) -> Inference:
+        return Inference(self.shape.with_dropout(settings.dropout), self.layer_kinds, settings)
 
 
 def _itemsize_with_float32_copy(itemsize: int) -> int:
@@ -108,31 +98,36 @@ class _ProfileBuilder:
         hidden_bytes_per_token: One tensor of hidden states, or its gradient.
         returned_logit_bytes_per_token: The logits that the training loop keeps during backward.
         head_grad_bytes: The gradient of the head's weight, or 0 if the head is frozen.
+        embedding_elements: The elements in the embedding's gradient, or 0 if it is frozen.
+        shares_gradient: Whether the head and the embedding are one trained tensor.
         tied_head_grad_bytes: That same gradient, if the head is tied to the embedding. Autograd
             then holds it all through backward, until it can add the embedding's gradient to it.
     """
 
     def __init__(self, decoder: Decoder, settings: PassSettings) -> None:
         assert settings.seq_len is not None
-        self.shape = shape = decoder.shape
+        self.shape = shape = decoder.shape.with_dropout(settings.dropout)
         self.settings, self.seq_len, self.head = settings, settings.seq_len, decoder.head
         self.groups = list(self._layer_groups(decoder))
         self.moments: list[Moment] = []
+        self.kept: Moment | None = None
 
-        outputs, inputs = self.head.shape
-        head_elements = outputs * inputs if self.head.is_trained_with(settings.lora) else 0
+        outputs, head_elements = self.head.shape[0], settings.gradient_elements(self.head)
+        self.embedding_elements = settings.gradient_elements(decoder.outer[0])
+        # peft trains separate copies of a tied embedding and head.
+        self.shares_gradient = shape.tied_head and not settings.lora
         self.hidden_bytes_per_token = settings.weight_itemsize * shape.hidden_size
         # The logits have the weights' type, because accelerate upcasts an autocast model's outputs.
         self.returned_logit_bytes_per_token = (
             settings.weight_itemsize * outputs if settings.keep_logits else 0
         )
         self.head_grad_bytes = settings.trainable_itemsize * head_elements
-        self.tied_head_grad_bytes = self.head_grad_bytes if shape.tied_head else 0
+        self.tied_head_grad_bytes = self.head_grad_bytes if self.shares_gradient else 0
 
         self.saved_bytes_per_token = TOKEN_BYTES
         self.weight_copy_bytes = 0
         self.autocast_cache_bytes = 0
-        self.trainable_params_above = 0 if shape.tied_head else head_elements
+        self.trainable_params_above = 0 if self.shares_gradient else head_elements
         for layers, memory in self.groups:
             self.trainable_params_above += layers * memory.trainable_elements
 
@@ -149,10 +144,12 @@ class _ProfileBuilder:
         def chunk_rows(micro_batch: int) -> int:
             return liger_chunk_rows(seq_len * micro_batch, vocab_size, hidden_size)
 
+        rows_by_loss = {"chunked": chunk_rows, "tiled": tiled_loss.tile_rows(self.settings)}
         return PassProfile(
             self.moments,
             input_bytes=TOKEN_BYTES * seq_len,
-            chunk_rows=chunk_rows if self.settings.loss == "chunked" else None,
+            chunk_rows=rows_by_loss.get(self.settings.loss),
+            kept=self.kept,
         )
 
     def _layer_groups(self, decoder: Decoder) -> Iterator[_LayerGroup]:
@@ -202,21 +199,20 @@ class _ProfileBuilder:
         shape, settings = self.shape, self.settings
         # Dropout saves its mask only if the embedding's output needs a gradient. With
         # checkpointing, transformers makes it need one even if the embedding is frozen.
-        if shape.embedding_dropout and (not settings.lora or settings.checkpointing):
+        if shape.embedding_dropout and (self.embedding_elements or settings.checkpointing):
             counter = MemoryCounter(shape, settings)
             embedded = Activation(shape.hidden_size, settings.weight_itemsize)
             counter.dropout(embedded, shape.embedding_dropout)
             self.saved_bytes_per_token += counter.saved_bytes_per_token
 
-        trainable_elements = 0 if settings.lora else shape.vocab_size * shape.hidden_size
         # If the head is tied, its gradient and the embedding's are summed into a third tensor.
-        gradient_tensors = 3 if shape.tied_head else 1
+        gradient_tensors = 3 if self.shares_gradient else 1
         self._add_moment(
             "embedding",
             -1,
             extra_bytes_per_token=self.hidden_bytes_per_token,
             logit_bytes_per_token=self.returned_logit_bytes_per_token,
-            buffer_bytes=gradient_tensors * settings.trainable_itemsize * trainable_elements,
+            buffer_bytes=gradient_tensors * settings.trainable_itemsize * self.embedding_elements,
             gradient_elements=self.trainable_params_above,
         )
 
@@ -242,7 +238,7 @@ class _ProfileBuilder:
         else:
             saved_per_layer = memory.saved_bytes_per_token
             weight_copies_per_layer = memory.weight_copy_bytes
-            if settings.lora and first_layer == 0:
+            if not self.embedding_elements and first_layer == 0:
                 # The model's first norm saves nothing, as nothing before it needs a gradient.
                 self.saved_bytes_per_token -= memory.first_norm_bytes_per_token
 
@@ -298,6 +294,9 @@ class _ProfileBuilder:
         if settings.loss == "chunked":
             self.saved_bytes_per_token += counter.saved_bytes_per_token
             self._add_chunked_loss()
+        elif settings.loss == "tiled":
+            self.saved_bytes_per_token += counter.saved_bytes_per_token
+            self._add_tiled_loss()
         else:
             counter.linear(hidden, self.head)
             self.saved_bytes_per_token += counter.saved_bytes_per_token
@@ -370,3 +369,33 @@ class _ProfileBuilder:
             buffer_bytes=buffer_bytes,
             chunk_row_bytes=itemsize * vocab_size,
         )
+
+    def _add_tiled_loss(self) -> None:
+        """Records TRL's loss, which saves a copy of the hidden states and makes no full logits."""
+        shape, settings, hidden_bytes = self.shape, self.settings, self.hidden_bytes_per_token
+        self.saved_bytes_per_token += hidden_bytes
+        saved = self.seq_len * self.saved_bytes_per_token
+        self.kept = Moment("forward", shape.num_layers, saved, 0, self.weight_copy_bytes, 0)
+
+        forward = tiled_loss.forward_stage(settings, self.head.shape)
+        casts = max(self.autocast_cache_bytes, self.weight_copy_bytes)
+        self._add_moment(
+            "forward",
+            shape.num_layers,
+            extra_bytes_per_token=hidden_bytes,
+            buffer_bytes=casts + forward.weight_bytes,
+            chunk_row_bytes=forward.row_bytes,
+        )
+        for stage in tiled_loss.backward_stages(
+            settings,
+            self.head.shape,
+            trains_head=self.head_grad_bytes > 0,
+            softcap=bool(shape.logit_softcap),
+        ):
+            self._add_moment(
+                "loss",
+                shape.num_layers,
+                extra_bytes_per_token=stage.token_bytes,
+                buffer_bytes=self.weight_copy_bytes + stage.weight_bytes,
+                chunk_row_bytes=stage.row_bytes,
+            )

@@ -19,8 +19,8 @@ class ConfigKey(NamedTuple):
 class ModuleNames(NamedTuple):
     """The names of a layer's modules, against which lora_targets is matched.
 
-    `layer` is the prefix of all the others. The experts' matrices are not modules, and their names
-    are the ones that peft accepts for them.
+    `layer` is the prefix of all the others but `embedding`, which is outside the layers. The
+    experts' matrices are not modules, and their names are the ones that peft accepts for them.
     """
 
     layer: str
@@ -28,6 +28,7 @@ class ModuleNames(NamedTuple):
     attention_output: str
     mlp_inputs: tuple[str, ...]
     mlp_output: str
+    embedding: str = "model.embed_tokens"
     expert_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     expert_output: str = "down_proj"
 
@@ -204,6 +205,7 @@ _GPT_NEOX = _LLAMA | {
         "attention.dense",
         ("mlp.dense_h_to_4h",),
         "mlp.dense_4h_to_h",
+        "gpt_neox.embed_in",
     ),
 }
 _GPT2 = _GPT_NEOX | {
@@ -223,7 +225,12 @@ _GPT2 = _GPT_NEOX | {
     "parallel_residual": False,
     "float32_softmax": False,
     "module_names": ModuleNames(
-        "transformer.h.*", ("attn.c_attn",), "attn.c_proj", ("mlp.c_fc",), "mlp.c_proj"
+        "transformer.h.*",
+        ("attn.c_attn",),
+        "attn.c_proj",
+        ("mlp.c_fc",),
+        "mlp.c_proj",
+        "transformer.wte",
     ),
 }
 FAMILIES = {
@@ -279,6 +286,10 @@ class ActivationFunction(NamedTuple):
     saved_tensors: int
     backward_tensors: int
     saves_output: bool = False
+
+    @property
+    def is_one_kernel(self) -> bool:
+        return self.backward_tensors == _ONE_KERNEL.backward_tensors
 
 
 _ONE_KERNEL = ActivationFunction(saved_tensors=1, backward_tensors=2)

@@ -82,7 +82,7 @@ class MemoryCounter:
             self.compute_itemsize if settings.autocast else settings.trainable_itemsize
         )
         # Asking for one of Liger's losses turns on its other kernels too.
-        self.liger = _NO_LIGER if settings.loss == "plain" else liger_kernels(shape.family)
+        self.liger = liger_kernels(shape.family) if settings.uses_liger else _NO_LIGER
         self.saved_bytes_per_token = 0
         self.largest_temporary_per_token = 0
         self.weight_copy_bytes = 0
@@ -165,13 +165,14 @@ class MemoryCounter:
         # Backward holds the gradients of the input and of the output.
         gradients = itemsize * inputs + (0 if feeds_residual else output.itemsize * outputs)
 
-        if not settings.lora or matrix.role == "classifier":
-            self.trainable_elements += inputs * outputs
+        if matrix.is_trained_with(settings.lora):
+            elements = settings.gradient_elements(matrix)
+            self.trainable_elements += elements
             self.autocast_cache_bytes += cast_bytes
             # An input of another type is cast by autocast, and each matmul saves its own cast.
             saved = x.save() if x.itemsize == itemsize else itemsize * inputs
             # Under autocast, the weight's gradient is computed in 16 bits and then upcast.
-            weight_grad_bytes = settings.trainable_itemsize * inputs * outputs + cast_bytes
+            weight_grad_bytes = settings.trainable_itemsize * elements + cast_bytes
             self.record(saved, gradients, weight_grad_bytes)
         elif matrix.is_adapted_by(settings.lora):
             self._lora_linear(x, output, is_quantized, is_last_to_save)

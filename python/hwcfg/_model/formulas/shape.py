@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from hwcfg._model.description import Parameter
+from hwcfg._model.description import Dropout, Parameter
 from hwcfg._model.formulas.families import ModuleNames
 
 Task = Literal["CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS"]
@@ -80,6 +80,18 @@ class Shape(NamedTuple):
     experts_per_token: int
     moe_intermediate_size: int
     moe_layers: int
+
+    def with_dropout(self, dropout: Dropout) -> "Shape":
+        """Returns the shape without the dropout that is turned off."""
+        if dropout == "on":
+            return self
+        # Only GPT-2 has a module for the attention's dropout. The others pass a number to a kernel.
+        keeps_attention_dropout = dropout == "modules-off" and self.family != "gpt2"
+        return self._replace(
+            attention_dropout=self.attention_dropout if keeps_attention_dropout else 0.0,
+            residual_dropout=0.0,
+            embedding_dropout=0.0,
+        )
 
     def summary(self) -> str:
         mlp = f"MLP {self.intermediate_size}"
@@ -184,9 +196,12 @@ def head_matrix(shape: Shape) -> Parameter:
 def outer_parameters(shape: Shape) -> list[Parameter]:
     """Returns the parameters that are in no layer: the embeddings, the last norm and the head."""
     hidden_size = shape.hidden_size
-    parameters = [Parameter("embedding", "embedding", (shape.vocab_size, hidden_size))]
+    name = shape.module_names.embedding
+    parameters = [Parameter(name, "embedding", (shape.vocab_size, hidden_size))]
     if shape.learned_positions:
-        positions = Parameter("embedding", "embedding", (shape.learned_positions, hidden_size))
+        positions = Parameter(
+            "transformer.wpe", "embedding", (shape.learned_positions, hidden_size)
+        )
         parameters.append(positions)
     parameters += [*_norm_parameters(shape, hidden_size), head_matrix(shape)]
     if shape.task == "TOKEN_CLS":  # Only this kind of head has a bias.

@@ -16,3 +16,10 @@ class UnsupportedSetting(Exception):
 
 class SyntheticSampleFailed(Exception):
     """The model failed on a made-up image or sound. The text describes it, and the cause is why."""
+
+
+class LossReached(Exception):
+    """Ends the forward pass at the head, because a chunked loss never makes the full logits."""
+
+    def __init__(self, loss: object) -> None:
+        self.loss = loss

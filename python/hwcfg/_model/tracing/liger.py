@@ -14,16 +14,9 @@ from torch import nn
 from hwcfg._model.description import FLOAT32, PassSettings
 from hwcfg._model.kernel_rules import liger_chunk_rows, liger_kernels
 from hwcfg._model.tracing import torch_private
-from hwcfg._model.tracing.errors import UnsupportedSetting
+from hwcfg._model.tracing.errors import LossReached, UnsupportedSetting
 from hwcfg._model.tracing.gpu_kernels import FusedNorm
 from hwcfg._model.tracing.parameters import lm_head_of
-
-
-class LossReached(Exception):
-    """Ends the forward pass at the head, because a chunked loss never makes the full logits."""
-
-    def __init__(self, loss: torch.Tensor) -> None:
-        self.loss = loss
 
 
 def apply(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hwcfg._model.description import FLOAT32, Parameter, PassSettings
+from hwcfg._model.description import FLOAT32, Dropout, Parameter, PassSettings
 from hwcfg._model.tracing import adapters, attention, parameters, torch_private, user_patches
 from hwcfg._model.tracing.building import is_compiled
 from hwcfg._model.tracing.layers import find_layers, layer_signature
@@ -104,19 +104,23 @@ class MetaModel:
         for module, name, parameter in self.parameters:
             own_parameters = torch_private.own_parameters(module)
             original = own_parameters[name]
-            if id(original) not in replacements:
-                is_trained = not parameter.frozen and parameter.is_trained_with(settings.lora)
+            is_trained = not parameter.frozen and parameter.is_trained_with(settings.lora)
+            # peft trains a copy of a whole module, which is tied to nothing.
+            key = id(parameter) if settings.lora and is_trained else id(original)
+            if key not in replacements:
                 dtype = planned_dtype if original.is_floating_point() else original.dtype
                 if original.dtype == torch.float32 and (
                     has_16_bit_weights
                     or any(part in f"{parameter.module}.{name}" for part in float32_names)
                 ):
                     dtype = torch.float32
-                replacements[id(original)] = _make_weight(original.shape, dtype, is_trained)
+                replacements[key] = _make_weight(original.shape, dtype, is_trained)
                 excess = max(dtype.itemsize - settings.weight_itemsize, 0) * original.numel()
                 extra_bytes += excess * (_COPIES_OF_TRAINED_WEIGHT if is_trained else 1)
-            own_parameters[name] = replacements[id(original)]
+            own_parameters[name] = replacements[key]
             _add_quantization_and_lora(module, name, parameter, settings)
+        if settings.lora:
+            recorder.gradient_itemsize = settings.trainable_itemsize
         # hwcfg._cost counts every parameter in the planned dtype, so what wider ones add goes here.
         recorder.timeline.allocate_permanent(extra_bytes)
         self._install_buffers(original_dtypes, planned_dtype, replacements, recorder)
@@ -161,6 +165,14 @@ class MetaModel:
         """Trainer turns the KV cache off in the outermost config, but a user's own loop may not."""
         if self.hf_model is not None:
             self.hf_model.config.use_cache = self.uses_cache and self.is_user_built and training
+
+    def set_dropout(self, dropout: Dropout) -> None:
+        if dropout == "off":
+            self.module.eval()
+        elif dropout == "modules-off":
+            for module in self.modules:
+                if isinstance(module, nn.Dropout):
+                    module.p = 0
 
     def set_checkpointing(self, enabled: bool) -> None:
         hf_model = self.hf_model

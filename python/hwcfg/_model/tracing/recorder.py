@@ -61,6 +61,8 @@ class Recorder(torch_private.ThreadLocalDispatchMode):
         super().__init__()
         self.timeline, self.autocast = Timeline(), Autocast()
         self._shape_cache, self._device = shape_cache, device
+        # If this is set, a gradient counts as so many elements of this size, whatever its type.
+        self.gradient_itemsize: int | None = None
         self._operation_count = 0
         self._external_weights: set[int] = set()  # the ids of weights that are not in the module
         # Inside a compiled function, dynamo would try to compile the recorder itself.
@@ -166,7 +168,9 @@ class Recorder(torch_private.ThreadLocalDispatchMode):
         )
         for target in targets:
             if target.storage_.is_gradient:
-                self.timeline.accumulate_gradient(inputs[-1].storage_, target.numel())
+                itemsize = self.gradient_itemsize or target.dtype.itemsize
+                elements = target.storage_.size // itemsize
+                self.timeline.accumulate_gradient(inputs[-1].storage_, elements)
             elif len(targets) == 1 and not traits.is_random:
                 index = [tensor is target for tensor in inputs].index(True)
                 target.storage_.value = _lazy_value(op, args, kwargs, inputs, index)

@@ -4,7 +4,6 @@ Time is the number of allocations made so far.
 """
 
 import bisect
-import itertools
 import sys
 from typing import Literal, NamedTuple, get_args
 
@@ -209,12 +208,14 @@ class Timeline:
                 changes[call.backward_at] += call.template.gradient_elements
         return changes
 
-    def peak_bytes(self) -> int:
-        """Returns the most bytes that were alive at once."""
-        total_changes = map(sum, zip(*self._byte_changes().values(), strict=True))
-        return max(itertools.accumulate(total_changes))
+    def kept_for_backward(self, layer_count: int, micro_batch: int) -> Moment:
+        """Returns what was alive when the backward pass started."""
+        start = self.backward_start
+        live = {kind: sum(sizes[: start + 1]) for kind, sizes in self._byte_changes().items()}
+        per_sample = -(-live["activations"] // micro_batch)
+        return Moment("forward", layer_count, per_sample, 0, live["buffers"], 0)
 
-    def moments(self, layer_count: int, micro_batch: int) -> list[Moment]:
+    def moments(self, layer_count: int, micro_batch: int, *, since: int = 0) -> list[Moment]:
         """Returns the peak of each period during which the layer and the gradients are the same."""
         changes, gradient_changes = self._byte_changes(), self._gradient_changes()
         peaks: dict[tuple[MomentName, int, int], _Usage] = {}
@@ -224,6 +225,8 @@ class Timeline:
             logits += changes["logits"][time]
             buffers += changes["buffers"][time]
             gradients += gradient_changes[time]
+            if time < since:
+                continue
             layer = layer_count if span == len(self._spans) - 1 else self._spans[span].layer
             name: MomentName
             if time < self.backward_start:

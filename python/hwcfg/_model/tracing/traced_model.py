@@ -7,13 +7,28 @@ import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from hwcfg._base import child_process
 from hwcfg._gpu.software import installed_torch
-from hwcfg._model.description import TOKEN_BYTES, Model, Moment, PassProfile, PassSettings
+from hwcfg._model.description import (
+    TOKEN_BYTES,
+    Generation,
+    Model,
+    Moment,
+    PassProfile,
+    PassSettings,
+)
+from hwcfg._model.tiled_loss import tile_rows
 from hwcfg._model.tracing import threads, worker
+
+
+class Trace(NamedTuple):
+    """What a tracer sends back, from this process or another. The fields are PassProfile's."""
+
+    moments: list[Moment]
+    kept: Moment | None = None
 
 
 def available() -> bool:
@@ -48,30 +63,49 @@ class TracedModel(Model):
         return (settings, micro_batch) in self._memo
 
     def profile(self, settings: PassSettings, micro_batch: int) -> PassProfile:
-        def trace() -> PassProfile:
-            moments = self.moments(settings, micro_batch)
-            # The inputs, which may be images, and the modules' buffers are alive at every moment.
-            inputs = min(moment.activations for moment in moments)
-            return PassProfile(
-                moments,
-                input_bytes=max(inputs, TOKEN_BYTES * (settings.seq_len or 1)),
-                buffer_bytes=min(moment.buffers for moment in moments),
+        return self.memoized(
+            (settings, micro_batch), lambda: self.traced("training", settings, micro_batch)
+        )
+
+    def inference_profile(self, settings: PassSettings, batch: int) -> PassProfile:
+        return self.memoized(
+            ("inference", settings, batch), lambda: self.traced("inference", settings, batch)
+        )
+
+    def generation(self, settings: PassSettings, prompt_len: int, batch: int) -> Generation:
+        def trace(prompt_len: int, new_tokens: int) -> PassProfile:
+            start = settings._replace(seq_len=prompt_len)
+            return self.memoized(
+                ("generation", start, batch, new_tokens),
+                lambda: _profile(self._tracer.call("generation", start, batch, new_tokens), start),
             )
 
-        return self.memoized((settings, micro_batch), trace)
+        assert settings.seq_len
+        # A sliding window's cache lets go of the prompt only with the first new token.
+        return Generation(trace(prompt_len, 0), trace(max(settings.seq_len - 2, 1), 2))
 
-    def moments(
-        self, settings: PassSettings, micro_batch: int, *, every_layer: bool = False
-    ) -> Sequence[Moment]:
-        """Traces one step. `every_layer` turns off the skipping of layers, in order to test it."""
-        moments: list[Moment] = self._tracer.call("moments", settings, micro_batch, every_layer)
-        return moments
+    def traced(
+        self,
+        kind: Literal["training", "inference"],
+        settings: PassSettings,
+        batch: int,
+        *,
+        every_layer: bool = False,
+    ) -> PassProfile:
+        """Traces one pass. `every_layer` turns off the skipping of layers, in order to test it."""
+        return _profile(self._tracer.call(kind, settings, batch, every_layer), settings)
 
-    def evaluation_bytes(
-        self, settings: PassSettings, batch: int, *, every_layer: bool = False
-    ) -> int:
-        peak: int = self._tracer.call("evaluation_bytes", settings, batch, every_layer)
-        return peak
+
+def _profile(trace: Trace, settings: PassSettings) -> PassProfile:
+    # The inputs, which may be images, and the modules' buffers are alive at every moment.
+    inputs = min(moment.activations for moment in trace.moments)
+    return PassProfile(
+        trace.moments,
+        input_bytes=max(inputs, TOKEN_BYTES * (settings.seq_len or 1)),
+        buffer_bytes=min(moment.buffers for moment in trace.moments),
+        chunk_rows=tile_rows(settings) if settings.loss == "tiled" else None,
+        kept=trace.kept,
+    )
 
 
 def trace_model(model: object, example: Any = None) -> TracedModel:

@@ -1,4 +1,4 @@
-"""Runs a model's training or evaluation passes on TraceTensors."""
+"""Runs a model's passes of training, evaluation or generation on TraceTensors."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.nn import functional
 
-from hwcfg._model.description import Moment, PassSettings
+from hwcfg._model.description import PassSettings
 from hwcfg._model.tracing import (
     assumptions,
     attention,
@@ -17,9 +17,11 @@ from hwcfg._model.tracing import (
     parameters,
     randomness,
     torch_private,
+    trl_loss,
 )
-from hwcfg._model.tracing.errors import SyntheticSampleFailed, Untraceable
+from hwcfg._model.tracing.errors import LossReached, SyntheticSampleFailed, Untraceable
 from hwcfg._model.tracing.example import candidate_samples, check_length, with_padding
+from hwcfg._model.tracing.generation import Generator
 from hwcfg._model.tracing.gpu_kernels import GpuKernelMode
 from hwcfg._model.tracing.inputs import MIN_TEXT_TOKENS, Sample, SampleMaker, make_batch
 from hwcfg._model.tracing.layers import LayerSkipper
@@ -27,6 +29,7 @@ from hwcfg._model.tracing.meta_model import MetaModel, dtype_of
 from hwcfg._model.tracing.recorder import Recorder
 from hwcfg._model.tracing.shape_inference import InferredOutputs
 from hwcfg._model.tracing.tensor import tensors_in
+from hwcfg._model.tracing.traced_model import Trace
 
 _Value = TypeVar("_Value")
 # A trial is a small forward pass that shows whether the model accepts a sample.
@@ -226,18 +229,19 @@ class Tracer:
             reason = "it was built with that" if is_by_choice else "it has no SDPA"
             yield f"attention is the model's own eager code, as {reason}"
 
-    def moments(self, settings: PassSettings, micro_batch: int, every_layer: bool) -> list[Moment]:
-        def peak(moments: list[Moment]) -> int:
-            return max(micro_batch * (m.activations + m.logits) + m.buffers for m in moments)
-
+    def training(self, settings: PassSettings, micro_batch: int, every_layer: bool) -> Trace:
         trace = functools.partial(self._trace_training, settings, micro_batch)
-        return max(self._trace_with_each_bias(trace, every_layer), key=peak)
+        return _fullest(self._trace_with_each_bias(trace, every_layer), settings, micro_batch)
 
-    def evaluation_bytes(self, settings: PassSettings, batch: int, every_layer: bool) -> int:
-        lora = settings.lora and settings.lora._replace(dropout=0.0)
-        settings = settings._replace(checkpointing=False, lora=lora)
-        trace = functools.partial(self._trace_evaluation, settings, batch)
-        return max(self._trace_with_each_bias(trace, every_layer))
+    def inference(self, settings: PassSettings, batch: int, every_layer: bool) -> Trace:
+        trace = functools.partial(self._trace_inference, settings, batch)
+        return _fullest(self._trace_with_each_bias(trace, every_layer), settings, batch)
+
+    def generation(self, settings: PassSettings, batch: int, new_tokens: int) -> Trace:
+        """Returns the last pass of a generation whose prompt has `settings.seq_len` tokens."""
+        trace = functools.partial(self._trace_generation, settings, batch, new_tokens)
+        # A skipped layer would put nothing in the cache.
+        return _fullest(self._trace_with_each_bias(trace, every_layer=True), settings, batch)
 
     def _trace_with_each_bias(
         self, trace: Callable[[bool], _Value], every_layer: bool
@@ -282,7 +286,7 @@ class Tracer:
             check_length(self._example, settings.seq_len)
         return self.sample(settings.seq_len, padded=settings.attention_mask)
 
-    def _trace_evaluation(self, settings: PassSettings, size: int, every_layer: bool) -> int:
+    def _trace_inference(self, settings: PassSettings, size: int, every_layer: bool) -> Trace:
         model, sample = self._model_for(settings), self._sample_for(settings)
         with (
             self._tracing(model, settings, every_layer=every_layer, training=False) as recorder,
@@ -290,30 +294,44 @@ class Tracer:
         ):
             batch = make_batch(sample, size, dtype_of(settings.weight_itemsize), recorder.track)
             with _autocast(model, settings, recorder):
-                output = model.module(**batch)
+                output = _forward(model, batch)
                 if _find_loss(output) is None:
                     _cross_entropy([t for t in _output_tensors(output) if t.is_floating_point()])
             if settings.autocast:
                 _convert_outputs_to_float32(output)
             if not every_layer and recorder.timeline.must_retrace_reused_layers():
                 raise _CannotSkipLayers
-            return recorder.timeline.peak_bytes()
+            return Trace(recorder.timeline.moments(len(model.layers), size))
 
-    def _trace_training(self, settings: PassSettings, size: int, every_layer: bool) -> list[Moment]:
+    def _trace_generation(
+        self, settings: PassSettings, size: int, new_tokens: int, every_layer: bool
+    ) -> Trace:
+        model, sample = self._model_for(settings), self._sample_for(settings)
+        dtype = dtype_of(settings.weight_itemsize)
+        with (
+            self._tracing(model, settings, every_layer=every_layer, training=False) as recorder,
+            torch.no_grad(),
+        ):
+            generator = Generator(
+                model.hf_model, lambda inputs: make_batch(inputs, size, dtype, recorder.track)
+            )
+            for run in (lambda: generator.prefill(sample), *[generator.decode] * new_tokens):
+                start = recorder.timeline.now
+                with _autocast(model, settings, recorder):
+                    logits = run()
+                if settings.autocast:  # accelerate converts them.
+                    logits.float()
+                del logits
+            return Trace(recorder.timeline.moments(len(model.layers), size, since=start))
+
+    def _trace_training(self, settings: PassSettings, size: int, every_layer: bool) -> Trace:
         model, sample = self._model_for(settings), self._sample_for(settings)
         with self._tracing(model, settings, every_layer=every_layer) as recorder:
             timeline = recorder.timeline
-            if (head := parameters.lm_head_of(model.module)) is not None:
-                head.register_forward_pre_hook(
-                    lambda *_: setattr(timeline, "vocabulary", head.out_features)
-                )
             batch = make_batch(sample, size, dtype_of(settings.weight_itemsize), recorder.track)
             # Whatever `output` refers to after this block stays alive during backward.
             with _autocast(model, settings, recorder):
-                try:
-                    output = model.module(**batch)
-                except liger.LossReached as reached:
-                    output = {"loss": reached.loss}
+                output = _forward(model, batch)
                 loss = _find_loss(output)
                 if loss is None:
                     loss = _substitute_loss(output)
@@ -329,7 +347,8 @@ class Tracer:
             torch_private.run_backward(loss)
             if timeline.template_kept_recomputed_tensor():
                 raise _CannotSkipLayers
-            return timeline.moments(len(model.layers), size)
+            layers = len(model.layers)
+            return Trace(timeline.moments(layers, size), timeline.kept_for_backward(layers, size))
 
     @contextlib.contextmanager
     def _tracing(
@@ -346,8 +365,14 @@ class Tracer:
             model.install_trace_tensors(settings, recorder)
             model.set_use_cache(training=training)
             model.set_checkpointing(settings.checkpointing)
-            if settings.loss != "plain":
+            if settings.uses_liger:
                 liger.apply(model.hf_model, model.modules, settings, training=training)
+            if settings.loss == "tiled":
+                trl_loss.apply(model.hf_model, settings)
+            elif (head := parameters.lm_head_of(model.module)) is not None:
+                head.register_forward_pre_hook(
+                    lambda *_: setattr(recorder.timeline, "vocabulary", head.out_features)
+                )
             kinds: list[object] = [
                 None
                 if every_layer or kind is None
@@ -358,8 +383,7 @@ class Tracer:
             skipper = LayerSkipper(recorder.timeline, skip_only_slow=not training)
             skipper.wrap(list(model.layers.values()), kinds)
             with recorder.active(), GpuKernelMode(settings, recorder.autocast):
-                if not training:
-                    model.module.eval()
+                model.set_dropout(settings.dropout)
                 yield recorder
 
 
@@ -372,6 +396,23 @@ def _first_success(choices: list[Any], attempt: Callable[[Any], _Value]) -> _Val
         except Exception as error:
             errors.append(error)
     raise next((error for error in errors if isinstance(error, Untraceable)), errors[0])
+
+
+def _fullest(traces: list[Trace], settings: PassSettings, batch: int) -> Trace:
+    def peak(trace: Trace) -> int:
+        return max(batch * (m.activations + m.logits) + m.buffers for m in trace.moments)
+
+    trace = max(traces, key=peak)
+    if settings.loss != "tiled":
+        return trace
+    return trace._replace(moments=trl_loss.with_tile_rows(trace.moments, settings, batch))
+
+
+def _forward(model: MetaModel, batch: dict[str, Any]) -> Any:
+    try:
+        return model.module(**batch)
+    except LossReached as reached:
+        return {"loss": reached.loss}
 
 
 def _find_loss(output: Any) -> Any:

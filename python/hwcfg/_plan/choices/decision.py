@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from hwcfg._base.units import counted
 from hwcfg._cost.step import TrainingStep
-from hwcfg._plan.choice import Choice
+from hwcfg._plan.choice import Choice, as_given
 from hwcfg._plan.choices.evaluation import Evaluation, choose_evaluation
+from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.remedies import (
     Remedy,
     evaluation_remedies,
@@ -41,19 +42,22 @@ class Decision(NamedTuple):
 
 def decide(request: Request, machine: Machine) -> Decision:
     job, settled = make_job(request, machine)
-    job.batch.require_exact(job.workload.seq_len, machine.world_size)
-    closest = search(job)
+    eval_batch = request.pins.eval_batch
+    job.require_valid_batches(eval_batch)
+    # Sharding can make room for an evaluation whose batch is pinned.
+    closest = search(job, lambda o: not eval_batch or choose_evaluation(o, eval_batch).fits)
     option, micro_batch = choose_micro_batch(closest)
-    evaluation = choose_evaluation(option, request.pins.eval_batch)
+    evaluation = choose_evaluation(option, eval_batch)
     if not closest.fits or job.too_long:
         fits, remedies = False, find_remedies(closest)
-    elif evaluation.excess_peak_bytes:
-        fits, remedies = False, evaluation_remedies(option, evaluation.excess_peak_bytes)
+    elif not evaluation.fits:
+        fits, remedies = False, evaluation_remedies(option, evaluation.peak_bytes or 0)
     else:
         fits, remedies = True, []
-    if request.pins.eval_batch:
-        remedies = list(with_room_to_evaluate(remedies, job, request.pins.eval_batch))
+    if eval_batch:
+        remedies = list(with_room_to_evaluate(remedies, job, eval_batch))
     choices = {
+        "trainer": settled["trainer"],
         **machine.choices,
         "seq_len": settled["seq_len"],
         "global_batch": job.batch.global_choice(job.workload.seq_len, machine.world_size),
@@ -62,6 +66,7 @@ def decide(request: Request, machine: Machine) -> Decision:
         "checkpointing": option.checkpointing_choice(),
         "micro_batch": micro_batch,
         "grad_accum": _grad_accum(option),
+        "generation_batch_size": _generation_batch(job),
         "eval_batch": evaluation.batch,
         **share_cpus(request.pins, machine),
     }
@@ -73,10 +78,18 @@ def _grad_accum(option: Option) -> Choice:
     job, seq_len = option.job, option.job.workload.seq_len
     passes, ranks = job.per_rank // option.micro_batch, job.machine.world_size
     samples = job.per_rank * ranks
-    noun = "sequence" if seq_len else "sample"
+    noun, sequences = job.sample_noun, samples * job.batch.sequences_per_sample
     product = f"{option.micro_batch} x {passes} x {counted(ranks, 'rank')}"
-    tokens = f" ({samples * seq_len:,} tokens)" if seq_len else ""
+    tokens = f" ({sequences * seq_len:,} tokens)" if seq_len else ""
     return Choice(passes, f"{product} makes {counted(samples, noun)}{tokens} per step")
+
+
+def _generation_batch(job: Job) -> Choice:
+    recipe = job.workload.recipe
+    if not recipe.num_generations or recipe.generation_batch_size:
+        return as_given(recipe.generation_batch_size)
+    prompts = counted(job.generation_batch // recipe.num_generations, "prompt")
+    return Choice(job.generation_batch, f"TRL generates a whole step at once, for {prompts}")
 
 
 def _excess_peak_with_logits(option: Option) -> int | None:

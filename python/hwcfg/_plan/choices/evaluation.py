@@ -1,84 +1,98 @@
-"""Chooses the batch for Trainer's evaluation, which would otherwise be 8 whether or not it fits."""
+"""Chooses the batch for an evaluation, which would otherwise be 8 whether or not it fits."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from hwcfg._cost import evaluation as cost
+from hwcfg._cost.terms import Phase, largest_batch
 from hwcfg._plan.choice import Choice, as_given
 from hwcfg._plan.choices.search import Option
 
-_SMALLEST = "the smallest possible"
+_LARGEST_BATCH = 1024  # A larger one would gain no speed.
+_NO_ROOM_FOR_LOGITS = (
+    "there is no room for the full logits, so hf_args() sets prediction_loss_only: Trainer "
+    "reports the loss, and gives no predictions to compute_metrics or from predict()"
+)
 
 
 class Evaluation(NamedTuple):
     """How an evaluation runs.
 
     Attributes:
-        batch: The sequences in one pass on one rank, with the reason.
+        batch: The samples in one pass on one rank, with the reason.
+        peak_bytes: Its peak, or None if that is unknown or known not to exceed training's.
+        fits: False if that peak is over the budget.
         loss_only: Whether there is no room for logits at all, so only the loss can be computed.
         warning: What the user has to do differently for the evaluation to fit, if anything.
-        excess_peak_bytes: The evaluation's peak, if that is over the budget.
     """
 
     batch: Choice
+    peak_bytes: int | None = None
+    fits: bool = True
     loss_only: bool = False
     warning: str | None = None
-    excess_peak_bytes: int | None = None
 
 
 def choose_evaluation(option: Option, pinned_batch: int | None) -> Evaluation:
-    """Finds the largest batch up to the micro batch that fits, with as many outputs as fit."""
-    least, most = pinned_batch or 1, pinned_batch or option.micro_batch
-    evaluation = Evaluation(Choice(least, _SMALLEST))
-    if option.fits_device and not option.job.too_long:
+    """Finds the largest batch that stays within training's peak, with as many outputs as fit."""
+    job = option.job
+    unit = job.smallest_eval_batch
+    # A loader holds several batches in shared memory, and a batch of images or audio is large.
+    most = max(_LARGEST_BATCH, unit) if job.model.needs_seq_len else option.micro_batch
+    batches = range(pinned_batch, pinned_batch + 1) if pinned_batch else range(unit, most + 1, unit)
+    smallest = "the smallest possible" if unit == 1 else "the smallest that TRL takes"
+    evaluation = Evaluation(Choice(batches[0], smallest))
+    if option.training_fits and not job.too_long:
         try:
-            evaluation = _largest_that_fits(option, least, most)
+            evaluation = _largest_that_fits(option, batches, evaluation.batch)
         except ValueError:
-            reason = f"{_SMALLEST}, since the model cannot be traced in evaluation mode"
-            evaluation = Evaluation(Choice(least, reason))
+            reason = f"{smallest}, since the model cannot be traced in evaluation mode"
+            evaluation = Evaluation(Choice(batches[0], reason))
     return evaluation._replace(batch=as_given(pinned_batch)) if pinned_batch else evaluation
 
 
-def _largest_that_fits(option: Option, least: int, most: int) -> Evaluation:
-    step, budget = option.step, option.job.machine.budget_bytes
-    resident = cost.resident_bytes(step, option.micro_batch)
-    room, is_chunked = budget - resident, option.workload.recipe.loss == "chunked"
+def _largest_that_fits(option: Option, batches: range, smallest: Choice) -> Evaluation:
+    step, budget, recipe = option.step, option.job.machine.budget_bytes, option.workload.recipe
+    each = step.sequences_per_sample
 
-    def forward_bytes(batch: int) -> int:
-        size = cost.forward_bytes(step, batch)
-        if (
-            step.model.evaluation_needs_no_more_than_training
-            and not is_chunked
-            and batch <= option.micro_batch
-        ):
-            return min(size, option.peak_bytes - resident)
-        return size
+    def largest(phases_at: Callable[[int], list[Phase]], limit: int, most: int, guess: int) -> int:
+        sequences = range(batches.start * each, most * each + 1, batches.step * each)
+        first = guess * each if guess in batches else 0
+        return largest_batch(phases_at, limit, sequences, first) // each
 
-    def with_gathered_logits(batch: int) -> int:
-        return max(forward_bytes(batch), cost.gathered_logits_bytes(step, batch))
+    size = largest(partial(cost.phases, step), option.peak_bytes, batches[-1], option.micro_batch)
+    batch = Choice(size, "the largest that stays within training's peak") if size else smallest
+    if size == batches[-1]:
+        batch = Choice(size, "a plan takes no larger one, and it stays within training's peak")
+    if (peak := option.evaluation_bytes(batch.value)) > budget:
+        return _without_room_for_logits(option, batches, smallest, peak)
 
-    # Scaling by room / needed never skips a batch that fits, since some of the bytes are fixed.
-    batch = most
-    while (needed := with_gathered_logits(batch)) > room and batch > least:
-        batch = max(batch * room // needed, least)
-    if needed <= room and batch == option.micro_batch:
-        return Evaluation(Choice(batch, "the micro batch fits in an evaluation too"))
-    if needed <= room:
-        return Evaluation(Choice(batch, "the most whose full logits fit, for compute_metrics"))
+    size = largest(partial(cost.metrics_phases, step), budget, batch.value, batch.value)
+    if size == batch.value:
+        return Evaluation(batch, peak)
+    if size:
+        reason = "the most whose full logits fit, for compute_metrics"
+        return Evaluation(Choice(size, reason), option.evaluation_bytes(size))
+    if recipe.uses_trl:
+        return Evaluation(batch, peak, loss_only=True, warning=_NO_ROOM_FOR_LOGITS)
+    alternative = " or a smaller eval_batch" if batches[0] > 1 else ""
+    warning = (
+        "there is no room to gather every rank's full logits, so compute_metrics and predict() "
+        f"need preprocess_logits_for_metrics{alternative}; the loss alone needs no change"
+    )
+    return Evaluation(batch, peak, warning=warning)
 
-    peak = resident + forward_bytes(least)
-    if peak <= budget:
-        alternative = " or a smaller eval_batch" if least > 1 else ""
-        warning = (
-            "there is no room to gather every rank's full logits, so compute_metrics and predict() "
-            f"need preprocess_logits_for_metrics{alternative}; the loss alone needs no change"
-        )
-        return Evaluation(Choice(least, _SMALLEST), warning=warning)
-    # Liger's chunked loss takes no more in an evaluation than it does in training.
-    if is_chunked and (least <= option.micro_batch or cost.loss_only_bound(step, least) <= budget):
-        warning = (
-            "there is no room for the full logits, so hf_args() sets prediction_loss_only: Trainer "
-            "reports the loss, and gives no predictions to compute_metrics or from predict()"
-        )
-        choice = Choice(most, "the micro batch fits if only the loss is computed")
-        return Evaluation(choice, loss_only=True, warning=warning)
-    return Evaluation(Choice(least, _SMALLEST), excess_peak_bytes=peak)
+
+def _without_room_for_logits(
+    option: Option, batches: range, smallest: Choice, peak_bytes: int
+) -> Evaluation:
+    """Liger's chunked loss takes no more in an evaluation than it does in training."""
+    least, budget = batches[0], option.job.machine.budget_bytes
+    if option.step.states.settings.loss == "chunked" and (
+        least <= option.micro_batch or cost.loss_only_bound(option.step, least) <= budget
+    ):
+        size = option.micro_batch if option.micro_batch in batches else least
+        choice = Choice(size, "the micro batch fits if only the loss is computed")
+        return Evaluation(choice, loss_only=True, warning=_NO_ROOM_FOR_LOGITS)
+    return Evaluation(smallest, peak_bytes, fits=False)

@@ -1,10 +1,13 @@
 """A job: everything that is settled before the search for sharding, checkpointing and the batch."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
+from hwcfg._base.keyword_error import KeywordError
+from hwcfg._cost.generation_batch import generation_unit, require_whole_generation
 from hwcfg._cost.workload import Workload, is_mixed, weight_dtype_name
 from hwcfg._model.description import Model
-from hwcfg._plan.batch import Batch
+from hwcfg._plan.batch import Batch, largest_divisor
 from hwcfg._plan.choice import AS_GIVEN, Choice, as_given
 from hwcfg._plan.hardware.machine import Machine
 
@@ -31,12 +34,81 @@ class Job(NamedTuple):
 
     @property
     def per_rank(self) -> int:
-        """One rank's sequences in an optimizer step."""
+        """One rank's samples in an optimizer step."""
         return self.batch.per_rank(self.workload.seq_len, self.machine.world_size)
+
+    @property
+    def sample_noun(self) -> str:
+        """What a batch size counts."""
+        return self.workload.recipe.traits.sample_noun if self.workload.seq_len else "sample"
 
     @property
     def keeps_global_batch(self) -> bool:
         return self.batch.is_exact(self.workload.seq_len, self.machine.world_size)
+
+    @property
+    def generation_batch(self) -> int:
+        """The completions that GRPO generates at once over all ranks, or else the global batch.
+
+        A given size is rounded up if it has to be, which matters only to a remedy with more GPUs.
+        """
+        size, ranks = self.workload.recipe.generation_batch_size, self.machine.world_size
+        if not size:
+            return self.per_rank * ranks
+        return size + -size % generation_unit(*self._generation_factors())
+
+    def smaller_generation_batches(self) -> list[int]:
+        """Returns sizes that divide the generation batch, each about half of the one before."""
+        unit, sizes = generation_unit(*self._generation_factors()), []
+        units = size = self.generation_batch // unit
+        while size > 1:
+            size = largest_divisor(units, size // 2)
+            sizes.append(size * unit)
+        return sizes
+
+    def _generation_factors(self) -> tuple[int, int, int]:
+        forced = self.forced_micro_batch()
+        group = self.workload.recipe.num_generations or 1
+        return group, forced.value if forced else 1, self.machine.world_size
+
+    @property
+    def largest_micro_batch(self) -> int:
+        """A micro batch must divide this: a rank's share of both a step and a generation."""
+        return math.gcd(self.per_rank, self.generation_batch // self.machine.world_size)
+
+    @property
+    def smallest_eval_batch(self) -> int:
+        """One pass of GRPO's evaluation, over all ranks, needs all of each prompt's completions."""
+        ranks = self.machine.world_size
+        return generation_unit(self.workload.recipe.num_generations or 1, 1, ranks) // ranks
+
+    def require_valid_batches(self, eval_batch: int | None) -> None:
+        """Raises an error if a given batch cannot be kept, or if the trainer would refuse it."""
+        batch, recipe, ranks = self.batch, self.workload.recipe, self.machine.world_size
+        ungrouped = self._replace(batch=batch._replace(group=1))
+        ungrouped.batch.require_exact(self.workload.seq_len, ranks)
+        if not recipe.num_generations:
+            return
+        exact = ungrouped if batch.global_batch or batch.global_batch_tokens else self
+        name = "{generation_batch_size}" if recipe.generation_batch_size else "{global_batch}"
+        size = recipe.generation_batch_size or exact.per_rank * ranks
+        require_whole_generation(name, size, *exact._generation_factors())
+        if eval_batch and eval_batch % self.smallest_eval_batch:
+            raise KeywordError(
+                "{eval_batch}={size} contradicts {trainer}='grpo', which needs {eval_batch} x "
+                "{world_size} {ranks} to be a multiple of {num_generations} {group}",
+                size=eval_batch,
+                ranks=ranks,
+                group=recipe.num_generations,
+            )
+
+    def lengths_for(self, seq_len: int) -> dict[str, Any]:
+        """Returns the keywords for another length, in which a completion has the same share."""
+        completion_len = self.workload.recipe.completion_len
+        if not completion_len or not self.workload.seq_len:
+            return {"seq_len": seq_len}
+        share = max(completion_len * seq_len // self.workload.seq_len, 1)
+        return {"seq_len": seq_len, "completion_len": share}
 
     @property
     def too_long(self) -> bool:
@@ -48,14 +120,21 @@ class Job(NamedTuple):
         return self.machine.world_size > 1 and self.machine.device == "cuda"
 
     def workload_with(self, zero: int, checkpointing: bool, *, accumulates: bool) -> Workload:
-        seq_len = self.workload.seq_len
-        return self.workload._replace(
-            seq_len=seq_len and self.model.describable_length(seq_len),
+        recipe, seq_len = self.workload.recipe, self.workload.seq_len
+        seq_len = seq_len and self.model.describable_length(seq_len)
+        if seq_len and seq_len != self.workload.seq_len:
+            recipe = recipe._replace(completion_len=self.lengths_for(seq_len).get("completion_len"))
+        workload = self.workload._replace(
+            recipe=recipe,
+            seq_len=seq_len,
             zero=2 if zero == 1 else zero,
             checkpointing=checkpointing,
             world_size=self.machine.world_size,
             grad_accum=None if accumulates else 1,
         )
+        if recipe.trainer != "grpo":
+            return workload
+        return workload.with_generation(self.generation_batch, self.per_rank * workload.world_size)
 
     def sharding_obstacle(self) -> ShardingObstacle | None:
         """Returns what keeps Trainer's FSDP from running this job, if anything does."""
@@ -67,6 +146,9 @@ class Job(NamedTuple):
         if recipe.quantization and is_mixed(precision):
             reason = "FSDP cannot shard quantized weights in mixed precision"
             return ShardingObstacle(("quantization", "precision"), reason)
+        if recipe.precompute_ref_log_probs and recipe.lora_rank and not recipe.quantization:
+            reason = "TRL would run the whole model for the log-probabilities before it is on a GPU"
+            return ShardingObstacle(("precompute_ref_log_probs", "lora_rank"), reason)
         # A quantized checkpoint keeps its storage type, and accelerate does not shard bytes.
         storage = self.model.quant_storage_dtype
         if storage not in (None, weight_dtype_name(precision)):

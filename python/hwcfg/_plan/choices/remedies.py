@@ -9,7 +9,6 @@ from hwcfg._base.units import GIB
 from hwcfg._cost.headroom import HOST_HEADROOM_PERCENT
 from hwcfg._model.kernel_rules import liger_kernels
 from hwcfg._model.recipe import Recipe
-from hwcfg._plan.batch import Batch
 from hwcfg._plan.choices.evaluation import choose_evaluation
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.search import (
@@ -48,7 +47,7 @@ def find_remedies(closest: Option) -> list[Remedy]:
     """`closest` is what search() returned for a job that does not fit."""
     job = closest.job
     if job.too_long:
-        shorter = {"seq_len": job.model.max_positions}
+        shorter = job.lengths_for(job.model.max_positions or 0)
         option = search(_changed(job, shorter))
         found = [Remedy("settings", {})] if option.fits else find_remedies(option)
         return [remedy._replace(changes=shorter | remedy.changes) for remedy in found]
@@ -60,7 +59,7 @@ def find_remedies(closest: Option) -> list[Remedy]:
         *spare,
         *_changed_settings(job),
         *(() if spare else _more_gpus(job)),
-        _more_memory(closest, closest.peak_bytes),
+        _more_memory(closest, closest.needed_bytes),
     ]
 
 
@@ -68,7 +67,7 @@ def evaluation_remedies(option: Option, peak_bytes: int) -> list[Remedy]:
     """Finds remedies for a job whose training fits, but whose evaluation has this peak."""
     unpinned = choose_evaluation(option, None)
     smaller = Remedy("settings", {"eval_batch": unpinned.batch.value})
-    return [*([] if unpinned.excess_peak_bytes else [smaller]), _more_memory(option, peak_bytes)]
+    return [*([smaller] if unpinned.fits else []), _more_memory(option, peak_bytes)]
 
 
 def with_room_to_evaluate(remedies: list[Remedy], job: Job, eval_batch: int) -> Iterator[Remedy]:
@@ -78,9 +77,10 @@ def with_room_to_evaluate(remedies: list[Remedy], job: Job, eval_batch: int) -> 
         option, _ = choose_micro_batch(search(_remedied(job, remedy.changes)))
         # With room for the evaluation, the search may shard the model, which takes more host RAM.
         changes = remedy.changes | _host_ram_needs(option)
-        if choose_evaluation(option, changes.get("eval_batch", eval_batch)).excess_peak_bytes:
+        size = changes.get("eval_batch", eval_batch)
+        if size % option.job.smallest_eval_batch or not choose_evaluation(option, size).fits:
             unpinned = choose_evaluation(option, None)
-            if unpinned.excess_peak_bytes or smaller_batch_is_enough:
+            if not unpinned.fits or smaller_batch_is_enough:
                 continue
             changes["eval_batch"] = unpinned.batch.value
         yield remedy._replace(changes=changes)
@@ -120,7 +120,10 @@ def _without_pins(job: Job) -> Iterator[Remedy]:
     attention = {"attn_implementation": "sdpa"} if eager else {}
     if not (eager or job.forced_micro_batch() or (job.zero, job.checkpointing) != (None, None)):
         return
-    batch = Batch(global_batch=job.per_rank * job.machine.world_size)
+    global_batch = job.per_rank * job.machine.world_size
+    batch = job.batch._replace(
+        global_batch=global_batch, global_batch_tokens=None, micro_batch=None, grad_accum=None
+    )
     option = search(_changed(job, attention)._replace(zero=None, checkpointing=None, batch=batch))
     if option.fits:
         chosen = {"zero": option.zero, "checkpointing": option.checkpointing, "micro_batch": 1}
@@ -135,7 +138,7 @@ def _unsharded(job: Job) -> Iterator[Remedy]:
 
 
 def _ideas(job: Job) -> Iterator[list[Changes]]:
-    """Yields one list for each idea: the change alone, and then with Liger's loss and the like.
+    """Yields one list for each idea: the change alone, and then with the trainer's own saving.
 
     The ideas that leave the arithmetic alone come first. Then come other kernels, then other
     numerics, and last the ideas that change what the model learns.
@@ -146,34 +149,46 @@ def _ideas(job: Job) -> Iterator[list[Changes]]:
         yield [{"keep_logits": False}]
     if recipe.optimizer == "adamw-foreach":
         yield [{"optimizer": "adamw"}]
-    if recipe.attention_mask and model.needs_seq_len:
+    if recipe.attention_mask and model.needs_seq_len and not recipe.traits.pads_batches:
         yield [{"attention_mask": False}]
 
-    liger: Changes = {}
-    losses = liger_kernels(model.model_type).losses if on_gpu and model.task == "CAUSAL_LM" else ()
-    leanest_loss = "chunked" if "chunked" in losses else "fused"
-    if leanest_loss in losses and recipe.loss != leanest_loss:
-        liger = {"loss": leanest_loss} | ({"keep_logits": False} if recipe.keep_logits else {})
-        yield [liger]
+    savings = _trainer_savings(job)
+    yield savings
 
-    def alone_and_with_liger(changes: Changes) -> list[Changes]:
-        return [changes, changes | liger] if liger else [changes]
+    def alone_and_with_saving(changes: Changes) -> list[Changes]:
+        return [changes, *(changes | saving for saving in savings[-1:])]
 
     bf16 = {"precision": "bf16-true"} if machine.bf16 and workload.precision != "bf16-true" else {}
     if on_gpu and recipe.optimizer in ("adamw", "adamw-foreach") and not recipe.lora_rank:
-        yield alone_and_with_liger({"optimizer": "adamw-8bit"})
+        yield alone_and_with_saving({"optimizer": "adamw-8bit"})
     if bf16:
-        yield alone_and_with_liger(bf16)
+        yield alone_and_with_saving(bf16)
     if recipe.optimizer != "adafactor" and not recipe.lora_rank:
-        yield alone_and_with_liger({"optimizer": "adafactor"})
+        yield alone_and_with_saving({"optimizer": "adafactor"})
     lora = bf16 if recipe.lora_rank else {"lora_rank": _SUGGESTED_LORA_RANK} | bf16
     if not recipe.lora_rank:
-        yield alone_and_with_liger(lora)
+        yield alone_and_with_saving(lora)
     if machine.device != "mps" and not recipe.quantization:
-        qlora = alone_and_with_liger(lora | {"quantization": "nf4"})
+        qlora = alone_and_with_saving(lora | {"quantization": "nf4"})
         yield [*qlora, qlora[-1] | {"quantization": "nf4-double"}]
     elif recipe.quantization == "nf4" and not model.quantization:
         yield [{"quantization": "nf4-double"}]
+
+
+def _trainer_savings(job: Job) -> list[Changes]:
+    """Returns what this trainer can save without changing what is learnt, the most saving last."""
+    recipe, model = job.workload.recipe, job.model
+    if recipe.trainer == "dpo":
+        return [] if recipe.precompute_ref_log_probs else [{"precompute_ref_log_probs": True}]
+    if recipe.trainer == "grpo":
+        return [{"generation_batch_size": size} for size in job.smaller_generation_batches()]
+    if recipe.uses_trl or job.machine.device != "cuda" or model.task != "CAUSAL_LM":
+        return []
+    losses = liger_kernels(model.model_type).losses
+    leanest_loss = "chunked" if "chunked" in losses else "fused"
+    if leanest_loss not in losses or recipe.loss == leanest_loss:
+        return []
+    return [{"loss": leanest_loss} | ({"keep_logits": False} if recipe.keep_logits else {})]
 
 
 def _changed_settings(job: Job) -> Iterator[Remedy]:
@@ -197,7 +212,7 @@ def _shorter_sequences(job: Job) -> Iterator[Remedy]:
 
     @functools.cache
     def halved(times: int) -> Remedy | None:
-        return _try_changes(job, {"seq_len": seq_len >> times})
+        return _try_changes(job, job.lengths_for(seq_len >> times))
 
     first = bisect.bisect_left(halvings, True, key=lambda times: bool(halved(times)))
     if first < len(halvings) and (remedy := halved(halvings[first])):
@@ -245,6 +260,8 @@ def _host_ram_needs(option: Option) -> Changes:
 
 def _with_gpus(kind: Literal["spare_gpus", "more_gpus"], option: Option, fewest: int = 0) -> Remedy:
     changes = {"world_size": option.job.machine.world_size} | _host_ram_needs(option)
+    if option.workload.recipe.generation_batch_size not in (None, option.job.generation_batch):
+        changes["generation_batch_size"] = option.job.generation_batch
     return Remedy(kind, changes, fewest, option.job.keeps_global_batch)
 
 

@@ -1,7 +1,10 @@
 """Finds the cheapest sharding and checkpointing that fit, and then the largest micro batch."""
 
+from collections.abc import Callable
+
 from hwcfg._base.lazy import lazy_attribute
 from hwcfg._base.units import counted
+from hwcfg._cost import evaluation, terms
 from hwcfg._cost.host_ram import HostRam, host_ram
 from hwcfg._cost.step import TrainingStep
 from hwcfg._plan.batch import largest_divisor
@@ -37,6 +40,16 @@ class Option:
     def peak_bytes(self) -> int:
         return self.step.peak_bytes(self.micro_batch)
 
+    def evaluation_bytes(self, batch: int) -> int:
+        sequences = batch * self.step.sequences_per_sample
+        return terms.peak_bytes(evaluation.phases(self.step, sequences), sequences)
+
+    @lazy_attribute
+    def needed_bytes(self) -> int:
+        """The peak of training, or that of GRPO's smallest evaluation if that is higher."""
+        least = self.job.smallest_eval_batch
+        return max(self.peak_bytes, self.evaluation_bytes(least) if least > 1 else 0)
+
     @lazy_attribute
     def states_are_too_large(self) -> bool:
         """Whether the model states alone exceed the budget. Finding out needs no trace."""
@@ -54,8 +67,12 @@ class Option:
         return self.step.unshardable_bytes(self.micro_batch) > self.job.machine.budget_bytes
 
     @property
-    def fits_device(self) -> bool:
+    def training_fits(self) -> bool:
         return not self.states_are_too_large and self.peak_bytes <= self.job.machine.budget_bytes
+
+    @property
+    def fits_device(self) -> bool:
+        return self.training_fits and self.needed_bytes <= self.job.machine.budget_bytes
 
     @lazy_attribute
     def host_ram(self) -> HostRam:
@@ -97,8 +114,10 @@ class Option:
         return self.job.forced_checkpointing() or Choice(self.checkpointing, reason)
 
 
-def search(job: Job) -> Option:
+def search(job: Job, prefer: Callable[[Option], bool] | None = None) -> Option:
     """Returns the first option that fits the device, or else the one that needs the least.
+
+    Among those that fit, one that meets `prefer` comes before all that do not.
 
     Sharding costs traffic, which mostly overlaps with computing, while checkpointing costs a second
     forward pass. So every stage is tried before checkpointing is. The host's RAM is ignored here,
@@ -111,9 +130,11 @@ def search(job: Job) -> Option:
             # Stage 2 holds everything that stage 3 does, so it cannot fit if stage 3 does not.
             if option.zero == 2 and option is not options[-1] and not options[-1].fits_device:
                 continue
-            if option.fits_device:
+            if option.fits_device and (not prefer or prefer(option)):
                 return option
             tried.append(option)
+    if fitting := next((option for option in tried if option.fits_device), None):
+        return fitting
     plausible = [option for option in tried if not option.states_are_too_large] or tried[-1:]
     return min(plausible, key=lambda option: option.peak_bytes)
 
@@ -125,27 +146,30 @@ def leanest_option(job: Job) -> Option:
 
 def choose_micro_batch(option: Option) -> tuple[Option, Choice]:
     """Returns the option at the largest micro batch that fits and divides a rank's share."""
-    job, per_rank = option.job, option.job.per_rank
+    job, per_rank, whole = option.job, option.job.per_rank, option.job.largest_micro_batch
     if forced := job.forced_micro_batch():
         return option, forced
     if not option.fits_device:
         return option, Choice(1, _NOTHING_FITS)
-    most = option.step.largest_micro_batch(job.machine.budget_bytes, most=per_rank)
+    most = option.step.largest_micro_batch(job.machine.budget_bytes, most=whole)
 
     # Without accumulation there are no gradients during the forward pass, so a rank's whole share
     # may fit even if `most` is smaller. It is tried only if that needs no new trace.
-    sizes = [largest_divisor(per_rank, most)]
-    if job.model.is_profile_cheap(option.step.states.settings, per_rank):
-        sizes.insert(0, per_rank)
+    sizes = [largest_divisor(whole, most)]
+    sequences = whole * option.step.sequences_per_sample
+    if job.model.is_profile_cheap(option.step.states.settings, sequences):
+        sizes.insert(0, whole)
     larger = (Option(job, option.zero, option.checkpointing, size) for size in sizes)
     chosen = next((candidate for candidate in larger if candidate.fits_device), option)
 
-    size, noun = chosen.micro_batch, "sequence" if job.workload.seq_len else "sample"
+    size, noun = chosen.micro_batch, job.sample_noun
     if size == per_rank:
         return chosen, Choice(size, "a rank's whole share of the global batch fits at once")
+    if size == whole:
+        return chosen, Choice(size, "the largest that divides both a step and a generation")
     reason = f"only {counted(most, noun)} {'fits' if most == 1 else 'fit'} at a time"
     if size < most:
-        reason += f", but the micro batch must divide a rank's {per_rank:,}"
+        reason += f", but the micro batch must divide a rank's {whole:,}"
     return chosen, Choice(size, reason)
 
 

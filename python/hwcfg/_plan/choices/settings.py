@@ -1,10 +1,15 @@
 """Makes the choices that do not depend on memory: length, precision, attention and CPU threads."""
 
+import sys
 from collections.abc import Iterator
 
+from hwcfg._base import no_fork
 from hwcfg._base.keyword_error import KeywordError, field
+from hwcfg._base.units import counted
+from hwcfg._cost.library_versions import require_recent_trl
 from hwcfg._cost.workload import Workload
 from hwcfg._gpu.records import Gpu
+from hwcfg._gpu.software import find_module
 from hwcfg._gpu.survey import can_run_kernel, vendor_named
 from hwcfg._model.description import Model
 from hwcfg._model.kernel_rules import FLASH_ATTENTION_KERNELS, default_attention
@@ -23,6 +28,7 @@ _MOST_LOADER_WORKERS = 4
 def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]]:
     """Returns the job, and the choices that went into it."""
     model, recipe, batch, pins = request
+    require_recent_trl(recipe.trainer, machine.versions)
     precision = _choose_precision(request, machine)
     choices = {
         "seq_len": _choose_seq_len(pins, model),
@@ -30,12 +36,14 @@ def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]
         "attn_implementation": _choose_attention(request, machine, precision.value),
     }
     workload = Workload(
-        recipe,
+        recipe.for_length(choices["seq_len"].value),
         **{name: choice.value for name, choice in choices.items()},
         device=machine.device,
         ampere_or_later=machine.bf16,
         mask_may_be_dropped=True,
         always_ddp=wraps_one_rank_in_ddp(machine.device),
+        in_ram=machine.in_ram,
+        has_triton=not recipe.uses_trl or _has_triton(machine),
     )
     workload.check(model)
     _require_kernel_runs(workload.attn_implementation, machine)
@@ -45,7 +53,40 @@ def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]
         given = " with ".join(f"{field(name)}={values[name]!r}" for name in obstacle.keywords)
         template = f"{field('zero')}={pins.zero} contradicts {given}: {{reason}}"
         raise KeywordError(template, reason=obstacle.reason)
-    return job, choices | dict(_recipe_choices(recipe, model))
+    return job, choices | dict(_recipe_choices(recipe, model)) | dict(_trainer_choices(job, recipe))
+
+
+def _has_triton(machine: Machine) -> bool:
+    """Triton comes with torch's GPU builds for Linux, but not with those for Windows."""
+    if machine.described or machine.device != "cuda":
+        return True
+    with no_fork:
+        return bool(find_module("triton") or (sys.platform == "linux" and not find_module("torch")))
+
+
+def _trainer_choices(job: Job, given: Recipe) -> Iterator[tuple[str, Choice]]:
+    recipe, traits = job.workload.recipe, given.traits
+    names = f"{traits.trainer_class}; give hf_args() to {traits.library}.{traits.config_class}"
+    yield "trainer", Choice(recipe.trainer, f"the plan is for {names}")
+    if recipe.uses_trl:
+        yield "loss", Choice(recipe.loss, "TRL's own, which builds one tile of logits at a time")
+    if recipe.completion_len and job.workload.seq_len:
+        source = AS_GIVEN if given.completion_len else "the default"
+        prompt = counted(job.workload.seq_len - recipe.completion_len, "token")
+        yield "completion_len", Choice(recipe.completion_len, f"{source}; a prompt has {prompt}")
+        yield "num_generations", Choice(recipe.num_generations, "completions for each prompt")
+    if recipe.trainer in ("dpo", "grpo"):
+        yield "reference", _reference(recipe, job.model)
+
+
+def _reference(recipe: Recipe, model: Model) -> Choice:
+    if not recipe.has_reference:
+        return Choice("none", "beta is 0, so the loss has no KL term")
+    if recipe.precompute_ref_log_probs:
+        return Choice("precomputed", "its log-probabilities are computed before training")
+    if recipe.lora_rank or model.has_adapters:
+        return Choice("same model", "TRL runs it without the adapters that are trained")
+    return Choice("second model", "TRL loads a frozen copy, and shards it like the first")
 
 
 def _recipe_choices(recipe: Recipe, model: Model) -> Iterator[tuple[str, Choice]]:
@@ -54,6 +95,7 @@ def _recipe_choices(recipe: Recipe, model: Model) -> Iterator[tuple[str, Choice]
         "optimizer": AS_GIVEN,
         "loss": AS_GIVEN,
         "lora_rank": "from the saved adapter",
+        "lora_modules_to_save": "from the saved adapter",
         "quantization": "from the config's quantization_config",
     }
     for name, source in sources.items():

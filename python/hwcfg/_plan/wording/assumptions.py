@@ -16,20 +16,29 @@ def list_assumptions(decision: Decision) -> tuple[str, ...]:
 
 def _about_the_job(decision: Decision) -> Iterator[str]:
     model, workload = decision.option.job.model, decision.option.job.workload
-    yield (
-        "the trainer is transformers' Trainer or a plain loop; TRL's trainers, generation and "
-        "resuming from a checkpoint are not counted"
-    )
+    recipe = workload.recipe
+    if recipe.uses_trl:
+        yield "resuming from a checkpoint is not counted"
+    else:
+        yield (
+            "the trainer is transformers' Trainer or a plain loop; for TRL's, set trainer to "
+            "'sft', 'dpo' or 'grpo'"
+        )
+        yield "generation and resuming from a checkpoint are not counted"
     yield "torch.compile is not used"
-    if not model.loaded_dtype:
+    if not model.loaded_dtype and recipe.uses_trl:
+        yield "the trainer is given the model's name, or a model that was loaded with model_args()"
+    elif not model.loaded_dtype:
         yield "the model is loaded with model_args()"
     elif model.loaded_dtype != weight_dtype_name(workload.precision):
         yield f"the module's {model.loaded_dtype} weights are converted with its to(plan.dtype)"
-    if workload.seq_len:
+    if recipe.trainer in ("sft", "dpo"):
+        yield f"TRL cuts each sequence to {workload.seq_len:,} tokens, as hf_args() tells it to"
+    elif workload.seq_len and not recipe.uses_trl:
         yield f"no sample is longer than {workload.seq_len:,} tokens"
     if workload.recipe.quantization and workload.precision == "bf16-true":
         yield "prepare_model_for_kbit_training, which converts weights to float32, is not called"
-    if model.vocabulary and not decision.evaluation.loss_only:
+    if model.vocabulary and not decision.evaluation.loss_only and recipe.trainer != "grpo":
         yield "the predictions that Trainer collects for compute_metrics fit in RAM"
     if (
         decision.option.zero

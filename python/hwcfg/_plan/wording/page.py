@@ -18,7 +18,11 @@ _MOMENTS = {
     "backward": "in the backward pass",
     "embedding": "while computing the embedding's gradient",
     "optimizer": "in the optimizer's step",
-    "loading": "while loading, before the weights are sharded",
+    "reference": "while computing the reference's log-probabilities",
+    "generation": "while generating completions",
+    "loading": "while loading the model",
+    "evaluation": "in an evaluation",
+    "saving": "while saving a checkpoint",
 }
 _LIST_TITLES = {
     "remedy": "Any one of these changes would make it fit, cheapest first:",

@@ -39,7 +39,8 @@ def list_reasons(decision: Decision, assumptions: Iterable[str]) -> Iterator[Rea
         yield Reason("warning", name, "", text)
     for name, (value, reason) in decision.choices.items():
         if value is not None:
-            yield Reason("choice", name, str(value), reason)
+            shown = ",".join(value) if isinstance(value, tuple) else str(value)
+            yield Reason("choice", name, shown, reason)
     if decision.option.host_ram.node_bytes:
         yield Reason("fact", "host RAM", "", _host_ram(decision.option))
     for text in assumptions:
@@ -65,14 +66,16 @@ def _host_ram(option: Option) -> str:
 
 def _verdict(decision: Decision) -> str:
     option, machine = decision.option, decision.option.job.machine
-    obstacles = []
+    clauses = []
     if option.job.too_long:
-        obstacles.append("seq_len is longer than the model's position table")
+        clauses.append("seq_len is longer than the model's position table")
     if not option.fits_host:
         task = "save" if option.host_ram.moment == "saving" else "load"
-        obstacles.append(f"the host has too little RAM to {task} the model")
-    if excess := decision.evaluation.excess_peak_bytes:
-        obstacles.append(f"an evaluation would peak at {format_gib(excess)}")
+        clauses.append(f"the host has too little RAM to {task} the model")
+    evaluation_peak = decision.evaluation.peak_bytes or 0
+    if evaluation_peak > option.peak_bytes:
+        verb = "peaks" if decision.evaluation.fits else "would peak"
+        clauses.append(f"an evaluation {verb} at {format_gib(evaluation_peak)}")
 
     if machine.in_ram:
         whose = "of RAM per rank" if machine.local_ranks > 1 else "of RAM"
@@ -87,4 +90,4 @@ def _verdict(decision: Decision) -> str:
         f"{machine.headroom_percent}% for {percent_is_for} and {FIXED_HEADROOM // GIB} GiB for "
         f"{fixed_is_for})"
     )
-    return "; ".join([*obstacles, memory])
+    return "; ".join([*clauses, memory])

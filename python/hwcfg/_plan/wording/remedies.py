@@ -12,6 +12,8 @@ _COSTS: dict[tuple[str, object], str] = {
     ("keep_logits", False): "the loop must keep only the loss",
     ("optimizer", "adamw"): "makes the same update with one fused kernel",
     ("attention_mask", False): "batches must be neither padded nor packed",
+    ("precompute_ref_log_probs", True): "takes one pass over the data, which cannot be streamed",
+    ("generation_batch_size", None): "generates in several rounds, which is slower",
     ("loss", "fused"): "needs liger-kernel",
     ("loss", "chunked"): "needs liger-kernel, and an evaluation may have room only for the loss",
     ("optimizer", "adamw-8bit"): "rounds the optimizer's state and needs bitsandbytes",
@@ -36,11 +38,15 @@ def describe_remedy(remedy: Remedy, job: Job) -> str:
         seq_len = changes.get("seq_len", job.workload.seq_len)
         sequences = job.batch.per_rank(seq_len, world_size) * world_size
         if job.batch.global_batch_tokens:
-            parts.append(f"global_batch_tokens={sequences * seq_len}")
+            parts.append(
+                f"global_batch_tokens={sequences * seq_len * job.batch.sequences_per_sample}"
+            )
         else:
             parts.append(f"global_batch={sequences}")
     if changes.get("lora_rank", job.workload.recipe.lora_rank):
         changes.pop("precision", None)  # It costs nothing, because adapters stay in float32.
+    if changes.get("generation_batch_size", 0) > job.generation_batch:
+        del changes["generation_batch_size"]  # It is only rounded up for more GPUs.
     costs = (_COSTS.get(change) or _COSTS.get((change[0], None)) for change in changes.items())
     cost = "; ".join(filter(None, costs))
     return ", with ".join(parts) + (f" ({cost})" if cost else "")

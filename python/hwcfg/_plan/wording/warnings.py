@@ -34,7 +34,7 @@ def list_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
         yield "versions", f"hf_args() will refuse, because {cause}"
     if job.zero and not job.has_several_gpus:
         yield "zero", "Trainer shards only over several GPUs, so it would not shard this job"
-    if workload.recipe.loss != "plain" and machine.device != "cuda":
+    if option.step.states.settings.uses_liger and machine.device != "cuda":
         yield "loss", "hf_args() asks for Liger's kernels, which need a GPU"
     if decision.peak_with_logits:
         yield (
@@ -43,15 +43,15 @@ def list_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
             f"{format_gib(decision.peak_with_logits)}, over the budget; keep only the loss, as "
             "Trainer does, or plan with keep_logits=True",
         )
-    yield from _gpu_warnings(option)
+    yield from _gpu_warnings(option, evaluation.peak_bytes or 0)
 
 
-def _gpu_warnings(option: Option) -> Iterator[tuple[str, str]]:
+def _gpu_warnings(option: Option, evaluation_peak: int) -> Iterator[tuple[str, str]]:
     machine = option.job.machine
     card = machine.own_card
     if not card or not card.total_bytes or machine.device != "cuda":
         return
-    needed = machine.capacity_for(option.peak_bytes)
+    needed = machine.capacity_for(max(option.peak_bytes, evaluation_peak))
     # A plan may need the whole card, and even an idle card has a few MiB in use.
     expected = min(needed, (card.limit_bytes or card.total_bytes) - FIXED_HEADROOM)
     if not machine.in_ram and card.free_bytes is not None and card.free_bytes < expected:

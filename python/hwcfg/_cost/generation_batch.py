@@ -1,0 +1,28 @@
+"""TRL's rule for how many completions GRPO generates at once, over all ranks."""
+
+import math
+
+from hwcfg._base.keyword_error import KeywordError
+
+
+def generation_unit(num_generations: int, micro_batch: int, world_size: int) -> int:
+    """A generation must have all of each prompt's completions, and fill whole micro batches."""
+    return math.lcm(num_generations, micro_batch * world_size)
+
+
+def require_whole_generation(
+    name: str, size: int, num_generations: int, micro_batch: int, world_size: int
+) -> None:
+    """Raises an error if TRL would refuse this size. `name` is a template that says what it is."""
+    unit = generation_unit(num_generations, micro_batch, world_size)
+    if size % unit:
+        raise KeywordError(
+            "{trainer}='grpo' needs " + name + " to be a multiple of {num_generations} {group} and "
+            "of {micro_batch} {micro} x {world_size} {ranks}, and {size} is not; the next that "
+            "is would be {larger}",
+            group=num_generations,
+            micro=micro_batch,
+            ranks=world_size,
+            size=size,
+            larger=size + -size % unit,
+        )
