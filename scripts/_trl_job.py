@@ -57,13 +57,14 @@ def config_for(plan: hwcfg.Plan, output_dir: str, **changes: Any) -> Any:
         "report_to": [],
         "disable_tqdm": True,
     }
-    if plan.completion_len:
-        keywords["generation_kwargs"] = {"min_new_tokens": plan.completion_len}
     return getattr(trl, f"{plan.trainer.upper()}Config")(output_dir, **keywords | changes)
 
 
 def trainer_for(plan: hwcfg.Plan, model_folder: str, config: Any) -> Any:
-    """Returns TRL's trainer, which has loaded the model by its name."""
+    """Returns TRL's trainer, which has loaded the model by its name.
+
+    An untrained model seldom ends a completion, so GRPO generates the whole `completion_len`.
+    """
     import peft
     import transformers
     import trl

@@ -65,7 +65,9 @@ def _as_with_triton(counter: Any) -> Iterator[None]:
 
     names = "_forward_tile", "_backward_tile", "_addmm_fp32"
     kernels = {name: uncounted(getattr(chunked_logprob, name)) for name in names}
-    with mock.patch.multiple(chunked_logprob, **kernels):
+    # With Triton, TRL also leaves out the tokens that have no label.
+    only_labelled = mock.patch("trl.trainer.utils._use_triton", return_value=True)
+    with mock.patch.multiple(chunked_logprob, **kernels), only_labelled:
         yield
 
 

@@ -283,6 +283,7 @@ def evaluation_error_of(name: str, settings: dict[str, Any]) -> float | None:
     if not trial.is_possible():
         return None
     passes = trial.settings.pass_settings(trial.described)
+    passes = passes._replace(checkpointing=False).with_dropout("off")
     model = trial.model()
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -293,7 +294,8 @@ def evaluation_error_of(name: str, settings: dict[str, Any]) -> float | None:
         trainer.pop_callback(transformers.PrinterCallback)
         real = allocator_peak(lambda: trainer.evaluate([0]))
     real += sum(buffer.nbytes for buffer in model.buffers())
-    return float(trial.described.evaluation_bytes(passes, MICRO_BATCH) / real - 1)
+    profile = trial.described.inference_profile(passes, MICRO_BATCH)
+    return float(profile.peak_bytes(MICRO_BATCH) / real - 1)
 
 
 def check(measure: Callable[..., float | None], name: str) -> _forked.Outcome:

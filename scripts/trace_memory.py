@@ -31,7 +31,7 @@ Case = dict[str, Any]
 def traced_model(config: dict[str, Any], *, every_layer: bool = False) -> Model:
     """`every_layer` turns off the tracer's skipping of identical layers."""
     model = trace_model(config)
-    model.moments = functools.partial(model.moments, every_layer=every_layer)  # type: ignore[method-assign]
+    model.traced = functools.partial(model.traced, every_layer=every_layer)  # type: ignore[method-assign]
     return model
 
 

@@ -5,8 +5,6 @@ import gc
 import pytest
 
 import hwcfg
-from hwcfg._cost.evaluation import forward_bytes
-from hwcfg._model.sources import describe
 from support.models import CONFIGS, GIB, script, tiny
 from support.plans import lines
 

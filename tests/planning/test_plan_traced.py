@@ -22,7 +22,7 @@ VIT = tiny("vit", architectures=["ViTForImageClassification"], image_size=64)
 @pytest.fixture
 def traces():
     model = traced_model.TracedModel
-    with mock.patch.object(model, "moments", autospec=True, side_effect=model.moments) as calls:
+    with mock.patch.object(model, "traced", autospec=True, side_effect=model.traced) as calls:
         yield calls
 
 

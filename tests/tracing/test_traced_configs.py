@@ -62,7 +62,8 @@ def test_evaluation_makes_the_full_logits_even_with_ligers_loss():
     logits = 4 * 128 * 50_000 * 4
     for loss, copies in (("plain", 2), ("chunked", 2), ("fused", 1)):
         settings = PassSettings(seq_len=128, loss=loss)
-        assert model.evaluation_bytes(settings, 4) == pytest.approx(copies * logits, rel=0.01)
+        peak = model.inference_profile(settings, 4).peak_bytes(4)
+        assert peak == pytest.approx(copies * logits, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hwcfg._cost.fsdp_schedule import Schedule, ShardedMoment, Unit
 from hwcfg._cost.model_states import ModelStates
 from hwcfg._cost.terms import Size, Term
 from hwcfg._cost.workload import Workload
-from hwcfg._model.description import Model, Moment, PassProfile
+from hwcfg._model.description import Model, Moment, Parameter, PassProfile
 
 
 class Fsdp2:
@@ -32,6 +32,8 @@ class Fsdp2:
             units.append((repeats, unit))
             frozen_padding += repeats * frozen_extra
             trained_padding += repeats * trained_extra
+        if head := _saved_head_that_trl_gathers(model, workload):
+            units[-1] = 1, unit._replace(gathered_bytes=states.stored_itemsize * head.elements)
         self._units = tuple(units)
         self._padded_trained = trained + trained_padding
 
@@ -163,7 +165,9 @@ class Fsdp2:
         """A running unit is gathered, and its all-gather's buffer lives until the next one ends."""
         embedding, *layers, tail = (unit.gathered_bytes for _, unit in self._units)
         layer, copies = max(layers, default=0), 2 if self._workload.zero == 3 else 1
-        sizes = [tail if m.layer == self._model.layer_count else copies * layer for m in moments]
+        # If the tail is still gathered from the last pass, the last layer's buffer stays instead.
+        at_head, head = max(tail, layer), self._model.layer_count
+        sizes = [at_head if moment.layer == head else copies * layer for moment in moments]
         # While a unit is gathered, two buffers are alive, but no temporaries of the model's own.
         largest = max(copies * max(embedding, layer), tail) + layer
         gathering = min(moments, key=lambda moment: moment.activations)._replace(
@@ -208,6 +212,14 @@ class Fsdp2:
         experts = self._model.experts
         if self._pads() and (experts % self._ranks or experts == self._ranks):
             yield expert_sharding_note(self._model)
+
+
+def _saved_head_that_trl_gathers(model: Model, workload: Workload) -> Parameter | None:
+    """TRL's loss gathers only peft's trained copy of the head. Generation gathers both copies."""
+    recipe = workload.recipe
+    if recipe.trainer not in ("sft", "dpo") or not recipe.lora_modules_to_save:
+        return None
+    return next((p for p in model.outer if p.role == "head" and p.is_trained_with(recipe.lora)), None)
 
 
 def _gradient_terms(gradients: Size, extra_precision: Size, overhead: Size) -> list[Term]:

@@ -7,15 +7,22 @@ from typing import Literal
 from hwcfg._base import no_fork
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._gpu.software import find_module, read_constants, version_numbers
-from hwcfg._model.trainers import TRAITS, Trainer
+from hwcfg._model.trainers import Trainer
 
 Library = Literal["transformers", "accelerate", "trl"]
 Version = tuple[int, ...]
 
-# scripts/trainer_check.py and check_sharding.py run sharded plans with both of these pairs of
-# transformers and accelerate. scripts/check_trl.py runs TRL.
-_OLDEST: dict[Library, Version] = {"transformers": (5, 17), "accelerate": (1, 15), "trl": (1, 21)}
+# scripts/trainer_check.py and check_sharding.py run sharded plans with both of these pairs.
+_OLDEST: dict[Library, Version] = {"transformers": (5, 17), "accelerate": (1, 15)}
 _NEWEST: dict[Library, Version] = {"transformers": (5, 27), "accelerate": (1, 16), "trl": (1, 21)}
+# Older releases of TRL compute the loss in other ways, some of them from the full logits. While
+# older releases of transformers generate, they copy an expert's weights for each token that uses it.
+_OLDEST_FOR_TRAINER: dict[Trainer, dict[Library, Version]] = {
+    "trainer": {},
+    "sft": {"trl": (1, 21), "transformers": _OLDEST["transformers"]},
+    "dpo": {"trl": (1, 21), "transformers": _OLDEST["transformers"]},
+    "grpo": {"trl": (1, 21), "transformers": (5, 27)},
+}
 
 
 def installed_version(library: Library) -> Version:
@@ -57,15 +64,19 @@ def release_name(library: Library, version: Version) -> str:
 
 def upgrade_needed(installed: InstalledVersions, *libraries: Library) -> str | None:
     """Returns a clause that names the needed and the installed releases, if any is too old."""
-    old = [library for library in libraries if installed[library] < _OLDEST[library]]
+    return _clause_if_older(installed, {library: _OLDEST[library] for library in libraries})
+
+
+def _clause_if_older(installed: InstalledVersions, oldest: dict[Library, Version]) -> str | None:
+    old = [library for library in oldest if installed[library] < oldest[library]]
     if not old:
         return None
-    needed = " and ".join(f"{release_name(name, _OLDEST[name])} or later" for name in old)
+    needed = " and ".join(f"{release_name(name, oldest[name])} or later" for name in old)
     found = " and ".join(release_name(name, installed[name]) for name in old)
     return f"needs {needed}; {found} {'are' if len(old) > 1 else 'is'} installed"
 
 
 def require_recent_trl(trainer: Trainer, installed: InstalledVersions) -> None:
-    """Older releases of TRL build the full logits, and so need far more memory than is planned."""
-    if TRAITS[trainer].library == "trl" and (needs := upgrade_needed(installed, "trl")):
+    """Raises ValueError if the libraries are older than those that this trainer was measured with."""
+    if needs := _clause_if_older(installed, _OLDEST_FOR_TRAINER[trainer]):
         raise KeywordError("{trainer}={name!r} {needs}", name=trainer, needs=needs)

@@ -10,7 +10,7 @@ from hwcfg._cost.workload import Workload
 from hwcfg._model.description import FLOAT32, TOKEN_BYTES, Moment, PassProfile, PassSettings
 
 # generate() keeps the last token's float32 logits and probabilities during the next pass. To draw a
-# token it holds the new logits and probabilities, and two temporaries.
+# token it holds the new logits, their copy for the temperature, the probabilities, and the noise.
 _KEPT_FLOATS_PER_LOGIT, _SAMPLING_FLOATS_PER_LOGIT = 2, 4
 
 
@@ -109,4 +109,5 @@ class TrlExtras:
             "cut prompts, so filter the dataset"
         )
         yield "generation is transformers' own; a colocated vLLM is not counted"
+        yield "sampling does not use top_p or top_k, which sort a copy of the logits"
         yield "the rewards are functions; a reward model is not counted"

@@ -203,6 +203,8 @@ class Inference:
     def _decoding_bytes_per_key(self) -> int:
         """Appending to the cache copies a layer's keys, and attention may copy them again."""
         kernel, repeats = self._kernel(self._seq_len)
+        # For a single token, SDPA is given a group's query heads as the rows of one head.
+        repeats = repeats and kernel == "eager"
         attending = self._key_copies(kernel, repeats) + self._score_bytes(kernel, self._seq_len)
         return max(self._key_itemsize * self._kv_width, attending)
 

@@ -4,7 +4,6 @@ generate() itself cannot be traced, because it reads the tokens that it samples.
 """
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,36 +16,31 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _ANY_TOKEN = 3
 
 
+def inputs_of_each_pass(prompt: Sample, new_tokens: int) -> list[Sample]:
+    """Call this before the trace starts, so that the tensors that it makes are real."""
+    first = {name: value for name, value in prompt.inputs.items() if name != "labels"}
+    samples, prompt_len = [Sample(first)], first["input_ids"].shape[1]
+    for earlier in range(prompt_len, prompt_len + new_tokens):
+        inputs = {"input_ids": torch.tensor([[_ANY_TOKEN]], device="cpu")}
+        if "attention_mask" in first:
+            inputs["attention_mask"] = torch.tensor([[0] + [1] * earlier], device="cpu")
+        samples.append(Sample(inputs))
+    return samples
+
+
 class Generator:
-    """Holds the cache from one pass to the next.
+    """Calls a model as generate() does, and holds its cache from one pass to the next."""
 
-    Args:
-        hf_model: The model.
-        to_batch: Repeats a sample for each sequence, and counts its tensors in the trace.
-    """
-
-    def __init__(self, hf_model: Any, to_batch: Callable[[Sample], dict[str, Any]]) -> None:
-        self._model, self._to_batch = hf_model, to_batch
+    def __init__(self, hf_model: Any) -> None:
+        self._model = hf_model
         self._options: dict[str, Any] = {"use_cache": True}
         if "logits_to_keep" in inspect.signature(hf_model.forward).parameters:
             self._options["logits_to_keep"] = 1
-        self._length, self._is_padded = 0, False
 
-    def prefill(self, prompt: Sample) -> Any:
-        """Returns the logits, as decode() does."""
-        inputs = {name: value for name, value in prompt.inputs.items() if name != "labels"}
-        self._length, self._is_padded = inputs["input_ids"].shape[1], "attention_mask" in inputs
-        return self._run(inputs)
-
-    def decode(self) -> Any:
-        self._length += 1
-        inputs = {"input_ids": torch.tensor([[_ANY_TOKEN]], device="cpu")}
-        if self._is_padded and "cache_params" not in self._options:
-            inputs["attention_mask"] = torch.tensor([[0] + [1] * (self._length - 1)], device="cpu")
-        return self._run(inputs)
-
-    def _run(self, inputs: dict[str, Any]) -> Any:
-        output = self._model(**self._to_batch(Sample(inputs)), **self._options)
+    def next_logits(self, batch: dict[str, Any]) -> Any:
+        if "cache_params" in self._options:  # A recurrent model takes no mask for earlier tokens.
+            batch.pop("attention_mask", None)
+        output = self._model(**batch, **self._options)
         name = next((name for name in _CACHE_NAMES if name in output), None)
         if name is None:
             raise Untraceable("it returns no cache, so its generation cannot be sized")

@@ -21,7 +21,7 @@ from hwcfg._model.tracing import (
 )
 from hwcfg._model.tracing.errors import LossReached, SyntheticSampleFailed, Untraceable
 from hwcfg._model.tracing.example import candidate_samples, check_length, with_padding
-from hwcfg._model.tracing.generation import Generator
+from hwcfg._model.tracing.generation import Generator, inputs_of_each_pass
 from hwcfg._model.tracing.gpu_kernels import GpuKernelMode
 from hwcfg._model.tracing.inputs import MIN_TEXT_TOKENS, Sample, SampleMaker, make_batch
 from hwcfg._model.tracing.layers import LayerSkipper
@@ -306,19 +306,18 @@ class Tracer:
     def _trace_generation(
         self, settings: PassSettings, size: int, new_tokens: int, every_layer: bool
     ) -> Trace:
-        model, sample = self._model_for(settings), self._sample_for(settings)
+        model = self._model_for(settings)
+        samples = inputs_of_each_pass(self._sample_for(settings), new_tokens)
         dtype = dtype_of(settings.weight_itemsize)
         with (
             self._tracing(model, settings, every_layer=every_layer, training=False) as recorder,
             torch.no_grad(),
         ):
-            generator = Generator(
-                model.hf_model, lambda inputs: make_batch(inputs, size, dtype, recorder.track)
-            )
-            for run in (lambda: generator.prefill(sample), *[generator.decode] * new_tokens):
+            generator = Generator(model.hf_model)
+            for sample in samples:
                 start = recorder.timeline.now
                 with _autocast(model, settings, recorder):
-                    logits = run()
+                    logits = generator.next_logits(make_batch(sample, size, dtype, recorder.track))
                 if settings.autocast:  # accelerate converts them.
                     logits.float()
                 del logits

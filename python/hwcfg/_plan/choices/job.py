@@ -149,6 +149,9 @@ class Job(NamedTuple):
         if recipe.precompute_ref_log_probs and recipe.lora_rank and not recipe.quantization:
             reason = "TRL would run the whole model for the log-probabilities before it is on a GPU"
             return ShardingObstacle(("precompute_ref_log_probs", "lora_rank"), reason)
+        if recipe.lora_modules_to_save and any(parameter.tied for parameter in self.model.outer):
+            reason = "FSDP cannot shard peft's copies of an embedding that is tied to the head"
+            return ShardingObstacle(("lora_modules_to_save",), reason)
         # A quantized checkpoint keeps its storage type, and accelerate does not shard bytes.
         storage = self.model.quant_storage_dtype
         if storage not in (None, weight_dtype_name(precision)):
