@@ -74,7 +74,7 @@ def trainer_for(plan: hwcfg.Plan, model_folder: str, config: Any) -> Any:
         model_folder,
         args=config,
         train_dataset=_dataset(plan, 2 * max(plan.global_batch, plan.generation_batch_size or 0)),
-        eval_dataset=_dataset(plan, plan.eval_batch * plan.world_size),
+        eval_dataset=_dataset(plan, 2 * plan.eval_batch * plan.world_size),
         processing_class=_tokenizer(),
         peft_config=peft.LoraConfig(**plan.lora_args()) if plan.lora_rank else None,
         **rewards,

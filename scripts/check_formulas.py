@@ -48,7 +48,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     configs, rng = read_tables()[0], random.Random(args.seed)
-    names = [name for name in configs if not name.startswith(("random", "small"))]
+    names = [name for name in configs if not name.startswith(("random", "small", "mini"))]
     errors: list[float] = []
     while len(errors) < args.cases:
         name = rng.choice(names)

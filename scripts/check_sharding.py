@@ -44,6 +44,12 @@ def plan_for(config: dict[str, Any], case: Case) -> hwcfg.Plan:
     )
 
 
+def estimate_for(config: dict[str, Any], case: Case, **more: Any) -> hwcfg.MemoryEstimate:
+    """Unlike a plan's memory, this leaves out an evaluation, as the measurement does."""
+    settings = {name: value for name, value in case.items() if name not in ("model", "measured")}
+    return hwcfg.estimate_memory(config, fsdp_version=2, **settings, **more)
+
+
 def live_bytes_counter() -> Any:
     """Returns a context manager whose `live` and `peak` count the bytes of CPU tensors."""
     import torch
@@ -187,7 +193,7 @@ def main() -> int:
         if should_save:
             table.write_text("".join(f"{json.dumps(row)}\n" for row in cases), encoding="utf-8")
         if "measured" in case:
-            memory = plan_for(config, case).memory
+            memory = estimate_for(config, case)
             errors.append(memory.peak_bytes / case["measured"] - 1)
             print(f"{errors[-1]:+6.1%} at {memory.peak_moment:9} {json.dumps(case)}", flush=True)
     print(f"{len(errors)} cases, from {min(errors):+.1%} to {max(errors):+.1%}")

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 CHANGED = {
     "lora_targets no longer defaults to 'all-linear'",
     "lora_dropout no longer defaults to 0.0",
+    "loss no longer defaults to 'plain'",  # None still means that, unless the trainer is TRL's.
 }
 # These fields of the result records are required, although a release gave them defaults.
 REQUIRED_FIELDS = {
@@ -34,7 +35,9 @@ REQUIRED_FIELDS = {
         *("capacity_bytes", "budget_bytes", "memory", "reasons", "seq_len", "optimizer", "loss"),
         *("keep_logits", "attention_mask", "lora_rank", "lora_targets", "lora_dropout"),
         *("quantization", "task_type", "host_bytes", "prequantized", "dequantize", "eval_batch"),
-        *("eval_loss_only", "described", "ddp", "assumptions"),
+        *("eval_loss_only", "described", "ddp", "assumptions", "lora_modules_to_save", "trainer"),
+        *("beta", "precompute_ref_log_probs", "completion_len", "num_generations"),
+        "generation_batch_size",
     ),
 }
 # These defaulted to None, which their types do not allow, and default to empty or False instead.

@@ -23,5 +23,5 @@ def test_estimates_agree_with_what_bitsandbytes_allocates():
 def test_a_sharded_plan_agrees_with_what_trainer_allocates():
     config, check = script("check_bitsandbytes").CONFIG, script("check_sharding")
     case = next(c for c in SHARDED if c["precision"] == "bf16-mixed" and c.get("lora_rank"))
-    estimate = check.plan_for(config, case).memory.peak_bytes
+    estimate = check.estimate_for(config, case).peak_bytes
     assert estimate == pytest.approx(check.measure(config, case), rel=0.03)

@@ -115,10 +115,10 @@ def test_data_parallel_ranks_hold_their_gradients_twice():
 
 @pytest.mark.parametrize("case", SHARDED, ids=lambda case: f"{case['model']}-{case['zero']}")
 def test_a_sharded_step_agrees_with_trainer_under_fsdp2(case):
-    settings = {name: value for name, value in case.items() if name not in ("model", "measured")}
-    estimate = hwcfg.estimate_memory(CONFIGS[case["model"]], fsdp_version=2, **settings)
-    assert estimate.peak_bytes == pytest.approx(case["measured"], rel=0.03)
-    assert script("check_sharding").plan_for(CONFIGS[case["model"]], case).memory == estimate
+    check, config = script("check_sharding"), CONFIGS[case["model"]]
+    assert check.estimate_for(config, case).peak_bytes == pytest.approx(case["measured"], rel=0.03)
+    plan = check.plan_for(config, case)
+    assert plan.memory == check.estimate_for(config, case, eval_batch=plan.eval_batch)
 
 
 def test_fsdp1_counts_each_frozen_layers_input_and_its_gradient():
@@ -374,7 +374,7 @@ def test_an_estimate_is_immutable_hashable_and_serializable():
         ("grad_accum", 0, ValueError),
         ("fsdp_version", 3, ValueError),
         ("optimizer", "sgd", ValueError),
-        ("loss", None, TypeError),
+        ("loss", 1, TypeError),
         ("keep_logits", 1, TypeError),
         ("lora_targets", "q_proj", ValueError),
         ("lora_targets", [], ValueError),

@@ -63,7 +63,7 @@ def test_targets_that_are_not_listed_count_as_every_linear_layer(adapter, target
         {"target_modules": ["q_proj", "embed_tokens"]},
         {"use_dora": True},
         {"bias": "all"},
-        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["input_layernorm"]},
         {"rank_pattern": {"q_proj": 64}},
         {"rank_pattern": {"q_proj": 17}},
         {"target_parameters": ["mlp.experts.gate_up_proj"]},

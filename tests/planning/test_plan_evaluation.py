@@ -24,8 +24,31 @@ def test_a_micro_batch_of_one_is_evaluated_in_batches_of_one():
 def test_evaluation_needs_the_full_logits_even_with_the_chunked_loss():
     plan = hwcfg.plan(LLAMA, **LORA, loss="chunked", checkpointing=True, seq_len=8192)
     # A sequence's logits in bfloat16, in float32 and as log-probabilities take 9.8 GiB.
-    room = (plan.budget_bytes - plan.memory.breakdown["weights"]) / GIB
+    room = (plan.memory.peak_bytes - plan.memory.breakdown["weights"]) / GIB
     assert plan.fits and plan.micro_batch > plan.eval_batch == room // 9.8
+
+
+@pytest.mark.parametrize("trainer", ["trainer", "sft", "dpo", "grpo"])
+@pytest.mark.parametrize("recipe", [{}, {"lora_rank": 8}], ids=["full", "lora"])
+def test_the_eval_batch_is_the_largest_that_stays_within_the_training_peak(trainer, recipe):
+    job = {"seq_len": 512, "micro_batch": 8, "grad_accum": 2, "checkpointing": False}
+    job |= {"trainer": trainer, "precision": "bf16-true"} | recipe
+    plan = hwcfg.plan(CONFIGS["llama-1.1b"], gpu="H200", **job)
+    training, chosen, larger = (
+        hwcfg.estimate_memory(CONFIGS["llama-1.1b"], **job, eval_batch=size)
+        for size in (None, plan.eval_batch, plan.eval_batch + (plan.num_generations or 1))
+    )
+    assert plan.eval_batch > plan.micro_batch
+    assert plan.memory.peak_bytes == chosen.peak_bytes == training.peak_bytes < larger.peak_bytes
+    assert larger.peak_moment == "evaluation"
+
+
+def test_the_peak_is_the_evaluations_if_one_sequences_logits_exceed_training():
+    job = LORA | {"loss": "chunked", "checkpointing": True, "seq_len": 8192, "micro_batch": 1}
+    plan = hwcfg.plan(LLAMA, **job)
+    assert plan.fits and (plan.eval_batch, plan.memory.peak_moment) == (1, "evaluation")
+    assert plan.memory.breakdown["logits"] == 8192 * 128_256 * 10
+    assert "at its peak in an evaluation" in str(plan) and "an evaluation peaks at" in str(plan)
 
 
 def test_with_no_room_for_logits_only_the_loss_is_evaluated(installed):
@@ -47,7 +70,7 @@ def test_the_logits_of_every_rank_are_gathered_on_each():
     job = LORA | {"checkpointing": True, "micro_batch": 8, "grad_accum": 1}
     one, sixteen, many = (hwcfg.plan(LLAMA, **job, world_size=n) for n in (1, 16, 256))
     # A sequence's logits take 0.49 GiB, and 55 GiB are left beside the weights.
-    assert (one.eval_batch, sixteen.eval_batch, many.eval_batch) == (8, 6, 1)
+    assert sixteen.eval_batch == 6 < one.eval_batch
     assert many.fits and "preprocess_logits_for_metrics" in lines(many, "evaluation")[0]
 
 
@@ -95,8 +118,10 @@ def test_the_evaluation_estimate_matches_the_real_trainer(
     precision, tmp_path, one_thread_and_no_lasting_state
 ):
     job = {"seq_len": SEQ_LEN, "precision": precision, "device": "cpu"}
-    plan = hwcfg.plan(WIDE, **job, micro_batch=2)
+    plan = hwcfg.plan(WIDE, **job, micro_batch=1, eval_batch=4)
     peak, predictions = run_evaluation(plan, tmp_path)
     assert predictions.shape == (8, SEQ_LEN)
-    counted = forward_bytes(script("trace_memory").step_of(describe(WIDE), job), plan.eval_batch)
+    parts = plan.memory.breakdown
+    counted = plan.memory.peak_bytes - parts["weights"] - parts["optimizer"]
+    assert plan.memory.peak_moment == "evaluation"
     assert counted == pytest.approx(peak, rel=0.02)

@@ -48,11 +48,17 @@ def test_a_remedy_for_training_also_leaves_room_for_a_pinned_evaluation(machine)
     assert all(hwcfg.plan(**job | changes).fits for changes in offered)
 
 
-def test_a_larger_gpu_for_an_evaluation_names_the_ram_that_its_sharded_plan_needs():
-    job = {"model": CONFIGS["llama-8b"], "lora_rank": 8, "seq_len": 4096, "eval_batch": 8}
-    job |= {"gpu_count": 2, "gpu_memory_gib": 60, "ram_gib": 16}
-    *_, larger = remedy_changes(lambda: hwcfg.plan(**job))
-    assert larger.keys() == {"gpu_memory_gib", "ram_gib"} and hwcfg.plan(**job | larger).fits
+def test_a_plan_shards_to_make_room_for_a_pinned_evaluation():
+    job = {"model": CONFIGS["llama-8b"], "lora_rank": 8, "seq_len": 4096}
+    job |= {"gpu_count": 2, "gpu_memory_gib": 60}
+    assert hwcfg.plan(**job).zero == 0
+    plan = hwcfg.plan(**job, eval_batch=8)
+    assert plan.fits and (plan.zero, plan.memory.peak_moment) == (3, "evaluation")
+
+    job |= {"eval_batch": 8, "ram_gib": 16}
+    unsharded, *_, more_ram = offered = remedy_changes(lambda: hwcfg.plan(**job))
+    assert unsharded["eval_batch"] < 8 and more_ram.keys() == {"ram_gib"}
+    assert all(hwcfg.plan(**job | changes).fits for changes in offered)
 
 
 def test_remedies_come_cheapest_first_and_hardware_last():

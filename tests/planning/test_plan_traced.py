@@ -41,7 +41,8 @@ def test_a_traced_plan_is_the_formulas_and_asks_for_few_traces(traces):
     traced, formula = (hwcfg.plan(LLAMA, **job, method=m) for m in ("trace", "formula"))
     assert (traced.memory.method, formula.memory.method) == ("trace", "formula")
     assert 1 < traced.micro_batch == formula.micro_batch < 512
-    assert traces.call_count <= 5
+    kinds = [call.args[1] for call in traces.call_args_list]
+    assert kinds.count("training") <= 5 and kinds.count("inference") <= 3
 
 
 def test_what_cannot_fit_for_its_states_alone_is_not_traced(traces):

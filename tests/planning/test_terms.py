@@ -123,7 +123,8 @@ def test_stage_2_counts_one_copy_of_the_weights_and_frees_it_during_backward():
 
 def test_a_sharded_evaluation_holds_the_gathered_head():
     """The tail, which is the head and the last norm, is gathered. So is its all-gather's buffer."""
-    resident = evaluation.resident_bytes(step_of(**SHARDED), 1)
+    _, terms = evaluation.phases(step_of(**SHARDED), 1)[0].at_peak(1)
+    resident = sum(term.size for term in terms if term.category not in ("activations", "logits"))
     assert resident >= 12 * PARAMETERS // 8 + 2 * 2 * (HEAD + 4096)
 
 

@@ -165,11 +165,16 @@ class Fsdp2:
         """A running unit is gathered, and its all-gather's buffer lives until the next one ends."""
         embedding, *layers, tail = (unit.gathered_bytes for _, unit in self._units)
         layer, copies = max(layers, default=0), 2 if self._workload.zero == 3 else 1
-        # If the tail is still gathered from the last pass, the last layer's buffer stays instead.
-        at_head, head = max(tail, layer), self._model.layer_count
+        is_tied = self._states.counts.has_tied_head
+        # If the tail was gathered earlier, the last layer's buffer is still alive at the head.
+        at_head, head = layer if is_tied else max(tail, layer), self._model.layer_count
         sizes = [at_head if moment.layer == head else copies * layer for moment in moments]
         # While a unit is gathered, two buffers are alive, but no temporaries of the model's own.
-        largest = max(copies * max(embedding, layer), tail) + layer
+        largest = max(copies * embedding, max(embedding, layer) + copies * layer)
+        if is_tied:  # The tail comes first, before any other unit that would stay gathered.
+            largest = max(largest, 2 * (tail + layer) - self._left_gathered_bytes())
+        else:
+            largest = max(largest, tail + layer)
         gathering = min(moments, key=lambda moment: moment.activations)._replace(
             logits=0, chunk_row_bytes=0
         )
@@ -219,7 +224,9 @@ def _saved_head_that_trl_gathers(model: Model, workload: Workload) -> Parameter 
     recipe = workload.recipe
     if recipe.trainer not in ("sft", "dpo") or not recipe.lora_modules_to_save:
         return None
-    return next((p for p in model.outer if p.role == "head" and p.is_trained_with(recipe.lora)), None)
+    return next(
+        (p for p in model.outer if p.role == "head" and p.is_trained_with(recipe.lora)), None
+    )
 
 
 def _gradient_terms(gradients: Size, extra_precision: Size, overhead: Size) -> list[Term]:

@@ -16,7 +16,7 @@ Version = tuple[int, ...]
 _OLDEST: dict[Library, Version] = {"transformers": (5, 17), "accelerate": (1, 15)}
 _NEWEST: dict[Library, Version] = {"transformers": (5, 27), "accelerate": (1, 16), "trl": (1, 21)}
 # Older releases of TRL compute the loss in other ways, some of them from the full logits. While
-# older releases of transformers generate, they copy an expert's weights for each token that uses it.
+# older releases of transformers generate, they copy an expert's weights for each of its tokens.
 _OLDEST_FOR_TRAINER: dict[Trainer, dict[Library, Version]] = {
     "trainer": {},
     "sft": {"trl": (1, 21), "transformers": _OLDEST["transformers"]},
@@ -77,6 +77,6 @@ def _clause_if_older(installed: InstalledVersions, oldest: dict[Library, Version
 
 
 def require_recent_trl(trainer: Trainer, installed: InstalledVersions) -> None:
-    """Raises ValueError if the libraries are older than those that this trainer was measured with."""
+    """Raises ValueError if a library is older than any that this trainer was measured with."""
     if needs := _clause_if_older(installed, _OLDEST_FOR_TRAINER[trainer]):
         raise KeywordError("{trainer}={name!r} {needs}", name=trainer, needs=needs)

@@ -139,3 +139,11 @@ def liger_chunk_rows(tokens: int, vocabulary: int, hidden_size: int) -> int:
 def liger_accumulates_in_place(device: Device, *, ampere_or_later: bool, itemsize: int) -> bool:
     """Whether the chunked loss adds each chunk's gradient to the head's without a temporary."""
     return device == "cuda" and ampere_or_later and itemsize == 2
+
+
+def mixed_sum_bytes(device: Device, itemsize: int, other_itemsize: int) -> int:
+    """Returns the temporary bytes per element that adding two tensors takes beside the result.
+
+    If their types differ, the CPU converts the narrower one first. A GPU does so as it reads.
+    """
+    return max(itemsize, other_itemsize) if device == "cpu" and itemsize != other_itemsize else 0

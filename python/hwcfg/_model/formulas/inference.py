@@ -18,7 +18,12 @@ from hwcfg._model.description import (
 )
 from hwcfg._model.formulas.families import ACTIVATION_FUNCTIONS
 from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix
-from hwcfg._model.kernel_rules import AttentionKernel, attention_kernel, repeats_grouped_keys
+from hwcfg._model.kernel_rules import (
+    AttentionKernel,
+    attention_kernel,
+    mixed_sum_bytes,
+    repeats_grouped_keys,
+)
 
 # transformers' RMSNorm holds two float32 tensors at once, or one and two 16-bit ones.
 _RMS_NORM_BYTES = 2 * FLOAT32
@@ -40,10 +45,11 @@ class Inference:
         self._hidden_bytes = settings.weight_itemsize * shape.hidden_size
         self._q_width = shape.num_heads * shape.head_dim
         self._kv_width = shape.num_kv_heads * shape.head_dim
-        # bitsandbytes returns its input's type, and rotary tables have the weights' type.
+        # bitsandbytes returns its input's type. Rotated keys have the weights' type, except in
+        # OLMo 2, which converts them back.
         self._value_itemsize = settings.weight_itemsize if settings.quantized else itemsize
-        rotates = not shape.learned_positions
-        self._key_itemsize = settings.weight_itemsize if rotates else self._value_itemsize
+        widens_keys = not shape.learned_positions and shape.family != "olmo2"
+        self._key_itemsize = settings.weight_itemsize if widens_keys else self._value_itemsize
         self._cache_bytes_per_token = (self._key_itemsize + self._value_itemsize) * self._kv_width
         self._layer_casts = sum(n * self._cached_casts(layer.all) for n, layer in layer_kinds)
 
@@ -106,7 +112,7 @@ class Inference:
         """Returns the size of autocast's cast of a matrix."""
         settings = self._settings
         is_cast = settings.autocast and not (settings.quantized and matrix.role == "linear")
-        return self._itemsize * matrix.elements if is_cast and matrix.role != "experts" else 0
+        return self._itemsize * matrix.elements if is_cast else 0
 
     def _cached_casts(self, parameters: Sequence[Parameter]) -> int:
         """Autocast keeps its casts of trainable weights until the pass ends."""
@@ -136,17 +142,20 @@ class Inference:
         for _, layer in self._layer_kinds:
             attention = self._attention(layer, tokens, is_cached=cache_bytes > 0)
             layer_bytes = max(layer_bytes, attention, self._mlp(layer, tokens))
-            if settings.lora:  # A frozen weight is cast, or merged with its adapter, for one use.
-                weight_bytes = max(weight_bytes, *map(self._temporary_weight_bytes, layer.all))
+            weight_bytes = max(weight_bytes, self._temporary_weight_bytes(layer))
         activations = cache_bytes + tokens * (per_token + layer_bytes)
         return Moment(
             "forward", shape.num_layers - 1, activations, 0, self._layer_casts + weight_bytes, 0
         )
 
-    def _temporary_weight_bytes(self, parameter: Parameter) -> int:
-        if parameter.role == "experts" and parameter.is_adapted_by(self._settings.lora):
-            return self._settings.weight_itemsize * parameter.elements
-        return self._cast_bytes(parameter) if parameter.role == "linear" else 0
+    def _temporary_weight_bytes(self, layer: LayerParameters) -> int:
+        """A frozen matrix is cast for one use. Both stacks of experts are merged with adapters."""
+        lora = self._settings.lora
+        if not lora:
+            return 0
+        merged = sum(p.elements for p in layer.all if p.role == "experts" and p.is_adapted_by(lora))
+        casts = (self._cast_bytes(p) for p in layer.all if p.role == "linear")
+        return max(self._settings.weight_itemsize * merged, *casts)
 
     def _is_masked(self, tokens: int) -> bool:
         """transformers builds a mask for a sliding window even if the batch has no padding."""
@@ -171,7 +180,7 @@ class Inference:
         # Repeating a single key head makes a view, and not a copy.
         return kernel, is_grouped and repeats and shape.num_kv_heads > 1
 
-    def _key_copies(self, kernel: AttentionKernel, repeats: bool) -> int:
+    def _key_copies(self, kernel: AttentionKernel, repeats: bool, query_width: int) -> int:
         """Returns the bytes for each key of the copies that are made on the way to the kernel."""
         itemsize, width = self._itemsize, self._q_width if repeats else self._kv_width
         size = (self._key_itemsize + self._value_itemsize) * width if repeats else 0
@@ -180,7 +189,7 @@ class Inference:
         if kernel == "sdpa_math":
             # It converts both to float32, repeats them if need be, and scales the keys.
             size += 2 * FLOAT32 * width if itemsize != FLOAT32 else 0
-            size += (3 if width < self._q_width else 1) * FLOAT32 * self._q_width
+            size += (3 if width < query_width else 1) * FLOAT32 * query_width
         elif kernel == "flash_attn" and self._settings.attention_mask:
             size += 2 * itemsize * width  # The padding is taken out.
         return size
@@ -193,7 +202,8 @@ class Inference:
             # The softmax holds its input and its output, and converts a 16-bit input first.
             masked_itemsize = settings.weight_itemsize
             if masked_itemsize == FLOAT32 or not shape.float32_softmax:
-                return shape.num_heads * (2 * masked_itemsize + dropout)
+                adding_mask = mixed_sum_bytes(settings.device, self._itemsize, masked_itemsize)
+                return shape.num_heads * (2 * masked_itemsize + max(dropout, adding_mask // 2))
             return shape.num_heads * (masked_itemsize + 2 * FLOAT32)
         mask = self._itemsize if kernel != "flash_attn" and self._is_masked(tokens) else 0
         if kernel == "sdpa_math":
@@ -204,9 +214,13 @@ class Inference:
         """Appending to the cache copies a layer's keys, and attention may copy them again."""
         kernel, repeats = self._kernel(self._seq_len)
         # For a single token, SDPA is given a group's query heads as the rows of one head.
-        repeats = repeats and kernel == "eager"
-        attending = self._key_copies(kernel, repeats) + self._score_bytes(kernel, self._seq_len)
-        return max(self._key_itemsize * self._kv_width, attending)
+        is_packed = kernel != "eager" and self._is_masked(self._seq_len)
+        query_width = self._kv_width if is_packed else self._q_width
+        attending = self._key_copies(kernel, repeats and not is_packed, query_width)
+        appending = self._key_itemsize * self._kv_width
+        if self._shape.sliding_window_layers:  # Such a layer copies both before it frees either.
+            appending = self._cache_bytes_per_token
+        return max(appending, attending + self._score_bytes(kernel, self._seq_len))
 
     def _norm(self, width: int) -> int:
         is_layer_norm = self._shape.norm == "layer"
@@ -219,11 +233,18 @@ class Inference:
         if not matrix.is_adapted_by(settings.lora):
             return self._value_itemsize * outputs + input_cast
         assert settings.lora
-        stored_itemsize = settings.trainable_itemsize
-        converted = stored_itemsize * inputs if stored_itemsize != input_itemsize else 0
-        # peft holds the base layer's output, the adapter's scaled output, and their sum.
-        sums = 2 * (itemsize if settings.autocast else stored_itemsize) * outputs
-        dropped = 2 * stored_itemsize * inputs if settings.lora.dropout else 0
+        # peft converts the input to the adapters' type, unless it is quantized under autocast.
+        is_converted = not (settings.quantized and settings.autocast)
+        converted_itemsize = settings.trainable_itemsize if is_converted else input_itemsize
+        converted = converted_itemsize * inputs if converted_itemsize != input_itemsize else 0
+        lora_itemsize = itemsize if settings.autocast else settings.trainable_itemsize
+        # Beside the base layer's output, it holds the adapter's scaled output and their sum.
+        sums = (lora_itemsize + max(lora_itemsize, self._value_itemsize)) * outputs
+        sums += mixed_sum_bytes(settings.device, lora_itemsize, self._value_itemsize) * outputs
+        dropped = 0
+        if settings.lora.dropout:  # CUDA's mask is of bools, and the CPU's of the input's type.
+            mask_itemsize = 1 if settings.device == "cuda" else converted_itemsize
+            dropped = (converted_itemsize + max(mask_itemsize, 2 * settings.autocast)) * inputs
         return self._value_itemsize * outputs + converted + max(sums, dropped, input_cast)
 
     def _attention(self, layer: LayerParameters, tokens: int, *, is_cached: bool) -> int:
@@ -241,7 +262,8 @@ class Inference:
         if shape.fused_qkv:  # The projection's output lives until attention returns.
             held = projected + (own_cache if shape.learned_positions else held)
         kernel, repeats = self._kernel(tokens)
-        attending = self._key_copies(kernel, repeats) + tokens * self._score_bytes(kernel, tokens)
+        attending = self._key_copies(kernel, repeats, q_width)
+        attending += tokens * self._score_bytes(kernel, tokens)
         # The kernel may be given a copy of the queries, and its output is copied once.
         attending += 2 * (FLOAT32 if kernel == "sdpa_math" else self._itemsize) * q_width
         output = self._itemsize * q_width + self._linear(layer.attention_output, self._itemsize)
@@ -252,7 +274,7 @@ class Inference:
         shape, settings = self._shape, self._settings
         held = self._hidden_bytes  # the residual stream after attention
         if settings.attn_implementation == "eager":  # Attention returns its weights to the layer.
-            held += self._itemsize * shape.num_heads * tokens
+            held += self._key_itemsize * shape.num_heads * tokens
         if shape.family == "gpt2":  # It keeps attention's output in a variable of its own.
             held += self._itemsize * shape.hidden_size
         inside = self._experts() if layer.has_experts else self._dense_mlp(layer)
@@ -265,7 +287,7 @@ class Inference:
         # A function of several operations holds its input and three temporaries.
         activating = (2 if ACTIVATION_FUNCTIONS[shape.activation].is_one_kernel else 4) * tensor
         if settings.autocast and settings.device == "cuda" and shape.activation == "gelu_new":
-            activating = 2 * activating  # CUDA's autocast runs pow() in float32.
+            activating += 2 * tensor  # CUDA's autocast runs pow() in float32.
         first = self._linear(layer.mlp_inputs[0], settings.weight_itemsize)
         last = tensor + self._linear(layer.mlp_output, itemsize)
         if shape.fused_gate_up:
@@ -280,6 +302,8 @@ class Inference:
         shape = self._shape
         rows = self._settings.weight_itemsize * shape.experts_per_token
         hidden, intermediate = rows * shape.hidden_size, rows * shape.moe_intermediate_size
-        weighted = FLOAT32 * shape.experts_per_token * shape.hidden_size
+        weighted = hidden
+        if shape.family == "mixtral":  # It keeps the routing weights in float32.
+            weighted = FLOAT32 * shape.experts_per_token * shape.hidden_size
         routing = self._itemsize * shape.num_experts
-        return routing + hidden + max(4 * intermediate, hidden + weighted)
+        return routing + hidden + max(4 * intermediate, hidden + weighted + self._hidden_bytes)

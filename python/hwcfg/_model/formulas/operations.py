@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hwcfg._model.description import FLOAT32, Parameter, PassSettings
 from hwcfg._model.formulas.shape import Shape
-from hwcfg._model.kernel_rules import LigerKernels, liger_kernels
+from hwcfg._model.kernel_rules import LigerKernels, liger_kernels, mixed_sum_bytes
 
 _NO_LIGER = LigerKernels()
 
@@ -216,7 +216,8 @@ class MemoryCounter:
         # recomputation of a checkpointed layer stops at its last saved tensor, before those two.
         forward = sum(copies) + output.itemsize * outputs + self.early_grad_bytes_per_token
         if not (is_last_to_save and settings.checkpointing):
-            forward += 2 * lora_itemsize * outputs
+            conversion = mixed_sum_bytes(settings.device, lora_itemsize, output.itemsize)
+            forward += (2 * lora_itemsize + conversion) * outputs
         if not x.is_saved:
             forward += x.itemsize * inputs
         for variable in self.local_variables:

@@ -9,8 +9,8 @@ The idea is that of torch's FakeTensorMode with MemTracker on top. A trace goes 
 3. tracer.py runs the forward and backward passes under two of torch's modes. The outer one
    (gpu_kernels.py) swaps in operations that keep the same tensors as CUDA's kernels do. The inner
    one (recorder.py) gets each operator's output shapes from torch's meta kernels, and computes
-   nothing. attention.py, adapters.py and liger.py imitate FlashAttention, peft, bitsandbytes and
-   Liger, so none of those has to be installed.
+   nothing. attention.py, adapters.py, liger.py and trl_loss.py imitate FlashAttention, peft,
+   bitsandbytes, Liger and TRL, so none of those has to be installed.
 4. Python's reference counting frees each storage just when it would free a real one. timeline.py
    records when each was allocated and freed, and reports the possible peaks as Moments.
 

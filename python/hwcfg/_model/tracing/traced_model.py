@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from hwcfg._base import child_process
 from hwcfg._gpu.software import installed_torch
@@ -16,19 +16,12 @@ from hwcfg._model.description import (
     TOKEN_BYTES,
     Generation,
     Model,
-    Moment,
     PassProfile,
     PassSettings,
 )
 from hwcfg._model.tiled_loss import tile_rows
 from hwcfg._model.tracing import threads, worker
-
-
-class Trace(NamedTuple):
-    """What a tracer sends back, from this process or another. The fields are PassProfile's."""
-
-    moments: list[Moment]
-    kept: Moment | None = None
+from hwcfg._model.tracing.trace import Trace
 
 
 def available() -> bool:

@@ -29,7 +29,7 @@ from hwcfg._model.tracing.meta_model import MetaModel, dtype_of
 from hwcfg._model.tracing.recorder import Recorder
 from hwcfg._model.tracing.shape_inference import InferredOutputs
 from hwcfg._model.tracing.tensor import tensors_in
-from hwcfg._model.tracing.traced_model import Trace
+from hwcfg._model.tracing.trace import Trace
 
 _Value = TypeVar("_Value")
 # A trial is a small forward pass that shows whether the model accepts a sample.

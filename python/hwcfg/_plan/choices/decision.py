@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hwcfg._base.units import counted
 from hwcfg._cost.step import TrainingStep
 from hwcfg._plan.choice import Choice, as_given
-from hwcfg._plan.choices.evaluation import Evaluation, choose_evaluation
+from hwcfg._plan.choices.evaluation import Evaluation, choose_evaluation, search_with_evaluation
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.remedies import (
     Remedy,
@@ -13,7 +13,7 @@ from hwcfg._plan.choices.remedies import (
     find_remedies,
     with_room_to_evaluate,
 )
-from hwcfg._plan.choices.search import Option, choose_micro_batch, search
+from hwcfg._plan.choices.search import Option, choose_micro_batch
 from hwcfg._plan.choices.settings import make_job, share_cpus
 from hwcfg._plan.hardware.machine import Machine
 from hwcfg._plan.request import Request
@@ -44,8 +44,7 @@ def decide(request: Request, machine: Machine) -> Decision:
     job, settled = make_job(request, machine)
     eval_batch = request.pins.eval_batch
     job.require_valid_batches(eval_batch)
-    # Sharding can make room for an evaluation whose batch is pinned.
-    closest = search(job, lambda o: not eval_batch or choose_evaluation(o, eval_batch).fits)
+    closest = search_with_evaluation(job, eval_batch)
     option, micro_batch = choose_micro_batch(closest)
     evaluation = choose_evaluation(option, eval_batch)
     if not closest.fits or job.too_long:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from hwcfg._cost import evaluation as cost
 from hwcfg._cost.terms import Phase, largest_batch
 from hwcfg._plan.choice import Choice, as_given
-from hwcfg._plan.choices.search import Option
+from hwcfg._plan.choices.job import Job
+from hwcfg._plan.choices.search import Option, search
 
 _LARGEST_BATCH = 1024  # A larger one would gain no speed.
 _NO_ROOM_FOR_LOGITS = (
@@ -32,6 +33,11 @@ class Evaluation(NamedTuple):
     fits: bool = True
     loss_only: bool = False
     warning: str | None = None
+
+
+def search_with_evaluation(job: Job, pinned_batch: int | None) -> Option:
+    """Like search(), but goes on to further sharding if only that has room for the evaluation."""
+    return search(job, lambda o: not pinned_batch or choose_evaluation(o, pinned_batch).fits)
 
 
 def choose_evaluation(option: Option, pinned_batch: int | None) -> Evaluation:

@@ -9,7 +9,7 @@ from hwcfg._base.units import GIB
 from hwcfg._cost.headroom import HOST_HEADROOM_PERCENT
 from hwcfg._model.kernel_rules import liger_kernels
 from hwcfg._model.recipe import Recipe
-from hwcfg._plan.choices.evaluation import choose_evaluation
+from hwcfg._plan.choices.evaluation import choose_evaluation, search_with_evaluation
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.search import (
     Option,
@@ -74,10 +74,10 @@ def with_room_to_evaluate(remedies: list[Remedy], job: Job, eval_batch: int) -> 
     """Adds a smaller evaluation batch to each remedy under which the pinned one would not fit."""
     smaller_batch_is_enough = any(remedy.changes.keys() == {"eval_batch"} for remedy in remedies)
     for remedy in remedies:
-        option, _ = choose_micro_batch(search(_remedied(job, remedy.changes)))
+        size = remedy.changes.get("eval_batch", eval_batch)
+        option, _ = choose_micro_batch(search_with_evaluation(_remedied(job, remedy.changes), size))
         # With room for the evaluation, the search may shard the model, which takes more host RAM.
         changes = remedy.changes | _host_ram_needs(option)
-        size = changes.get("eval_batch", eval_batch)
         if size % option.job.smallest_eval_batch or not choose_evaluation(option, size).fits:
             unpinned = choose_evaluation(option, None)
             if not unpinned.fits or smaller_batch_is_enough:

@@ -66,8 +66,10 @@ def _has_triton(machine: Machine) -> bool:
 
 def _trainer_choices(job: Job, given: Recipe) -> Iterator[tuple[str, Choice]]:
     recipe, traits = job.workload.recipe, given.traits
-    names = f"{traits.trainer_class}; give hf_args() to {traits.library}.{traits.config_class}"
-    yield "trainer", Choice(recipe.trainer, f"the plan is for {names}")
+    reason = (
+        f"{traits.trainer_class} from {traits.library}; give hf_args() to {traits.config_class}"
+    )
+    yield "trainer", Choice(recipe.trainer, reason)
     if recipe.uses_trl:
         yield "loss", Choice(recipe.loss, "TRL's own, which builds one tile of logits at a time")
     if recipe.completion_len and job.workload.seq_len:
