@@ -28,7 +28,7 @@ from check_sharding import TABLES, Case, fake_ranks, live_bytes_counter
 
 LOWEST, HIGHEST = -0.05, 0.15
 TABLE = TABLES / "trl_runs.jsonl"
-_DEFAULTS = {"seq_len": 256, "micro_batch": 2, "grad_accum": 2, "attn_implementation": "sdpa"}
+_DEFAULTS: Case = {"seq_len": 256, "micro_batch": 2, "grad_accum": 2, "attn_implementation": "sdpa"}
 _GRPO_DEFAULTS = {"completion_len": 32, "num_generations": 2}
 # No other rank exists to broadcast the weights, and there is no GPU to pin memory for.
 _ON_THE_CPU = {"use_cpu": True, "dataloader_pin_memory": False, "dataloader_num_workers": 0}
@@ -44,7 +44,7 @@ def read_cases() -> Iterator[tuple[dict[str, Any], Case]]:
 
 def plan_for(config: dict[str, Any], case: Case) -> hwcfg.Plan:
     settings = {name: value for name, value in case.items() if name not in ("model", "measured")}
-    hardware = {"device": "cpu", "ram_gib": 64}
+    hardware: Case = {"device": "cpu", "ram_gib": 64}
     if "world_size" in case:
         hardware = {"gpu_count": case["world_size"], "gpu_memory_gib": 80}
     defaults = _DEFAULTS | (_GRPO_DEFAULTS if case["trainer"] == "grpo" else {})
@@ -64,7 +64,7 @@ def _as_with_triton(counter: Any) -> Iterator[None]:
         return run
 
     names = "_forward_tile", "_backward_tile", "_addmm_fp32"
-    kernels = {name: uncounted(getattr(chunked_logprob, name)) for name in names}
+    kernels: dict[str, Any] = {name: uncounted(getattr(chunked_logprob, name)) for name in names}
     # With Triton, TRL also leaves out the tokens that have no label.
     only_labelled = mock.patch("trl.trainer.utils._use_triton", return_value=True)
     with mock.patch.multiple(chunked_logprob, **kernels), only_labelled:
@@ -75,7 +75,7 @@ def _config_on_cpu(plan: hwcfg.Plan, folder: str) -> Any:
     from accelerate.utils import DistributedType
 
     arguments = plan.hf_args()
-    changes = _ON_THE_CPU | {"model_init_kwargs": arguments["model_init_kwargs"]}
+    changes: dict[str, Any] = _ON_THE_CPU | {"model_init_kwargs": arguments["model_init_kwargs"]}
     changes["model_init_kwargs"]["device_map"] = None
     if not plan.zero:
         return config_for(plan, folder, **changes)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import hwcfg
@@ -56,6 +57,23 @@ def rows() -> Iterator[Row]:
     yield _timed(
         "plan(): 8B on eight H100s",
         lambda: hwcfg.plan(LLAMA_8B, seq_len=8192, gpu="H100", gpu_count=8),
+    )
+    for trainer in ("sft", "dpo", "grpo"):
+        yield _timed(
+            f"plan(): 8B on one T4 for TRL's {trainer.upper()}, with remedies",
+            partial(hwcfg.plan, LLAMA_8B, seq_len=8192, gpu="T4", trainer=trainer),
+        )
+    yield _timed(
+        "plan(): GRPO with a reference and 1,024 completions on eight H100s, with remedies",
+        lambda: hwcfg.plan(
+            LLAMA_8B,
+            seq_len=8192,
+            gpu="H100",
+            gpu_count=8,
+            trainer="grpo",
+            beta=0.04,
+            global_batch=1024,
+        ),
     )
     runs = [subprocess.check_output([sys.executable, "-c", FIRST_CALL]) for _ in range(15)]
     ms = statistics.median(map(float, runs)) * 1e3

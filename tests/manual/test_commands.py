@@ -45,6 +45,7 @@ OUTCOMES = {
     "hwcfg plan path/to/model --lora-rank 16 --quantization nf4 --compare-gpus": "H100 79.1 1",
     "hwcfg plan 70B --gpu H100 --gpu-count 8 --world-size 64 --ram-gib 1024": "Fits:",
     "hwcfg plan 8B --gpu T4 --lora-rank 16 --quantization nf4 --loss chunked": "Fits:",
+    "hwcfg plan 8B --gpu H100 --trainer dpo --lora-rank 16": "give hf_args() to DPOConfig",
     "hwcfg plan 8B --compare-gpus": "B200 178.4 1 bf16-mixed",
     "hwcfg plan openai/whisper-small --gpu T4": "241,734,912 parameters",
     "hwcfg plan google/vit-base-patch16-224 --gpu L4 --global-batch 256": "86,567,656 parameters",

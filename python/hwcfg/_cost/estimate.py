@@ -7,7 +7,11 @@ from hwcfg._base import Record
 from hwcfg._base.arguments import count, optional_count
 from hwcfg._base.migrations import pickles
 from hwcfg._cost import evaluation
-from hwcfg._cost.generation_batch import generation_unit, require_whole_generation
+from hwcfg._cost.generation_batch import (
+    generation_unit,
+    require_whole_evaluation,
+    require_whole_generation,
+)
 from hwcfg._cost.library_versions import InstalledVersions, require_recent_trl
 from hwcfg._cost.step import TrainingStep
 from hwcfg._cost.terms import at_peak, breakdown, total_bytes
@@ -177,8 +181,10 @@ def estimate_memory(
     description = describe(model, method, example)
     workload, micro_batch = read_workload(description, keywords), count("micro_batch", micro_batch)
     require_recent_trl(workload.recipe.trainer, InstalledVersions())
+    eval_batch = optional_count("eval_batch", eval_batch)
+    require_whole_evaluation(eval_batch, workload.recipe.num_generations or 1, workload.world_size)
     step = TrainingStep(description, _with_generation(workload, micro_batch))
-    estimate = estimate_step(step, micro_batch, optional_count("eval_batch", eval_batch))
+    estimate = estimate_step(step, micro_batch, eval_batch)
     if step.workload.completions and not (grad_accum or generation_batch_size):
         assumption = (
             f"a GPU generates {step.workload.completions} completions at once; that follows from "

@@ -1,6 +1,5 @@
 """The memory that an evaluation takes between two training steps."""
 
-from hwcfg._cost.passes import inference_phase
 from hwcfg._cost.step import TrainingStep
 from hwcfg._cost.terms import Phase, Term, per_sample
 from hwcfg._model.description import PassSettings
@@ -54,4 +53,4 @@ def _settings(step: TrainingStep) -> PassSettings:
 
 def _forward(step: TrainingStep, settings: PassSettings, sequences: int) -> Phase:
     profile = step.model.inference_profile(settings, sequences)
-    return inference_phase("evaluation", step.states, step.strategy, profile, step.persistent_terms)
+    return step.inference.phase("evaluation", profile, step.persistent_terms)

@@ -26,3 +26,19 @@ def require_whole_generation(
             size=size,
             larger=size + -size % unit,
         )
+
+
+def smallest_eval_batch(num_generations: int, world_size: int) -> int:
+    """One pass of an evaluation, over all ranks, must have all of each prompt's completions too."""
+    return generation_unit(num_generations, 1, world_size) // world_size
+
+
+def require_whole_evaluation(eval_batch: int | None, num_generations: int, world_size: int) -> None:
+    if eval_batch and eval_batch % smallest_eval_batch(num_generations, world_size):
+        raise KeywordError(
+            "{eval_batch}={size} contradicts {trainer}='grpo', which needs {eval_batch} x "
+            "{world_size} {ranks} to be a multiple of {num_generations} {group}",
+            size=eval_batch,
+            ranks=world_size,
+            group=num_generations,
+        )

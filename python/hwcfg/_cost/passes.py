@@ -1,6 +1,6 @@
 """Turns a model's profile into terms, for passes with and without gradients."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from hwcfg._cost import nf4
 from hwcfg._cost.model_states import ModelStates
@@ -23,14 +23,18 @@ def pass_terms(
     yield from nf4.dequantization_terms(states.model, states.counts, moments, itemsize)
 
 
-def inference_phase(
-    name: str,
-    states: ModelStates,
-    strategy: ShardingStrategy,
-    profile: PassProfile,
-    other_terms: Iterable[Term],
-) -> Phase:
-    """Returns the phase of a pass without gradients, during which `other_terms` are in memory."""
-    moments, gathered = strategy.during_inference(profile.moments)
-    terms = [*other_terms, *gathered, *pass_terms(states, profile, moments)]
-    return Phase([name] * len(moments), terms)
+class InferencePasses:
+    """Makes the phases of passes without gradients, each of them only once."""
+
+    def __init__(self, states: ModelStates, strategy: ShardingStrategy) -> None:
+        self.states, self.strategy = states, strategy
+        self._phases: dict[object, Phase] = {}
+
+    def phase(self, name: str, profile: PassProfile, held: Sequence[Term]) -> Phase:
+        """`held` is what else is in memory during the pass."""
+        key = name, profile, *held
+        if key not in self._phases:
+            moments, gathered = self.strategy.during_inference(profile.moments)
+            terms = [*held, *gathered, *pass_terms(self.states, profile, moments)]
+            self._phases[key] = Phase([name] * len(moments), terms)
+        return self._phases[key]

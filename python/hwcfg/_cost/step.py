@@ -1,5 +1,6 @@
 """Collects the terms of training on one rank into phases, and finds the peak."""
 
+import itertools
 from collections.abc import Iterator
 
 from hwcfg._base.lazy import lazy_attribute
@@ -7,7 +8,7 @@ from hwcfg._cost import terms
 from hwcfg._cost.fsdp1 import Fsdp1
 from hwcfg._cost.fsdp2 import Fsdp2
 from hwcfg._cost.model_states import ModelStates
-from hwcfg._cost.passes import pass_terms
+from hwcfg._cost.passes import InferencePasses, pass_terms
 from hwcfg._cost.replicated import Replicated
 from hwcfg._cost.sharding_strategy import ShardingStrategy
 from hwcfg._cost.terms import Phase, Term, per_sample, total_bytes
@@ -33,34 +34,40 @@ class TrainingStep:
         self.sequences_per_sample = workload.recipe.traits.sequences_per_sample
         self.states = ModelStates(model, workload)
         self.strategy = _strategy_for(model, self.states, workload)
-        self.extras = TrlExtras(self.states, self.strategy, workload)
+        self.inference = InferencePasses(self.states, self.strategy)
+        self.extras = TrlExtras(self.inference, workload)
         # These are in memory all through training, and so they count in every phase after loading.
-        self.persistent_terms = [*self.strategy.persistent_terms, *self.extras.persistent_terms]
+        self.persistent_terms = self.extras.persistent_terms
         self._optimizer_terms = [*self.persistent_terms, *self.strategy.during_optimizer_step()]
-        self._phases: dict[PassProfile, list[Phase]] = {}
+        self._passes: dict[PassProfile, Phase] = {}
+        self._optimizer_steps: dict[PassProfile, Phase] = {}
 
     def profile(self, micro_batch: int) -> PassProfile:
         return self.model.profile(self.states.settings, micro_batch * self.sequences_per_sample)
 
     def phases(self, micro_batch: int) -> list[Phase]:
         """Returns phases that are exact at this micro batch, and extrapolated to any other."""
-        profile = self.profile(micro_batch)
-        if profile not in self._phases:
-            sequences = micro_batch * self.sequences_per_sample
-            self._phases[profile] = [
-                *self._step_phases(profile),
-                *self.extras.phases(self.persistent_terms, profile, sequences),
-                *self._loading_and_saving,
-            ]
-        return self._phases[profile]
+        return list(self._each_phase(micro_batch))
 
-    def _step_phases(self, profile: PassProfile) -> Iterator[Phase]:
+    def _each_phase(self, micro_batch: int) -> Iterator[Phase]:
+        """Makes a phase only when it is reached, since fits() stops at one that is too large."""
+        profile = self.profile(micro_batch)
+        if profile not in self._passes:
+            self._passes[profile] = self._during_passes(profile)
+        yield self._passes[profile]
+        yield from self.extras.phases(profile, micro_batch * self.sequences_per_sample)
+        if profile not in self._optimizer_steps:
+            leftovers = _terms_after_passes(profile, keep_logits=self.states.settings.keep_logits)
+            phase = Phase(["optimizer"], [*self._optimizer_terms, *leftovers])
+            self._optimizer_steps[profile] = phase
+        yield self._optimizer_steps[profile]
+        yield from self._loading_and_saving
+
+    def _during_passes(self, profile: PassProfile) -> Phase:
         moments, state_terms = self.strategy.during_passes(profile)
         held = [*self.persistent_terms, *state_terms, *self.extras.during_passes()]
         names = [moment.name for moment in moments]
-        yield Phase(names, [*held, *pass_terms(self.states, profile, moments)])
-        leftovers = _terms_after_passes(profile, keep_logits=self.states.settings.keep_logits)
-        yield Phase(["optimizer"], [*self._optimizer_terms, *leftovers])
+        return Phase(names, [*held, *pass_terms(self.states, profile, moments)])
 
     @lazy_attribute
     def _loading_and_saving(self) -> list[Phase]:
@@ -72,6 +79,12 @@ class TrainingStep:
 
     def peak_bytes(self, micro_batch: int) -> int:
         return terms.peak_bytes(self.phases(micro_batch), micro_batch * self.sequences_per_sample)
+
+    def fits(self, micro_batch: int, budget_bytes: int) -> bool:
+        sequences = micro_batch * self.sequences_per_sample
+        # Generation is the quickest to size, and often the largest.
+        phases = itertools.chain(self.extras.generation_phases, self._each_phase(micro_batch))
+        return all(phase.peak_bytes(sequences) <= budget_bytes for phase in phases)
 
     def at_peak(self, micro_batch: int) -> tuple[str, list[Term]]:
         """Returns the name of the fullest moment, and each term with its bytes at that moment."""

@@ -119,7 +119,7 @@ def largest_batch(
             fitting = guess
         else:
             batches = range(batches.start, guess, batches.step)
-        if phases is last_phases:  # They gave this guess, so they would give it again.
+        if phases == last_phases:  # They gave this guess, so they would give it again.
             break
         count = bisect.bisect_right(batches, limit_bytes, key=partial(peak_bytes, phases))
         guess, last_phases = batches[count - 1] if count else 0, phases

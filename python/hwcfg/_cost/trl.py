@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from hwcfg._cost.model_states import ModelStates
-from hwcfg._cost.passes import inference_phase
-from hwcfg._cost.sharding_strategy import ShardingStrategy
+from hwcfg._base.lazy import lazy_attribute
+from hwcfg._cost.passes import InferencePasses
 from hwcfg._cost.terms import Phase, Term, per_sample
 from hwcfg._cost.workload import Workload
-from hwcfg._model.description import FLOAT32, TOKEN_BYTES, Moment, PassProfile, PassSettings
+from hwcfg._model.description import FLOAT32, TOKEN_BYTES, PassProfile, PassSettings
 
 # generate() keeps the last token's float32 logits and probabilities during the next pass. To draw a
 # token it holds the new logits, their copy for the temperature, the probabilities, and the noise.
@@ -18,15 +17,21 @@ class TrlExtras:
     """The terms and phases that a workload's trainer adds. Trainer itself adds none.
 
     Attributes:
-        persistent_terms: The reference model, if that is a second model.
+        persistent_terms: The strategy's, and the reference's if that is a second model.
     """
 
-    def __init__(self, states: ModelStates, strategy: ShardingStrategy, workload: Workload) -> None:
-        self._states, self._strategy, self._workload = states, strategy, workload
-        self._model, self._recipe = states.model, workload.recipe
-        self._without_gradients = states.settings._replace(checkpointing=False)
-        keeps_second_model = states.loads_second_model and not self._recipe.precompute_ref_log_probs
-        self.persistent_terms = strategy.second_model_terms() if keeps_second_model else []
+    def __init__(self, inference: InferencePasses, workload: Workload) -> None:
+        self._inference, self._workload, self._recipe = inference, workload, workload.recipe
+        self._states, self._strategy = inference.states, inference.strategy
+        self._model = self._states.model
+        self._second_model = []
+        if self._states.loads_second_model and not self._recipe.precompute_ref_log_probs:
+            self._second_model = self._strategy.second_model_terms()
+        self.persistent_terms = [*self._strategy.persistent_terms, *self._second_model]
+
+    @lazy_attribute
+    def _without_gradients(self) -> PassSettings:
+        return self._states.settings._replace(checkpointing=False)
 
     def during_passes(self) -> Iterator[Term]:
         model, workload = self._model, self._workload
@@ -46,58 +51,67 @@ class TrlExtras:
             yield Term("activations", "the completions that wait to be trained on", size)
 
     def during_loading(self) -> Iterator[Term]:
-        yield from self.persistent_terms
+        yield from self._second_model
         if self._recipe.precompute_ref_log_probs and self._workload.in_ram:
             # To name its cache of log-probabilities, DPO hashes the model.
             yield Term("buffers", "a tensor that is being hashed", self._states.hashing_bytes)
 
-    def phases(
-        self, persistent_terms: list[Term], profile: PassProfile, sequences: int
-    ) -> Iterator[Phase]:
+    def phases(self, profile: PassProfile, sequences: int) -> Iterator[Phase]:
         """Returns phases that are exact for a training pass over so many sequences."""
         workload, recipe = self._workload, self._recipe
         if recipe.trainer == "dpo" and not recipe.precompute_ref_log_probs:
             # The reference runs between the forward and the backward pass of the trained model.
             assert profile.kept
-            kept = [
+            held = [
+                *self._model_states(with_gradients=workload.accumulates),
                 Term("activations", "what backward needs", profile.kept.activations, per_sample),
                 Term("buffers", "the copies of weights that it needs", profile.kept.buffers),
-                *self._gradients(workload.accumulates),
-                *self.during_passes(),
             ]
-            yield self._scoring([*persistent_terms, *kept], sequences)
+            yield self._scoring(held, sequences)
         elif recipe.trainer == "grpo":
-            held = [*persistent_terms, *self._gradients(workload.generates_during_step)]
-            for phase in self.generation("generation", held, workload.completions):
-                yield phase.for_batch(workload.completions)
+            yield from self.generation_phases
             # This pass gives the reference's log-probabilities. It also gives the old ones, if the
             # user has TRL train on a generation more than once.
-            yield self._scoring([*held, *self.during_passes()], sequences)
+            held = self._model_states(with_gradients=workload.generates_during_step)
+            yield self._scoring(held, sequences)
 
-    def _gradients(self, are_in_memory: bool) -> list[Term]:
-        return self._strategy.gradient_terms() if are_in_memory else []
+    def _model_states(self, *, with_gradients: bool) -> list[Term]:
+        return self.persistent_terms + (self._strategy.gradient_terms() if with_gradients else [])
 
     def _scoring(self, held: list[Term], sequences: int) -> Phase:
         profile = self._model.inference_profile(self._without_gradients, sequences)
-        return inference_phase("reference", self._states, self._strategy, profile, held)
+        return self._inference.phase("reference", profile, [*held, *self.during_passes()])
+
+    @lazy_attribute
+    def generation_phases(self) -> list[Phase]:
+        """GRPO generates in the model's training mode. Any other trainer has no such phases."""
+        completions = self._workload.completions
+        if not completions:
+            return []
+        held = self._model_states(with_gradients=self._workload.generates_during_step)
+        phases = self.generation("generation", held, completions, self._without_gradients)
+        return [phase.for_batch(completions) for phase in phases]
 
     def generation(
-        self, name: str, held: list[Term], completions: int, settings: PassSettings | None = None
-    ) -> Iterator[Phase]:
-        """Returns the phases of generate(), which runs in the model's training mode by default."""
-        seq_len, completion_len = self._workload.seq_len, self._recipe.completion_len
+        self, name: str, held: list[Term], completions: int, settings: PassSettings
+    ) -> list[Phase]:
+        """Returns the phases of generate(), which are exact for so many completions."""
+        model, seq_len, completion_len = self._model, settings.seq_len, self._recipe.completion_len
         assert seq_len and completion_len
-        settings = (settings or self._without_gradients)._replace(loss="plain")
         prompt_len = max(seq_len - completion_len, 1)
-        prefill, decoding = self._model.generation(settings, prompt_len, completions)
-        moments = [self._with_sampling(moment) for moment in decoding.moments]
-        for profile in (prefill, PassProfile(moments, input_bytes=decoding.input_bytes)):
-            yield inference_phase(name, self._states, self._strategy, profile, held)
+        prefill, decoding = model.generation(
+            settings._replace(loss="plain"), prompt_len, completions
+        )
+        sampling = model.memoized(("sampling", decoding), lambda: self._with_sampling(decoding))
+        return [self._inference.phase(name, profile, held) for profile in (prefill, sampling)]
 
-    def _with_sampling(self, moment: Moment) -> Moment:
-        is_at_head = moment.layer == self._model.layer_count
-        floats = _SAMPLING_FLOATS_PER_LOGIT if is_at_head else _KEPT_FLOATS_PER_LOGIT
-        return moment._replace(logits=moment.logits + floats * FLOAT32 * self._model.vocabulary)
+    def _with_sampling(self, decoding: PassProfile) -> PassProfile:
+        moments, row_bytes = [], FLOAT32 * self._model.vocabulary
+        for moment in decoding.moments:
+            is_at_head = moment.layer == self._model.layer_count
+            rows = _SAMPLING_FLOATS_PER_LOGIT if is_at_head else _KEPT_FLOATS_PER_LOGIT
+            moments.append(moment._replace(logits=moment.logits + rows * row_bytes))
+        return PassProfile(moments, input_bytes=decoding.input_bytes)
 
     def assumptions(self) -> Iterator[str]:
         recipe, seq_len = self._recipe, self._workload.seq_len

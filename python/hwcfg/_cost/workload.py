@@ -104,8 +104,21 @@ class Workload(NamedTuple):
 
     def without_pass_settings(self) -> "Workload":
         """Resets the settings that affect only the passes, and not the model states."""
-        recipe = self.recipe._replace(loss="plain", keep_logits=False, attention_mask=True)
-        return self._replace(recipe=recipe, seq_len=None, checkpointing=False, grad_accum=None)
+        recipe = self.recipe._replace(
+            loss="plain",
+            keep_logits=False,
+            attention_mask=True,
+            completion_len=None,
+            generation_batch_size=None,
+        )
+        return self._replace(
+            recipe=recipe,
+            seq_len=None,
+            checkpointing=False,
+            grad_accum=None,
+            completions=0,
+            generates_during_step=False,
+        )
 
     def unmasked_batch_is_worse(self, model: Model) -> bool:
         """Whether a batch may come with no mask, and would then need more memory.

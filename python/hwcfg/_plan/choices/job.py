@@ -3,8 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from hwcfg._base.keyword_error import KeywordError
-from hwcfg._cost.generation_batch import generation_unit, require_whole_generation
+from hwcfg._cost.generation_batch import (
+    generation_unit,
+    require_whole_evaluation,
+    require_whole_generation,
+    smallest_eval_batch,
+)
 from hwcfg._cost.workload import Workload, is_mixed, weight_dtype_name
 from hwcfg._model.description import Model
 from hwcfg._plan.batch import Batch, largest_divisor
@@ -78,9 +82,9 @@ class Job(NamedTuple):
 
     @property
     def smallest_eval_batch(self) -> int:
-        """One pass of GRPO's evaluation, over all ranks, needs all of each prompt's completions."""
-        ranks = self.machine.world_size
-        return generation_unit(self.workload.recipe.num_generations or 1, 1, ranks) // ranks
+        """1, except that GRPO evaluates all of a prompt's completions together."""
+        group = self.workload.recipe.num_generations or 1
+        return smallest_eval_batch(group, self.machine.world_size)
 
     def require_valid_batches(self, eval_batch: int | None) -> None:
         """Raises an error if a given batch cannot be kept, or if the trainer would refuse it."""
@@ -93,14 +97,7 @@ class Job(NamedTuple):
         name = "{generation_batch_size}" if recipe.generation_batch_size else "{global_batch}"
         size = recipe.generation_batch_size or exact.per_rank * ranks
         require_whole_generation(name, size, *exact._generation_factors())
-        if eval_batch and eval_batch % self.smallest_eval_batch:
-            raise KeywordError(
-                "{eval_batch}={size} contradicts {trainer}='grpo', which needs {eval_batch} x "
-                "{world_size} {ranks} to be a multiple of {num_generations} {group}",
-                size=eval_batch,
-                ranks=ranks,
-                group=recipe.num_generations,
-            )
+        require_whole_evaluation(eval_batch, recipe.num_generations, ranks)
 
     def lengths_for(self, seq_len: int) -> dict[str, Any]:
         """Returns the keywords for another length, in which a completion has the same share."""

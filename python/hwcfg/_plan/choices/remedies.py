@@ -194,29 +194,24 @@ def _trainer_savings(job: Job) -> list[Changes]:
 def _changed_settings(job: Job) -> Iterator[Remedy]:
     offered: list[Changes] = []
     for variants in _ideas(job):
-        for changes in variants:
-            includes_cheaper = any(cheaper.items() <= changes.items() for cheaper in offered)
-            if not includes_cheaper and (remedy := _try_changes(job, changes)):
-                yield remedy
-                # LoRA includes bf16-true at no further cost, so it is offered even if that fits.
-                if remedy.changes.keys() != {"precision"}:
-                    offered.append(remedy.changes)
-                break
-    yield from _shorter_sequences(job)
-
-
-def _shorter_sequences(job: Job) -> Iterator[Remedy]:
-    """Halves the length as few times as possible."""
+        new = [v for v in variants if not any(cheaper.items() <= v.items() for cheaper in offered)]
+        # The first is tried by itself, since the model may not take what the others add to it.
+        if remedy := _first_that_fits(job, new[:1]) or _first_that_fits(job, new[1:]):
+            yield remedy
+            # LoRA includes bf16-true at no further cost, so it is offered even if that fits.
+            if remedy.changes.keys() != {"precision"}:
+                offered.append(remedy.changes)
     seq_len = (job.workload.seq_len or 0) if job.model.needs_seq_len else 0
     halvings = range(1, (seq_len // _SHORTEST_SUGGESTED_LENGTH).bit_length())
-
-    @functools.cache
-    def halved(times: int) -> Remedy | None:
-        return _try_changes(job, job.lengths_for(seq_len >> times))
-
-    first = bisect.bisect_left(halvings, True, key=lambda times: bool(halved(times)))
-    if first < len(halvings) and (remedy := halved(halvings[first])):
+    if remedy := _first_that_fits(job, [job.lengths_for(seq_len >> times) for times in halvings]):
         yield remedy
+
+
+def _first_that_fits(job: Job, variants: list[Changes]) -> Remedy | None:
+    """Each variant must need less memory than the one before it."""
+    tried = functools.cache(lambda index: _try_changes(job, variants[index]))
+    first = bisect.bisect_left(range(len(variants)), True, key=lambda index: bool(tried(index)))
+    return tried(first) if first < len(variants) else None
 
 
 def _try_changes(job: Job, changes: Changes) -> Remedy | None:

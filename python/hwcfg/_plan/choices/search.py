@@ -45,10 +45,14 @@ class Option:
         return terms.peak_bytes(evaluation.phases(self.step, sequences), sequences)
 
     @lazy_attribute
-    def needed_bytes(self) -> int:
-        """The peak of training, or that of GRPO's smallest evaluation if that is higher."""
+    def _forced_evaluation_bytes(self) -> int:
+        """GRPO's smallest evaluation can have more completions than a micro batch does."""
         least = self.job.smallest_eval_batch
-        return max(self.peak_bytes, self.evaluation_bytes(least) if least > 1 else 0)
+        return self.evaluation_bytes(least) if least > self.micro_batch else 0
+
+    @property
+    def needed_bytes(self) -> int:
+        return max(self.peak_bytes, self._forced_evaluation_bytes)
 
     @lazy_attribute
     def states_are_too_large(self) -> bool:
@@ -66,13 +70,14 @@ class Option:
             return False
         return self.step.unshardable_bytes(self.micro_batch) > self.job.machine.budget_bytes
 
-    @property
+    @lazy_attribute
     def training_fits(self) -> bool:
-        return not self.states_are_too_large and self.peak_bytes <= self.job.machine.budget_bytes
+        budget = self.job.machine.budget_bytes
+        return not self.states_are_too_large and self.step.fits(self.micro_batch, budget)
 
     @property
     def fits_device(self) -> bool:
-        return self.training_fits and self.needed_bytes <= self.job.machine.budget_bytes
+        return self.training_fits and self._forced_evaluation_bytes <= self.job.machine.budget_bytes
 
     @lazy_attribute
     def host_ram(self) -> HostRam:
