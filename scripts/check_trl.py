@@ -29,7 +29,7 @@ from check_sharding import TABLES, Case, fake_ranks, live_bytes_counter
 LOWEST, HIGHEST = -0.05, 0.15
 TABLE = TABLES / "trl_runs.jsonl"
 _DEFAULTS: Case = {"seq_len": 256, "micro_batch": 2, "grad_accum": 2, "attn_implementation": "sdpa"}
-_GRPO_DEFAULTS = {"completion_len": 32, "num_generations": 2}
+_GRPO_DEFAULTS: Case = {"completion_len": 32, "num_generations": 2}
 # No other rank exists to broadcast the weights, and there is no GPU to pin memory for.
 _ON_THE_CPU = {"use_cpu": True, "dataloader_pin_memory": False, "dataloader_num_workers": 0}
 

@@ -39,6 +39,12 @@ def outside_any_job(monkeypatch):
             monkeypatch.delenv(name)
 
 
+def pytest_configure():
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = (
+        "1"  # TRL would report each of its trainers to the Hub.
+    )
+
+
 @pytest.fixture(scope="session")
 def machines():
     """Returns the folder of public dumps of real machines.

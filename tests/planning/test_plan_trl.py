@@ -2,15 +2,21 @@
 
 import json
 import math
+import os
 import pickle
 import random
 import sys
+from unittest import mock
 
 import pytest
 
 import hwcfg
 from hwcfg._cli.command import main
 from hwcfg._plan.choices import settings
+from hwcfg._plan.choices.decision import decide
+from hwcfg._plan.hardware.keywords import read_hardware
+from hwcfg._plan.hardware.machine import describe_machine
+from hwcfg._plan.request import read_request
 from support.models import CONFIGS, GIB
 from support.plans import lines, remedy_changes
 
@@ -277,3 +283,43 @@ def test_the_command_takes_the_trainers_keywords_as_flags(capsys):
     assert plan["lora_modules_to_save"] == ["embed_tokens", "lm_head"]
     assert main(["plan", "1B", "--trainer", "sft", "--precompute-ref-log-probs"]) == 2
     assert "--precompute-ref-log-probs contradicts --trainer='sft'" in capsys.readouterr().err
+
+
+def test_trl_loads_through_ram_on_one_gpu_only_under_a_launcher():
+    job = {"model": SMALL | {"dtype": "bfloat16"}, "gpu": "T4", "lora_rank": 8, "trainer": "sft"}
+    plan = hwcfg.plan(**job)
+    assert plan.host_bytes == 4 * plan.memory.parameters + GIB
+    request = read_request(job)
+    machine = describe_machine(read_hardware(job))._replace(described=False)
+    assert decide(request, machine).option.host_ram.node_bytes < plan.host_bytes / 3
+    with mock.patch.dict(os.environ, LOCAL_RANK="0"):
+        assert decide(request, machine).option.host_ram.node_bytes == plan.host_bytes
+
+
+def test_every_rank_hashes_the_model_before_it_precomputes():
+    job = {"gpu": "H100", "gpu_count": 8, "trainer": "dpo", "lora_rank": 16}
+    plan = hwcfg.plan(LLAMA, **job, precompute_ref_log_probs=True)
+    # A rank holds the embedding in float32, and those bytes once more.
+    assert plan.host_bytes == 8 * (2 * 4 * 128_256 * 4096 + GIB)
+    with pytest.raises(ValueError, match="zero=3 contradicts precompute_ref_log_probs=True"):
+        hwcfg.plan(LLAMA, **job, precompute_ref_log_probs=True, zero=3)
+
+
+def test_trl_decides_whether_ddp_looks_for_unused_parameters():
+    job = {"model": SMALL, "gpu": "H100", "gpu_count": 2}
+    assert hwcfg.plan(**job).hf_args()["ddp_find_unused_parameters"] is False
+    assert "ddp_find_unused_parameters" not in hwcfg.plan(**job, trainer="sft").hf_args()
+
+
+def test_more_gpus_come_with_a_generation_that_trl_takes(capsys):
+    job = {"model": "4B", "trainer": "grpo", "gpu": "A100-40GB", "micro_batch": 1, "grad_accum": 4}
+    offered = remedy_changes(lambda: hwcfg.plan(**job, world_size=2))
+    more_gpus = next(changes for changes in offered if "world_size" in changes)
+    assert more_gpus["world_size"] == 3 and hwcfg.plan(**job | more_gpus).fits
+
+    flags = "4B --trainer grpo --micro-batch 1 --grad-accum 4 --compare-gpus --json"
+    assert main(["plan", *flags.split()]) == 0
+    for row in json.loads(capsys.readouterr().out)["gpus"]:
+        if row["gpu_count"]:
+            names = ("gpu", "gpu_count", "generation_batch_size")
+            assert hwcfg.plan(**job | {name: row[name] for name in names}).fits

@@ -71,3 +71,23 @@ def test_peft_trains_as_many_parameters_as_a_plan_with_modules_to_save(name):
         model = transformers.AutoModelForCausalLM.from_config(config)
         model = peft.get_peft_model(model, peft.LoraConfig(**plan.lora_args()))
     assert model.get_nb_trainable_parameters()[0] == plan.memory.trainable_parameters
+
+
+def test_a_module_that_peft_has_wrapped_is_its_own_reference():
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    import transformers
+
+    config = CONFIGS["mini-qwen3"] | {"num_hidden_layers": 2}
+    job = {"trainer": "dpo", "gpu": "H100", "seq_len": 64, "micro_batch": 2, "eval_batch": 1}
+    job |= {"precision": "32-true", "checkpointing": True}
+    expected = hwcfg.plan(config, **job, lora_rank=4, lora_modules_to_save="lm_head")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config)
+        )
+        model = peft.get_peft_model(model, peft.LoraConfig(**expected.lora_args()))
+    peak = hwcfg.plan(model, **job).memory.peak_bytes
+    assert peak == pytest.approx(expected.memory.peak_bytes, rel=0.02)
+    for more, cause in (({}, "tied to the head"), ({"precompute_ref_log_probs": True}, "adapters")):
+        with pytest.raises(ValueError, match=f"zero=3 contradicts .*{cause}"):
+            hwcfg.plan(model, **job | more, gpu_count=2, zero=3)

@@ -8,6 +8,7 @@ from hwcfg._base.arguments import count, optional_count
 from hwcfg._base.migrations import pickles
 from hwcfg._cost import evaluation
 from hwcfg._cost.generation_batch import (
+    STEP_SIZE,
     generation_unit,
     require_whole_evaluation,
     require_whole_generation,
@@ -207,6 +208,6 @@ def _with_generation(workload: Workload, micro_batch: int) -> Workload:
         step_size = 2 * (recipe.generation_batch_size or 0) or max(unit, 2 * one_pass)
     size, name = recipe.generation_batch_size, "{generation_batch_size}"
     if not size:
-        size, name = step_size, "{micro_batch} x {grad_accum} x {world_size}"
+        size, name = step_size, STEP_SIZE
     require_whole_generation(name, size, recipe.num_generations, micro_batch, ranks)
     return workload.with_generation(size, step_size)

@@ -53,4 +53,5 @@ def _settings(step: TrainingStep) -> PassSettings:
 
 def _forward(step: TrainingStep, settings: PassSettings, sequences: int) -> Phase:
     profile = step.model.inference_profile(settings, sequences)
-    return step.inference.phase("evaluation", profile, step.persistent_terms)
+    held = [*step.persistent_terms, *step.extras.router_terms(with_gradients=False)]
+    return step.inference.phase("evaluation", profile, held)

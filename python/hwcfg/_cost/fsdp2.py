@@ -118,6 +118,7 @@ class Fsdp2:
                 gradient_itemsize=self._states.settings.trainable_itemsize,
                 tied_head=self._states.counts.has_tied_head,
                 reshard=reshard,
+                loss_in_head=self._states.settings.loss == "tiled",
             )
             return self._schedule(schedule)
 

@@ -48,6 +48,8 @@ class Schedule:
         gradient_itemsize: Bytes per element of a gradient before it is reduced.
         tied_head: Whether the tail holds the embedding. It is then gathered first and reduced last.
         reshard: Whether a unit's weights are freed after its forward pass, as at stage 3.
+        loss_in_head: Whether the head computes the loss, as TRL's does. Otherwise the loss's
+            backward pass runs before FSDP's hooks, and so before anything is prefetched.
 
     Attributes:
         tail: The index of the tail, which is also the number of layers.
@@ -63,9 +65,11 @@ class Schedule:
         gradient_itemsize: int,
         tied_head: bool,
         reshard: bool,
+        loss_in_head: bool,
     ) -> None:
         self._units, self._itemsize = units, gradient_itemsize
         self._tied_head, self.reshard = tied_head, reshard
+        self._loss_in_head = loss_in_head
         self._moments_by_unit: dict[int, list[Moment]] = {}
         for moment in moments:
             self._moments_by_unit.setdefault(moment.layer, []).append(moment)
@@ -153,11 +157,9 @@ class Schedule:
                 waiting_elements = max(
                     moment.gradient_elements + unreduced - self.all_units.trained, 0
                 )
-                # The next unit is prefetched once backward has left the loss.
+                is_before_hooks = moment.name == "loss" and not self._loss_in_head
                 gathered = (
-                    other_unit_bytes
-                    + unit_bytes
-                    + (0 if moment.name == "loss" else prefetched_bytes)
+                    other_unit_bytes + unit_bytes + (0 if is_before_hooks else prefetched_bytes)
                 )
                 gradient_bytes = itemsize * (waiting_elements + last_input_elements)
                 placed.append(ShardedMoment(moment, gathered, gradient_bytes, reduced))

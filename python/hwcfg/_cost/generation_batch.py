@@ -4,6 +4,8 @@ import math
 
 from hwcfg._base.keyword_error import KeywordError
 
+STEP_SIZE = "{micro_batch} x {grad_accum} x {world_size}"  # a `name` for the check below
+
 
 def generation_unit(num_generations: int, micro_batch: int, world_size: int) -> int:
     """A generation must have all of each prompt's completions, and fill whole micro batches."""

@@ -22,6 +22,8 @@ class HostRam(NamedTuple):
 def host_ram(step: TrainingStep, local_ranks: int, versions: InstalledVersions) -> HostRam:
     """Returns the peak of the tensors, plus a fixed amount for each rank's own process."""
     loading, saving = _loading(step, local_ranks, versions), _saving_bytes(step)
+    if step.workload.recipe.precompute_ref_log_probs:
+        loading = _with_hashing(loading, step, local_ranks)
     return HostRam(
         max(loading.node_bytes, saving) + local_ranks * FIXED_HEADROOM,
         max(loading.rank_bytes, saving) + FIXED_HEADROOM,
@@ -39,11 +41,11 @@ def loads_in_stored_dtype(zero: int, precision: str, quantization: str | None) -
 
 def _loading(step: TrainingStep, local_ranks: int, versions: InstalledVersions) -> HostRam:
     model, workload, recipe, states = step.model, step.workload, step.workload.recipe, step.states
-    # With several GPUs, TRL drops the device_map of any model that it loads by name.
-    passes_through_ram = workload.zero or (recipe.uses_trl and workload.world_size > 1)
+    # Under a launcher, TRL drops the device_map of any model that it loads by name.
+    is_launched = workload.world_size > 1 or workload.may_be_launched
+    passes_through_ram = workload.zero or (recipe.uses_trl and is_launched)
     if recipe.quantization or not passes_through_ram:  # Each tensor goes straight on to the GPU.
         largest = FLOAT32 * model.largest_tensor
-        largest += states.hashing_bytes if recipe.precompute_ref_log_probs else 0
         return HostRam(local_ranks * largest, largest)
     stored_dtype, model_bytes = model.stored_dtype or "bfloat16", states.loaded_bytes
     # Under FSDP, the trained model is still in RAM while TRL loads the reference.
@@ -58,6 +60,15 @@ def _loading(step: TrainingStep, local_ranks: int, versions: InstalledVersions) 
     stacked = sum(layers * stack.size for layers, stack in model.expert_stacks)
     stacked_bytes = stacked * (FLOAT32 if stored_dtype == "float32" else 2)
     return HostRam(model_bytes + (local_ranks * models - 1) * stacked_bytes, models * model_bytes)
+
+
+def _with_hashing(loading: HostRam, step: TrainingStep, local_ranks: int) -> HostRam:
+    """Every rank of DPO hashes the model. Only a model that is to be sharded is in RAM by then."""
+    combine, size = sum if step.workload.zero else max, step.states.hashing_bytes
+    return loading._replace(
+        node_bytes=combine((loading.node_bytes, local_ranks * size)),
+        rank_bytes=combine((loading.rank_bytes, size)),
+    )
 
 
 def _saving_bytes(step: TrainingStep) -> int:

@@ -33,19 +33,22 @@ class TrlExtras:
     def _without_gradients(self) -> PassSettings:
         return self._states.settings._replace(checkpointing=False)
 
-    def during_passes(self) -> Iterator[Term]:
-        model, workload = self._model, self._workload
-        if not self._recipe.uses_trl:
-            return
-        assert workload.seq_len
-        if model.experts:
-            # The routers' balancing loss keeps their logits or gradients, and a softmax of them.
+    def router_terms(self, *, with_gradients: bool) -> Iterator[Term]:
+        """TRL's loss for balancing experts keeps every router's logits, or later their gradients.
+
+        It also saves a softmax of each for backward.
+        """
+        model, settings = self._model, self._states.settings
+        if self._recipe.uses_trl and model.experts and settings.seq_len:
             routers = sum(layers for layers, _ in model.expert_stacks) // 2  # two stacks in a layer
-            settings = self._states.settings
-            per_expert = settings.compute_itemsize + settings.weight_itemsize
-            size = workload.seq_len * routers * model.experts * per_expert
-            yield Term("activations", "the routers' auxiliary loss", size, per_sample)
-        if workload.completions:
+            itemsize = settings.compute_itemsize + with_gradients * settings.weight_itemsize
+            size = settings.seq_len * routers * model.experts * itemsize
+            yield Term("activations", "the routers' logits", size, per_sample)
+
+    def during_passes(self) -> Iterator[Term]:
+        workload = self._workload
+        yield from self.router_terms(with_gradients=True)
+        if workload.completions and workload.seq_len:
             # Each token has an id, a mask, and the old and the reference log-probability.
             size = workload.completions * workload.seq_len * (TOKEN_BYTES + 2 * FLOAT32)
             yield Term("activations", "the completions that wait to be trained on", size)

@@ -32,6 +32,7 @@ class Workload(NamedTuple):
         mask_may_be_dropped: Whether some batches may have no padding, even though the recipe
             allows for an attention mask.
         always_ddp: Whether DistributedDataParallel wraps the model even if there is one rank.
+        may_be_launched: Whether even a single rank may have a launcher's variables.
         in_ram: Whether the device's memory is the host's RAM.
         has_triton: Whether Triton is there to run TRL's kernels on a GPU.
         completions: How many completions GRPO generates at once on a rank, or else 0.
@@ -51,6 +52,7 @@ class Workload(NamedTuple):
     ampere_or_later: bool = True
     mask_may_be_dropped: bool = False
     always_ddp: bool = False
+    may_be_launched: bool = False
     in_ram: bool = False
     has_triton: bool = True
     completions: int = 0

@@ -24,6 +24,7 @@ class CardResult(NamedTuple):
     checkpointing: bool | None = None
     peak_bytes: int | None = None  # at the smallest micro batch
     global_batch: int | None = None  # rounded up to divide among the GPUs
+    generation_batch_size: int | None = None  # GRPO's, rounded up to one that TRL takes
 
 
 def compare_gpus(request: Request) -> tuple[Job, list[CardResult]]:
@@ -31,7 +32,7 @@ def compare_gpus(request: Request) -> tuple[Job, list[CardResult]]:
     kernel = str(request.pins.attn_implementation)
     capable = [card for card in CARDS if not kernel_obstacle(kernel, card.as_gpu())]
     largest = _job_on(capable[-1], request)
-    largest.require_valid_batches(None)
+    request.batch._replace(group=1).require_exact(largest.workload.seq_len, 1)
     if largest.too_long:
         raise KeywordError(
             "{seq_len} is past the model's {positions} positions, so no GPU can run it",
@@ -61,4 +62,5 @@ def _result_for(card: Card, request: Request) -> CardResult:
         checkpointing=option.checkpointing,
         peak_bytes=option.needed_bytes,
         global_batch=option.job.per_rank * gpus,
+        generation_batch_size=option.job.generation_batch if option.workload.completions else None,
     )

@@ -57,7 +57,8 @@ def training_arguments(plan: "Plan") -> Keywords:
         keywords["prediction_loss_only"] = True
     if plan.zero:
         keywords |= _fsdp(plan.zero, quantized=bool(plan.quantization))
-    elif plan.world_size > 1:
+    elif plan.world_size > 1 and plan.trainer == "trainer":
+        # TRL decides this itself, since a vision tower goes unused if the data is only text.
         keywords["ddp_find_unused_parameters"] = False
     if plan.device == "cpu" and plan.world_size > 1 and this_rank().world_size != 1:
         # accelerate prefers MPI where torch has it, whose ranks do not meet under most launchers.

@@ -24,9 +24,14 @@ def _is_set(name: str) -> bool:
     return env_text(name) not in ("", "-1")
 
 
+def has_local_rank() -> bool:
+    """Whether accelerate takes this process for a rank of a distributed job, even the only one."""
+    return _is_set("LOCAL_RANK")
+
+
 def wraps_one_rank_in_ddp(device: Device) -> bool:
     """Whether accelerate uses DistributedDataParallel even for one rank."""
-    return device == "cpu" and _is_set("LOCAL_RANK")
+    return device == "cpu" and has_local_rank()
 
 
 def _process_group_size() -> int | None:
@@ -77,7 +82,7 @@ def _require_planned_ranks(world_size: int, device: Device, *, described: bool) 
     if described and started == 1:
         return
     reads_mpi = device == "cpu" and any(map(_is_set, _CPU_SIZES))
-    joins = reads_mpi or _is_set("LOCAL_RANK")
+    joins = reads_mpi or has_local_rank()
     if started != 1 and world_size > 1:
         if group_size:
             missing = [] if joins else ["LOCAL_RANK"]

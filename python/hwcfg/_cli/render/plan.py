@@ -46,6 +46,8 @@ def show_comparison(job: Job, cards: list[CardResult]) -> None:
         f"'none' means that not even {MOST_GPUS:,} would do. For a full plan, with the RAM "
         "that a node needs, use --gpu and --gpu-count instead."
     )
+    if job.workload.recipe.trainer == "grpo":
+        note += " GRPO's generation batch is rounded up too, and --json gives it."
     model = job.model
     experts = [expert_sharding_note(model)] if model.experts else []
     about = "; ".join((model.headline, *model.assumptions, *experts))

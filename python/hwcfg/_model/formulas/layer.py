@@ -204,7 +204,8 @@ class LayerMemory(MemoryCounter):
         itemsize = self.linear(x, input_matrices[0]).itemsize
         tensor_bytes = itemsize * shape.intermediate_size
         saved_tensors, backward_tensors, saves_output = ACTIVATION_FUNCTIONS[shape.activation]
-        if self.settings.autocast and shape.activation == "gelu_new" and itemsize != FLOAT32:
+        is_cuda_autocast = self.settings.autocast and self.settings.device == "cuda"
+        if is_cuda_autocast and shape.activation == "gelu_new" and itemsize != FLOAT32:
             # CUDA's autocast runs pow() in float32, which doubles the size of every later tensor.
             saved_tensors, backward_tensors = 2 * saved_tensors - 1, 2 * backward_tensors
         if saves_output or shape.gated_mlp:

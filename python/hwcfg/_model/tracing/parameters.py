@@ -46,6 +46,8 @@ def lm_head_of(module: nn.Module) -> Any:
     """Returns the linear layer that produces vocabulary logits, or None."""
     hf_model = hf_model_of(module)
     head = hf_model.get_output_embeddings() if hf_model is not None else None
+    if copies := getattr(head, "modules_to_save", None):  # peft's wrapper runs one of its copies.
+        head = next(iter(copies.values()))
     return head if isinstance(head, nn.Linear) else None
 
 

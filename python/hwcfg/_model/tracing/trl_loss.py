@@ -18,8 +18,8 @@ def apply(hf_model: Any, settings: PassSettings) -> None:
     head = lm_head_of(hf_model) if hf_model is not None else None
     if head is None:
         raise UnsupportedSetting(
-            "TRL's trainers need a language model whose head is a linear layer; this one can only "
-            "be planned with trainer='trainer'"
+            "TRL's trainers need a language model whose head is a linear layer with no adapter; "
+            "this one can only be planned with trainer='trainer'"
         )
     softcap = getattr(hf_model.config.get_text_config(), "final_logit_softcapping", None)
     head.forward = functools.partial(_run_loss, head.weight, settings, bool(softcap))

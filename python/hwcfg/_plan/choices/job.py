@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from hwcfg._cost.generation_batch import (
+    STEP_SIZE,
     generation_unit,
     require_whole_evaluation,
     require_whole_generation,
@@ -54,12 +55,18 @@ class Job(NamedTuple):
     def generation_batch(self) -> int:
         """The completions that GRPO generates at once over all ranks, or else the global batch.
 
-        A given size is rounded up if it has to be, which matters only to a remedy with more GPUs.
+        It is rounded up if TRL would refuse it, which happens only when other GPU counts are tried.
         """
-        size, ranks = self.workload.recipe.generation_batch_size, self.machine.world_size
-        if not size:
-            return self.per_rank * ranks
+        size = self._asked_generation_batch
         return size + -size % generation_unit(*self._generation_factors())
+
+    @property
+    def _asked_generation_batch(self) -> int:
+        return self.workload.recipe.generation_batch_size or self.per_rank * self.machine.world_size
+
+    @property
+    def keeps_generation_batch(self) -> bool:
+        return self.generation_batch == self._asked_generation_batch
 
     def smaller_generation_batches(self) -> list[int]:
         """Returns sizes that divide the generation batch, each about half of the one before."""
@@ -95,8 +102,9 @@ class Job(NamedTuple):
             return
         exact = ungrouped if batch.global_batch or batch.global_batch_tokens else self
         name = "{generation_batch_size}" if recipe.generation_batch_size else "{global_batch}"
-        size = recipe.generation_batch_size or exact.per_rank * ranks
-        require_whole_generation(name, size, *exact._generation_factors())
+        if batch.micro_batch and batch.grad_accum and not recipe.generation_batch_size:
+            name = STEP_SIZE
+        require_whole_generation(name, exact._asked_generation_batch, *exact._generation_factors())
         require_whole_evaluation(eval_batch, recipe.num_generations, ranks)
 
     def lengths_for(self, seq_len: int) -> dict[str, Any]:
@@ -143,10 +151,16 @@ class Job(NamedTuple):
         if recipe.quantization and is_mixed(precision):
             reason = "FSDP cannot shard quantized weights in mixed precision"
             return ShardingObstacle(("quantization", "precision"), reason)
-        if recipe.precompute_ref_log_probs and recipe.lora_rank and not recipe.quantization:
-            reason = "TRL would run the whole model for the log-probabilities before it is on a GPU"
-            return ShardingObstacle(("precompute_ref_log_probs", "lora_rank"), reason)
-        if recipe.lora_modules_to_save and any(parameter.tied for parameter in self.model.outer):
+        has_adapters = recipe.lora_rank or self.model.has_adapters
+        if recipe.precompute_ref_log_probs and has_adapters and not recipe.quantization:
+            reason = "TRL would run a model with adapters before FSDP has moved it to a GPU"
+            return ShardingObstacle(("precompute_ref_log_probs",), reason)
+        outer = self.model.outer
+        # A module that peft has already wrapped has the copies among its own parameters.
+        has_copies = recipe.lora_modules_to_save or any(
+            "modules_to_save" in p.module for p in outer
+        )
+        if has_copies and any(parameter.tied for parameter in outer):
             reason = "FSDP cannot shard peft's copies of an embedding that is tied to the head"
             return ShardingObstacle(("lora_modules_to_save",), reason)
         # A quantized checkpoint keeps its storage type, and accelerate does not shard bytes.

@@ -255,7 +255,7 @@ def _host_ram_needs(option: Option) -> Changes:
 
 def _with_gpus(kind: Literal["spare_gpus", "more_gpus"], option: Option, fewest: int = 0) -> Remedy:
     changes = {"world_size": option.job.machine.world_size} | _host_ram_needs(option)
-    if option.workload.recipe.generation_batch_size not in (None, option.job.generation_batch):
+    if not option.job.keeps_generation_batch:
         changes["generation_batch_size"] = option.job.generation_batch
     return Remedy(kind, changes, fewest, option.job.keeps_global_batch)
 

@@ -18,7 +18,7 @@ from hwcfg._plan.choice import AS_GIVEN, Choice, as_given
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.hardware.machine import Machine
 from hwcfg._plan.request import Pins, Request
-from hwcfg._plan.trainer_checks import wraps_one_rank_in_ddp
+from hwcfg._plan.trainer_checks import has_local_rank, wraps_one_rank_in_ddp
 
 DEFAULT_SEQ_LEN = 2048
 # Tokenized text needs few workers, and each one costs RAM and shared memory.
@@ -42,6 +42,7 @@ def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]
         ampere_or_later=machine.bf16,
         mask_may_be_dropped=True,
         always_ddp=wraps_one_rank_in_ddp(machine.device),
+        may_be_launched=machine.described or has_local_rank(),
         in_ram=machine.in_ram,
         has_triton=not recipe.uses_trl or _has_triton(machine),
     )

@@ -45,8 +45,8 @@ def describe_remedy(remedy: Remedy, job: Job) -> str:
             parts.append(f"global_batch={sequences}")
     if changes.get("lora_rank", job.workload.recipe.lora_rank):
         changes.pop("precision", None)  # It costs nothing, because adapters stay in float32.
-    if changes.get("generation_batch_size", 0) > job.generation_batch:
-        del changes["generation_batch_size"]  # It is only rounded up for more GPUs.
+    if remedy.kind != "settings":
+        changes.pop("generation_batch_size", None)  # It is only rounded up for more GPUs.
     costs = (_COSTS.get(change) or _COSTS.get((change[0], None)) for change in changes.items())
     cost = "; ".join(filter(None, costs))
     return ", with ".join(parts) + (f" ({cost})" if cost else "")
