@@ -42,10 +42,23 @@ def random_settings(rng: random.Random, config: dict[str, Any]) -> dict[str, Any
     return settings
 
 
+def for_trl(rng: random.Random, settings: dict[str, Any]) -> dict[str, Any]:
+    """Changes the settings to those of a job for one of TRL's trainers, with an evaluation."""
+    trainer = rng.choice(["sft", "dpo", "grpo"])
+    settings = settings | {"trainer": trainer, "loss": None, "keep_logits": False, "eval_batch": 8}
+    if settings.get("lora_rank") and rng.random() < 0.3:
+        settings["lora_modules_to_save"] = ["embed_tokens", "lm_head"]
+    if trainer == "grpo":
+        settings["completion_len"] = settings["seq_len"] * rng.choice([1, 4, 7]) // 8
+        settings |= {"grad_accum": rng.choice([8, 32]), "beta": rng.choice([0.0, 0.04])}
+    return settings | {"attention_mask": True}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trl", action="store_true", help="draw jobs for TRL's trainers")
     args = parser.parse_args()
     configs, rng = read_tables()[0], random.Random(args.seed)
     names = [name for name in configs if not name.startswith(("random", "small", "mini"))]
@@ -53,6 +66,7 @@ def main() -> int:
     while len(errors) < args.cases:
         name = rng.choice(names)
         settings = random_settings(rng, configs[name])
+        settings = for_trl(rng, settings) if args.trl else settings
         try:
             formula = hwcfg.estimate_memory(configs[name], method="formula", **settings)
         except ValueError:  # The settings contradict each other or the model.
