@@ -6,7 +6,7 @@ import pytest
 
 import hwcfg
 from support.models import CONFIGS, GIB, script, tiny
-from support.plans import lines
+from support.plans import lines, remedy_changes
 
 LLAMA = CONFIGS["llama-8b"]  # its vocabulary is 128,256
 LORA = {"gpu": "H100", "lora_rank": 8}
@@ -33,7 +33,7 @@ def test_evaluation_needs_the_full_logits_even_with_the_chunked_loss():
 def test_the_eval_batch_is_the_largest_that_stays_within_the_training_peak(trainer, recipe):
     job = {"seq_len": 512, "micro_batch": 8, "grad_accum": 2, "checkpointing": False}
     job |= {"trainer": trainer, "precision": "bf16-true"} | recipe
-    plan = hwcfg.plan(CONFIGS["llama-1.1b"], gpu="H200", **job)
+    plan = hwcfg.plan(CONFIGS["llama-1.1b"], gpu_memory_gib=288, **job)
     training, chosen, larger = (
         hwcfg.estimate_memory(CONFIGS["llama-1.1b"], **job, eval_batch=size)
         for size in (None, plan.eval_batch, plan.eval_batch + (plan.num_generations or 1))
@@ -41,6 +41,24 @@ def test_the_eval_batch_is_the_largest_that_stays_within_the_training_peak(train
     assert plan.eval_batch > plan.micro_batch
     assert plan.memory.peak_bytes == chosen.peak_bytes == training.peak_bytes < larger.peak_bytes
     assert larger.peak_moment == "evaluation"
+
+
+def test_trls_eval_batch_leaves_room_for_the_logits_that_compute_metrics_gets():
+    job = LORA | {"trainer": "sft", "micro_batch": 32, "checkpointing": True}
+    plan = hwcfg.plan(LLAMA, **job)
+    # A sequence's logits and their gathered copy take 1 GiB, and the weights leave 55 GiB.
+    assert 32 < plan.eval_batch < 55
+    assert "for compute_metrics" in lines(plan, f"eval_batch={plan.eval_batch}")[0]
+
+
+def test_grpo_does_not_fit_if_its_smallest_evaluation_does_not():
+    job = {"trainer": "grpo", "lora_rank": 8, "seq_len": 32768, "completion_len": 32000}
+    job |= {"model": CONFIGS["qwen2-0.5b"], "global_batch": 8, "gpu_memory_gib": 16}
+    plan = hwcfg.plan(**job)
+    assert not plan.fits and plan.memory.peak_moment == "evaluation"
+    offered = remedy_changes(lambda: hwcfg.plan(**job))
+    assert {"seq_len": 16384, "completion_len": 16000} in offered
+    assert all(hwcfg.plan(**job | changes).fits for changes in offered)
 
 
 def test_the_peak_is_the_evaluations_if_one_sequences_logits_exceed_training():
@@ -118,7 +136,7 @@ def test_the_evaluation_estimate_matches_the_real_trainer(
     precision, tmp_path, one_thread_and_no_lasting_state
 ):
     job = {"seq_len": SEQ_LEN, "precision": precision, "device": "cpu"}
-    plan = hwcfg.plan(WIDE, **job, micro_batch=1, eval_batch=4)
+    plan = hwcfg.plan(WIDE, **job, micro_batch=1, eval_batch=8)
     peak, predictions = run_evaluation(plan, tmp_path)
     assert predictions.shape == (8, SEQ_LEN)
     parts = plan.memory.breakdown

@@ -82,3 +82,8 @@ def test_the_command_names_a_missing_extra_in_one_line(tmp_path, capsys):
     with mock.patch.object(traced_model, "_missing", return_value=["torch"]):
         assert main(["plan", str(tmp_path), "--method", "trace"]) == 2
     assert "'trace' extra" in capsys.readouterr().err
+
+
+def test_images_are_evaluated_in_batches_no_larger_than_the_micro_batch():
+    plan = hwcfg.plan(VIT, gpu="T4", micro_batch=4, checkpointing=False)
+    assert plan.eval_batch == 4

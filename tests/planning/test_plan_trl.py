@@ -77,11 +77,14 @@ def test_a_tile_of_logits_stops_growing_with_the_batch():
     assert (logits(1), logits(2), logits(3)) == (128 << 20, 256 << 20, 256 << 20)
 
 
-def test_the_loss_needs_far_more_memory_without_triton(monkeypatch):
-    job = {"gpu": "H100", "trainer": "sft", "lora_rank": 8, "checkpointing": True, **STEP}
-    with_triton = hwcfg.plan(SMALL, **job).memory.peak_bytes
-    monkeypatch.setattr(settings, "_has_triton", lambda _: False)
-    assert hwcfg.plan(SMALL, **job).memory.peak_bytes > with_triton + GIB
+def test_the_loss_needs_far_more_memory_on_a_gpu_without_triton(monkeypatch):
+    job = {"model": SMALL, "gpu": "H100", "trainer": "sft", "lora_rank": 8, "checkpointing": True}
+    machine = describe_machine(read_hardware(job))._replace(described=False)
+    peaks = []
+    for packages in (["torch", "triton"], ["torch"]):
+        monkeypatch.setattr(settings, "find_module", packages.__contains__)
+        peaks.append(decide(read_request(job | STEP), machine).option.peak_bytes)
+    assert peaks[1] > peaks[0] + GIB
 
 
 def test_dpo_keeps_a_second_model_unless_it_has_adapters_or_precomputes():
@@ -121,7 +124,22 @@ def test_precomputing_is_dpos_first_remedy():
 def test_grpo_needs_a_reference_only_with_a_kl_term():
     assert estimate(trainer="grpo").breakdown["weights"] == 2 * PARAMETERS
     assert estimate(trainer="grpo", beta=0.04).breakdown["weights"] == 2 * 2 * PARAMETERS
-    assert hwcfg.plan(SMALL, gpu="H100", trainer="grpo").hf_args()["beta"] == 0
+
+
+def test_grpo_gets_trls_defaults_unless_the_sequence_is_short():
+    names = "beta", "num_generations", "generation_batch_size", "max_completion_length"
+    for seq_len, completion_len in ((2048, 512), (256, 128)):
+        arguments = hwcfg.plan(SMALL, gpu="H100", trainer="grpo", seq_len=seq_len).hf_args()
+        assert [arguments[name] for name in names] == [0, 8, 64, completion_len]
+
+
+def test_a_sliding_windows_cache_stops_growing():
+    job = {"trainer": "grpo", "lora_rank": 8, "checkpointing": True, "grad_accum": 256}
+    short, long = (
+        estimate(CONFIGS["mistral-7b"], **job, seq_len=n, completion_len=n - 8)
+        for n in (4096, 8192)
+    )
+    assert long.peak_moment == "generation" and long.peak_bytes < 1.01 * short.peak_bytes
 
 
 def test_grpos_cache_grows_with_the_accumulation_steps():
@@ -190,7 +208,7 @@ def test_every_remedy_fits_and_every_plan_keeps_trls_rules(seed):
 
 
 def test_with_no_room_for_logits_trl_evaluates_only_its_own_metrics():
-    plan = hwcfg.plan(LLAMA, gpu="H100", trainer="sft", lora_rank=8, seq_len=65536)
+    plan = hwcfg.plan(LLAMA, gpu="H100", trainer="sft", lora_rank=8, seq_len=65536, gpu_count=8)
     assert plan.fits and plan.hf_args()["prediction_loss_only"] is True
     assert "compute_metrics" in lines(plan, "evaluation")[0]
 

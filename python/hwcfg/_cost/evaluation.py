@@ -23,11 +23,12 @@ def metrics_phases(step: TrainingStep, sequences: int) -> list[Phase]:
         return []
     size = gathered_logits_bytes(step, 1)
     gathered = Term("logits", "every rank's logits", size, per_sample)
-    held = [*step.persistent_terms, *step.strategy.left_gathered()]
-    found = [Phase(["evaluation"], [*held, gathered])]
-    if recipe.uses_trl:  # TRL runs the model once more, with its own head.
-        found.append(_forward(step, _settings(step)._replace(loss="plain"), sequences))
-    return found
+    if not recipe.uses_trl:
+        held = [*step.persistent_terms, *step.strategy.left_gathered()]
+        return [Phase(["evaluation"], [*held, gathered])]
+    # TRL runs the model once more for the logits. That pass has no loss, so beside what the first
+    # one held, it needs no more than the gathered logits do.
+    return [_forward(step, _settings(step), sequences, gathered)]
 
 
 def loss_only_bound(step: TrainingStep, batch: int) -> int:
@@ -51,7 +52,7 @@ def _settings(step: TrainingStep) -> PassSettings:
     return step.states.settings._replace(checkpointing=False).with_dropout("off")
 
 
-def _forward(step: TrainingStep, settings: PassSettings, sequences: int) -> Phase:
+def _forward(step: TrainingStep, settings: PassSettings, sequences: int, *more: Term) -> Phase:
     profile = step.model.inference_profile(settings, sequences)
-    held = [*step.persistent_terms, *step.extras.router_terms(with_gradients=False)]
+    held = [*step.persistent_terms, *step.extras.router_terms(with_gradients=False), *more]
     return step.inference.phase("evaluation", profile, held)
