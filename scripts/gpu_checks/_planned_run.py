@@ -1,4 +1,4 @@
-"""Runs one rank of a job configured only by plan(): two Trainer steps and an evaluation.
+"""Runs one rank of a job configured only by plan(): two steps of its trainer and an evaluation.
 
     python -m gpu_checks._planned_run FOLDER KEYWORDS_AS_JSON   # or under torchrun
 
@@ -12,12 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import hwcfg
+from _trl_job import config_for, trainer_for
 
 OUTCOME, ERROR = "outcome.json", "error.txt"
 # Forward and backward passes per optimizer step. Two are enough, because the second starts with the
 # gradients already allocated, as every later pass does.
 PASSES = 2
 CONTEXT_BYTES = 3 << 28  # memory that a smaller GPU would spend outside torch's allocator
+
+
+def _take_every_step(trainer: Any) -> None:
+    """The default loss scale overflows at first, and the optimizer step would then be skipped."""
+    if trainer.accelerator.scaler:
+        trainer.accelerator.scaler._init_scale = 1.0
 
 
 def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> None:
@@ -37,11 +44,16 @@ def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> None:
     mask = [*tokens[1:], 0 if padded else 1]
     samples = [{"input_ids": tokens, "labels": tokens, "attention_mask": mask}]
     trainer = transformers.Trainer(model, arguments, train_dataset=samples * 2 * plan.global_batch)
-    # The default loss scale overflows at first, and the optimizer step would then be skipped.
-    if trainer.accelerator.scaler:
-        trainer.accelerator.scaler._init_scale = 1.0
+    _take_every_step(trainer)
     trainer.train()
     trainer.evaluate(samples * plan.eval_batch * plan.world_size)
+
+
+def train_with_trl(folder: str, plan: hwcfg.Plan) -> None:
+    """Loads, trains, evaluates and saves. It keeps grad_accum, on which GRPO's memory depends."""
+    trainer = trainer_for(plan, folder, config_for(plan, f"{folder}/out", save_steps=2))
+    _take_every_step(trainer)
+    trainer.train()
 
 
 def main(folder: str, keywords: dict[str, Any]) -> None:
@@ -55,7 +67,10 @@ def main(folder: str, keywords: dict[str, Any]) -> None:
     if "gpu_memory_gib" in keywords:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction((plan.capacity_bytes - CONTEXT_BYTES) / total)
-    train(folder, plan, padded=padded)
+    if plan.trainer == "trainer":
+        train(folder, plan, padded=padded)
+    else:
+        train_with_trl(folder, plan)
     if hwcfg.launch().rank == 0:
         outcome = {
             "estimate": plan.memory.peak_bytes,

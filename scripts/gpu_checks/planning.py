@@ -13,9 +13,11 @@ from typing import Any
 
 import hwcfg
 from bench.harness import Row
+from check_trl import HIGHEST
 from gpu_checks._planned_run import ERROR, OUTCOME, PASSES
 from gpu_checks._runner import Checks, Skipped, require
 from gpu_checks.nccl import torchrun
+from hwcfg._cost.library_versions import InstalledVersions, require_recent_trl
 from trace_memory import Case, read_tables, training_batch
 
 GIB = 1 << 30
@@ -78,6 +80,21 @@ PLANS: list[tuple[str, Case]] = [
     ("llama-3b", {"world_size": 2, "zero": 3, "lora_rank": 16, "quantization": "nf4"}),
     ("mixtral-bytes", {"world_size": 3, "zero": 3}),
 ]
+# Cases for TRL, in the same form. Each global batch is two micro batches on a rank, and completions
+# are short, so that the rows are quick.
+SFT: Case = {"trainer": "sft", "seq_len": 1024, "micro_batch": 8}
+DPO: Case = {"trainer": "dpo", "seq_len": 1024, "micro_batch": 4}
+GRPO: Case = {"trainer": "grpo", "seq_len": 1024, "micro_batch": 8, "completion_len": 64}
+TRL_PLANS: list[tuple[str, Case]] = [
+    ("qwen2-0.5b", SFT),
+    ("qwen2-0.5b", DPO),
+    ("qwen2-0.5b", GRPO),
+    ("llama-1b", SFT | {"lora_rank": 16, "lora_modules_to_save": ["lm_head"]}),
+    ("llama-1b", DPO | {"lora_rank": 16, "checkpointing": True}),
+    ("qwen3-0.6b", DPO | {"precompute_ref_log_probs": True}),
+    ("qwen3-0.6b", GRPO | {"beta": 0.04, "checkpointing": True}),
+    ("qwen2-0.5b", DPO | {"world_size": 2, "zero": 3}),
+]
 # Sequences per rank. 120 has many divisors, so the micro batch can be close to the largest that
 # fits.
 SEQUENCES = 120
@@ -85,12 +102,17 @@ SEQUENCES = 120
 
 def _require_packages(case: Case) -> None:
     needs = {
-        "peft": "lora_rank" in case,
+        "trl": "trainer" in case,
+        "peft": "lora_rank" in case or "trainer" in case,
         "bitsandbytes": "quantization" in case or case.get("optimizer") == "adamw-8bit",
         "liger_kernel": "loss" in case,
         "flash_attn": case.get("attn_implementation") == "flash_attention_2",
     }
     require("torch", "transformers", *(name for name, needed in needs.items() if needed))
+    try:
+        require_recent_trl(case.get("trainer", "trainer"), InstalledVersions())
+    except ValueError as error:
+        raise Skipped(str(error)) from None
 
 
 def _new_model(config: dict[str, Any], dtype: str, attention: str | None = None) -> Any:
@@ -171,7 +193,8 @@ def estimate_row(config: dict[str, Any], case: Case) -> Iterator[Row]:
 
 def plan_keywords(case: Case) -> Case:
     ranks = case.get("world_size", 1)
-    keywords = {"world_size": ranks, "global_batch": SEQUENCES * ranks} | case
+    samples = PASSES * case["micro_batch"] if "trainer" in case else SEQUENCES
+    keywords = {"world_size": ranks, "global_batch": samples * ranks} | case
     return {name: value for name, value in keywords.items() if name not in ("padded", "torchrun")}
 
 
@@ -217,9 +240,12 @@ def plan_row(config: dict[str, Any], case: Case) -> Iterator[Row]:
         raise Skipped("the plan does not fit this GPU")
     run = _run_plan(config, case, cards)
     error, target = run["estimate"] / run["peak"] - 1, f"runs, at most {TOLERANCE:.0%} low"
+    met = error >= -TOLERANCE
+    if "trainer" in case:
+        target, met = f"{target} or {HIGHEST:.0%} high", met and error <= HIGHEST
     measure = f"Peak with a micro batch of {run['micro_batch']}"
     peaks = _gib(run["estimate"]), f"torch {_gib(run['peak'])}"
-    yield Row(measure, *peaks, f"{error:+.1%}", target, error >= -TOLERANCE)
+    yield Row(measure, *peaks, f"{error:+.1%}", target, met)
     reserved = f"{_gib(run['reserved'])} of {_gib(run['capacity'])}"
     yield Row("Reserved by torch's allocator", "", reserved, "", "", None)
 
@@ -231,15 +257,18 @@ def _label(*words: str, **case: object) -> str:
 
 
 def checks() -> Checks:
-    """Returns the rows in order: two plans, the estimates (which are much quicker), other plans."""
+    """Returns the rows: a few plans, the estimates (which are much quicker), then other plans."""
     configs, _ = read_tables()
-    rows = [
-        (f"plan/{_label(model, **case)}", partial(plan_row, configs[model], case))
-        for model, case in PLANS
-    ]
+    rows, trl = (
+        [
+            (f"{kind}/{_label(model, **case)}", partial(plan_row, configs[model], case))
+            for model, case in cases
+        ]
+        for kind, cases in (("plan", PLANS), ("trl", TRL_PLANS))
+    )
     estimates = []
     for model, micro_batch, seq_len, precision, others in ESTIMATES:
         case = {"micro_batch": micro_batch, "seq_len": seq_len, "precision": precision} | others
         name = _label(model, f"{micro_batch}x{seq_len}", precision, **others)
         estimates.append((f"estimate/{name}", partial(estimate_row, configs[model], case)))
-    return dict(rows[:2] + estimates + rows[2:])
+    return dict(rows[:2] + trl[:3] + estimates + trl[3:] + rows[2:])
