@@ -1,10 +1,13 @@
 import os
+import runpy
 import sys
 from unittest import mock
 
 import pytest
 
+import hwcfg
 from hwcfg._cost import host_ram
+from support import REPOSITORY
 
 
 @pytest.fixture
@@ -44,3 +47,24 @@ def one_thread_and_no_lasting_state():
     torch.set_num_threads(threads)
     if accelerate := sys.modules.get("accelerate"):
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def run_example(capsys):
+    """Runs examples in this process, because importing transformers takes longer than they do."""
+    torch = pytest.importorskip("torch")
+    if hwcfg.launch().device != "cpu":
+        pytest.skip("would start the GPU in the test process")
+
+    def run(name, *arguments):
+        with (
+            mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+            # These calls, and the tuning of glibc's malloc, would change this process permanently.
+            mock.patch.object(hwcfg, "bind"),
+            mock.patch.object(torch, "set_num_threads"),
+            mock.patch("platform.libc_ver", return_value=("", "")),
+        ):
+            runpy.run_path(str(REPOSITORY / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run

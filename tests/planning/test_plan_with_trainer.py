@@ -1,8 +1,6 @@
 """Runs a plan's arguments and the examples with the real transformers, peft and accelerate."""
 
 import re
-import runpy
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -192,25 +190,6 @@ def test_an_unpadded_batch_passes_grouped_keys_to_sdpa():
 
     scores = 4 * 2048**2 * 4
     assert activations("T4") > scores > activations("L4")
-
-
-@pytest.fixture
-def run_example(capsys):
-    """Runs examples in this process, because importing transformers takes longer than they do."""
-    if hwcfg.launch().device != "cpu":
-        pytest.skip("would start the GPU in the test process")
-
-    def run(name, *arguments):
-        with (
-            mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
-            # These two calls would change the test process permanently.
-            mock.patch.object(hwcfg, "bind"),
-            mock.patch.object(torch, "set_num_threads"),
-        ):
-            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 def losses(output):

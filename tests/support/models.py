@@ -72,3 +72,25 @@ PUBLISHED = {
     | {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
     | {"max_position_embeddings": 131072},
 }
+
+
+def save_tiny_checkpoint(folder):
+    """Saves a tiny Llama whose tokenizer makes one token of each word, and returns `folder`."""
+    import tokenizers
+    import torch
+    import transformers
+
+    config = tiny("llama", hidden_size=8, intermediate_size=8, num_attention_heads=2)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
+    )
+    model.save_pretrained(folder)
+    words = ["<unknown>", "<start>", "<end>", "Very", "No", *map(str, range(100))]
+    vocabulary = {word: n for n, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, words[0]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=words[2]
+    ).save_pretrained(folder)
+    return folder
