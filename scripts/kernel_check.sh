@@ -41,9 +41,12 @@ compile_imports() {
     env -u PYTHONDONTWRITEBYTECODE "$python" -m pytest -q --collect-only "${selection[@]}" \
         >"$work/collected"
     env -u PYTHONDONTWRITEBYTECODE "$python" -m compileall -q python/hwcfg
-    grep -q test_evaluation "$work/collected" || return 0
+    grep -q 'test_evaluation\|test_trl_examples' "$work/collected" || return 0
     env -u PYTHONDONTWRITEBYTECODE "$python" -c \
         'import hwcfg.device; from transformers import LlamaForCausalLM, Trainer' 2>/dev/null
+    grep -q test_trl_examples "$work/collected" || return 0
+    env -u PYTHONDONTWRITEBYTECODE "$python" -c \
+        'from trl import DPOTrainer, GRPOTrainer, SFTTrainer' 2>/dev/null
 }
 
 write_initramfs() {
