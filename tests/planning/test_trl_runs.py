@@ -91,3 +91,23 @@ def test_a_module_that_peft_has_wrapped_is_its_own_reference():
     for more, cause in (({}, "tied to the head"), ({"precompute_ref_log_probs": True}, "adapters")):
         with pytest.raises(ValueError, match=f"zero=3 contradicts .*{cause}"):
             hwcfg.plan(model, **job | more, gpu_count=2, zero=3)
+
+
+def test_in_mixed_precision_the_reference_has_its_own_casts_of_the_weights():
+    job = {"trainer": "dpo", "seq_len": 128, "micro_batch": 1, "precision": "bf16-mixed"}
+    memory = hwcfg.estimate_memory(CONFIGS["llama-8b"], **job)
+    # Both models hold a 16-bit cast of the 6.98 billion weights in their layers.
+    assert memory.peak_moment == "reference" and memory.breakdown["buffers"] > 2 * 2 * 6.97e9
+
+
+@pytest.mark.parametrize("trainer", ["trainer", "sft"])
+def test_formula_and_trace_agree_on_16_bit_modules_beside_float32_adapters(trainer):
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    job = {"seq_len": 16, "micro_batch": 1, "precision": "bf16-true", "optimizer": "adamw-8bit"}
+    job |= {"trainer": trainer, "lora_rank": 4, "lora_modules_to_save": ["embed_tokens", "lm_head"]}
+    formula, trace = (
+        hwcfg.estimate_memory(CONFIGS["mini-wide-llama"], **job, method=method).peak_bytes
+        for method in ("formula", "trace")
+    )
+    assert formula == pytest.approx(trace, rel=0.01)
