@@ -183,3 +183,19 @@ def test_compare_gpus_gives_the_smallest_count_of_each_card_that_fits(run):
             assert found.memory.peak_bytes == row["peak_bytes"]
         assert fewest == 1 or not plan(row, (fewest or 1025) - 1).fits
     assert {None, 1, 2} < {row["gpu_count"] for row in rows}
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "8B --gpu H100 --keep-logits --no-checkpointing",
+        "4B --gpu A100-80GB --trainer dpo",
+        "3B --gpu H100 --trainer grpo --lora-rank 8 --global-batch 256",
+    ],
+)
+def test_a_printed_remedy_can_be_pasted_into_the_command(run, monkeypatch, job):
+    monkeypatch.setenv("COLUMNS", "400")
+    status, page, _ = run(*job.split())
+    remedies = [line[4:].partition(" (")[0] for line in page.splitlines() if line[:6] == "  - --"]
+    assert status == 1 and remedies
+    assert [flags for flags in remedies if run(*job.split(), *flags.split())[0]] == []

@@ -341,3 +341,19 @@ def test_more_gpus_come_with_a_generation_that_trl_takes(capsys):
         if row["gpu_count"]:
             names = ("gpu", "gpu_count", "generation_batch_size")
             assert hwcfg.plan(**job | {name: row[name] for name in names}).fits
+
+
+def test_the_error_for_grpos_global_batch_names_one_that_keeps_every_rule():
+    with pytest.raises(ValueError, match="the next that is would be 72"):
+        hwcfg.plan(SMALL, gpu="H100", gpu_count=3, trainer="grpo", global_batch=64)
+
+
+def test_no_remedy_adds_to_a_smaller_generation_that_is_enough_by_itself():
+    job = {"model": LLAMA, "gpu": "H100", "gpu_count": 8, "trainer": "grpo", "global_batch": 512}
+    offered = remedy_changes(lambda: hwcfg.plan(**job, seq_len=16384, completion_len=8192))
+    assert [len(changes) for changes in offered if "generation_batch_size" in changes] == [1]
+
+
+def test_a_plan_warns_that_dpo_turns_the_adapters_dropout_off():
+    plan = hwcfg.plan(SMALL, gpu="H100", trainer="dpo", lora_rank=8, lora_dropout=0.1)
+    assert lines(plan, "lora_dropout") == ["DPOTrainer turns dropout off"]

@@ -15,8 +15,9 @@ from hwcfg._plan.batch import DEFAULT_GLOBAL_BATCH
 from hwcfg._plan.choices.settings import DEFAULT_SEQ_LEN
 from hwcfg._plan.compare_gpus import compare_gpus
 from hwcfg._plan.hardware.keywords import HARDWARE_KEYWORDS
-from hwcfg._plan.planner import plan
+from hwcfg._plan.planner import make_plan
 from hwcfg._plan.request import PLANNED_PRECISIONS, read_request
+from hwcfg._plan.wording.remedies import as_keywords
 
 EXAMPLES = (
     ("hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct", "Plan full training on this machine."),
@@ -77,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trainer", choices=TRAINERS, help="transformers' Trainer (the default), or one of TRL's")
     add("--optimizer", choices=OPTIMIZERS, help="the default is fused adamw")
     add("--loss", choices=LOSSES, help="Trainer's is plain or Liger's, and TRL's is chunked")
-    add("--keep-logits", action="store_true", help="the loop keeps the output during backward")
+    add("--keep-logits", **switch, help="the loop keeps the output during backward")
     add(
         "--no-attention-mask",
         dest="attention_mask",
@@ -158,13 +159,26 @@ def run(args: argparse.Namespace) -> int:
     try:
         return (_compare if args.compare_gpus else _plan)(keywords, as_json=args.json)
     except KeywordError as error:
-        raise ValueError(error.message(lambda name: f"--{name.replace('_', '-')}")) from None
+        raise ValueError(error.message(_flag)) from None
     except ImportError as error:  # Its message names the extra to install.
         raise ValueError(str(error)) from None
 
 
+def _flag(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
+def _as_flags(changes: dict[str, Any]) -> str:
+    def written(name: str, value: object) -> str:
+        if isinstance(value, bool):
+            return _flag(name if value else f"no_{name}")
+        return f"{_flag(name)} {value}"
+
+    return " ".join(written(name, value) for name, value in changes.items())
+
+
 def _plan(keywords: dict[str, Any], *, as_json: bool) -> int:
-    result = plan(**keywords)
+    result = make_plan(keywords, as_keywords if as_json else _as_flags)
     if as_json:
         write_json({"schema_version": _SCHEMA_VERSION, **result.to_dict()})
     else:

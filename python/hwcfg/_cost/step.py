@@ -1,6 +1,5 @@
 """Collects the terms of training on one rank into phases, and finds the peak."""
 
-import itertools
 from collections.abc import Iterator
 
 from hwcfg._base.lazy import lazy_attribute
@@ -81,9 +80,9 @@ class TrainingStep:
         return terms.peak_bytes(self.phases(micro_batch), micro_batch * self.sequences_per_sample)
 
     def fits(self, micro_batch: int, budget_bytes: int) -> bool:
-        sequences = micro_batch * self.sequences_per_sample
-        # Generation is the quickest to size, and often the largest.
-        phases = itertools.chain(self.extras.generation_phases, self._each_phase(micro_batch))
+        if self.extras.least_generation_bytes() > budget_bytes:
+            return False
+        sequences, phases = micro_batch * self.sequences_per_sample, self._each_phase(micro_batch)
         return all(phase.peak_bytes(sequences) <= budget_bytes for phase in phases)
 
     def at_peak(self, micro_batch: int) -> tuple[str, list[Term]]:

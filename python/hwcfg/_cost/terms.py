@@ -54,18 +54,18 @@ class Phase:
     def __init__(self, moments: Sequence[str], terms: Iterable[Term]) -> None:
         self.moments, self.terms = moments, tuple(terms)
         # A search asks for many batch sizes, so terms that scale alike are added up only once.
-        columns: dict[Scale, list[Sequence[int]]] = {_once: []}
-        constants: dict[Scale, int] = {}
+        columns: dict[Scale, list[Sequence[int]]] = {}
+        constants: dict[Scale, int] = {_once: 0}
         for _, _, size, scale in self.terms:
-            group = columns.setdefault(scale, [])
             if isinstance(size, int):
                 constants[scale] = constants.get(scale, 0) + size
             else:
-                group.append(size)
-        self._sums = {
-            scale: [*map(sum, zip([constants.get(scale, 0)] * len(moments), *group, strict=True))]
-            for scale, group in columns.items()
-        }
+                columns.setdefault(scale, []).append(size)
+        self._sums = {scale: [size] * len(moments) for scale, size in constants.items()}
+        for scale, group in columns.items():
+            if scale in self._sums:
+                group.append(self._sums[scale])
+            self._sums[scale] = [*map(sum, zip(*group, strict=True))]
 
     def _totals(self, batch: int) -> list[int]:
         totals = self._sums[_once]
@@ -78,11 +78,6 @@ class Phase:
     def peak_bytes(self, batch: int) -> int:
         return max(self._totals(batch))
 
-    def for_batch(self, batch: int) -> "Phase":
-        """Returns the phase for a batch of its own, which does not follow the micro batch."""
-        moment, terms = self.at_peak(batch)
-        return Phase([moment], terms)
-
     def peak_bytes_per_sample(self) -> int:
         """Returns the most that the per-sample terms hold at once, for one sample."""
         return max(self._sums.get(per_sample, [0]))
@@ -93,6 +88,23 @@ class Phase:
         moment = totals.index(max(totals))
         terms = [Term(t.category, t.label, t.bytes_at(moment, batch)) for t in self.terms]
         return self.moments[moment], terms
+
+
+class FixedBatchPhase(Phase):
+    """A phase with a batch of its own, which does not follow the micro batch."""
+
+    def __init__(self, phase: Phase, batch: int) -> None:
+        self.moments, self.terms = phase.moments, phase.terms
+        self._phase, self._batch, self._peak_bytes = phase, batch, phase.peak_bytes(batch)
+
+    def peak_bytes(self, batch: int) -> int:
+        return self._peak_bytes
+
+    def peak_bytes_per_sample(self) -> int:
+        return 0
+
+    def at_peak(self, batch: int) -> tuple[str, list[Term]]:
+        return self._phase.at_peak(self._batch)
 
 
 def peak_bytes(phases: Iterable[Phase], batch: int) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from hwcfg._base.lazy import lazy_attribute
 from hwcfg._cost.passes import InferencePasses
-from hwcfg._cost.terms import Phase, Term, per_sample
+from hwcfg._cost.terms import FixedBatchPhase, Phase, Term, per_sample, total_bytes
 from hwcfg._cost.workload import Workload
-from hwcfg._model.description import FLOAT32, TOKEN_BYTES, PassProfile, PassSettings
+from hwcfg._model.description import FLOAT32, TOKEN_BYTES, Generation, PassProfile, PassSettings
 
 # generate() keeps the last token's float32 logits and probabilities during the next pass. To draw a
 # token it holds the new logits, their copy for the temperature, the probabilities, and the noise.
@@ -72,7 +72,7 @@ class TrlExtras:
             ]
             yield self._scoring(held, sequences)
         elif recipe.trainer == "grpo":
-            yield from self.generation_phases
+            yield from self._generation_phases
             # This pass gives the reference's log-probabilities. It also gives the old ones, if the
             # user has TRL train on a generation more than once.
             held = self._model_states(with_gradients=workload.generates_during_step)
@@ -85,20 +85,30 @@ class TrlExtras:
         profile = self._model.inference_profile(self._without_gradients, sequences)
         return self._inference.phase("reference", profile, [*held, *self.during_passes()])
 
-    @lazy_attribute
-    def generation_phases(self) -> list[Phase]:
-        """GRPO generates in the model's training mode. Any other trainer has no such phases."""
+    def least_generation_bytes(self) -> int:
+        """Returns a floor under the peak of generation, which is quick to find."""
         completions = self._workload.completions
         if not completions:
-            return []
+            return 0
+        profiles = self._generation_profiles(completions, self._without_gradients)
+        return total_bytes(self.persistent_terms) + max(p.peak_bytes(completions) for p in profiles)
+
+    @lazy_attribute
+    def _generation_phases(self) -> list[Phase]:
+        """GRPO generates in the model's training mode."""
+        completions = self._workload.completions
         held = self._model_states(with_gradients=self._workload.generates_during_step)
         phases = self.generation("generation", held, completions, self._without_gradients)
-        return [phase.for_batch(completions) for phase in phases]
+        return [FixedBatchPhase(phase, completions) for phase in phases]
 
     def generation(
         self, name: str, held: list[Term], completions: int, settings: PassSettings
     ) -> list[Phase]:
         """Returns the phases of generate(), which are exact for so many completions."""
+        profiles = self._generation_profiles(completions, settings)
+        return [self._inference.phase(name, profile, held) for profile in profiles]
+
+    def _generation_profiles(self, completions: int, settings: PassSettings) -> Generation:
         model, seq_len, completion_len = self._model, settings.seq_len, self._recipe.completion_len
         assert seq_len and completion_len
         prompt_len = max(seq_len - completion_len, 1)
@@ -106,7 +116,7 @@ class TrlExtras:
             settings._replace(loss="plain"), prompt_len, completions
         )
         sampling = model.memoized(("sampling", decoding), lambda: self._with_sampling(decoding))
-        return [self._inference.phase(name, profile, held) for profile in (prefill, sampling)]
+        return Generation(prefill, sampling)
 
     def _with_sampling(self, decoding: PassProfile) -> PassProfile:
         moments, row_bytes = [], FLOAT32 * self._model.vocabulary

@@ -110,10 +110,9 @@ class Recipe(NamedTuple):
             )
 
     def _check_trainer(self) -> None:
+        own_keywords = self.traits.keywords
         for name in TRAINER_KEYWORDS:
-            if getattr(self, name) != self._field_defaults[name]:
-                if name in self.traits.keywords:
-                    continue
+            if name not in own_keywords and getattr(self, name) != self._field_defaults[name]:
                 takers = (repr(other) for other in TRAINERS if name in TRAITS[other].keywords)
                 self._refuse(field(name), f"it is a setting of {' and '.join(takers)}")
         if not self.uses_trl:

@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from hwcfg._cost.estimate import estimate_step
 from hwcfg._model.kernel_rules import Attention, Device
 from hwcfg._model.recipe import Loss, Optimizer, Quantization
 from hwcfg._model.sources import Method
 from hwcfg._model.trainers import Trainer
-from hwcfg._plan.choices.decision import Decision, decide
+from hwcfg._plan.choices.decision import decide
 from hwcfg._plan.hardware.keywords import read_hardware
 from hwcfg._plan.hardware.machine import describe_machine
 from hwcfg._plan.request import read_request
 from hwcfg._plan.result import Plan, plan_with_reasons
 from hwcfg._plan.wording.assumptions import list_assumptions
 from hwcfg._plan.wording.reasons import list_reasons
+from hwcfg._plan.wording.remedies import Spelling, as_keywords
 
 
 def plan(
@@ -133,12 +134,13 @@ def plan(
         >>> hwcfg.plan("7B", gpu="rtx 4090", lora_rank=16, quantization="nf4").fits
         True
     """
-    keywords = dict(locals())
+    return make_plan(dict(locals()))
+
+
+def make_plan(keywords: Mapping[str, Any], spell: Spelling = as_keywords) -> Plan:
+    """Takes plan()'s keywords, of which only `model` is required. `spell` writes the remedies."""
     machine = describe_machine(read_hardware(keywords))
-    return _plan_from(decide(read_request(keywords), machine))
-
-
-def _plan_from(decision: Decision) -> Plan:
+    decision = decide(read_request(keywords), machine)
     option, job = decision.option, decision.option.job
     evaluation, recipe = decision.evaluation, job.workload.recipe
     eval_batch = evaluation.batch.value if evaluation.peak_bytes else None
@@ -146,7 +148,7 @@ def _plan_from(decision: Decision) -> Plan:
     assumptions = (*memory.assumptions, *list_assumptions(decision))
     chosen = {name: c.value for name, c in decision.choices.items() if name in Plan._fields}
     return plan_with_reasons(
-        list_reasons(decision, assumptions),
+        list_reasons(decision, assumptions, spell),
         **recipe._asdict() | chosen,
         fits=decision.fits,
         capacity_bytes=job.machine.capacity_bytes,

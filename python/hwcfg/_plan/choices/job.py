@@ -96,6 +96,9 @@ class Job(NamedTuple):
     def require_valid_batches(self, eval_batch: int | None) -> None:
         """Raises an error if a given batch cannot be kept, or if the trainer would refuse it."""
         batch, recipe, ranks = self.batch, self.workload.recipe, self.machine.world_size
+        if batch.global_batch and batch.group > 1:  # This names a batch that keeps both rules.
+            size, micro_batch = batch.global_batch, batch.micro_batch or 1
+            require_whole_generation("{global_batch}", size, batch.group, micro_batch, ranks)
         ungrouped = self._replace(batch=batch._replace(group=1))
         ungrouped.batch.require_exact(self.workload.seq_len, ranks)
         if not recipe.num_generations:

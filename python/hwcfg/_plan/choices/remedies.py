@@ -194,7 +194,7 @@ def _trainer_savings(job: Job) -> list[Changes]:
 def _changed_settings(job: Job) -> Iterator[Remedy]:
     offered: list[Changes] = []
     for variants in _ideas(job):
-        new = [v for v in variants if not any(cheaper.items() <= v.items() for cheaper in offered)]
+        new = [v for v in variants if not any(_includes(v, cheaper) for cheaper in offered)]
         # The first is tried by itself, since the model may not take what the others add to it.
         if remedy := _first_that_fits(job, new[:1]) or _first_that_fits(job, new[1:]):
             yield remedy
@@ -205,6 +205,14 @@ def _changed_settings(job: Job) -> Iterator[Remedy]:
     halvings = range(1, (seq_len // _SHORTEST_SUGGESTED_LENGTH).bit_length())
     if remedy := _first_that_fits(job, [job.lengths_for(seq_len >> times) for times in halvings]):
         yield remedy
+
+
+def _includes(changes: Changes, cheaper: Changes) -> bool:
+    """A change that comes with the smallest generation also includes every larger generation."""
+    return all(
+        name in changes and (changes[name] == value or name == "generation_batch_size")
+        for name, value in cheaper.items()
+    )
 
 
 def _first_that_fits(job: Job, variants: list[Changes]) -> Remedy | None:

@@ -78,6 +78,8 @@ def _trainer_choices(job: Job, given: Recipe) -> Iterator[tuple[str, Choice]]:
         prompt = counted(job.workload.seq_len - recipe.completion_len, "token")
         yield "completion_len", Choice(recipe.completion_len, f"{source}; a prompt has {prompt}")
         yield "num_generations", Choice(recipe.num_generations, "completions for each prompt")
+    if recipe.beta:
+        yield "beta", as_given(recipe.beta)
     if recipe.trainer in ("dpo", "grpo"):
         yield "reference", _reference(recipe, job.model)
 
@@ -87,8 +89,10 @@ def _reference(recipe: Recipe, model: Model) -> Choice:
         return Choice("none", "beta is 0, so the loss has no KL term")
     if recipe.precompute_ref_log_probs:
         return Choice("precomputed", "its log-probabilities are computed before training")
-    if recipe.lora_rank or model.has_adapters:
-        return Choice("same model", "TRL runs it without the adapters that are trained")
+    if model.has_adapters or recipe.lora_modules_to_save:
+        return Choice("same model", "TRL runs it with the adapter as it was before this training")
+    if recipe.lora_rank:
+        return Choice("same model", "TRL runs it with the adapters turned off")
     return Choice("second model", "TRL loads a frozen copy, and shards it like the first")
 
 

@@ -9,7 +9,7 @@ from hwcfg._cost.host_ram import ONE_RANK_UPCASTS
 from hwcfg._cost.library_versions import release_name
 from hwcfg._plan.choices.decision import Decision
 from hwcfg._plan.choices.search import Option
-from hwcfg._plan.wording.remedies import describe_remedy
+from hwcfg._plan.wording.remedies import Spelling, describe_remedy
 from hwcfg._plan.wording.warnings import list_warnings
 
 _HOST_MOMENTS = {
@@ -32,7 +32,9 @@ class Reason(NamedTuple):
         return f"{self.name}{'=' if self.value else ''}{self.value}: {self.text}"
 
 
-def list_reasons(decision: Decision, assumptions: Iterable[str]) -> Iterator[Reason]:
+def list_reasons(
+    decision: Decision, assumptions: Iterable[str], spell: Spelling
+) -> Iterator[Reason]:
     job = decision.option.job
     yield Reason("model", "model", "", job.model.headline)
     for name, text in list_warnings(decision):
@@ -47,7 +49,7 @@ def list_reasons(decision: Decision, assumptions: Iterable[str]) -> Iterator[Rea
         yield Reason("assumption", "assumes", "", text)
     yield Reason("verdict", "fits", str(decision.fits), _verdict(decision))
     for remedy in decision.remedies:
-        yield Reason("remedy", "would fit", "", describe_remedy(remedy, job))
+        yield Reason("remedy", "would fit", "", describe_remedy(remedy, job, spell))
 
 
 def _host_ram(option: Option) -> str:

@@ -1,10 +1,10 @@
 """Describes a remedy: what to change, and what that costs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hwcfg._gpu.cards import CARDS
 from hwcfg._plan.choices.job import Job
-from hwcfg._plan.choices.remedies import ULIMIT_GIB, Remedy
+from hwcfg._plan.choices.remedies import ULIMIT_GIB, Changes, Remedy
 from hwcfg._plan.choices.settings import kernel_obstacle
 
 # What each change asks of the user, by its keyword and value. None matches any value.
@@ -24,7 +24,15 @@ _COSTS: dict[tuple[str, object], str] = {
 }
 
 
-def describe_remedy(remedy: Remedy, job: Job) -> str:
+# It writes changes to plan()'s keywords in the way that the reader would have to type them.
+Spelling = Callable[[Changes], str]
+
+
+def as_keywords(changes: Changes) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in changes.items())
+
+
+def describe_remedy(remedy: Remedy, job: Job, spell: Spelling) -> str:
     changes = dict(remedy.changes)
     world_size = changes.pop("world_size", job.machine.world_size)
     parts = [*_gpus(remedy, job, world_size, changes.pop("gpu_memory_gib", 0))]
@@ -33,16 +41,15 @@ def describe_remedy(remedy: Remedy, job: Job) -> str:
     if limit_gib := changes.pop(ULIMIT_GIB, None):
         parts.append(f"ulimit -v and -d of at least {limit_gib:,} GiB")
     if changes:
-        parts.append(", ".join(f"{name}={value!r}" for name, value in changes.items()))
+        parts.append(spell(changes))
     if not remedy.keeps_batch:
         seq_len = changes.get("seq_len", job.workload.seq_len)
         sequences = job.batch.per_rank(seq_len, world_size) * world_size
         if job.batch.global_batch_tokens:
-            parts.append(
-                f"global_batch_tokens={sequences * seq_len * job.batch.sequences_per_sample}"
-            )
+            tokens = sequences * seq_len * job.batch.sequences_per_sample
+            parts.append(spell({"global_batch_tokens": tokens}))
         else:
-            parts.append(f"global_batch={sequences}")
+            parts.append(spell({"global_batch": sequences}))
     if changes.get("lora_rank", job.workload.recipe.lora_rank):
         changes.pop("precision", None)  # It costs nothing, because adapters stay in float32.
     if remedy.kind != "settings":

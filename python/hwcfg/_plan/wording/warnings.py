@@ -26,6 +26,8 @@ def list_warnings(decision: Decision) -> Iterator[tuple[str, str]]:
         yield "world_size", f"{started}, so this plan would not keep the global batch in this job"
     if workload.precision == "16-mixed" and model.overflows_float16:
         yield "precision", f"float16 overflows for {model.overflows_float16}; expect a loss of NaN"
+    if workload.recipe.lora_dropout and workload.recipe.traits.disables_dropout:
+        yield "lora_dropout", f"{workload.recipe.traits.trainer_class} turns dropout off"
     if evaluation.warning:
         yield "evaluation", evaluation.warning
     if cause := unsupported_versions(
