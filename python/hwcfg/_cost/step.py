@@ -80,8 +80,6 @@ class TrainingStep:
         return terms.peak_bytes(self.phases(micro_batch), micro_batch * self.sequences_per_sample)
 
     def fits(self, micro_batch: int, budget_bytes: int) -> bool:
-        if self.extras.least_generation_bytes() > budget_bytes:
-            return False
         sequences, phases = micro_batch * self.sequences_per_sample, self._each_phase(micro_batch)
         return all(phase.peak_bytes(sequences) <= budget_bytes for phase in phases)
 
@@ -96,8 +94,8 @@ class TrainingStep:
 
     def unshardable_bytes(self, micro_batch: int) -> int:
         """Returns the most that activations and logits hold at once. More GPUs do not lessen it."""
-        per_sequence = max(phase.peak_bytes_per_sample() for phase in self.phases(micro_batch))
-        return micro_batch * self.sequences_per_sample * per_sequence
+        passes = next(self._each_phase(micro_batch))
+        return micro_batch * self.sequences_per_sample * passes.peak_bytes_per_sample()
 
     def largest_micro_batch(self, budget_bytes: int, most: int = _LARGEST_BATCH) -> int:
         """Returns the largest micro batch up to `most` that is known to fit, or 0 if none does."""

@@ -100,9 +100,6 @@ class FixedBatchPhase(Phase):
     def peak_bytes(self, batch: int) -> int:
         return self._peak_bytes
 
-    def peak_bytes_per_sample(self) -> int:
-        return 0
-
     def at_peak(self, batch: int) -> tuple[str, list[Term]]:
         return self._phase.at_peak(self._batch)
 

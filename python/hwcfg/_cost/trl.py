@@ -88,8 +88,6 @@ class TrlExtras:
     def least_generation_bytes(self) -> int:
         """Returns a floor under the peak of generation, which is quick to find."""
         completions = self._workload.completions
-        if not completions:
-            return 0
         profiles = self._generation_profiles(completions, self._without_gradients)
         return total_bytes(self.persistent_terms) + max(p.peak_bytes(completions) for p in profiles)
 

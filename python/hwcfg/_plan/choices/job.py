@@ -140,7 +140,7 @@ class Job(NamedTuple):
             world_size=self.machine.world_size,
             grad_accum=None if accumulates else 1,
         )
-        if recipe.trainer != "grpo":
+        if not recipe.num_generations:
             return workload
         return workload.with_generation(self.generation_batch, self.per_rank * workload.world_size)
 

@@ -217,6 +217,9 @@ def _includes(changes: Changes, cheaper: Changes) -> bool:
 
 def _first_that_fits(job: Job, variants: list[Changes]) -> Remedy | None:
     """Each variant must need less memory than the one before it."""
+    if job.workload.recipe.trainer == "grpo":
+        # A generation that is too large is ruled out much sooner than one that fits is confirmed.
+        return next(filter(None, (_try_changes(job, changes) for changes in variants)), None)
     tried = functools.cache(lambda index: _try_changes(job, variants[index]))
     first = bisect.bisect_left(range(len(variants)), True, key=lambda index: bool(tried(index)))
     return tried(first) if first < len(variants) else None

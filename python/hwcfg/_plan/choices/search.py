@@ -55,25 +55,31 @@ class Option:
         return max(self.peak_bytes, self._forced_evaluation_bytes)
 
     @lazy_attribute
-    def states_are_too_large(self) -> bool:
-        """Whether the model states alone exceed the budget. Finding out needs no trace."""
+    def is_plainly_too_large(self) -> bool:
+        """Whether the model states exceed the budget, alone or with GRPO's generation.
+
+        This is quick to find out, and needs no trace of a training pass.
+        """
+        budget = self.job.machine.budget_bytes
         # Many options differ only in their passes, and so they have the same lower bound.
         key = "lower bound", self.workload.without_pass_settings()
         least = self.job.model.memoized(key, lambda: self.step.lower_bound_bytes())
-        return least > self.job.machine.budget_bytes
+        return least > budget or bool(
+            self.workload.completions and self.step.extras.least_generation_bytes() > budget
+        )
 
     @property
     def more_gpus_cannot_help(self) -> bool:
         """Whether the option is sharded, and its activations alone exceed the budget."""
         # With grad_accum pinned, more GPUs would also shrink the micro batch.
-        if not self.zero or self.states_are_too_large or self.job.batch.grad_accum:
+        if not self.zero or self.is_plainly_too_large or self.job.batch.grad_accum:
             return False
         return self.step.unshardable_bytes(self.micro_batch) > self.job.machine.budget_bytes
 
     @lazy_attribute
     def training_fits(self) -> bool:
         budget = self.job.machine.budget_bytes
-        return not self.states_are_too_large and self.step.fits(self.micro_batch, budget)
+        return not self.is_plainly_too_large and self.step.fits(self.micro_batch, budget)
 
     @property
     def fits_device(self) -> bool:
@@ -140,7 +146,7 @@ def search(job: Job, prefer: Callable[[Option], bool] | None = None) -> Option:
             tried.append(option)
     if fitting := next((option for option in tried if option.fits_device), None):
         return fitting
-    plausible = [option for option in tried if not option.states_are_too_large] or tried[-1:]
+    plausible = [option for option in tried if not option.is_plainly_too_large] or tried[-1:]
     return min(plausible, key=lambda option: option.peak_bytes)
 
 
