@@ -94,7 +94,7 @@ class FixedBatchPhase(Phase):
     """A phase with a batch of its own, which does not follow the micro batch."""
 
     def __init__(self, phase: Phase, batch: int) -> None:
-        self.moments, self.terms = phase.moments, phase.terms
+        self.moments, self.terms, self._sums = phase.moments, phase.terms, {}
         self._phase, self._batch, self._peak_bytes = phase, batch, phase.peak_bytes(batch)
 
     def peak_bytes(self, batch: int) -> int:
