@@ -30,17 +30,14 @@ class ModelStates:
     def __init__(self, model: Model, workload: Workload) -> None:
         self.model, recipe = model, workload.recipe
         self.settings = settings = workload.pass_settings(model)
-        has_adapters = bool(recipe.lora_rank or model.has_adapters)
-        # With adapters, the reference is the same model with them turned off. If they may already
-        # change its output, TRL keeps a frozen copy of them instead.
-        may_be_trained = model.has_adapters or bool(recipe.lora_modules_to_save)
+        reference = recipe.reference(model_has_adapters=model.has_adapters)
         self.counts = counts = count_parameters(
             model,
             Layout(
                 recipe.lora,
                 settings.quantized,
                 adapter_width=settings.trainable_itemsize // settings.weight_itemsize,
-                has_frozen_copy=recipe.has_reference and may_be_trained,
+                has_frozen_copy=reference == "frozen adapters",
             ),
         )
         mixed, optimizer = is_mixed(workload.precision), recipe.optimizer
@@ -61,7 +58,7 @@ class ModelStates:
 
         # Without FSDP, precomputing runs the model itself before it is trained.
         is_own_reference = recipe.precompute_ref_log_probs and not workload.uses_fsdp
-        self.loads_second_model = recipe.has_reference and not (has_adapters or is_own_reference)
+        self.loads_second_model = reference == "second model" and not is_own_reference
         # FSDP makes float32 weights only of those that are trained.
         stays_16_bit = workload.uses_fsdp and mixed and model.stored_dtype in _16_BIT_TYPES
         self.second_model_itemsize = 2 if stays_16_bit else self.stored_itemsize

@@ -165,6 +165,19 @@ class PassSettings(NamedTuple):
         return 2 if self.autocast else self.weight_itemsize
 
     @property
+    def lora_itemsize(self) -> int:
+        """Bytes per element of an adapter's two matmuls."""
+        return self.compute_itemsize if self.autocast else self.trainable_itemsize
+
+    def lora_input_itemsize(self, itemsize: int, *, is_quantized: bool) -> int:
+        """peft converts an input to the adapter's type, except for NF4 under autocast."""
+        return itemsize if is_quantized and self.autocast else self.trainable_itemsize
+
+    def dropout_mask_itemsize(self, input_itemsize: int) -> int:
+        """CUDA's dropout makes a mask of bools. The CPU's makes noise in the input's type."""
+        return 1 if self.device == "cuda" else input_itemsize
+
+    @property
     def sdpa_has_flash_kernel(self) -> bool:
         return kernel_rules.sdpa_has_flash_kernel(
             self.device, ampere_or_later=self.ampere_or_later, itemsize=self.compute_itemsize

@@ -22,6 +22,7 @@ from hwcfg._model.trainers import (
 Optimizer = Literal["adamw", "adamw-foreach", "adamw-8bit", "adafactor"]
 Loss = Literal["plain", "fused", "chunked"]
 Quantization = Literal["nf4", "nf4-double"]
+Reference = Literal["second model", "adapters off", "frozen adapters"]
 LoraTargets = Literal["all-linear"] | tuple[str, ...]
 
 OPTIMIZERS: tuple[Optimizer, ...] = get_args(Optimizer)
@@ -64,10 +65,14 @@ class Recipe(NamedTuple):
     def uses_trl(self) -> bool:
         return self.trainer != "trainer"
 
-    @property
-    def has_reference(self) -> bool:
-        """Whether the loss needs the log-probabilities of the model as it was before training."""
-        return self.trainer == "dpo" or (self.trainer == "grpo" and bool(self.beta))
+    def reference(self, *, model_has_adapters: bool) -> Reference | None:
+        """Returns what gives the loss the model as it was before training, if it needs that."""
+        if not (self.trainer == "dpo" or (self.trainer == "grpo" and self.beta)):
+            return None
+        # If the adapters may already change the model's output, TRL cannot just turn them off.
+        if model_has_adapters or self.lora_modules_to_save:
+            return "frozen adapters"
+        return "adapters off" if self.lora_rank else "second model"
 
     def for_length(self, seq_len: int | None) -> "Recipe":
         """Fills in GRPO's `completion_len`. By default, prompts have at least half of `seq_len`."""
@@ -141,7 +146,7 @@ def read_recipe(keywords: Mapping[str, Any], model_defaults: Mapping[str, Any]) 
     """
     given = {name: keywords[name] for name in Recipe._fields if name in keywords}
     given |= {name: value for name, value in model_defaults.items() if given.get(name) is None}
-    trainer = one_of("trainer", given.get("trainer", "trainer"), TRAINERS)
+    trainer = _VALIDATORS["trainer"]("trainer", given.get("trainer", "trainer"))
     if given.get("loss") is None:
         given["loss"] = "plain" if trainer == "trainer" else "chunked"
     if trainer == "grpo" and given.get("num_generations") is None:
@@ -197,7 +202,7 @@ _VALIDATORS: dict[str, Any] = {
         None if value is None else one_of(name, value, QUANTIZATIONS)
     ),
     "lora_modules_to_save": lambda name, value: () if value is None else _module_names(name, value),
-    "trainer": lambda name, value: value,  # read_recipe() needs it first, and so checks it itself.
+    "trainer": lambda name, value: one_of(name, value, TRAINERS),
     "beta": lambda name, value: (
         None if value is None else finite_number(name, value, allow_zero=True)
     ),

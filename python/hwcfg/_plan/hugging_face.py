@@ -1,6 +1,5 @@
 """Turns a plan into keywords for the installed versions of transformers, TRL and peft."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from hwcfg._base import no_fork
@@ -58,7 +57,7 @@ def training_arguments(plan: "Plan") -> Keywords:
     if plan.zero:
         keywords |= _fsdp(plan.zero, quantized=bool(plan.quantization))
     elif plan.world_size > 1 and plan.trainer == "trainer":
-        # TRL decides this itself, since a vision tower goes unused if the data is only text.
+        # This is left to TRL, which knows that a vision tower goes unused if the data is only text.
         keywords["ddp_find_unused_parameters"] = False
     if plan.device == "cpu" and plan.world_size > 1 and this_rank().world_size != 1:
         # accelerate prefers MPI where torch has it, whose ranks do not meet under most launchers.
@@ -78,8 +77,8 @@ def _trl_arguments(plan: "Plan") -> Keywords:
     else:
         keywords["max_length"] = plan.seq_len
     # Padding must not take a sequence, or GRPO's prompt or completion, past its planned length.
-    multiple = math.gcd(_TRL_PADDING, plan.seq_len, plan.completion_len or 0)
-    keywords["pad_to_multiple_of"] = "auto" if multiple == _TRL_PADDING else None
+    would_exceed = plan.seq_len % _TRL_PADDING or (plan.completion_len or 0) % _TRL_PADDING
+    keywords["pad_to_multiple_of"] = None if would_exceed else "auto"
     if plan.trainer == "dpo":
         keywords["precompute_ref_log_probs"] = plan.precompute_ref_log_probs
         keywords["disable_dropout"] = True

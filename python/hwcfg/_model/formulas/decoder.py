@@ -17,7 +17,12 @@ from hwcfg._model.description import (
 )
 from hwcfg._model.formulas.inference import Inference
 from hwcfg._model.formulas.layer import LayerMemory
-from hwcfg._model.formulas.operations import Activation, MemoryCounter
+from hwcfg._model.formulas.operations import (
+    Activation,
+    MemoryCounter,
+    itemsize_with_float32_copy,
+    mask_bytes_per_token,
+)
 from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix, outer_parameters
 from hwcfg._model.kernel_rules import liger_chunk_rows
 
@@ -71,11 +76,6 @@ class Decoder(Model):
 
     def _inference(self, settings: PassSettings) -> Inference:
         return Inference(self.shape.with_dropout(settings.dropout), self.layer_kinds, settings)
-
-
-def _itemsize_with_float32_copy(itemsize: int) -> int:
-    """Returns the bytes per element of a tensor and its `.float()`, which may be itself."""
-    return FLOAT32 if itemsize == FLOAT32 else itemsize + FLOAT32
 
 
 class _LayerGroup(NamedTuple):
@@ -217,13 +217,10 @@ class _ProfileBuilder:
         )
 
         if settings.checkpointing:
-            # A checkpointed layer keeps its arguments, which include the attention mask. There are
-            # two masks if only some layers have a sliding window. SDPA's masks are bools.
-            masks = 2 if 0 < shape.sliding_window_layers < shape.num_layers else 1
-            if settings.attn_implementation == "eager":
-                self.saved_bytes_per_token += masks * settings.weight_itemsize * self.seq_len
-            elif settings.attn_implementation == "sdpa" and settings.attention_mask:
-                self.saved_bytes_per_token += masks * self.seq_len
+            # A checkpointed layer keeps its arguments, which include the attention mask.
+            self.saved_bytes_per_token += mask_bytes_per_token(
+                shape, settings, self.seq_len, masked=settings.attention_mask
+            )
 
     def _add_layers(self, first_layer: int, layers: int, memory: LayerMemory) -> None:
         """Records the possible peaks of backward in the first and the last layer of a group."""
@@ -336,7 +333,7 @@ class _ProfileBuilder:
 
         # Forward ends with the logits, their float32 copy, and either the plain loss's
         # log-probabilities or the float32 copy that accelerate returns from an autocast model.
-        bytes_per_logit = _itemsize_with_float32_copy(itemsize)
+        bytes_per_logit = itemsize_with_float32_copy(itemsize)
         if settings.loss == "plain" or settings.autocast:
             bytes_per_logit += FLOAT32
         self._add_moment(
@@ -360,7 +357,7 @@ class _ProfileBuilder:
             buffer_bytes += itemsize * head_elements  # autocast's cast of the head
         if self.head_grad_bytes and not settings.liger_accumulates_in_place:
             # Each chunk gives a temporary gradient of the head's weight, which is then upcast.
-            buffer_bytes += _itemsize_with_float32_copy(itemsize) * head_elements
+            buffer_bytes += itemsize_with_float32_copy(itemsize) * head_elements
         self._add_moment(
             "forward",
             self.shape.num_layers,

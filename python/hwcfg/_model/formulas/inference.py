@@ -17,6 +17,7 @@ from hwcfg._model.description import (
     PassSettings,
 )
 from hwcfg._model.formulas.families import ACTIVATION_FUNCTIONS
+from hwcfg._model.formulas.operations import itemsize_with_float32_copy, mask_bytes_per_token
 from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix
 from hwcfg._model.kernel_rules import (
     AttentionKernel,
@@ -64,7 +65,7 @@ class Inference:
             logit_bytes, chunk_rows = 0, tiled_loss.tile_rows(settings)
         else:
             # These are the logits, their float32 copy, and the plain loss's log-probabilities.
-            per_logit = self._itemsize + (FLOAT32 if self._itemsize != FLOAT32 else 0)
+            per_logit = itemsize_with_float32_copy(self._itemsize)
             per_logit += FLOAT32 if settings.loss == "plain" else 0
             logit_bytes, head_bytes = per_logit * head.shape[0], self._cast_bytes(head)
         moments.append(
@@ -132,11 +133,7 @@ class Inference:
         per_token = TOKEN_BYTES + (3 if shape.learned_positions else 2) * self._hidden_bytes
         if cache_bytes and not shape.learned_positions:  # Each prompt has rotary tables of its own.
             per_token += 2 * settings.weight_itemsize * shape.head_dim
-        masks = 2 if 0 < shape.sliding_window_layers < shape.num_layers else 1
-        if settings.attn_implementation == "eager":
-            per_token += masks * settings.weight_itemsize * tokens
-        elif settings.attn_implementation == "sdpa" and self._is_masked(tokens):
-            per_token += masks * tokens
+        per_token += mask_bytes_per_token(shape, settings, tokens, masked=self._is_masked(tokens))
 
         layer_bytes = weight_bytes = 0
         for _, layer in self._layer_kinds:
@@ -233,17 +230,17 @@ class Inference:
         if not matrix.is_adapted_by(settings.lora):
             return self._value_itemsize * outputs + input_cast
         assert settings.lora
-        # peft converts the input to the adapters' type, unless it is quantized under autocast.
-        is_converted = not (settings.quantized and settings.autocast)
-        converted_itemsize = settings.trainable_itemsize if is_converted else input_itemsize
+        converted_itemsize = settings.lora_input_itemsize(
+            input_itemsize, is_quantized=settings.quantized
+        )
         converted = converted_itemsize * inputs if converted_itemsize != input_itemsize else 0
-        lora_itemsize = itemsize if settings.autocast else settings.trainable_itemsize
+        lora_itemsize = settings.lora_itemsize
         # Beside the base layer's output, it holds the adapter's scaled output and their sum.
         sums = (lora_itemsize + max(lora_itemsize, self._value_itemsize)) * outputs
         sums += mixed_sum_bytes(settings.device, lora_itemsize, self._value_itemsize) * outputs
         dropped = 0
-        if settings.lora.dropout:  # CUDA's mask is of bools, and the CPU's of the input's type.
-            mask_itemsize = 1 if settings.device == "cuda" else converted_itemsize
+        if settings.lora.dropout:
+            mask_itemsize = settings.dropout_mask_itemsize(converted_itemsize)
             dropped = (converted_itemsize + max(mask_itemsize, 2 * settings.autocast)) * inputs
         return self._value_itemsize * outputs + converted + max(sums, dropped, input_cast)
 

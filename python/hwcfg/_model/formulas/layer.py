@@ -175,7 +175,7 @@ class LayerMemory(MemoryCounter):
         # dropout or a cast has made another.
         saved_per_score = softmax_itemsize
         if shape.attention_dropout:
-            saved_per_score += itemsize + self.dropout_mask_itemsize(itemsize)
+            saved_per_score += itemsize + settings.dropout_mask_itemsize(itemsize)
         elif itemsize != softmax_itemsize:
             saved_per_score += itemsize
         # When backward reaches the softmax, it has freed the rest. It holds the softmax's output

@@ -13,6 +13,22 @@ from hwcfg._model.kernel_rules import LigerKernels, liger_kernels, mixed_sum_byt
 _NO_LIGER = LigerKernels()
 
 
+def itemsize_with_float32_copy(itemsize: int) -> int:
+    """Returns the bytes per element of a tensor and its `.float()`, which may be itself."""
+    return FLOAT32 if itemsize == FLOAT32 else itemsize + FLOAT32
+
+
+def mask_bytes_per_token(shape: Shape, settings: PassSettings, tokens: int, *, masked: bool) -> int:
+    """Returns the size of the attention masks that the model passes to its layers.
+
+    There are two if only some layers have a sliding window. SDPA's masks are bools.
+    """
+    masks = 2 if 0 < shape.sliding_window_layers < shape.num_layers else 1
+    if settings.attn_implementation == "eager":
+        return masks * settings.weight_itemsize * tokens
+    return masks * tokens if settings.attn_implementation == "sdpa" and masked else 0
+
+
 class Activation:
     """A tensor that has `width` elements for each token, and `itemsize` bytes in each element."""
 
@@ -77,10 +93,7 @@ class MemoryCounter:
         self.shape = shape
         self.settings = settings
         self.compute_itemsize = settings.compute_itemsize
-        # The type in which an adapter's two matmuls run.
-        self.lora_itemsize = (
-            self.compute_itemsize if settings.autocast else settings.trainable_itemsize
-        )
+        self.lora_itemsize = settings.lora_itemsize
         # Asking for one of Liger's losses turns on its other kernels too.
         self.liger = liger_kernels(shape.family) if settings.uses_liger else _NO_LIGER
         self.saved_bytes_per_token = 0
@@ -195,11 +208,9 @@ class MemoryCounter:
             self.weight_copy_bytes += lora_itemsize * adapter_elements
             self.autocast_cache_bytes += lora_itemsize * adapter_elements
 
-        # The input can be copied three times on its way to lora_A. peft converts it to the type of
-        # the adapter's weights, except for a quantized matrix under autocast. Then dropout copies
+        # The input can be copied three times on its way to lora_A. peft converts it, dropout copies
         # it, and then autocast casts it. lora_A saves the last copy, and the others are temporary.
-        skips_conversion = is_quantized and settings.autocast
-        converted_itemsize = x.itemsize if skips_conversion else settings.trainable_itemsize
+        converted_itemsize = settings.lora_input_itemsize(x.itemsize, is_quantized=is_quantized)
         copies = []
         if converted_itemsize != x.itemsize:
             copies.append(converted_itemsize * inputs)
@@ -210,7 +221,7 @@ class MemoryCounter:
         saved = copies.pop() if copies else x.save()
         saved += lora_itemsize * lora.rank  # lora_B saves its input too.
         if lora.dropout:
-            saved += self.dropout_mask_itemsize(converted_itemsize) * inputs
+            saved += self.settings.dropout_mask_itemsize(converted_itemsize) * inputs
 
         # Forward also holds the base layer's output, lora_B's output and its scaled copy. The
         # recomputation of a checkpointed layer stops at its last saved tensor, before those two.
@@ -230,10 +241,6 @@ class MemoryCounter:
     def dropout(self, x: Activation, probability: float) -> Activation:
         if not probability:
             return x
-        mask = self.dropout_mask_itemsize(x.itemsize) * x.width
+        mask = self.settings.dropout_mask_itemsize(x.itemsize) * x.width
         self.record(saved=mask, temporary=x.itemsize * x.width)
         return Activation(x.width, x.itemsize)
-
-    def dropout_mask_itemsize(self, input_itemsize: int) -> int:
-        """CUDA's dropout saves a mask of bools. The CPU's saves noise in the input's type."""
-        return 1 if self.settings.device == "cuda" else input_itemsize

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.nn import functional
 
-from hwcfg._model.description import PassSettings
+from hwcfg._model.description import PassProfile, PassSettings
 from hwcfg._model.tracing import (
     assumptions,
     attention,
@@ -19,13 +18,21 @@ from hwcfg._model.tracing import (
     torch_private,
     trl_loss,
 )
-from hwcfg._model.tracing.errors import LossReached, SyntheticSampleFailed, Untraceable
+from hwcfg._model.tracing.errors import SyntheticSampleFailed, Untraceable
 from hwcfg._model.tracing.example import candidate_samples, check_length, with_padding
 from hwcfg._model.tracing.generation import Generator, inputs_of_each_pass
 from hwcfg._model.tracing.gpu_kernels import GpuKernelMode
 from hwcfg._model.tracing.inputs import MIN_TEXT_TOKENS, Sample, SampleMaker, make_batch
 from hwcfg._model.tracing.layers import LayerSkipper
 from hwcfg._model.tracing.meta_model import MetaModel, dtype_of
+from hwcfg._model.tracing.outputs import (
+    convert_outputs_to_float32,
+    cross_entropy,
+    find_loss,
+    output_tensors,
+    run_forward,
+    substitute_loss,
+)
 from hwcfg._model.tracing.recorder import Recorder
 from hwcfg._model.tracing.shape_inference import InferredOutputs
 from hwcfg._model.tracing.tensor import tensors_in
@@ -135,8 +142,8 @@ class Tracer:
                 _autocast(model, settings, recorder),
             ):
                 output = model.module(**make_batch(sample, _TRIAL_BATCH, dtype, recorder.track))
-                loss = _find_loss(output)
-                outputs = _output_tensors(output) if loss is None else [loss]
+                loss = find_loss(output)
+                outputs = output_tensors(output) if loss is None else [loss]
                 applies = {
                     assumptions.NO_LOSS: loss is None,
                     assumptions.UNUSED_WEIGHTS: assumptions.has_unused_weights(
@@ -294,11 +301,11 @@ class Tracer:
         ):
             batch = make_batch(sample, size, dtype_of(settings.weight_itemsize), recorder.track)
             with _autocast(model, settings, recorder):
-                output = _forward(model, batch)
-                if _find_loss(output) is None:
-                    _cross_entropy([t for t in _output_tensors(output) if t.is_floating_point()])
+                output = run_forward(model, batch)
+                if find_loss(output) is None:
+                    cross_entropy([t for t in output_tensors(output) if t.is_floating_point()])
             if settings.autocast:
-                _convert_outputs_to_float32(output)
+                convert_outputs_to_float32(output)
             if not every_layer and recorder.timeline.must_retrace_reused_layers():
                 raise _CannotSkipLayers
             return Trace(recorder.timeline.moments(len(model.layers), size))
@@ -330,14 +337,14 @@ class Tracer:
             batch = make_batch(sample, size, dtype_of(settings.weight_itemsize), recorder.track)
             # Whatever `output` refers to after this block stays alive during backward.
             with _autocast(model, settings, recorder):
-                output = _forward(model, batch)
-                loss = _find_loss(output)
+                output = run_forward(model, batch)
+                loss = find_loss(output)
                 if loss is None:
-                    loss = _substitute_loss(output)
+                    loss = substitute_loss(output)
                 elif not settings.keep_logits:
                     del output
                 elif settings.autocast:
-                    output = _convert_outputs_to_float32(output)
+                    output = convert_outputs_to_float32(output)
             if not every_layer and timeline.must_retrace_reused_layers():
                 raise _CannotSkipLayers
             if not loss.requires_grad:
@@ -347,7 +354,8 @@ class Tracer:
             if timeline.template_kept_recomputed_tensor():
                 raise _CannotSkipLayers
             layers = len(model.layers)
-            return Trace(timeline.moments(layers, size), timeline.kept_for_backward(layers, size))
+            kept = timeline.kept_for_backward(layers, size) if settings.loss == "tiled" else None
+            return Trace(timeline.moments(layers, size), kept)
 
     @contextlib.contextmanager
     def _tracing(
@@ -398,30 +406,10 @@ def _first_success(choices: list[Any], attempt: Callable[[Any], _Value]) -> _Val
 
 
 def _fullest(traces: list[Trace], settings: PassSettings, batch: int) -> Trace:
-    def peak(trace: Trace) -> int:
-        return max(batch * (m.activations + m.logits) + m.buffers for m in trace.moments)
-
-    trace = max(traces, key=peak)
+    trace = max(traces, key=lambda t: PassProfile(t.moments, input_bytes=0).peak_bytes(batch))
     if settings.loss != "tiled":
         return trace
     return trace._replace(moments=trl_loss.with_tile_rows(trace.moments, settings, batch))
-
-
-def _forward(model: MetaModel, batch: dict[str, Any]) -> Any:
-    try:
-        return model.module(**batch)
-    except LossReached as reached:
-        return {"loss": reached.loss}
-
-
-def _find_loss(output: Any) -> Any:
-    """Returns the loss among a model's outputs, or None if it has computed none."""
-    loss: Any
-    if isinstance(output, Mapping):
-        loss = output.get("loss")
-    else:
-        loss = getattr(output, "loss", output[0] if type(output) in (tuple, list) else output)
-    return loss if torch.is_tensor(loss) and loss.numel() == 1 else None
 
 
 def _autocast(
@@ -432,27 +420,3 @@ def _autocast(
     # transformers turns autocast off for its tensors' own device, but other code may write "cuda".
     follow_cuda = settings.device == "cuda" and model.hf_model is None
     return recorder.autocast.enabled(follow_cuda=follow_cuda)
-
-
-def _convert_outputs_to_float32(output: Any) -> list[Any]:
-    """Imitates accelerate under autocast. It copies tensors, and leaves a KV cache as it is."""
-    values = output.values() if isinstance(output, Mapping) else ()
-    caches = [value for value in values if not tensors_in(value)]
-    return [*caches, *(t.float() if t.is_floating_point() else t for t in tensors_in(output))]
-
-
-def _output_tensors(output: Any) -> list[Any]:
-    return tensors_in(vars(output) if hasattr(output, "__dataclass_fields__") else output)
-
-
-def _substitute_loss(output: Any) -> Any:
-    """For a model without a loss, returns a cross-entropy, the most costly of the usual losses."""
-    outputs = [tensor for tensor in _output_tensors(output) if tensor.requires_grad]
-    if not outputs:
-        raise Untraceable("its forward returns no tensor that depends on a trained parameter")
-    return _cross_entropy(outputs)
-
-
-def _cross_entropy(outputs: list[Any]) -> Any:
-    real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in outputs)
-    return sum(functional.log_softmax(tensor.float(), -1).mean() for tensor in real)

@@ -13,7 +13,7 @@ from hwcfg._gpu.software import find_module
 from hwcfg._gpu.survey import can_run_kernel, vendor_named
 from hwcfg._model.description import Model
 from hwcfg._model.kernel_rules import FLASH_ATTENTION_KERNELS, default_attention
-from hwcfg._model.recipe import Recipe
+from hwcfg._model.recipe import Recipe, Reference
 from hwcfg._plan.choice import AS_GIVEN, Choice, as_given
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.hardware.machine import Machine
@@ -23,6 +23,14 @@ from hwcfg._plan.trainer_checks import has_local_rank, wraps_one_rank_in_ddp
 DEFAULT_SEQ_LEN = 2048
 # Tokenized text needs few workers, and each one costs RAM and shared memory.
 _MOST_LOADER_WORKERS = 4
+_REFERENCES: dict[Reference | None, Choice] = {
+    None: Choice("none", "beta is 0, so the loss has no KL term"),
+    "second model": Choice("second model", "TRL loads a frozen copy, and shards it like the first"),
+    "adapters off": Choice("same model", "TRL runs it with the adapters turned off"),
+    "frozen adapters": Choice(
+        "same model", "TRL runs it with the adapter as it was before this training"
+    ),
+}
 
 
 def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]]:
@@ -85,15 +93,9 @@ def _trainer_choices(job: Job, given: Recipe) -> Iterator[tuple[str, Choice]]:
 
 
 def _reference(recipe: Recipe, model: Model) -> Choice:
-    if not recipe.has_reference:
-        return Choice("none", "beta is 0, so the loss has no KL term")
     if recipe.precompute_ref_log_probs:
         return Choice("precomputed", "its log-probabilities are computed before training")
-    if model.has_adapters or recipe.lora_modules_to_save:
-        return Choice("same model", "TRL runs it with the adapter as it was before this training")
-    if recipe.lora_rank:
-        return Choice("same model", "TRL runs it with the adapters turned off")
-    return Choice("second model", "TRL loads a frozen copy, and shards it like the first")
+    return _REFERENCES[recipe.reference(model_has_adapters=model.has_adapters)]
 
 
 def _recipe_choices(recipe: Recipe, model: Model) -> Iterator[tuple[str, Choice]]:
