@@ -44,6 +44,8 @@ def test_identical_cards_need_no_child(survey):
         "fp8": True,
         "unified_memory": False,
         "mig": False,
+        "device_id": 0,
+        "reported_units": None,
     }
 
 

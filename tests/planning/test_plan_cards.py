@@ -20,6 +20,27 @@ from support.roots import kfd
         ("h100_sxm", "H100"),
         ("NVIDIA H100 80GB HBM3", "H100"),
         ("h100nvl", "H100 NVL"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("h100-pcie-80gb", "H100 PCIe"),
+        ("H100 NVL PCIe", "H100 NVL"),
+        ("a100 pcie", "A100 PCIe-40GB"),
+        ("NVIDIA A100 80GB PCIe", "A100 PCIe-80GB"),
+        ("Tesla V100-PCIE-32GB", "V100 PCIe-32GB"),
+        ("v100", "V100-16GB"),
+        ("p100", "P100"),
+        ("Tesla P100-PCIE-16GB", "P100"),
+        ("Tesla P100-SXM2-16GB", "P100 SXM"),
+        ("L40S PCIe", "L40S"),
+        ("l40", "L40"),
+        ("gb200", "GB200"),
+        ("b300", "B300"),
+        ("gh200", "GH200-96GB"),
+        ("NVIDIA GH200 480GB", "GH200-96GB"),
+        ("NVIDIA GeForce RTX 3060", "RTX 3060"),
+        ("4060 ti", "RTX 4060 Ti-8GB"),
+        ("4060ti 16gb", "RTX 4060 Ti-16GB"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX PRO 6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000 Server"),
         ("rtx 4090", "RTX 4090"),
         ("4090", "RTX 4090"),
         ("NVIDIA GeForce RTX 4090", "RTX 4090"),
@@ -47,9 +68,10 @@ def test_a_card_is_found_by_each_spelling_of_its_name(text, name):
         ("H1000", "nearest are H100"),
         ("A100-96GB", "nearest are A100-"),
         ("RTX 4090 Laptop", "nearest are RTX 4090"),
+        ("H200 PCIe", "nearest are .*H200"),
         ("H100 MIG 1g.10gb", "H100"),
-        ("", "known cards are RTX 2080 Ti"),
-        ("?" * 10**6, "known cards are RTX 2080 Ti"),
+        ("", f"known cards are {CARDS[0].name}, "),
+        ("?" * 10**6, f"known cards are {CARDS[0].name}, "),
     ],
     ids=lambda text: text[:16],
 )
@@ -93,7 +115,7 @@ def test_listed_number_formats_match_detection(monkeypatch, tmp_path):
     cards = [sim.Card(arch, divmod(int(arch[3:]), 10), 1024) for arch in nvidia]
     env = sim.environment(cards, CUDA_DEVICE_ORDER="PCI_BUS_ID")
     found = evaluate("result = [gpu.to_dict() for gpu in hwcfg.gpus()]", env=env)
-    versions = (90010, 90402, 90500, 110000)
+    versions = (90010, 90402, 90500, 110000, 120001)
     stand_ins.amd(monkeypatch, tmp_path, kfd(*({"gfx_target_version": v} for v in versions)))
     detected = {gpu["arch"]: formats(gpu) for gpu in (*found, *(g.to_dict() for g in hwcfg.gpus()))}
     assert [card.name for card in CARDS if card.formats != detected[card.arch]] == []

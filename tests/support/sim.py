@@ -38,6 +38,8 @@ class Card:
     handle_error: int = 0  # NVML's error code for getting the handle; CUDA then skips the card
     query_error: int = 0  # NVML's error code for every call that takes the handle
     memory_error: int = 0  # NVML's error code for the memory calls only
+    device_id: int = 0  # the PCI id; no real card has 0
+    units: int = 0  # its SMs; with 0, the libraries do not count them
 
     but = replace
 
@@ -118,8 +120,9 @@ def _describe(cards):
         speed = 10 * card.capability[0] + card.capability[1]
         flags = (int(card.integrated), int(card.slices is not None))
         errors = (card.handle_error, card.query_error, card.memory_error)
+        model = (card.device_id, card.units)
         sizes = (mib * MIB for mib in (card.total_mib, card.reserved_mib, card.used_mib))
-        numbers = (parent, *card.capability, bus, speed, *flags, *errors, *sizes)
+        numbers = (parent, *card.capability, bus, speed, *flags, *errors, *model, *sizes)
         return f"{' '.join(map(str, numbers))} {identity} {card.name};"
 
     entries = [entry(card, i, -1, uuid_of(i)) for i, card in enumerate(cards)]

@@ -1,6 +1,6 @@
 """The Gpu and Problem records, and their conversions to and from stored JSON."""
 
-from hwcfg._core import Record
+from hwcfg._core import Record, no_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ class Gpu(Record):
         fp8: Whether it supports 8-bit floats natively.
         unified_memory: Whether it shares the host's RAM.
         mig: Whether it is a MIG slice.
+        device_id: Its card's PCI device id, such as 0x2330.
+        reported_units: Its compute units, if the driver counts them. See `compute_units`.
 
     Example:
         >>> import hwcfg
@@ -60,6 +62,63 @@ class Gpu(Record):
     fp8: bool | None = None
     unified_memory: bool | None = None
     mig: bool = False
+    device_id: int | None = None
+    reported_units: int | None = None
+
+    # The table of cards is imported on first use, so that listing the GPUs does not pay for it.
+    @property
+    def compute_units(self) -> int | None:
+        """Its streaming multiprocessors (NVIDIA) or compute units (AMD); a slice has only its own.
+
+        Example:
+            >>> import hwcfg
+            >>> hwcfg.gpus()[0].compute_units
+            132
+        """
+        with no_fork:
+            from hwcfg._gpu import rates
+        return rates.compute_units(self)
+
+    @property
+    def memory_bandwidth(self) -> float | None:
+        """Its memory's rated bandwidth in bytes a second, or None if the card is not a known one.
+
+        A MIG slice or an AMD partition has its share of the card's.
+
+        Example:
+            >>> import hwcfg
+            >>> hwcfg.gpus()[0].memory_bandwidth / 1e12
+            3.35
+        """
+        with no_fork:
+            from hwcfg._gpu import rates
+        return rates.memory_bandwidth(self)
+
+    def peak_flops(self, dtype: object) -> float | None:
+        """Its rated speed in dense matrix products, which is the denominator of MFU.
+
+        A MIG slice or an AMD partition has its share of the card's.
+
+        Args:
+            dtype: A `torch.dtype` or its name, such as "bfloat16". "float32" is full precision,
+                and "tf32" is float32 with TensorFloat-32 allowed. Narrower types are summed in
+                float32, as torch sums them, which halves a GeForce card's advertised rate.
+
+        Returns:
+            FLOP/s. None if the card is not a known one, if it does not run the type natively, or
+            if the type is not a float of 8, 16 or 32 bits.
+
+        Raises:
+            ValueError: `dtype` is not a type or the name of one.
+
+        Example:
+            >>> import hwcfg
+            >>> hwcfg.gpus()[0].peak_flops("bfloat16") / 1e12
+            989.0
+        """
+        with no_fork:
+            from hwcfg._gpu import rates
+        return rates.peak_flops(self, dtype)
 
 
 class Problem(Record):

@@ -134,7 +134,7 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
     const sim_device *d = device->device;
     if (d->parent >= 0)
         return NVML_ERROR_INVALID_ARGUMENT;
-    *pci = (nvmlPciInfo_t){.bus = (unsigned)d->bus, .pciDeviceId = 0x233010DE};
+    *pci = (nvmlPciInfo_t){.bus = (unsigned)d->bus, .pciDeviceId = (unsigned)d->device_id << 16 | 0x10DE};
     snprintf(pci->busIdLegacy, sizeof pci->busIdLegacy, "0000:%02X:00.0", pci->bus & 255);
     snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", pci->bus);
     return NVML_SUCCESS;

@@ -21,7 +21,7 @@ _STYLES = {
     "bad": "red",
     "warning": "yellow",
 }
-_COLUMNS = ("GPU", "GiB", "fewest", "precision", "zero", "checkpointing", "peak GiB", "batch")
+_COLUMNS = ("GPU", "GiB", "fewest", "precision", "zero", "checkpoint", "peak", "batch")
 
 
 def _show(rows: Iterable[StyledRow]) -> None:

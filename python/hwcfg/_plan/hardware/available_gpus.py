@@ -6,7 +6,6 @@ from hwcfg._base.arguments import one_of
 from hwcfg._base.errors import DeviceError
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._gpu import cpu_fallback, detection
-from hwcfg._gpu.cards import Card
 from hwcfg._gpu.records import Gpu
 from hwcfg._gpu.survey import Survey, replay, vendor_named
 from hwcfg._model.kernel_rules import DEVICES, Device
@@ -17,6 +16,9 @@ from hwcfg._runtime.device_survey import detect_for_device
 # "named" comes from gpu=, and "sized" from gpu_memory_gib=. With "none" there are no cards.
 GpuSource = Literal["named", "sized", "detected", "captured", "none"]
 _NO_GPU = "no GPU is visible"
+_UNNAMED = Gpu(
+    index=0, vendor="", name="GPUs", arch="", bf16=True, tf32=False, fp8=False, unified_memory=False
+)
 
 
 class AvailableGpus(NamedTuple):
@@ -51,8 +53,7 @@ def find_gpus(hardware: GivenHardware) -> AvailableGpus:
     if hardware.card:
         return AvailableGpus("cuda", "named", (hardware.card.as_gpu(),))
     if hardware.gpu_bytes:
-        unnamed = Card("GPUs", 0, 0, "", ("bf16",), "").as_gpu()
-        return AvailableGpus("cuda", "sized", (unnamed._replace(total_bytes=hardware.gpu_bytes),))
+        return AvailableGpus("cuda", "sized", (_UNNAMED._replace(total_bytes=hardware.gpu_bytes),))
 
     if hardware.device == "mps":
         found = _usable(detection.detect()) if hardware.root is None else None
