@@ -16,7 +16,7 @@ hw_gpu *hw_gpu_list_add(hw_gpu_list *list) {
     hw_gpu *gpu = &list->at[list->count++];
     *gpu = (hw_gpu){.error = 0};
     gpu->major = gpu->minor = gpu->total_bytes = gpu->free_bytes = HW_UNKNOWN;
-    gpu->numa_node = gpu->device_id = gpu->number = HW_UNKNOWN;
+    gpu->numa_node = gpu->device_id = gpu->units = gpu->number = HW_UNKNOWN;
     gpu->bf16 = gpu->tf32 = gpu->fp8 = gpu->unified_memory = HW_UNKNOWN;
     return gpu;
 }
@@ -42,6 +42,18 @@ void hw_gpu_set_nvidia_arch(hw_gpu *gpu, int major, int minor) {
     gpu->fp8 = sm >= 89;
     if (contains(sm, integrated, HW_COUNT(integrated)))
         gpu->unified_memory = true;
+}
+
+void hw_gpu_set_nvidia_units(hw_gpu *gpu, int64_t lanes) {
+    /* The lanes of an SM, as hwloc's topology-cuda.c has them. */
+    static const int with_64[] = {60, 70, 72, 75, 80};
+    static const int with_128[] = {50, 52, 53, 61, 62, 86, 87, 89, 90, 100, 103, 120, 121};
+    int64_t sm = 10 * gpu->major + gpu->minor;
+    int per_unit = contains(sm, with_64, HW_COUNT(with_64))     ? 64
+                   : contains(sm, with_128, HW_COUNT(with_128)) ? 128
+                                                                : 0;
+    if (per_unit > 0 && lanes > 0 && lanes % per_unit == 0)
+        gpu->units = lanes / per_unit;
 }
 
 void hw_gpu_set_amd_arch(hw_gpu *gpu, int64_t target) {

@@ -11,6 +11,7 @@
 typedef struct {
     char name[96], uuid[96], pci_bus_id[24], arch[24];
     int64_t major, minor, total_bytes, free_bytes, numa_node, device_id;
+    int64_t units; /* NVIDIA's streaming multiprocessors, or AMD's compute units */
     int64_t bf16, tf32, fp8, unified_memory;
     /* The driver's own number for the GPU: NVML's index of the card, or the DRM render node's
      * minor. */
@@ -45,6 +46,9 @@ hw_gpu *hw_gpu_list_add(hw_gpu_list *list);
  * integrated GPUs as having unified memory. `target` is KFD's gfx_target_version. */
 void hw_gpu_set_nvidia_arch(hw_gpu *gpu, int major, int minor);
 void hw_gpu_set_amd_arch(hw_gpu *gpu, int64_t target);
+
+/* Sets the units from NVML's count of float32 lanes, if the architecture's SM is a known one. */
+void hw_gpu_set_nvidia_units(hw_gpu *gpu, int64_t lanes);
 
 /* Sets the PCI bus id in Linux's format, and the NUMA node that `root` has for that address. */
 void hw_gpu_set_address(hw_gpu *gpu, hw_root *root, uint32_t domain, uint32_t bus, uint32_t device,

@@ -28,12 +28,16 @@ static bool read_node(hw_root *root, kfd_node *node, hw_gpu *gpu) {
         return true;
     }
     int64_t vendor = property(properties, "vendor_id");
-    if (property(properties, "simd_count") <= 0 || (vendor != AMD_VENDOR && vendor != HW_UNKNOWN))
+    int64_t simds = property(properties, "simd_count");
+    if (simds <= 0 || (vendor != AMD_VENDOR && vendor != HW_UNKNOWN))
         return false;
 
     int64_t minor = property(properties, "drm_render_minor");
     gpu->number = minor > 0 && minor < MAX_RENDER_MINOR ? minor : HW_UNKNOWN;
     gpu->device_id = property(properties, "device_id");
+    int64_t simds_per_unit = property(properties, "simd_per_cu");
+    if (simds_per_unit > 0 && simds % simds_per_unit == 0)
+        gpu->units = simds / simds_per_unit;
     gpu->unified_memory = property(properties, "cpu_cores_count") > 0 || gpu->device_id == MI300A;
     hw_gpu_set_amd_arch(gpu, property(properties, "gfx_target_version"));
 

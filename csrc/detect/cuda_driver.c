@@ -81,6 +81,9 @@ static void read_device(const driver_api *api, hw_root *root, int device, hw_gpu
         gpu->total_bytes = (int64_t)total;
     hw_gpu_set_nvidia_arch(gpu, attribute(api, device, HW_CUDA_MAJOR),
                            attribute(api, device, HW_CUDA_MINOR));
+    int units = attribute(api, device, HW_CUDA_MULTIPROCESSORS);
+    if (units > 0)
+        gpu->units = units;
     int integrated = attribute(api, device, HW_CUDA_INTEGRATED);
     if (integrated >= 0)
         gpu->unified_memory = integrated != 0;

@@ -26,6 +26,7 @@ enum {
     HW_CUDA_ERROR_DRIVER_MISMATCH = 803,
     HW_CUDA_ERROR_COMPAT_UNSUPPORTED = 804,
 
+    HW_CUDA_MULTIPROCESSORS = 16,
     HW_CUDA_INTEGRATED = 18,
     HW_CUDA_PCI_BUS = 33,
     HW_CUDA_PCI_DEVICE = 34,
@@ -52,6 +53,11 @@ typedef struct {
 } hw_nvml_pci;
 
 typedef struct {
+    unsigned multiprocessorCount, engines_and_slices[7];
+    unsigned long long memorySizeMB;
+} hw_nvml_attributes;
+
+typedef struct {
     unsigned char bytes[16];
 } hw_cuda_uuid;
 
@@ -65,6 +71,8 @@ typedef struct {
     X(nvmlDeviceGetName, (hw_nvml_device, char *, unsigned))                                       \
     X(nvmlDeviceGetUUID, (hw_nvml_device, char *, unsigned))                                       \
     X(nvmlDeviceGetCudaComputeCapability, (hw_nvml_device, int *, int *))                          \
+    X(nvmlDeviceGetNumGpuCores, (hw_nvml_device, unsigned *))                                      \
+    X(nvmlDeviceGetAttributes_v2, (hw_nvml_device, hw_nvml_attributes *))                          \
     X(nvmlDeviceGetPciInfo_v3, (hw_nvml_device, hw_nvml_pci *))                                    \
     X(nvmlDeviceGetMemoryInfo, (hw_nvml_device, hw_nvml_memory *))                                 \
     X(nvmlDeviceGetMemoryInfo_v2, (hw_nvml_device, hw_nvml_memory_v2 *))                           \

@@ -170,6 +170,9 @@ static void read_card(hw_root *root, hw_nvml_device device, hw_gpu *gpu) {
     int major, minor;
     if (CALL(nvmlDeviceGetCudaComputeCapability, device, &major, &minor) == 0)
         hw_gpu_set_nvidia_arch(gpu, major, minor);
+    unsigned lanes;
+    if (CALL(nvmlDeviceGetNumGpuCores, device, &lanes) == 0)
+        hw_gpu_set_nvidia_units(gpu, lanes);
 
     hw_nvml_pci pci;
     if (CALL(nvmlDeviceGetPciInfo_v3, device, &pci) == 0) {
@@ -196,10 +199,13 @@ static void add_slices(hw_nvml_device device, const hw_gpu *card, hw_gpu_list *l
         slice->mig = true;
         slice->mig_mode = false;
         slice->unified_memory = false;
-        slice->total_bytes = slice->free_bytes = HW_UNKNOWN;
+        slice->total_bytes = slice->free_bytes = slice->units = HW_UNKNOWN;
         READ_TEXT(nvmlDeviceGetName, part, slice->name);
         READ_TEXT(nvmlDeviceGetUUID, part, slice->uuid);
         read_memory(part, true, slice);
+        hw_nvml_attributes own;
+        if (CALL(nvmlDeviceGetAttributes_v2, part, &own) == 0 && own.multiprocessorCount > 0)
+            slice->units = own.multiprocessorCount;
     }
 }
 

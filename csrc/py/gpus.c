@@ -109,7 +109,7 @@ static PyObject *capability(const hw_gpu *gpu) {
 static PyObject *gpu_dict(const hw_gpu *gpu, hw_gpu_fault fault) {
     /* clang-format off */
     return Py_BuildValue(
-        "{sNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsi}",
+        "{sNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsNsi}",
         "name", hw_py_string(gpu->name),
         "uuid", hw_py_string(gpu->uuid),
         "pci_bus_id", hw_py_string(gpu->pci_bus_id),
@@ -125,6 +125,7 @@ static PyObject *gpu_dict(const hw_gpu *gpu, hw_gpu_fault fault) {
         "mig", flag(gpu->mig),
         "mig_mode", flag(gpu->mig_mode),
         "device_id", hw_py_number(gpu->device_id),
+        "reported_units", hw_py_number(gpu->units),
         "number", hw_py_number(gpu->number),
         "fault", hw_py_fault_name(fault),
         "error", gpu->error);

@@ -16,6 +16,7 @@ __all__ = [
     "MemoryEstimate",
     "OutOfMemoryError",
     "Plan",
+    "TorchBuild",
     "bind",
     "cpu",
     "detect_hardware",
@@ -28,6 +29,7 @@ __all__ = [
     "plan",
     "require_gpus",
     "select_kernels",
+    "torch_build",
 ]
 
 # Each further import would slow a cold start noticeably. So cpu(), memory() and gpus(), which every
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from hwcfg._cost.estimate import MemoryEstimate, estimate_memory
     from hwcfg._gpu.detection import gpu_problems, require_gpus
     from hwcfg._gpu.records import Gpu
+    from hwcfg._gpu.software import TorchBuild, torch_build
     from hwcfg._plan import Plan, plan
     from hwcfg._runtime.binding import Binding, bind
     from hwcfg._runtime.capabilities import HardwareCapabilities, detect_hardware, select_kernels
@@ -55,6 +58,7 @@ else:
         "hwcfg._base.version": ("__version__",),
         "hwcfg._gpu.detection": ("gpu_problems", "require_gpus"),
         "hwcfg._gpu.records": ("Gpu",),
+        "hwcfg._gpu.software": ("TorchBuild", "torch_build"),
         "hwcfg._runtime.binding": ("Binding", "bind"),
         "hwcfg._runtime.capabilities": (
             "HardwareCapabilities",

@@ -12,7 +12,7 @@ from gpu_checks import _runner
 from hwcfg import _core
 
 # The most informative parts run first.
-DEFAULT_PARTS = ("detection", "health", "tests", "nccl", "watching", "planning", "copies")
+DEFAULT_PARTS = ("detection", "health", "rates", "tests", "nccl", "watching", "planning", "copies")
 
 
 def main() -> int:

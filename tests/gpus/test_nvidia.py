@@ -44,7 +44,7 @@ def test_identical_cards_need_no_child(survey):
         "fp8": True,
         "unified_memory": False,
         "mig": False,
-        "device_id": 0,
+        "device_id": 0x2330,
         "reported_units": None,
     }
 

@@ -6,6 +6,7 @@ A reference such as owner/repo#1 is the GitHub report that a case reproduces.
 import io
 import itertools
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -181,3 +182,21 @@ def test_a_rocm_build(tmp_path, monkeypatch, target, archs, override, expected_t
         [True] if expected_text else []
     )
     assert hwcfg.HardwareConfig(1, 1).device == ("cpu" if expected_text else "cuda")
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        ({"cuda": "13.0", "archs": CU130}, ["13.0", None, "CUDA", CU130.split()]),
+        ({"cuda": None, "hip": "6.3", "archs": ROCM63}, [None, "6.3", "ROCm", ROCM63.split()]),
+        ({"cuda": None}, [None, None, None, None]),
+    ],
+)
+def test_torch_build_describes_a_torch_that_cannot_be_imported(on, build, expected):
+    code = "b = hwcfg.torch_build(); result = [b.version, b.cuda, b.hip, b.toolkit, b.archs]"
+    assert on([], code, torch=build) == ["2.11.0", *expected]
+
+
+def test_torch_build_is_none_without_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert hwcfg.torch_build() is None

@@ -29,6 +29,7 @@ SAME(HW_CUDA_ERROR_NO_DEVICE, CUDA_ERROR_NO_DEVICE)
 SAME(HW_CUDA_ERROR_SYSTEM_NOT_READY, CUDA_ERROR_SYSTEM_NOT_READY)
 SAME(HW_CUDA_ERROR_DRIVER_MISMATCH, CUDA_ERROR_SYSTEM_DRIVER_MISMATCH)
 SAME(HW_CUDA_ERROR_COMPAT_UNSUPPORTED, CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE)
+SAME(HW_CUDA_MULTIPROCESSORS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
 SAME(HW_CUDA_INTEGRATED, CU_DEVICE_ATTRIBUTE_INTEGRATED)
 SAME(HW_CUDA_PCI_BUS, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)
 SAME(HW_CUDA_PCI_DEVICE, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)
@@ -46,12 +47,14 @@ SAME_FIELD(hw_nvml_pci, nvmlPciInfo_t, domain)
 SAME_FIELD(hw_nvml_pci, nvmlPciInfo_t, bus)
 SAME_FIELD(hw_nvml_pci, nvmlPciInfo_t, device)
 SAME_FIELD(hw_nvml_pci, nvmlPciInfo_t, pciDeviceId)
+SAME_FIELD(hw_nvml_attributes, nvmlDeviceAttributes_t, multiprocessorCount)
 SAME(sizeof(hw_cuda_uuid), sizeof(CUuuid))
 
 /* The layouts are equal, so NVIDIA's types can replace ours when comparing the signatures. */
 #define hw_nvml_memory nvmlMemory_t
 #define hw_nvml_memory_v2 nvmlMemory_v2_t
 #define hw_nvml_pci nvmlPciInfo_t
+#define hw_nvml_attributes nvmlDeviceAttributes_t
 #define hw_cuda_uuid CUuuid
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a parameter list. */

@@ -18,7 +18,7 @@ typedef struct {
     int bus;
     int speed; /* CUDA lists the fastest device first */
     int integrated, mig_mode;
-    int device_id, units;
+    int device_id, units, cores;
     int handle_error, query_error, memory_error; /* NVML's codes; 0 for none */
     unsigned long long total, reserved, used;    /* bytes; CUDA's total is total - reserved */
     char uuid[96], name[96];
@@ -29,9 +29,10 @@ static inline int sim_read_devices(sim_device devices[SIM_MAX_DEVICES]) {
     int count = 0;
     for (; rest && *rest && count < SIM_MAX_DEVICES; count++) {
         sim_device *d = &devices[count];
-        int *numbers[] = {&d->parent,      &d->major,       &d->minor,    &d->bus,
-                          &d->speed,       &d->integrated,  &d->mig_mode, &d->handle_error,
-                          &d->query_error, &d->memory_error, &d->device_id, &d->units};
+        int *numbers[] = {&d->parent,      &d->major,        &d->minor,     &d->bus,
+                          &d->speed,       &d->integrated,   &d->mig_mode,  &d->handle_error,
+                          &d->query_error, &d->memory_error, &d->device_id, &d->units,
+                          &d->cores};
         for (size_t i = 0; i < sizeof numbers / sizeof numbers[0]; i++)
             *numbers[i] = (int)strtol(rest, &rest, 10);
         d->total = strtoull(rest, &rest, 10);

@@ -33,13 +33,14 @@ class Card:
     reserved_mib: int = 0
     used_mib: int = 0
     integrated: bool = False
-    slices: tuple[tuple[str, int], ...] | None = None  # (profile, MiB); not None turns MIG on
+    slices: tuple[tuple, ...] | None = None  # (profile, MiB[, SMs]); not None turns MIG on
     bus: int | None = None  # the PCI bus; by default it increases with the card's position
     handle_error: int = 0  # NVML's error code for getting the handle; CUDA then skips the card
     query_error: int = 0  # NVML's error code for every call that takes the handle
     memory_error: int = 0  # NVML's error code for the memory calls only
     device_id: int = 0  # the PCI id; no real card has 0
-    units: int = 0  # its SMs; with 0, the libraries do not count them
+    units: int = 0  # the SMs that CUDA counts, and NVML too for a slice; 0 if they do not
+    cores: int = 0  # the float32 lanes that NVML counts; 0 if it does not
 
     but = replace
 
@@ -53,7 +54,7 @@ V100 = Card("Tesla V100-SXM2-16GB", (7, 0), 16384, 224)
 T4 = Card("Tesla T4", (7, 5), 15360, 393)
 A100 = Card("NVIDIA A100-SXM4-80GB", (8, 0), 81920, 763)
 L4 = Card("NVIDIA L4", (8, 9), 23034, 512)
-H100 = Card("NVIDIA H100 80GB HBM3", (9, 0), 81559, 454)
+H100 = Card("NVIDIA H100 80GB HBM3", (9, 0), 81559, 454, device_id=0x2330)
 B200 = Card("NVIDIA B200", (10, 0), 183359, 728)
 RTX5090 = Card("NVIDIA GeForce RTX 5090", (12, 0), 32607, 408)
 GB10 = Card("NVIDIA GB10", (12, 1), 124610, integrated=True, memory_error=3)
@@ -120,16 +121,16 @@ def _describe(cards):
         speed = 10 * card.capability[0] + card.capability[1]
         flags = (int(card.integrated), int(card.slices is not None))
         errors = (card.handle_error, card.query_error, card.memory_error)
-        model = (card.device_id, card.units)
+        model = (card.device_id, card.units, card.cores)
         sizes = (mib * MIB for mib in (card.total_mib, card.reserved_mib, card.used_mib))
         numbers = (parent, *card.capability, bus, speed, *flags, *errors, *model, *sizes)
         return f"{' '.join(map(str, numbers))} {identity} {card.name};"
 
     entries = [entry(card, i, -1, uuid_of(i)) for i, card in enumerate(cards)]
     for i, card in enumerate(cards):
-        for j, (profile, mib) in enumerate(card.slices or ()):
+        for j, (profile, mib, *units) in enumerate(card.slices or ()):
             part = Card(f"{card.name} MIG {profile}", card.capability, mib, bus=card.bus)
-            entries.append(entry(part, i, i, uuid_of(i, j)))
+            entries.append(entry(part.but(units=sum(units)), i, i, uuid_of(i, j)))
     return "".join(entries)
 
 

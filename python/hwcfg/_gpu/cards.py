@@ -9,8 +9,8 @@ from hwcfg._gpu.rates import product_of, share_of
 from hwcfg._gpu.records import Gpu
 
 _MIB = 1 << 20
-# A card whose total nobody has published is given this share of its advertised size. Every card
-# whose total is known has more: the least is the T4, with 91%.
+# A card with no total in the table is given this share of its advertised size. Every card whose
+# total is known has more: the least is the T4, with 91%.
 _SAFE_SHARE = 0.9
 
 _LONGEST_NAME = 100

@@ -79,15 +79,24 @@ def version_numbers(text: str | None) -> tuple[int, ...]:
 
 
 class TorchBuild(Record):
-    """The installed torch.
+    """The installed torch, as `torch_build()` reads it from its files.
 
     Attributes:
         version: Such as "2.7.1+cu128".
         cuda: The version of CUDA that it was built with, if any.
         hip: The version of ROCm that it was built with, if any.
         xpu: The version of Intel's oneAPI that it was built with, if any.
-        archs: What `torch.cuda.get_arch_list()` would give, or None if that cannot be read.
+        archs: What `torch.cuda.get_arch_list()` would give, or None if that cannot be read,
+            as in a CPU build.
+
+    Example:
+        >>> import hwcfg
+        >>> build = hwcfg.torch_build()
+        >>> build.toolkit
+        'CUDA'
     """
+
+    __module__ = "hwcfg"
 
     version: str
     cuda: str | None = None
@@ -99,6 +108,22 @@ class TorchBuild(Record):
     def toolkit(self) -> str | None:
         """The name of the GPU toolkit that it was built with; None for a CPU build."""
         return "ROCm" if self.hip else "CUDA" if self.cuda else "XPU" if self.xpu else None
+
+
+def torch_build() -> TorchBuild | None:
+    """The installed torch's version, toolkit and GPU architectures, without importing it.
+
+    Returns:
+        The build of the torch that `import torch` would load. None if there is none, or if its
+        version.py cannot be read.
+
+    Example:
+        >>> import hwcfg
+        >>> build = hwcfg.torch_build()
+        >>> is_for_nvidia = build is not None and build.cuda is not None
+    """
+    with _core.no_fork:
+        return installed_torch()
 
 
 def installed_torch(*, with_archs: bool = True) -> TorchBuild | None:

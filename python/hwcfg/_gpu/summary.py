@@ -9,10 +9,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_REPORTED_DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
+
 
 def gpu_as_json(gpu: Gpu, driver_version: str | None) -> "dict[str, Any]":
     """One item of the report's `gpus` list."""
-    return shareable(gpu) | {"driver_version": driver_version}
+    return shareable(gpu) | {
+        "compute_units": gpu.compute_units,
+        "memory_bandwidth": gpu.memory_bandwidth,
+        "peak_flops": {dtype: gpu.peak_flops(dtype) for dtype in _REPORTED_DTYPES},
+        "driver_version": driver_version,
+    }
 
 
 def sections(survey: Survey) -> "dict[str, Any]":

@@ -27,6 +27,22 @@ def list_them(recipe):
         assert [line.rpartition(" ")[0] for line in listed] == expected
 
 
+def how_fast_is_a_gpu(recipe):
+    if (cards := _cards()) is not None:
+        lines = zip(recipe.output.splitlines(), cards, strict=True)
+        assert all(line.startswith(name) for line, (name, _) in lines)
+
+
+def what_torch_was_built_for(recipe):
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        built_with = torch.__version__, torch.version.cuda, torch.version.hip
+        assert (recipe.build.version, recipe.build.cuda, recipe.build.hip) == built_with
+    else:
+        assert recipe.build is None
+
+
 def when_a_gpu_is_unusable(recipe):
     if cards := _cards():
         assert recipe.output == f"training on {cards[0][0]}\n"

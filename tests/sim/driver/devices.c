@@ -182,6 +182,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
     const int values[][2] = {
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, d->major},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, d->minor},
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, d->units},
         {CU_DEVICE_ATTRIBUTE_INTEGRATED, d->integrated},
         {CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, 0},
         {CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, d->bus},

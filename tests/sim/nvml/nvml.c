@@ -129,12 +129,32 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetNumGpuCores(nvmlDevice_t device, unsigned int *numCores) {
+    ENTER(device);
+    const sim_device *d = device->device;
+    if (d->parent >= 0 || d->mig_mode || d->cores == 0)
+        return NVML_ERROR_NOT_SUPPORTED;
+    *numCores = (unsigned)d->cores;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t device, nvmlDeviceAttributes_t *attributes) {
+    ENTER(device);
+    const sim_device *d = device->device;
+    if (d->parent < 0 || d->units == 0)
+        return NVML_ERROR_NOT_SUPPORTED;
+    *attributes = (nvmlDeviceAttributes_t){.multiprocessorCount = (unsigned)d->units,
+                                           .memorySizeMB = d->total >> 20};
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
     ENTER(device);
     const sim_device *d = device->device;
     if (d->parent >= 0)
         return NVML_ERROR_INVALID_ARGUMENT;
-    *pci = (nvmlPciInfo_t){.bus = (unsigned)d->bus, .pciDeviceId = (unsigned)d->device_id << 16 | 0x10DE};
+    *pci = (nvmlPciInfo_t){.bus = (unsigned)d->bus,
+                           .pciDeviceId = (unsigned)d->device_id << 16 | 0x10DE};
     snprintf(pci->busIdLegacy, sizeof pci->busIdLegacy, "0000:%02X:00.0", pci->bus & 255);
     snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", pci->bus);
     return NVML_SUCCESS;

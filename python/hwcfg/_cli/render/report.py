@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from hwcfg._base.units import binary_size, counted, cpu_list, decimal_size
+from hwcfg._base.units import binary_size, counted, cpu_list, decimal_size, figure
 from hwcfg._base.version import VERSION
 from hwcfg._cli.render import charts, topology
 from hwcfg._cli.render.sheet import Sheet
@@ -91,7 +91,20 @@ def _gpu_parts(gpu: Report) -> list[Any]:
         gpu.get("limit_bytes") and f"{decimal_size(gpu['limit_bytes'])} per process under MPS",
         gpu["arch"],
         " ".join(name for name in ("bf16", "tf32", "fp8") if gpu[name]),
+        *_gpu_rates(gpu),
         gpu["driver_version"] and f"driver {gpu['driver_version']}",
+    ]
+
+
+def _gpu_rates(gpu: Report) -> list[Any]:
+    """Returns the rated figures, which a report from an earlier release does not have."""
+    units, bandwidth = gpu.get("compute_units"), gpu.get("memory_bandwidth")
+    peaks = gpu.get("peak_flops", {})
+    dtype, label = ("bfloat16", "bf16") if peaks.get("bfloat16") else ("float16", "fp16")
+    return [
+        units and f"{units} {'SMs' if gpu['vendor'] == 'nvidia' else 'CUs'}",
+        peaks.get(dtype) and f"{figure(peaks[dtype] / 1e12)} TFLOP/s in {label}",
+        bandwidth and f"{figure(bandwidth / 1e9)} GB/s",
     ]
 
 
