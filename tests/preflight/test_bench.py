@@ -9,7 +9,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hwcfg._base import child
+from hwcfg._base.stored import from_json, to_json
 from hwcfg._gpu.card_health import CardHealth
+from hwcfg._measure.series import measurement
 from hwcfg._preflight.bench import collectives, links, matmul
 from hwcfg._preflight.bench.collectives import Outcome, Setup, Step
 from hwcfg._preflight.job import entry, summary
@@ -255,3 +257,74 @@ def test_a_slow_gpu_and_one_with_a_wrong_result_are_named(monkeypatch):
         "gpu-wrong-result": ("error", [4], [0]),
     }
     assert "node 1" in found["gpu-slow"]["message"]
+
+
+KNOWN_H100 = {"vendor": "nvidia", "name": "NVIDIA H100 80GB HBM3"}
+
+
+def findings_for_matmuls(rates, gpu=None, **facts):
+    """Checks one node with a rank and a GPU for each rate. An H100's best is 762 TFLOP/s."""
+    entries = []
+    for rank, rate in enumerate(rates):
+        facts = {"gpus": len(rates), "gpu": KNOWN_H100 | (gpu or {})} | facts
+        own = snapshot(rank_of(rank, per_node=len(rates)), **facts)
+        if not own.gpus.own:
+            own = own._replace(gpus=own.gpus._replace(own=[0], identities=["card 0"]))
+        probe = measurement(rate, "TFLOP/s", "made up")
+        own.report["probes"] = {matmul.probe_name(own.gpus.own[0]): probe}
+        entries.append(from_json(entry.RankEntry, to_json(entry.check_rank(own))))
+    return by_id(json_result(summary.Evidence(entries=entries)))
+
+
+@pytest.mark.usefixtures("no_second_sample")
+def test_gpus_that_are_all_equally_slow_get_one_warning():
+    assert findings_for_matmuls([390, 385, 400]) == {}
+    (finding,) = findings_for_matmuls([370, 360, 400]).values()
+    assert (finding["id"], finding["severity"]) == ("gpu-below-best", "warning")
+    assert finding["ranks"] == finding["gpus"] == [0, 1]
+    assert finding["message"] == (
+        "On 2 GPUs (NVIDIA H100 80GB HBM3), a matmul reaches at most 370 TFLOP/s, which is under "
+        "half of the 762 that this model is known to reach."
+    )
+
+
+@pytest.mark.usefixtures("no_second_sample")
+def test_a_best_in_bfloat16_stands_in_for_one_in_float16():
+    gpu = {"name": "NVIDIA GB200", "arch": "sm_100", "total_bytes": 184 << 30}
+    assert "half of the 1822" in findings_for_matmuls([900], gpu)["gpu-below-best"]["message"]
+
+
+MI300X = {"vendor": "amd", "name": None, "device_id": 0x74A1, "arch": "gfx942"}
+
+
+@pytest.mark.usefixtures("no_second_sample")
+@pytest.mark.parametrize(
+    "facts",
+    [
+        {"gpu": {"name": "NVIDIA H100"}},
+        {"gpu": {"name": "NVIDIA H100 PCIe"}},
+        {"gpu": {"name": "Tesla T4", "arch": "sm_75"}},
+        {"gpu": {"name": "NVIDIA H100XM-80C", "device_id": 0x2330}},
+        {"gpu": {"name": "NVIDIA H100 80GB HBM3 MIG 1c.7g.80gb", "mig": True}},
+        {"gpu": MI300X | {"reported_units": 38, "total_bytes": 192 << 30}},
+        {"gpu": {"limit_bytes": 40 << 30}},
+        {"gpu": {"total_bytes": 40 << 30}},
+        {"environment": {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "25"}},
+        {"cards": [CardHealth(index=0, processes=1, used_bytes=30 << 20)]},
+        {"cards": [CardHealth(index=0, used_bytes=2 << 30)]},
+        {"rates": [10, 10], "gpus": 1},
+        {"rates": [None]},
+    ],
+    ids=[
+        *("unknown", "never measured", "T4", "vGPU", "MIG", "partition", "MPS memory", "HAMi"),
+        *("MPS units", "another process", "another container", "two ranks", "no result"),
+    ],
+)
+def test_an_unknown_or_shared_gpu_is_not_compared_with_the_best(facts):
+    assert "gpu-below-best" in findings_for_matmuls([10])
+    assert "gpu-below-best" not in findings_for_matmuls(**{"rates": [10]} | facts)
+
+
+@pytest.mark.usefixtures("no_second_sample")
+def test_a_straggler_is_not_reported_twice():
+    assert [*findings_for_matmuls([700, 200, 690])] == ["gpu-slow"]

@@ -473,6 +473,13 @@ CATALOGUE = {
         "model reach {usual_tflops:rate} TFLOP/s.",
         "Check the GPU's cooling, power limit and clocks (nvidia-smi -q), or exclude the node.",
     ),
+    "gpu-below-best": Template(
+        "warning",
+        "On {count:count GPU} ({model}), a matmul reaches at most {tflops:rate} TFLOP/s, which is "
+        "under half of the {best_tflops:rate} that this model is known to reach.",
+        "Look for a lowered power limit, locked clocks or poor cooling (nvidia-smi -q, or amd-smi "
+        "metric), and for other jobs on the same GPUs.",
+    ),
     "gpu-wrong-result": Template(
         "error",
         "{gpus}: a matmul gave a wrong result.",

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from hwcfg._preflight.bench.known_best import best_tflops
 from hwcfg._preflight.checks.registry import run_checks
 from hwcfg._preflight.job.identity import RankIdentity, identify
 from hwcfg._preflight.node.report import NodeReport
@@ -18,6 +19,7 @@ class RankEntry(NamedTuple):
         gpu_ids: For each of the rank's GPUs, a string that is the same in every rank that uses it.
         proven_gpus: The GPUs that passed the CUDA test.
         findings: The errors, warnings and notes of this rank's checks.
+        best_tflops: For each GPU whose matmul can be compared with a published one, that rate.
     """
 
     identity: RankIdentity
@@ -25,6 +27,7 @@ class RankEntry(NamedTuple):
     gpu_ids: dict[int, str]
     proven_gpus: list[int]
     findings: list[WordedFinding]
+    best_tflops: dict[int, float]
 
     @property
     def rank(self) -> int:
@@ -57,4 +60,5 @@ def check_rank(snapshot: Snapshot) -> RankEntry:
         gpu_ids=dict(zip(gpus.own, gpus.identities, strict=True)) if gpus.supports_ranks else {},
         proven_gpus=[index for index, failure in snapshot.cuda_tests.items() if failure is None],
         findings=[put_in_words(finding, addresses) for finding in run_checks(snapshot)],
+        best_tflops=best_tflops(snapshot),
     )

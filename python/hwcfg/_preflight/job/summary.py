@@ -20,6 +20,9 @@ from hwcfg._preflight.job.result import CheckResult, CollectivesResult, JobAllRe
 from hwcfg._preflight.node.report import NodeReport
 from hwcfg._preflight.wording import WordedFinding, errors_then_warnings, format_ranks, put_in_words
 
+# A matmul below this fraction of the best that its card is known to reach is worth a warning.
+_LEAST_OF_BEST = 0.5
+
 
 class Evidence(NamedTuple):
     """Everything that rank 0 has collected when a check ends.
@@ -164,6 +167,32 @@ def _slow_gpu_findings(nodes: list[_JobNode]) -> Iterator[Finding]:
         yield finding.on_ranks([rank]).on_gpus(index)
 
 
+def _below_best_findings(entries: list[RankEntry], others: list[Finding]) -> Iterator[Finding]:
+    """Compares each GPU's matmul with the best known, which shows a fault that all GPUs share.
+
+    `others` are the findings between ranks. A GPU whose rate is already explained is left out.
+    """
+    sharing = {rank for f in others if f.id == "more-ranks-than-gpus" for rank in f.ranks}
+    stragglers_found = {(f.ranks[0], f.gpus[0]) for f in others if f.id == "gpu-slow"}
+    by_model: dict[tuple[str, float], list[tuple[float, int, int]]] = {}
+    for entry in entries:
+        if entry.rank in sharing or any(f.id == "more-ranks-than-gpus" for f in entry.findings):
+            continue
+        occupied = [index for f in entry.findings if f.id == "gpu-occupied" for index in f.gpus]
+        for index, best in entry.best_tflops.items():
+            tflops = entry.report.probes[matmul.probe_name(index)]["value"]
+            explained = index in occupied or (entry.rank, index) in stragglers_found
+            if tflops and tflops < _LEAST_OF_BEST * best and not explained:
+                gpu = entry.report.sections["gpus"][index]
+                model = gpu["name"] or gpu["arch"], best
+                by_model.setdefault(model, []).append((tflops, entry.rank, index))
+    for (name, best), slow in by_model.items():
+        rates, ranks, indices = zip(*slow, strict=True)
+        details = {"model": name, "count": len(slow), "tflops": max(rates), "best_tflops": best}
+        finding = found("gpu-below-best", **details)
+        yield finding.on_ranks(set(ranks)).on_gpus(*sorted(set(indices)))
+
+
 def _nvlink_domain(entry: RankEntry) -> Hashable:
     """NCCL connects GPUs of different nodes by NVLink if their cluster and clique are equal."""
     cards = entry.report.cards
@@ -245,6 +274,7 @@ def summarize(evidence: Evidence, *, strict: bool) -> CheckResult:
         *_far_adapter_findings(nodes),
         *_slow_gpu_findings(nodes),
     ]
+    between_ranks += list(_below_best_findings(entries, between_ranks))
     job_findings = [put_in_words(finding) for finding in about_the_check]
     rank_findings = _merge_across_ranks(entries)
     cross_findings = [put_in_words(finding) for finding in between_ranks]
