@@ -23,6 +23,11 @@ def weight_dtype_name(precision: str) -> str:
     return {"bf16-true": "bfloat16", "16-true": "float16"}.get(precision, "float32")
 
 
+def compute_dtype_name(precision: str) -> str:
+    """Returns the type in which a model's matrix products run."""
+    return {"32": "float32", "16": "float16", "bf16": "bfloat16"}[precision.partition("-")[0]]
+
+
 class Workload(NamedTuple):
     """The first nine fields are as in estimate_memory(). The rest follow from a plan or a batch.
 

@@ -12,8 +12,9 @@ from hwcfg._base.lazy import lazy_attribute
 from hwcfg._model import kernel_rules
 from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, Attention, Device
 from hwcfg._model.recipe import ALL_LINEAR, Lora, Loss, Quantization
+from hwcfg._model.work import FLOAT32 as FLOAT32
+from hwcfg._model.work import PassWork
 
-FLOAT32 = 4  # bytes per element
 TOKEN_BYTES = 16  # an int64 token id and its int64 label
 
 _Value = TypeVar("_Value")
@@ -267,7 +268,7 @@ class Generation(NamedTuple):
 
 
 class Model:
-    """A subclass sets the attributes, and implements the three methods that give profiles.
+    """A subclass sets the attributes, and implements the methods that give profiles and work.
 
     Attributes:
         summary: The model in words, such as "llama with 32 layers, hidden size 4096, ...".
@@ -332,6 +333,10 @@ class Model:
 
     def generation(self, settings: PassSettings, prompt_len: int, batch: int) -> Generation:
         """Like profile(), for extending prompts of this length to `settings.seq_len` tokens."""
+        raise NotImplementedError
+
+    def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
+        """Returns the work of the passes that profile() describes. It must not be changed."""
         raise NotImplementedError
 
     def describable_length(self, seq_len: int) -> int:

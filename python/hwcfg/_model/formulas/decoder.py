@@ -15,6 +15,7 @@ from hwcfg._model.description import (
     PassProfile,
     PassSettings,
 )
+from hwcfg._model.formulas.decoder_work import decoder_work
 from hwcfg._model.formulas.inference import Inference
 from hwcfg._model.formulas.layer import LayerMemory
 from hwcfg._model.formulas.operations import (
@@ -25,12 +26,13 @@ from hwcfg._model.formulas.operations import (
 )
 from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix, outer_parameters
 from hwcfg._model.kernel_rules import liger_chunk_rows
+from hwcfg._model.work import PassWork
 
 _TOKEN_CLASSIFIER_DROPOUT = 0.1  # transformers' default
 
 
 class Decoder(Model):
-    """A decoder-only transformer whose memory is computed by formulas.
+    """A decoder-only transformer whose memory and work are computed by formulas.
 
     Attributes:
         layer_kinds: The number of dense layers with the parameters of one, and then the same for
@@ -73,6 +75,10 @@ class Decoder(Model):
     def generation(self, settings: PassSettings, prompt_len: int, batch: int) -> Generation:
         key = "generation", settings, prompt_len
         return self.memoized(key, lambda: self._inference(settings).generation(prompt_len))
+
+    def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
+        shape = self.shape.with_dropout(settings.dropout)
+        return decoder_work(shape, self.layer_kinds, self.outer[0], settings, micro_batch)
 
     def _inference(self, settings: PassSettings) -> Inference:
         return Inference(self.shape.with_dropout(settings.dropout), self.layer_kinds, settings)

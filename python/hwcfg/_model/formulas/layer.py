@@ -4,9 +4,13 @@ from operator import attrgetter
 
 from hwcfg._model.description import FLOAT32, Parameter, PassSettings
 from hwcfg._model.formulas.families import ACTIVATION_FUNCTIONS
-from hwcfg._model.formulas.operations import Activation, MemoryCounter, OperationPeak
+from hwcfg._model.formulas.operations import (
+    Activation,
+    MemoryCounter,
+    OperationPeak,
+    layer_attention_kernel,
+)
 from hwcfg._model.formulas.shape import LayerParameters, Shape
-from hwcfg._model.kernel_rules import attention_kernel, repeats_grouped_keys
 
 _INT64 = 8  # bytes per element
 
@@ -30,9 +34,7 @@ class LayerMemory(MemoryCounter):
         self._seq_len, self._parameters = settings.seq_len, parameters
         self._unsaved_attention_weight_bytes_per_token = 0
         feeds_residual = not shape.post_norms
-        mlp_output_is_last_to_save = not (
-            shape.post_norms or shape.residual_dropout or parameters.has_experts
-        )
+        mlp_output_is_last_to_save = parameters.mlp_output_saves_last(shape)
         if (
             settings.checkpointing
             and mlp_output_is_last_to_save
@@ -119,16 +121,7 @@ class LayerMemory(MemoryCounter):
             if shape.qk_norms and index < 2:  # The values have no norm.
                 self.norm(projected)
 
-        implementation = settings.attn_implementation
-        repeats = repeats_grouped_keys(implementation, masked=masked, head_dim=shape.head_dim)
-        kernel_kv_width = q_width if repeats else kv_width
-        kernel = attention_kernel(
-            implementation,
-            settings.device,
-            sdpa_has_flash=settings.sdpa_has_flash_kernel,
-            grouped_keys=kernel_kv_width < q_width,
-            dropout=shape.attention_dropout > 0,
-        )
+        kernel, kernel_kv_width = layer_attention_kernel(shape, settings, masked=masked)
         if kernel in ("eager", "sdpa_math"):
             self._unfused_attention(q_width, is_eager=kernel == "eager")
             return Activation(q_width, itemsize)

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from hwcfg._model.description import FLOAT32, Parameter, PassSettings
 from hwcfg._model.formulas.shape import Shape
-from hwcfg._model.kernel_rules import LigerKernels, liger_kernels, mixed_sum_bytes
+from hwcfg._model.kernel_rules import (
+    AttentionKernel,
+    LigerKernels,
+    attention_kernel,
+    liger_kernels,
+    mixed_sum_bytes,
+    repeats_grouped_keys,
+)
 
 _NO_LIGER = LigerKernels()
 
@@ -27,6 +34,23 @@ def mask_bytes_per_token(shape: Shape, settings: PassSettings, tokens: int, *, m
     if settings.attn_implementation == "eager":
         return masks * settings.weight_itemsize * tokens
     return masks * tokens if settings.attn_implementation == "sdpa" and masked else 0
+
+
+def layer_attention_kernel(
+    shape: Shape, settings: PassSettings, *, masked: bool
+) -> tuple[AttentionKernel, int]:
+    """Returns a layer's kernel in training, and the width of the keys that the kernel is given."""
+    implementation = settings.attn_implementation
+    repeats = repeats_grouped_keys(implementation, masked=masked, head_dim=shape.head_dim)
+    key_heads = shape.num_heads if repeats else shape.num_kv_heads
+    kernel = attention_kernel(
+        implementation,
+        settings.device,
+        sdpa_has_flash=settings.sdpa_has_flash_kernel,
+        grouped_keys=key_heads < shape.num_heads,
+        dropout=shape.attention_dropout > 0,
+    )
+    return kernel, key_heads * shape.head_dim
 
 
 class Activation:

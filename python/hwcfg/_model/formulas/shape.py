@@ -135,6 +135,10 @@ class LayerParameters:
                 width = shape.head_dim if shape.qk_norms == "head" else heads * shape.head_dim
                 self.all += _norm_parameters(shape, width)
 
+    def mlp_output_saves_last(self, shape: Shape) -> bool:
+        """Whether no operation after the down projection saves a tensor for backward."""
+        return not (shape.post_norms or shape.residual_dropout or self.has_experts)
+
     def _add_attention(self, shape: Shape) -> None:
         names, hidden_size = shape.module_names, shape.hidden_size
         q_width, kv_width = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim

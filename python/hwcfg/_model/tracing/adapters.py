@@ -3,6 +3,7 @@
 Each function returns a replacement for a module's forward.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hwcfg._model.tracing import torch_private
+from hwcfg._model.tracing import torch_private, work_log
+from hwcfg._model.work import nf4_matmul
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 _LORA_SCALING = 2.0  # The value does not matter, but the multiplication allocates a tensor.
@@ -21,11 +23,14 @@ class _QuantizedMatmul(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, inputs: Any, out_features: int) -> Any:
-        context.shape = inputs.shape
+        context.shape, (*rows, width) = inputs.shape, inputs.shape
+        context.work = nf4_matmul(math.prod(rows), width, out_features, inputs.element_size())
+        work_log.record(context.work)
         return inputs.new_empty(*inputs.shape[:-1], out_features)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, None]:
+        work_log.record(context.work)
         return gradient.new_empty(context.shape), None
 
 

@@ -18,6 +18,7 @@ from hwcfg._model.kernel_rules import (
 from hwcfg._model.tracing import user_patches
 from hwcfg._model.tracing.gpu_kernels import FusedAttention
 from hwcfg._model.tracing.parameters import hf_model_of
+from hwcfg._model.work import computed_share
 
 # The imitations of FlashAttention are registered under these names. transformers builds no mask for
 # a name that it does not know, just as it builds none for the real FlashAttention.
@@ -105,15 +106,19 @@ def _register_implementation(settings: PassSettings) -> str:
     return name
 
 
-def _flash(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple[Any, None]:
+def _flash(
+    module: Any, query: Any, key: Any, value: Any, *_: Any, **options: Any
+) -> tuple[Any, None]:
+    is_causal = bool(getattr(module, "is_causal", False))
+    share = computed_share(key.shape[-2], is_causal=is_causal, window=options.get("sliding_window"))
     query, key, value = (tensor.bfloat16() for tensor in (query, key, value))
     query = query.transpose(1, 2).contiguous().transpose(1, 2)
-    return FusedAttention.apply(query, key, value, None).transpose(1, 2), None
+    return FusedAttention.apply(query, key, value, None, share).transpose(1, 2), None
 
 
-def _padded_flash(module: Any, *tensors: Any, **_: Any) -> tuple[Any, None]:
+def _padded_flash(module: Any, *tensors: Any, **options: Any) -> tuple[Any, None]:
     """transformers copies the inputs to remove the padding, and the output to put it back."""
-    output, _weights = _flash(module, *(_copy_tokens_first(tensor) for tensor in tensors[:3]))
+    output, _weights = _flash(module, *map(_copy_tokens_first, tensors[:3]), **options)
     return output.clone(), None
 
 

@@ -10,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from hwcfg._model import kernel_rules
 from hwcfg._model.description import PassSettings
-from hwcfg._model.tracing import torch_private
+from hwcfg._model.tracing import torch_private, work_log
 from hwcfg._model.tracing.autocast import Autocast
+from hwcfg._model.tracing.operator_work import attention_work
 from hwcfg._model.tracing.tensor import map_tensors
+from hwcfg._model.work import Work, computed_share
 
 # CUDA's autocast runs these in float32, and the CPU's does not. They are the lists in torch 2.13's
 # autocast_mode.h, plus the functions that call those. The first kind has its inputs cast, and the
@@ -104,7 +106,8 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
         if attn_mask is not None and attn_mask.dtype == torch.bool:  # SDPA makes it additive.
             attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_zeros(()))
         if is_fused:
-            return _fused_sdpa(query, key, value, attn_mask)
+            share = computed_share(key.shape[-2], is_causal=is_causal)
+            return _fused_sdpa(query, key, value, attn_mask, share)
         math_backend = functools.partial(
             torch_private.sdpa_math,
             attn_mask=attn_mask,
@@ -149,7 +152,7 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
         return has_flash or kernel_rules.sdpa_efficient_kernel_takes(head_dims, itemsize)
 
 
-def _fused_sdpa(query: Any, key: Any, value: Any, mask: Any) -> Any:
+def _fused_sdpa(query: Any, key: Any, value: Any, mask: Any, share: float) -> Any:
     """Makes the padded copies that torch's attention.cpp does, which the kernel then saves."""
     if mask is not None and any(stride % _ALIGNMENT for stride in mask.stride()[:-1]):
         length = mask.shape[-1]
@@ -157,8 +160,8 @@ def _fused_sdpa(query: Any, key: Any, value: Any, mask: Any) -> Any:
     head_dim = value.shape[-1]
     if value.element_size() == 2 and head_dim % _ALIGNMENT:
         padded = (functional.pad(t, (0, -head_dim % _ALIGNMENT)) for t in (query, key, value))
-        return FusedAttention.apply(*padded, mask)[..., :head_dim]
-    return FusedAttention.apply(query, key, value, mask)
+        return FusedAttention.apply(*padded, mask, share)[..., :head_dim]
+    return FusedAttention.apply(query, key, value, mask, share)
 
 
 class FusedAttention(torch.autograd.Function):  # type: ignore[misc]
@@ -169,7 +172,10 @@ class FusedAttention(torch.autograd.Function):  # type: ignore[misc]
     """
 
     @staticmethod
-    def forward(context: Any, query: Any, key: Any, value: Any, mask: Any) -> Any:
+    def forward(context: Any, query: Any, key: Any, value: Any, mask: Any, share: float) -> Any:
+        """`share` is the share of the scores that it computes."""
+        context.work = attention_work(query, key, value, share)
+        work_log.record(context.work.forward)
         order = (0, 1, 2, 3) if query.stride(1) > query.stride(2) else (0, 2, 1, 3)
         output = torch.empty_permuted((*query.shape[:3], value.shape[3]), order, dtype=query.dtype)
         log_sum_exp = query.new_empty(query.shape[:-1], dtype=torch.float32)
@@ -181,6 +187,7 @@ class FusedAttention(torch.autograd.Function):  # type: ignore[misc]
         # Under checkpointing, only this variable keeps them all alive while the kernel runs.
         saved = context.saved_tensors
         query, key, value, mask = saved[:4]
+        work_log.record(context.work.backward)
         gradients = [
             torch.empty_permuted(tensor.shape, (0, 2, 1, 3), dtype=tensor.dtype)
             for tensor in (query, key, value)
@@ -191,8 +198,8 @@ class FusedAttention(torch.autograd.Function):  # type: ignore[misc]
         if key.shape[1] != query.shape[1]:
             workspace += [t.new_empty(*query.shape[:2], *t.shape[2:]) for t in (key, value)]
         if context.needs_input_grad[3]:  # The mask is a learned bias, as in T5.
-            return *gradients, mask.new_empty(*query.shape[:-1], key.shape[2])
-        return *gradients, None
+            return *gradients, mask.new_empty(*query.shape[:-1], key.shape[2]), None
+        return *gradients, None, None
 
 
 class FusedNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -201,6 +208,7 @@ class FusedNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, rows: Any, weight: Any, backward_in_place: bool) -> Any:
         context.backward_in_place = backward_in_place
+        work_log.record(Work(1, 2 * rows.nbytes))
         context.save_for_backward(
             rows, weight, rows.new_empty(rows.shape[:-1], dtype=torch.float32)
         )
@@ -209,6 +217,7 @@ class FusedNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
         rows, weight, _ = context.saved_tensors
+        work_log.record(Work(2, 3 * rows.nbytes))
         weight_gradient = torch.empty_like(weight) if context.needs_input_grad[1] else None
         if context.backward_in_place:
             return gradient.contiguous(), weight_gradient, None

@@ -13,10 +13,11 @@ from torch import nn
 
 from hwcfg._model.description import FLOAT32, PassSettings
 from hwcfg._model.kernel_rules import liger_chunk_rows, liger_kernels
-from hwcfg._model.tracing import torch_private
+from hwcfg._model.tracing import torch_private, work_log
 from hwcfg._model.tracing.errors import LossReached, UnsupportedSetting
 from hwcfg._model.tracing.gpu_kernels import FusedNorm
 from hwcfg._model.tracing.parameters import lm_head_of
+from hwcfg._model.work import Work, chunked_head
 
 
 def apply(
@@ -90,6 +91,7 @@ class _FusedLoss(_LossWithGradients):
 def _fused_loss(autocast: bool, logits: Any, *_: Any, **__: Any) -> Any:
     """The kernel overwrites a float32 copy of the logits with their gradient."""
     float_logits = logits.float()
+    work_log.record(Work(1, 3 * float_logits.nbytes))
     loss = _FusedLoss.apply([float_logits.detach()], float_logits)
     if autocast:  # accelerate makes another float32 copy, to return to the caller.
         torch.empty_like(float_logits)
@@ -100,12 +102,17 @@ def _chunked_loss(weight: Any, settings: PassSettings, hidden: Any) -> None:
     vocabulary, hidden_size = weight.shape
     itemsize = settings.compute_itemsize
     compute_dtype = torch.float32 if itemsize == FLOAT32 else torch.bfloat16
+    tokens, trains_head = hidden.numel() // hidden_size, weight.requires_grad
+    for work in chunked_head(
+        tokens, weight.shape, itemsize, trains_head=trains_head, is_tiled=False
+    ):
+        work_log.record(work)
     with torch.no_grad():
         gradients = [
             torch.empty_like(hidden),
             torch.empty_like(weight) if weight.requires_grad else None,
         ]
-        rows = liger_chunk_rows(hidden.numel() // hidden_size, vocabulary, hidden_size)
+        rows = liger_chunk_rows(tokens, vocabulary, hidden_size)
         temporaries = [
             weight.to(compute_dtype),
             hidden.new_empty(rows * itemsize, vocabulary, dtype=torch.uint8),  # a chunk of logits

@@ -31,6 +31,7 @@ from hwcfg._model.tracing.tensor import (
 from hwcfg._model.tracing.threads import stop_if_asked
 from hwcfg._model.tracing.timeline import Timeline
 from hwcfg._model.tracing.torch_private import TO_COPY
+from hwcfg._model.tracing.work_log import WorkLog
 from hwcfg._model.tracing.workspace import workspace_bytes
 
 aten = torch.ops.aten
@@ -54,12 +55,13 @@ _OP_NAMES_FOR_ERRORS = {torch_private.ITEM: "Tensor.item() or a tensor used as a
 
 
 class Recorder(torch_private.ThreadLocalDispatchMode):
-    """Answers each operator with TraceTensors, and enters every new storage in `timeline`."""
+    """Answers each operator with TraceTensors, and enters it in `timeline` and `work`."""
 
     def __init__(self, shape_cache: dict[object, InferredOutputs], device: Device) -> None:
         """All traces of one model share `shape_cache`. `device` is the one being planned for."""
         super().__init__()
         self.timeline, self.autocast = Timeline(), Autocast()
+        self.work = WorkLog(self.timeline)
         self._shape_cache, self._device = shape_cache, device
         # If this is set, a gradient counts as so many elements of this size, whatever its type.
         self.gradient_itemsize: int | None = None
@@ -114,6 +116,8 @@ class Recorder(torch_private.ThreadLocalDispatchMode):
         inferred = self._shape_cache.get(key)
         if inferred is None:
             inferred = self._shape_cache[key] = infer_outputs(op, args, kwargs)
+        if inferred.work:
+            self.work.add(inferred.work)
 
         outputs = []
         for index, spec in enumerate(inferred.tensors):

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hwcfg._model.tracing import torch_private
+from hwcfg._model.tracing.operator_work import operator_work
 from hwcfg._model.tracing.tensor import Layout, TraceTensor, map_tensors, tensors_in
+from hwcfg._model.work import Work
 
 aten = torch.ops.aten
 
@@ -24,6 +26,7 @@ class OutputSpec(NamedTuple):
 class InferredOutputs(NamedTuple):
     structure: Any  # what the operator returned on the meta device
     tensors: list[OutputSpec]  # one for each tensor in `structure`
+    work: Work | None
 
 
 class OpTraits(NamedTuple):
@@ -79,14 +82,16 @@ def infer_outputs(op: Any, args: Any, kwargs: Any) -> InferredOutputs:
     structure = _OWN_META_KERNELS.get(op, op)(*args, **kwargs)
 
     input_storages = [torch_private.storage_id(tensor.untyped_storage()) for tensor in inputs]
-    specs = []
+    specs, written = [], []
     for tensor in tensors_in(structure):
         storage = tensor.untyped_storage()
         storage_id = torch_private.storage_id(storage)
         aliased = input_storages.index(storage_id) if storage_id in input_storages else None
         is_input = aliased is not None and tensor is inputs[aliased]
         specs.append(OutputSpec(Layout.of(tensor), aliased, is_input, storage.nbytes()))
-    return InferredOutputs(structure, specs)
+        if aliased is None or traits_of(op).written_arguments:
+            written.append(tensor)
+    return InferredOutputs(structure, specs, operator_work(op, args, inputs, written))
 
 
 def _grouped_mm(left: Any, right: Any, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:

@@ -90,6 +90,13 @@ class Timeline:
     def in_backward(self) -> bool:
         return self.backward_start != NEVER
 
+    @property
+    def current_call(self) -> LayerCall | None:
+        """The layer that is running, or in backward, the one whose autograd node is."""
+        if self.in_backward:
+            self._find_span_of_backward_node()
+        return self._spans[self._current_span].call
+
     def allocate(
         self,
         storage: TraceStorage,

@@ -90,6 +90,14 @@ def sequence_number(node: Any) -> int | None:
     return number if number < 1 << 62 else None
 
 
+def in_custom_function_forward() -> bool:
+    """An autograd.Function's forward runs without gradients, just as a backward pass does.
+
+    Unlike a backward pass, it also turns off forward-mode differentiation.
+    """
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def run_backward(loss: torch.Tensor) -> None:
     """loss.backward() would turn off the function mode, which recomputed layers still need."""
     retain_graph, create_graph, inputs = False, False, ()
@@ -178,6 +186,11 @@ SOFTMAX, SOFTMAX_BACKWARD = _aten._softmax.default, _aten._softmax_backward_data
 LOG_SOFTMAX = _aten._log_softmax.default
 LOG_SOFTMAX_BACKWARD = _aten._log_softmax_backward_data.default
 SAFE_SOFTMAX = _aten._safe_softmax.default
+# SDPA's fused kernel for the CPU, and its backward pass. Their FLOPs are counted.
+CPU_ATTENTION = (
+    _aten._scaled_dot_product_flash_attention_for_cpu,
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward,
+)
 # The meta kernels of these are missing or too strict, so shape_inference.py has its own.
 CTC_LOSS = _aten._ctc_loss.default, _aten._ctc_loss.Tensor
 CTC_LOSS_BACKWARD = _aten._ctc_loss_backward.default, _aten._ctc_loss_backward.Tensor

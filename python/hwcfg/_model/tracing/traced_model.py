@@ -22,6 +22,7 @@ from hwcfg._model.description import (
 from hwcfg._model.tiled_loss import tile_rows
 from hwcfg._model.tracing import threads, worker
 from hwcfg._model.tracing.trace import Trace
+from hwcfg._model.work import PassWork
 
 
 def available() -> bool:
@@ -57,8 +58,19 @@ class TracedModel(Model):
 
     def profile(self, settings: PassSettings, micro_batch: int) -> PassProfile:
         return self.memoized(
-            (settings, micro_batch), lambda: self.traced("training", settings, micro_batch)
+            (settings, micro_batch),
+            lambda: _profile(self._training_trace(settings, micro_batch), settings),
         )
+
+    def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
+        work = self._training_trace(settings, micro_batch).work
+        assert work
+        return work
+
+    def _training_trace(self, settings: PassSettings, micro_batch: int) -> Trace:
+        key = "training", settings, micro_batch
+        trace: Trace = self.memoized(key, lambda: self._tracer.call(*key, False))
+        return trace
 
     def inference_profile(self, settings: PassSettings, batch: int) -> PassProfile:
         return self.memoized(

@@ -355,7 +355,7 @@ class Tracer:
                 raise _CannotSkipLayers
             layers = len(model.layers)
             kept = timeline.kept_for_backward(layers, size) if settings.loss == "tiled" else None
-            return Trace(timeline.moments(layers, size), kept)
+            return Trace(timeline.moments(layers, size), kept, recorder.work.total())
 
     @contextlib.contextmanager
     def _tracing(
@@ -389,7 +389,7 @@ class Tracer:
             # Evaluation keeps so little that the small error from skipping layers would matter.
             skipper = LayerSkipper(recorder.timeline, skip_only_slow=not training)
             skipper.wrap(list(model.layers.values()), kinds)
-            with recorder.active(), GpuKernelMode(settings, recorder.autocast):
+            with recorder.active(), recorder.work.active(), GpuKernelMode(settings, recorder.autocast):
                 model.set_dropout(settings.dropout)
                 yield recorder
 

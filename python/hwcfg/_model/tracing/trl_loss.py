@@ -8,9 +8,11 @@ import torch
 
 from hwcfg._model import tiled_loss
 from hwcfg._model.description import Moment, PassSettings
+from hwcfg._model.tracing import work_log
 from hwcfg._model.tracing.errors import LossReached, UnsupportedSetting
 from hwcfg._model.tracing.parameters import lm_head_of
 from hwcfg._model.tracing.timeline import Kind
+from hwcfg._model.work import chunked_head
 
 
 def apply(hf_model: Any, settings: PassSettings) -> None:
@@ -43,6 +45,14 @@ class _TiledLoss(torch.autograd.Function):  # type: ignore[misc]
     ) -> Any:
         context.save_for_backward(hidden, weight)
         context.settings, context.softcap = settings, softcap
+        context.work = chunked_head(
+            hidden.shape[:-1].numel(),
+            weight.shape,
+            settings.compute_itemsize,
+            trains_head=context.needs_input_grad[1],
+            is_tiled=True,
+        )
+        work_log.record(context.work.forward)
         _hold_briefly(tiled_loss.forward_stage(settings, weight.shape), hidden, settings)
         return hidden.new_empty((), dtype=torch.float32)
 
@@ -50,6 +60,7 @@ class _TiledLoss(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, _: Any) -> tuple[Any, ...]:
         (hidden, weight), settings = context.saved_tensors, context.settings
         trains_head = context.needs_input_grad[1]
+        work_log.record(context.work.backward)
         for stage in tiled_loss.backward_stages(
             settings, weight.shape, trains_head=trains_head, softcap=context.softcap
         ):
