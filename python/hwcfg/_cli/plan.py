@@ -22,12 +22,12 @@ from hwcfg._plan.wording.remedies import as_keywords
 EXAMPLES = (
     ("hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct", "Plan full training on this machine."),
     (
-        "hwcfg plan 8B --gpu H100 --gpu-count 8 --seq-len 8K",
-        "Plan for a node of eight H100s that you do not have yet.",
+        "hwcfg plan 8B --gpu 8xH100 --seq-len 8K --tokens 2B",
+        "Plan for a node of eight H100s that you do not have yet, and see how long it takes.",
     ),
     ("hwcfg plan 8B --gpu T4 --lora-rank 16 --quantization nf4", "See whether QLoRA fits on a T4."),
     ("hwcfg plan 8B --gpu H100 --trainer dpo --lora-rank 16", "Plan for TRL's DPOTrainer."),
-    ("hwcfg plan 8B --compare-gpus", "List how many GPUs of each kind the job would need."),
+    ("hwcfg plan 8B --compare-gpus", "List how many GPUs of each kind the job needs, and its time."),
 )
 
 _SCHEMA_VERSION = 1
@@ -72,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"samples in an optimizer step, over all ranks (default {DEFAULT_GLOBAL_BATCH})",
     )
     add("--global-batch-tokens", **tokens, help="the global batch in tokens; 4M is 4,194,304")
+    add("--tokens", metavar="N", help="the whole run, such as 500M or 2B, for its duration")
     add("--method", choices=METHODS, help="how the model's memory is estimated (default auto)")
 
     add = parser.add_argument_group("how the model is trained").add_argument
@@ -123,7 +124,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("hardware to plan for, instead of this node's").add_argument
-    add("--gpu", metavar="NAME", help="a card, such as H100, T4, 'rtx 4090' or A100-40GB")
+    add("--gpu", metavar="NAME", help="a card, such as H100, 'rtx 4090', A100-40GB or 8xH100")
     add("--gpu-count", **number, help="GPUs in a node, each with one rank; 0 for none")
     add("--gpu-memory-gib", **size, help="the memory of each GPU, instead of --gpu")
     add("--ram-gib", **size, help="a node's RAM")
@@ -194,13 +195,15 @@ def _compare(keywords: dict[str, Any], *, as_json: bool) -> int:
             raise KeywordError(
                 f"{field('compare_gpus')} contradicts {field(name)}: it tries every card and count"
             )
-    job, cards = compare_gpus(read_request(keywords))
+    request = read_request(keywords)
+    job, cards = compare_gpus(request)
     if as_json:
         about = {"model": job.model.summary, "seq_len": job.workload.seq_len}
+        about["tokens"] = request.tokens
         rows = [card._asdict() for card in cards]
         write_json({"schema_version": _SCHEMA_VERSION, **about, "gpus": rows})
     else:
         from hwcfg._cli.render.plan import show_comparison
 
-        show_comparison(job, cards)
+        show_comparison(job, cards, request.tokens)
     return 0 if any(card.gpu_count for card in cards) else 1

@@ -1,4 +1,4 @@
-"""The installed releases of transformers, accelerate and TRL, and the oldest that plans support."""
+"""The installed releases of the libraries that run a plan, and the oldest that plans support."""
 
 import functools
 import os
@@ -9,12 +9,17 @@ from hwcfg._base.keyword_error import KeywordError
 from hwcfg._gpu.software import find_module, read_constants, version_numbers
 from hwcfg._model.trainers import Trainer
 
-Library = Literal["transformers", "accelerate", "trl"]
+Library = Literal["torch", "transformers", "accelerate", "trl"]
 Version = tuple[int, ...]
 
 # scripts/trainer_check.py and check_sharding.py run sharded plans with both of these pairs.
 _OLDEST: dict[Library, Version] = {"transformers": (5, 17), "accelerate": (1, 15)}
-_NEWEST: dict[Library, Version] = {"transformers": (5, 27), "accelerate": (1, 16), "trl": (1, 21)}
+_NEWEST: dict[Library, Version] = {
+    "torch": (2, 13),
+    "transformers": (5, 27),
+    "accelerate": (1, 16),
+    "trl": (1, 21),
+}
 # Older releases of TRL compute the loss in other ways, some of them from the full logits. While
 # older releases of transformers generate, they copy an expert's weights for each of its tokens.
 _OLDEST_FOR_TRAINER: dict[Trainer, dict[Library, Version]] = {
@@ -41,6 +46,8 @@ def installed_version(library: Library) -> Version:
 @functools.lru_cache(maxsize=8)
 def _version_in(library: Library, path: str, _modified_ns: int) -> Version:
     """Reading transformers' long __init__.py each time would take as long as a whole plan."""
+    if library == "torch":
+        path = os.path.join(os.path.dirname(path), "version.py")
     if found := version_numbers(read_constants(path).get("__version__")):
         return found
     with no_fork:  # Newer releases of TRL have their version only in the package's metadata.

@@ -24,7 +24,7 @@ class Efficiency(NamedTuple):
 
 
 # scripts/check_step_times.py fits these to the published runs, and a test keeps them equal.
-FITTED = Efficiency(matmul=0.9, attention=0.6, bandwidth=0.8, launch_seconds=20e-6)
+FITTED = Efficiency(matmul=0.88, attention=0.58, bandwidth=0.57, launch_seconds=36e-6)
 # A real step is expected to take between these multiples of the prediction.
 RANGE = 0.7, 1.7
 _BACKWARD_SHARE = 2 / 3  # of a micro batch's time, during which DDP's all-reduce can hide

@@ -17,7 +17,7 @@ _OPTIMIZER_PASSES: dict[Optimizer, tuple[int, int]] = {
 _CLIPPING_PASSES = 3  # Trainer reads the gradients for their norm, and then scales them.
 _FSDP_KERNELS_PER_LAYER = 10  # for each time that it gathers weights or reduces gradients
 # A transformer's layer launches at least so many kernels for each token that it generates.
-_DECODING_KERNELS_PER_LAYER = 20
+_DECODING_KERNELS_PER_LAYER = 12
 
 
 class StepWork(NamedTuple):

@@ -1,13 +1,14 @@
 """Chooses the rates of a card that a workload runs at."""
 
+import functools
 from typing import NamedTuple
 
 from hwcfg._cost.library_versions import InstalledVersions
 from hwcfg._cost.workload import Workload, compute_dtype_name
-from hwcfg._gpu.cards import best_flops
+from hwcfg._gpu.cards import CARDS, Card, best_flops, card_of
 from hwcfg._gpu.records import Gpu
 
-# Where nobody has published a card's best matrix product, it is taken to be this share of the peak.
+# If no best matrix product was published for any card of a family, it is this share of the peak.
 _USUAL_BEST_SHARE = 0.8
 # FlashAttention 2 and SDPA's own kernels are written for Ampere's tensor cores. On later cards
 # their instructions give a multiprocessor no more than an A100's 2,048 FLOPs a cycle, at 1.9 GHz.
@@ -53,7 +54,24 @@ def training_rates(
 
 
 def _best_matmul(gpu: Gpu, dtype: str) -> float | None:
-    return best_flops(gpu, dtype) or _USUAL_BEST_SHARE * (gpu.peak_flops(dtype) or 0) or None
+    if best := best_flops(gpu, dtype):
+        return best
+    card, peak = card_of(gpu), gpu.peak_flops(dtype)
+    return peak * _best_share(_family(card), dtype) if card and peak else None
+
+
+def _family(card: Card) -> tuple[str, int]:
+    """GeForce cards have half the 16-bit rate of their architecture, and nearly always reach it."""
+    return card.arch, round(card.half_tflops / card.float32_tflops / 2)
+
+
+@functools.cache
+def _best_share(family: tuple[str, int], dtype: str) -> float:
+    """Returns the mean share of their peak that a family's measured cards reach."""
+    gpus = (card.as_gpu() for card in CARDS if _family(card) == family and any(card.best_tflops))
+    pairs = ((best_flops(gpu, dtype), gpu.peak_flops(dtype)) for gpu in gpus)
+    shares = [best / peak for best, peak in pairs if best and peak]
+    return sum(shares) / len(shares) if shares else _USUAL_BEST_SHARE
 
 
 def _has_newer_attention(gpu: Gpu, workload: Workload, versions: InstalledVersions) -> bool:

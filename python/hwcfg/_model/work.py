@@ -6,6 +6,9 @@ The functions count the kernels that a trace only imitates. Formulas and traces 
 from typing import NamedTuple
 
 FLOAT32 = 4  # bytes per element
+# A GPU does about so many FLOPs in the time that it takes to move a byte. The figures lie between
+# an A100's and an H100's.
+_16_BIT_FLOPS_PER_BYTE, _FLOAT32_FLOPS_PER_BYTE = 200, 15
 # bitsandbytes reads half a byte for each weight, in this many kernels.
 _NF4_BYTES, _DEQUANTIZING_KERNELS = 0.5, 3
 # A loss that works on chunks of logits launches about this many kernels in all.
@@ -21,7 +24,8 @@ class Work:
         flops_16bit, flops_tf32, flops_float32: The FLOPs that really run, by their type. Only
             convolutions use TF32, as is torch's default.
         attention_flops: The FLOPs that really run in fused 16-bit attention.
-        moved_bytes: The bytes that the kernels read and write.
+        moved_bytes: The bytes that the kernels read and write, less those that a product's
+            arithmetic leaves time for.
         kernels: The number of kernels that are launched.
     """
 
@@ -52,22 +56,31 @@ class Work:
         self.kernels += count
         self.moved_bytes += moved_bytes
 
-    def add_flops(self, flops: int, itemsize: int, *, is_convolution: bool = False) -> None:
+    def add_product(
+        self, flops: int, moved_bytes: int, itemsize: int, *, is_convolution: bool = False
+    ) -> None:
+        """Adds a matrix product or a convolution, which fetches its tensors while it computes."""
         self.model_flops += flops
         if itemsize < FLOAT32:
             self.flops_16bit += flops
+            hidden_bytes = flops / _16_BIT_FLOPS_PER_BYTE
         elif is_convolution:
             self.flops_tf32 += flops
+            hidden_bytes = 2 * flops / _16_BIT_FLOPS_PER_BYTE
         else:
             self.flops_float32 += flops
+            hidden_bytes = flops / _FLOAT32_FLOPS_PER_BYTE
+        self.add_kernels(1, max(moved_bytes - hidden_bytes, 0))
 
     def add_matmul(
-        self, rows: int, inputs: int, outputs: int, itemsize: int, times: int = 1
+        self, rows: int, inputs: int, outputs: int, itemsize: int, *, matrices: int = 1
     ) -> None:
-        """Adds a linear layer's product. Each of its two gradients takes the same work."""
-        self.add_flops(times * 2 * rows * inputs * outputs, itemsize)
-        self.kernels += times
-        self.moved_bytes += times * itemsize * (rows * (inputs + outputs) + inputs * outputs)
+        """Adds a linear layer's product, or that with a stack of `matrices` that share the rows.
+
+        Each of its two gradients takes the same work.
+        """
+        elements = rows * (inputs + outputs) + matrices * inputs * outputs
+        self.add_product(2 * rows * inputs * outputs, itemsize * elements, itemsize)
 
 
 class PassWork(NamedTuple):
@@ -123,7 +136,8 @@ def chunked_head(
     forward = Work(_CHUNKED_LOSS_KERNELS / 2, logit_bytes)
     backward = Work(_CHUNKED_LOSS_KERNELS / 2, 2 * logit_bytes)
     forward.add_matmul(rows, hidden_size, vocabulary, itemsize)
-    backward.add_matmul(rows, hidden_size, vocabulary, itemsize, times=1 + trains_head)
+    for _ in range(1 + trains_head):
+        backward.add_matmul(rows, hidden_size, vocabulary, itemsize)
     if is_tiled:
         backward.add(forward, is_recomputed=True)
     return PassWork(forward, backward)

@@ -1,4 +1,4 @@
-"""Finds the fewest of each known card that fit a job, for `hwcfg plan --compare-gpus`."""
+"""Finds the fewest of each known card that fit a job, and their time, for `--compare-gpus`."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,14 @@ from hwcfg._base.keyword_error import KeywordError
 from hwcfg._gpu.cards import CARDS, Card
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.remedies import MOST_GPUS
-from hwcfg._plan.choices.search import fewest_gpus, search
+from hwcfg._plan.choices.search import Option, choose_micro_batch, fewest_gpus, search
 from hwcfg._plan.choices.settings import kernel_obstacle, make_job
 from hwcfg._plan.hardware.keywords import GivenHardware
 from hwcfg._plan.hardware.machine import describe_machine
 from hwcfg._plan.request import Request
+from hwcfg._plan.timing import Range, time_step
+
+_PARTS_OF_A_NODE = (1, 2, 4, 8)
 
 
 class CardResult(NamedTuple):
@@ -25,6 +28,10 @@ class CardResult(NamedTuple):
     peak_bytes: int | None = None  # at the smallest micro batch
     global_batch: int | None = None  # rounded up to divide among the GPUs
     generation_batch_size: int | None = None  # GRPO's, rounded up to one that TRL takes
+    node_gpus: int | None = None  # how many of the GPUs are in each node
+    step_seconds: float | None = None  # at the micro batch that a plan would choose
+    step_seconds_range: Range = (None, None)
+    run_seconds_range: Range = (None, None)
 
 
 def compare_gpus(request: Request) -> tuple[Job, list[CardResult]]:
@@ -42,7 +49,17 @@ def compare_gpus(request: Request) -> tuple[Job, list[CardResult]]:
 
 
 def _job_on(card: Card, request: Request) -> Job:
-    return make_job(request, describe_machine(GivenHardware(card=card), use_launcher=False))[0]
+    machine = describe_machine(GivenHardware(card=card), use_launcher=False)
+    return make_job(request, machine._replace(node_gpus=card.node_gpus))[0]
+
+
+def _fewest_to_rent(job: Job, node_gpus: int) -> Option | None:
+    """Clouds rent out 1, 2, 4 or 8 GPUs of a node, and beyond that whole nodes."""
+    least = 2 if job.zero else 1
+    for count in (count for count in _PARTS_OF_A_NODE if least <= count < node_gpus):
+        if fewest := fewest_gpus(job, count, count):
+            return fewest
+    return fewest_gpus(job, max(least, node_gpus), MOST_GPUS, multiple=node_gpus)
 
 
 def _result_for(card: Card, request: Request) -> CardResult:
@@ -51,16 +68,21 @@ def _result_for(card: Card, request: Request) -> CardResult:
         job = _job_on(card, request)
     except KeywordError:  # This card cannot run what is pinned, such as an attention kernel.
         return no_fit
-    fewest = fewest_gpus(job, 2 if job.zero else 1, MOST_GPUS)
+    fewest = _fewest_to_rent(job, card.node_gpus)
     if not fewest:
         return no_fit
-    option, gpus = search(fewest.job), fewest.job.machine.world_size
+    option, machine = search(fewest.job), fewest.job.machine
+    timing = time_step(choose_micro_batch(option)[0], request.tokens)
     return no_fit._replace(
-        gpu_count=gpus,
+        gpu_count=machine.world_size,
+        node_gpus=machine.local_ranks,
         precision=job.workload.precision,
         zero=option.zero,
         checkpointing=option.checkpointing,
         peak_bytes=option.needed_bytes,
-        global_batch=option.job.per_rank * gpus,
+        global_batch=option.job.per_rank * machine.world_size,
         generation_batch_size=option.job.generation_batch if option.workload.completions else None,
+        step_seconds=timing.step_seconds,
+        step_seconds_range=timing.step_seconds_range,
+        run_seconds_range=timing.run_seconds_range,
     )

@@ -14,9 +14,11 @@ from hwcfg._plan.hardware.keywords import read_hardware
 from hwcfg._plan.hardware.machine import describe_machine
 from hwcfg._plan.request import read_request
 from hwcfg._plan.result import Plan, plan_with_reasons
+from hwcfg._plan.timing import time_step
 from hwcfg._plan.wording.assumptions import list_assumptions
 from hwcfg._plan.wording.reasons import list_reasons
 from hwcfg._plan.wording.remedies import Spelling, as_keywords
+from hwcfg._plan.wording.timing import time_assumptions
 
 
 def plan(
@@ -25,6 +27,7 @@ def plan(
     seq_len: int | None = None,
     global_batch: int | None = None,
     global_batch_tokens: int | None = None,
+    tokens: float | str | None = None,
     trainer: Trainer = "trainer",
     beta: float | None = None,
     precompute_ref_log_probs: bool = False,
@@ -73,6 +76,7 @@ def plan(
         global_batch: Samples in a step, over all ranks: sequences, pairs for DPO, or completions
             for GRPO. The default is 64, rounded up to divide among the ranks.
         global_batch_tokens: The global batch in tokens, in place of `global_batch`.
+        tokens: The tokens of the whole run, such as 2e9 or "2B", for its duration and GPU-hours.
         trainer: "trainer" for transformers' Trainer or a plain loop, or "sft", "dpo" or "grpo" for
             TRL's SFTTrainer, DPOTrainer or GRPOTrainer.
         beta: DPO's or GRPO's `beta`. GRPO needs a reference model only if it is above its default
@@ -104,7 +108,8 @@ def plan(
             Plan's field of the same name, which the plan would otherwise choose.
         checkpointing, zero, attn_implementation, num_threads, dataloader_workers: These too pin
             the Plan's fields.
-        gpu: A card to plan for in place of this node's, such as "H100" or "rtx 4090".
+        gpu: A card to plan for in place of this node's, such as "H100" or "rtx 4090". With a
+            count, as in "8xH100", it is a node of so many, or several whole nodes.
         gpu_count: A node's GPUs, each with one rank; 0 for none. Under a launcher, the plan is
             still for all the ranks that it started.
         gpu_memory_gib: The memory of each GPU, for a card that `gpu` does not know.
@@ -140,15 +145,17 @@ def plan(
 def make_plan(keywords: Mapping[str, Any], spell: Spelling = as_keywords) -> Plan:
     """Takes plan()'s keywords, of which only `model` is required. `spell` writes the remedies."""
     machine = describe_machine(read_hardware(keywords))
-    decision = decide(read_request(keywords), machine)
+    request = read_request(keywords)
+    decision = decide(request, machine)
     option, job = decision.option, decision.option.job
     evaluation, recipe = decision.evaluation, job.workload.recipe
     eval_batch = evaluation.batch.value if evaluation.peak_bytes else None
     memory = estimate_step(option.step, option.micro_batch, eval_batch)
-    assumptions = (*memory.assumptions, *list_assumptions(decision))
+    timing = time_step(option, request.tokens)
+    assumptions = (*memory.assumptions, *list_assumptions(decision), *time_assumptions(timing, job))
     chosen = {name: c.value for name, c in decision.choices.items() if name in Plan._fields}
     return plan_with_reasons(
-        list_reasons(decision, assumptions, spell),
+        list_reasons(decision, timing, assumptions, spell),
         **recipe._asdict() | chosen,
         fits=decision.fits,
         capacity_bytes=job.machine.capacity_bytes,
@@ -162,4 +169,10 @@ def make_plan(keywords: Mapping[str, Any], spell: Spelling = as_keywords) -> Pla
         eval_loss_only=evaluation.loss_only,
         ddp=option.workload.uses_ddp,
         described=job.machine.described,
+        step_flops=timing.step_flops,
+        peak_flops=timing.peak_flops,
+        step_seconds=timing.step_seconds,
+        step_seconds_range=timing.step_seconds_range,
+        tokens=timing.tokens,
+        run_seconds_range=timing.run_seconds_range,
     )

@@ -11,6 +11,7 @@ from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, Attention
 from hwcfg._model.recipe import Recipe, read_recipe
 from hwcfg._model.sources import describe
 from hwcfg._plan.batch import Batch, read_batch
+from hwcfg._plan.run_length import read_tokens
 
 # Trainer cannot scale the loss for float16 weights, and without that their gradients underflow.
 PLANNED_PRECISIONS = tuple(name for name in PRECISIONS if name != "16-true")
@@ -46,14 +47,17 @@ class Request(NamedTuple):
     recipe: Recipe
     batch: Batch
     pins: Pins
+    tokens: int | None = None  # in the whole run
 
 
 def read_request(keywords: Mapping[str, Any]) -> Request:
     """Validates plan()'s keywords, except those about hardware. Only `model` is required."""
-    batch = read_batch(keywords)
+    batch, tokens = read_batch(keywords), read_tokens(keywords.get("tokens"))
     pinned = (name for name in Pins._fields if keywords.get(name) is not None)
     pins = Pins(**{name: _PIN_VALIDATORS[name](name, keywords[name]) for name in pinned})
     model = describe(keywords["model"], keywords.get("method", "auto"), keywords.get("example"))
+    if tokens and not (model.needs_seq_len or pins.seq_len):
+        raise KeywordError("{tokens} needs {seq_len}; this model's inputs have no length to set")
     has_rank = keywords.get("lora_rank") is not None or "lora_rank" in model.recipe_defaults
     if model.quantization and not has_rank:
         raise KeywordError(
@@ -66,4 +70,4 @@ def read_request(keywords: Mapping[str, Any]) -> Request:
         # By default, GRPO generates a whole step's completions at once.
         group=1 if recipe.generation_batch_size else recipe.num_generations or 1,
     )
-    return Request(model, recipe, batch, pins)
+    return Request(model, recipe, batch, pins, tokens)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from hwcfg._base import Record, no_fork
+from hwcfg._base.arguments import finite_number
 from hwcfg._base.migrations import pickles
 from hwcfg._cost.estimate import MemoryEstimate
 from hwcfg._cost.workload import Precision, weight_dtype_name
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
     from hwcfg._plan.wording.page import Page
 
 _PRINTED_WIDTH = 100
+_ABOVE_THE_PEAK = (
+    "this MFU is above 100%. The time may be for one micro batch, or taken without "
+    "torch.cuda.synchronize(); sequences may be shorter than seq_len; float32 may run as TF32; or "
+    "the kernels may skip most of the attention scores"
+)
 
 
 class Plan(Record):
@@ -66,6 +72,17 @@ class Plan(Record):
         ddp: Whether DistributedDataParallel wraps the model, and so keeps a second copy of the
             gradients.
         assumptions: What the plan takes for granted about the model, the job and the machine.
+        step_flops: The model's FLOPs in one optimizer step over all ranks, as MFU counts them:
+            matrix products and convolutions, with all of the attention scores and with no
+            recomputation. It is None only in a plan that an earlier release pickled.
+        peak_flops: The dense peak of all the ranks' GPUs together, in FLOP/s of the plan's
+            precision, or None if that is not known.
+        step_seconds: The predicted time of one optimizer step, or None where the network, PCIe or
+            anything else that hwcfg cannot know decides it. The reasons say which.
+        step_seconds_range: The least and the most that a step is expected to take. Where
+            `step_seconds` is None, so is the most, and the least is the best case or None.
+        tokens: The tokens of the whole run, as plan() was given them.
+        run_seconds_range: The same pair for all the steps that `tokens` take.
 
     Example:
         >>> import hwcfg
@@ -116,6 +133,12 @@ class Plan(Record):
     completion_len: int | None
     num_generations: int | None
     generation_batch_size: int | None
+    step_flops: int | None
+    peak_flops: float | None
+    step_seconds: float | None
+    step_seconds_range: tuple[float | None, float | None]
+    tokens: int | None
+    run_seconds_range: tuple[float | None, float | None]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(pickles.upgrade_plan(state))
@@ -140,6 +163,34 @@ class Plan(Record):
             raise ImportError(advice, name="torch") from error
         dtype: torch.dtype = getattr(torch, self.dtype_name)
         return dtype
+
+    def mfu(self, step_seconds: float) -> float | None:
+        """The model FLOPs utilisation of a step that took so long, as a share of `peak_flops`.
+
+        It warns if the result is above 1, which means that the step did less than `step_flops`.
+
+        Args:
+            step_seconds: The measured time of one optimizer step, with all of its micro batches.
+
+        Returns:
+            A share such as 0.41, or None if the GPUs' peak is not known.
+
+        Raises:
+            TypeError, ValueError: `step_seconds` is not a finite number above zero.
+
+        Example:
+            >>> import hwcfg
+            >>> plan = hwcfg.plan("7B", seq_len=4096, global_batch=64, gpu="8xH100")
+            >>> 0.3 < plan.mfu(4.0) < 0.5
+            True
+        """
+        seconds = finite_number("step_seconds", step_seconds)
+        if self.step_flops is None or not self.peak_flops:
+            return None
+        share = self.step_flops / seconds / self.peak_flops
+        if share > 1:
+            warnings.warn(_ABOVE_THE_PEAK, RuntimeWarning, stacklevel=2)
+        return share
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, with `global_batch` and `dtype_name`, ready for JSON."""

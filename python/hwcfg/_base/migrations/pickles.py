@@ -30,6 +30,12 @@ _PLAN_FIELDS = {
     "completion_len": None,
     "num_generations": None,
     "generation_batch_size": None,
+    "step_flops": None,
+    "peak_flops": None,
+    "step_seconds": None,
+    "step_seconds_range": (None, None),
+    "tokens": None,
+    "run_seconds_range": (None, None),
 }
 
 

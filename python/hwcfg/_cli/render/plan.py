@@ -1,5 +1,6 @@
 """The pages of `hwcfg plan`, in colour and at the terminal's width."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from rich.text import Text
@@ -12,6 +13,7 @@ from hwcfg._plan.choices.remedies import MOST_GPUS
 from hwcfg._plan.compare_gpus import CardResult
 from hwcfg._plan.result import Plan, page_of
 from hwcfg._plan.wording.page import StyledRow, wrapped
+from hwcfg._plan.wording.timing import gpu_hours_span, time_span
 
 _STYLES = {
     "label": "dim",
@@ -21,7 +23,7 @@ _STYLES = {
     "bad": "red",
     "warning": "yellow",
 }
-_COLUMNS = ("GPU", "GiB", "fewest", "precision", "zero", "checkpoint", "peak", "batch")
+_COLUMNS = ("GPU", "GiB", "fewest", "zero", "ckpt", "batch")
 
 
 def _show(rows: Iterable[StyledRow]) -> None:
@@ -36,52 +38,63 @@ def show_plan(plan: Plan) -> None:
     _show(page_of(plan).rows(console().width, bar))
 
 
-def show_comparison(job: Job, cards: list[CardResult]) -> None:
-    width, seq_len = console().width, job.workload.seq_len
-    least = f"a micro batch of {job.batch.micro_batch or 1}"
-    least = "the micro batch that follows from --grad-accum" if job.batch.grad_accum else least
-    note = (
-        f"The peak is for {least}{f' and {seq_len:,} tokens per sequence' if seq_len else ''}. "
-        "The batch is the global one, rounded up to divide among the GPUs. "
-        f"'none' means that not even {MOST_GPUS:,} would do. For a full plan, with the RAM "
-        "that a node needs, use --gpu and --gpu-count instead."
-    )
-    if job.workload.recipe.trainer == "grpo":
-        note += " GRPO's generation batch is rounded up too, and --json gives it."
-    model = job.model
+def show_comparison(job: Job, cards: list[CardResult], tokens: int | None) -> None:
+    width, model = console().width, job.model
     experts = [expert_sharding_note(model)] if model.experts else []
     about = "; ".join((model.headline, *model.assumptions, *experts))
-    _show(
-        [
-            *wrapped([("model: ", "strong")], about, width, 2),
-            [],
-            *_table([*map(_cells, cards)], width),
-            [],
-            *wrapped([], note, width, 0, "label"),
-        ]
+    sections = [wrapped([("model: ", "strong")], about, width, 2)]
+    if enough := [card for card in cards if card.gpu_count]:
+        titles = (*_COLUMNS, *(("run time", "GPU-hours") if tokens else ("step time",)))
+        sections.append(_table(titles, [_cells(card, tokens) for card in enough], width))
+        sections.append(wrapped([], " ".join(_notes(job, enough)), width, 0, "label"))
+    if too_small := [card.gpu for card in cards if not card.gpu_count]:
+        which = ", ".join(too_small) if enough else "any known card"
+        text = f"The job does not run on up to {MOST_GPUS:,} of {'these: ' * bool(enough)}{which}."
+        sections.append(wrapped([], text, width, 0, "label" if enough else "bad"))
+    _show([row for section in sections for row in ([], *section)][1:])
+
+
+def _notes(job: Job, cards: list[CardResult]) -> Iterator[str]:
+    if job.workload.seq_len:
+        yield f"A sequence has {job.workload.seq_len:,} tokens."
+    by_precision = defaultdict(list)
+    for card in cards:
+        by_precision[card.precision].append(card.gpu)
+    usual, *others = sorted(by_precision, key=lambda name: -len(by_precision[name]))
+    exceptions = (f", but {name} on {', '.join(by_precision[name])}" for name in others)
+    yield f"The precision is {usual}{''.join(exceptions)}."
+    yield (
+        "The counts are those that can be rented, 'ckpt' is checkpointing, and the batch is the "
+        "global one, rounded up to divide among the GPUs."
+    )
+    if job.workload.recipe.trainer == "grpo":
+        yield "GRPO's generation batch is rounded up too, and --json gives it."
+    yield (
+        "Times are predicted from others' runs. '>' marks a best case, where PCIe, the network, "
+        "AMD's kernels or generating decides, and the job can take many times as long. For a full "
+        "plan, with the RAM that a node needs, use a flag such as --gpu 8xH100 instead."
     )
 
 
-def _cells(card: CardResult) -> tuple[str, ...]:
-    name = (card.gpu, f"{card.total_bytes / GIB:.1f}")
-    if not card.gpu_count or not card.peak_bytes:
-        return (*name, "none")
-    choices = (card.gpu_count, card.precision, card.zero, "yes" if card.checkpointing else "no")
-    return (*name, *map(str, choices), f"{card.peak_bytes / GIB:.1f}", str(card.global_batch))
+def _cells(card: CardResult, tokens: int | None) -> tuple[str, ...]:
+    assert card.gpu_count
+    times = [time_span(card.run_seconds_range if tokens else card.step_seconds_range)]
+    if tokens:
+        times.append(gpu_hours_span(card.run_seconds_range, card.gpu_count))
+    choices = card.gpu_count, card.zero, "yes" if card.checkpointing else "no", card.global_batch
+    brief = (text.replace(" to ", "-").replace("at least ", ">") for text in times)
+    return card.gpu, f"{card.total_bytes / GIB:.0f}", *map(str, choices), *brief
 
 
-def _table(rows: list[tuple[str, ...]], width: int) -> Iterator[StyledRow]:
-    widths = [
-        max(len(row[column]) for row in (_COLUMNS, *rows) if column < len(row))
-        for column in range(len(_COLUMNS))
-    ]
-    if sum(widths) + 2 * (len(widths) - 1) > width:  # Print a paragraph for each card.
+def _table(titles: tuple[str, ...], rows: list[tuple[str, ...]], width: int) -> Iterator[StyledRow]:
+    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+    gap = " " * min((width - sum(widths)) // (len(widths) - 1), 2)
+    if not gap:  # Print a paragraph for each card.
         for name, *cells in rows:
-            pairs = zip(_COLUMNS[1:], cells, strict=False)
-            text = ", ".join(f"{title} {cell}" for title, cell in pairs)
+            text = ", ".join(map(" ".join, zip(titles[1:], cells, strict=True)))
             yield from wrapped([(f"{name}: ", "strong")], text, width, 2)
         return
-    for row in (_COLUMNS, *rows):
+    for row in (titles, *rows):
         name, *cells = row
-        line = "".join(f"  {cell:>{room}}" for cell, room in zip(cells, widths[1:], strict=False))
-        yield [(name.ljust(widths[0]) + line, "label" if row is _COLUMNS else "")]
+        line = gap.join((name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])))
+        yield [(line, "label" if row is titles else "")]

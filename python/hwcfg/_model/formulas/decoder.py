@@ -78,7 +78,8 @@ class Decoder(Model):
 
     def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
         shape = self.shape.with_dropout(settings.dropout)
-        return decoder_work(shape, self.layer_kinds, self.outer[0], settings, micro_batch)
+        arguments = shape, self.layer_kinds, self.outer[0], settings, micro_batch
+        return self.memoized(("work", settings, micro_batch), lambda: decoder_work(*arguments))
 
     def _inference(self, settings: PassSettings) -> Inference:
         return Inference(self.shape.with_dropout(settings.dropout), self.layer_kinds, settings)

@@ -147,12 +147,11 @@ class _Layer(WorkCounter):
             self.elementwise(q_width + kv_width, repeated, repeated)
         flops = 4 * self.tokens * seq_len * q_width
         if kernel in ("eager", "sdpa_math"):
-            product = Work()
-            product.add_flops(flops, itemsize if kernel == "eager" else FLOAT32)
-            self.add(PassWork(product, product))
-            self.add(PassWork(Work(), product))
-            scores = shape.num_heads * seq_len
-            self.elementwise(scores, (9, 32), (10, 36))
+            products, scores = Work(kernels=1), shape.num_heads * seq_len
+            width = itemsize if kernel == "eager" else FLOAT32
+            products.add_product(flops, 2 * width * self.tokens * (scores + 2 * q_width), width)
+            self.add_product(products, gradients=2 * self.needs_gradient)
+            self.elementwise(scores, (7, 32 - 2 * width), (6, 36 - 4 * width))
             self.dropout(scores, itemsize, shape.attention_dropout)
             if shape.attention_softcap and kernel == "eager":
                 self.elementwise(scores, (3, 6 * itemsize), (3, 7 * itemsize))

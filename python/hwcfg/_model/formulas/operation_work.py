@@ -33,6 +33,11 @@ class WorkCounter:
         if self.needs_gradient:
             self.backward.add(work.backward)
 
+    def add_product(self, product: Work, *, gradients: int) -> None:
+        """Adds a product to the forward pass, and once for each gradient to the backward pass."""
+        self.forward.add(product)
+        self.backward.add(product, gradients)
+
     def elementwise(
         self, width: int, forward: tuple[int, float], backward: tuple[int, float]
     ) -> None:
@@ -100,9 +105,9 @@ class WorkCounter:
 
     def matmul(self, inputs: int, outputs: int, itemsize: int, *, is_trained: bool) -> None:
         """Adds a product with a weight, autocast's cast of the weight, and both gradients."""
-        elements, gradients = inputs * outputs, self.needs_gradient + is_trained
-        self.forward.add_matmul(self.tokens, inputs, outputs, itemsize)
-        self.backward.add_matmul(self.tokens, inputs, outputs, itemsize, times=gradients)
+        product, elements = Work(), inputs * outputs
+        product.add_matmul(self.tokens, inputs, outputs, itemsize)
+        self.add_product(product, gradients=self.needs_gradient + is_trained)
         if self.settings.autocast:
             self.forward.add_kernels(1, (FLOAT32 + itemsize) * elements)
             self.backward.add_kernels(is_trained, is_trained * (FLOAT32 + itemsize) * elements)
@@ -134,17 +139,16 @@ class WorkCounter:
         """Adds a product with a router's matrix or a stack of experts, which peft adapts whole."""
         lora, (outputs, inputs) = self.settings.lora, stack.shape[-2:]
         is_trained = not lora or stack.is_adapted_by(lora)
-        gradients, other_experts = self.needs_gradient + is_trained, stack.size - inputs * outputs
-        for work, times in ((self.forward, 1), (self.backward, gradients)):
-            work.add_matmul(rows, inputs, outputs, itemsize, times)
-            work.add_kernels(0, times * itemsize * other_experts)
+        product, experts = Work(), stack.size // (inputs * outputs)
+        product.add_matmul(rows, inputs, outputs, itemsize, matrices=experts)
+        self.add_product(product, gradients=self.needs_gradient + is_trained)
         if not lora:
             self.accumulate_gradient(stack.size)
         elif is_trained:
             # peft adds the product of the adapter's two matrices to a copy of the whole stack.
             self.needs_gradient = True
             (rank, _), _ = stack.adapter_shapes(lora.rank)
-            weight_itemsize = self.settings.weight_itemsize
-            for work, times in ((self.forward, 1), (self.backward, 2)):
-                work.add_matmul(outputs, rank, inputs, weight_itemsize, times)
-                work.add_kernels(2 * times, 2 * weight_itemsize * stack.size)
+            merging, weight_itemsize = Work(kernels=2), self.settings.weight_itemsize
+            stack_bytes = weight_itemsize * stack.size
+            merging.add_product(2 * outputs * rank * inputs, 2 * stack_bytes, weight_itemsize)
+            self.add_product(merging, gradients=2)

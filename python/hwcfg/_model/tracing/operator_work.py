@@ -40,12 +40,16 @@ def operator_work(
         read_bytes = written_bytes
     else:
         read_bytes = sum(map(_distinct_bytes, inputs[name in _NOT_READING_FIRST :]))
-    result = Work(1, read_bytes + written_bytes)
-    if count_flops := _FLOPS.get(name):
-        is_convolution = name in (aten.convolution, aten.convolution_backward)
-        flops = count_flops(args, written)
-        result.add_flops(flops, written[0].element_size(), is_convolution=is_convolution)
-    return result
+    if name not in _FLOPS:
+        return Work(1, read_bytes + written_bytes)
+    product = Work()
+    product.add_product(
+        _FLOPS[name](args, written),
+        read_bytes + written_bytes,
+        written[0].element_size(),
+        is_convolution=name in (aten.convolution, aten.convolution_backward),
+    )
+    return product
 
 
 def attention_work(query: Any, key: Any, value: Any, share: float) -> work.PassWork:

@@ -74,13 +74,12 @@ def decide(request: Request, machine: Machine) -> Decision:
 
 
 def _grad_accum(option: Option) -> Choice:
-    job, seq_len = option.job, option.job.workload.seq_len
+    job = option.job
     passes, ranks = job.per_rank // option.micro_batch, job.machine.world_size
     samples = job.per_rank * ranks
-    noun, sequences = job.sample_noun, samples * job.batch.sequences_per_sample
     product = f"{option.micro_batch} x {passes} x {counted(ranks, 'rank')}"
-    tokens = f" ({sequences * seq_len:,} tokens)" if seq_len else ""
-    return Choice(passes, f"{product} makes {counted(samples, noun)}{tokens} per step")
+    tokens = f" ({job.step_tokens:,} tokens)" if job.step_tokens else ""
+    return Choice(passes, f"{product} makes {counted(samples, job.sample_noun)}{tokens} per step")
 
 
 def _generation_batch(job: Job) -> Choice:

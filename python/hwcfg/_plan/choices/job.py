@@ -43,6 +43,12 @@ class Job(NamedTuple):
         return self.batch.per_rank(self.workload.seq_len, self.machine.world_size)
 
     @property
+    def step_tokens(self) -> int | None:
+        """All ranks' tokens in an optimizer step, or None if the inputs have no length."""
+        sequences = self.per_rank * self.machine.world_size * self.batch.sequences_per_sample
+        return self.workload.seq_len and sequences * self.workload.seq_len
+
+    @property
     def sample_noun(self) -> str:
         """What a batch size counts."""
         return self.workload.recipe.traits.sample_noun if self.workload.seq_len else "sample"

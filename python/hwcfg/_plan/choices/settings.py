@@ -35,7 +35,7 @@ _REFERENCES: dict[Reference | None, Choice] = {
 
 def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]]:
     """Returns the job, and the choices that went into it."""
-    model, recipe, batch, pins = request
+    model, recipe, batch, pins, _ = request
     require_recent_trl(recipe.trainer, machine.versions)
     precision = _choose_precision(request, machine)
     choices = {

@@ -32,6 +32,7 @@ class AvailableGpus(NamedTuple):
         limits_known: Whether each card's `limit_bytes` could be read.
         captured_problems: The GPU problems that a capture recorded.
         reason: Why this is the device, if there are no GPUs to name.
+        root: The capture that they are from, if any.
     """
 
     device: Device
@@ -41,6 +42,7 @@ class AvailableGpus(NamedTuple):
     limits_known: bool = True
     captured_problems: tuple[str, ...] = ()
     reason: str = ""
+    root: object = None
 
 
 def without_gpus(reason: str, device: Device = "cpu") -> AvailableGpus:
@@ -102,7 +104,7 @@ def _captured(root: object) -> AvailableGpus:
     largest = max(gpus, key=lambda gpu: gpu.total_bytes or 0)
     usable = tuple(gpu for gpu in gpus if are_interchangeable(gpu, largest))
     device = one_of("device", vendor_named(usable[0].vendor).device_type, DEVICES)
-    return AvailableGpus(device, "captured", usable, len(usable), captured_problems=problems)
+    return AvailableGpus(device, "captured", usable, len(usable), captured_problems=problems, root=root)
 
 
 def are_interchangeable(gpu: Gpu, other: Gpu) -> bool:

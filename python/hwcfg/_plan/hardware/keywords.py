@@ -1,5 +1,6 @@
 """Validates the keywords with which a caller describes the hardware to plan for."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ HARDWARE_KEYWORDS = (
 )
 _RANGE_GIB = (0.001, 1_000_000)
 _LARGEST_COUNT = 1 << 31
+_COUNT_AND_CARD = r"(?ai)\s*([-+]?[\d.]{1,20})\s*[x\u00d7*]\s*(\w.*)"
 
 
 class GivenHardware(NamedTuple):
@@ -54,8 +56,52 @@ def _bytes_of(name: str, gib: object) -> int | None:
     return round(number * GIB)
 
 
+def _split_count(gpu: object) -> tuple[int | None, object]:
+    """Splits "8xH100" into its count and its card."""
+    parts = re.fullmatch(_COUNT_AND_CARD, gpu) if isinstance(gpu, str) else None
+    if not parts:
+        return None, gpu
+    if not (parts[1].isdecimal() and 1 <= int(parts[1]) <= _LARGEST_COUNT):
+        raise KeywordError(
+            "the count in {gpu} must be a whole number from 1 to {most:,}, not {count}",
+            most=_LARGEST_COUNT,
+            count=parts[1],
+        )
+    return int(parts[1]), parts[2]
+
+
+def _with_count(hardware: GivenHardware, number: int) -> GivenHardware:
+    """Takes so many cards as one node, or as several if that is more than a node has."""
+    assert hardware.card
+    node_gpus = hardware.card.node_gpus
+    per_node = number if hardware.gpu_count == number else min(number, node_gpus)
+    if hardware.gpu_count not in (None, per_node):
+        raise KeywordError(
+            "{gpu_count}={count} contradicts the {number} cards in {gpu}; for nodes of another "
+            "size, name the card alone and give {world_size}",
+            count=hardware.gpu_count,
+            number=number,
+        )
+    if number % per_node:
+        raise KeywordError(
+            "the {number} cards in {gpu} are not whole nodes of {per_node}; for one node that has "
+            "so many, give {gpu_count}={number} too",
+            number=number,
+            per_node=per_node,
+        )
+    if number == per_node:
+        return hardware._replace(gpu_count=number)
+    if hardware.world_size not in (None, number):
+        raise KeywordError(
+            "{world_size}={ranks} contradicts the {number} cards in {gpu}",
+            ranks=hardware.world_size,
+            number=number,
+        )
+    return hardware._replace(gpu_count=per_node, world_size=number)
+
+
 def read_hardware(keywords: Mapping[str, Any]) -> GivenHardware:
-    device, gpu = keywords.get("device"), keywords.get("gpu")
+    device, (number, gpu) = keywords.get("device"), _split_count(keywords.get("gpu"))
     hardware = GivenHardware(
         device=None if device is None else one_of("device", device, DEVICES),
         world_size=_count("world_size", keywords.get("world_size")),
@@ -66,6 +112,8 @@ def read_hardware(keywords: Mapping[str, Any]) -> GivenHardware:
         cpu_count=_count("cpu_count", keywords.get("cpu_count")),
         root=facts.sources(keywords.get("sysroot"), None)[0],
     )
+    if number:
+        hardware = _with_count(hardware, number)
     if hardware.card and hardware.gpu_bytes:
         raise KeywordError("{gpu} contradicts {gpu_memory_gib}: a named card has its own size")
     cards = "{gpu}" if hardware.card else "{gpu_memory_gib}" if hardware.gpu_bytes else None

@@ -50,6 +50,7 @@ class Machine(NamedTuple):
         rank: This process, as its launcher describes it.
         world_size: The ranks on all nodes.
         local_ranks: The ranks on this node.
+        ranks_per_card: The most ranks that share one GPU.
         cpus: The number of CPUs for this rank, with the reason.
         capacity_bytes: The memory for this rank.
         in_ram: Whether that memory is the host's RAM.
@@ -67,6 +68,7 @@ class Machine(NamedTuple):
     rank: Rank
     world_size: int
     local_ranks: int
+    ranks_per_card: int
     cpus: Choice
     capacity_bytes: int
     in_ram: bool
@@ -130,15 +132,15 @@ def describe_machine(hardware: GivenHardware, *, use_launcher: bool = True) -> M
     else:
         ram = MemoryLimits(**_core.memory_limits(hardware.root))
 
+    # launch() spreads surplus ranks over the cards, so they share them. A rank that sees only one
+    # card may well have been given that card for itself.
+    may_share = rank.world_size != 1 and world_size == rank.world_size and gpus.visible > 1
+    ranks_per_card = -(-local_ranks // len(gpus.usable)) if may_share else 1
     in_ram = gpus.device != "cuda" or any(_shares_ram(card, hardware.root) for card in cards)
     if in_ram:
         capacity = _ram_capacity(ram, local_ranks, cards if gpus.device == "cuda" else ())
     else:
-        capacity = _gpu_capacity(cards)
-        # launch() spreads surplus ranks over the cards, so they share them. A rank that sees only
-        # one card may well have been given that card for itself.
-        if rank.world_size != 1 and world_size == rank.world_size and gpus.visible > 1:
-            capacity //= -(-local_ranks // len(gpus.usable))
+        capacity = _gpu_capacity(cards) // ranks_per_card
     # This limit applies to each process separately, so ranks that share a card do not divide it.
     capacity = min((capacity, *(card.limit_bytes for card in cards if card.limit_bytes)))
 
@@ -152,6 +154,7 @@ def describe_machine(hardware: GivenHardware, *, use_launcher: bool = True) -> M
         rank=rank,
         world_size=world_size,
         local_ranks=local_ranks,
+        ranks_per_card=ranks_per_card,
         cpus=_cpus(hardware, local_ranks, is_other_machine=is_other_machine),
         capacity_bytes=capacity,
         in_ram=in_ram,

@@ -9,7 +9,9 @@ from hwcfg._cost.host_ram import ONE_RANK_UPCASTS
 from hwcfg._cost.library_versions import release_name
 from hwcfg._plan.choices.decision import Decision
 from hwcfg._plan.choices.search import Option
+from hwcfg._plan.timing import Timing
 from hwcfg._plan.wording.remedies import Spelling, describe_remedy
+from hwcfg._plan.wording.timing import describe_timing
 from hwcfg._plan.wording.warnings import list_warnings
 
 _HOST_MOMENTS = {
@@ -33,7 +35,7 @@ class Reason(NamedTuple):
 
 
 def list_reasons(
-    decision: Decision, assumptions: Iterable[str], spell: Spelling
+    decision: Decision, timing: Timing, assumptions: Iterable[str], spell: Spelling
 ) -> Iterator[Reason]:
     job = decision.option.job
     yield Reason("model", "model", "", job.model.headline)
@@ -43,6 +45,8 @@ def list_reasons(
         if value is not None:
             shown = ",".join(value) if isinstance(value, tuple) else str(value)
             yield Reason("choice", name, shown, reason)
+    for name, text in describe_timing(timing, job):
+        yield Reason("fact", name, "", text)
     if decision.option.host_ram.node_bytes:
         yield Reason("fact", "host RAM", "", _host_ram(decision.option))
     for text in assumptions:
