@@ -25,7 +25,7 @@ from hwcfg._model.description import Model
 from hwcfg._model.sources import describe
 
 TABLE = Path(__file__).resolve().parents[1] / "tests" / "planning" / "published_times.json"
-_TORCH_OF_THE_RUNS = (2, 8)
+TORCH_OF_THE_RUNS = (2, 8)
 _FIRST_GUESS = Efficiency(matmul=1.0, attention=0.5, bandwidth=1.0, launch_seconds=10e-6)
 _LARGEST = Efficiency(matmul=1.0, attention=1.0, bandwidth=1.0, launch_seconds=1.0)
 _FIRST_FACTOR, _LAST_FACTOR = 1.5, 1.002
@@ -106,7 +106,7 @@ def _case(run: TimedRun, model: Model) -> Case:
             blend.append((share, _work(run, model, workload._replace(checkpointing=is_on))))
     if run.nf4_in_16_bits:
         workload = workload._replace(precision="16-true")
-    rates = training_rates(gpu, workload, InstalledVersions(torch=_TORCH_OF_THE_RUNS))
+    rates = training_rates(gpu, workload, InstalledVersions(torch=TORCH_OF_THE_RUNS))
     assert rates, run.gpu
     bandwidths = {"nvlink": card.nvlink_bandwidth, "pcie": card.pcie_bandwidth}
     return Case(run, blend, rates, bandwidths.get(run.link or ""))

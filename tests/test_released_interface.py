@@ -37,7 +37,8 @@ REQUIRED_FIELDS = {
         *("quantization", "task_type", "host_bytes", "prequantized", "dequantize", "eval_batch"),
         *("eval_loss_only", "described", "ddp", "assumptions", "lora_modules_to_save", "trainer"),
         *("beta", "precompute_ref_log_probs", "completion_len", "num_generations"),
-        "generation_batch_size",
+        *("generation_batch_size", "step_flops", "peak_flops", "step_seconds"),
+        *("step_seconds_range", "tokens", "run_seconds_range"),
     ),
 }
 # These defaulted to None, which their types do not allow, and default to empty or False instead.

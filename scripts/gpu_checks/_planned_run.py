@@ -1,4 +1,4 @@
-"""Runs one rank of a job configured only by plan(): two steps of its trainer and an evaluation.
+"""Runs one rank of a job configured only by plan(): a few steps of its trainer and an evaluation.
 
     python -m gpu_checks._planned_run FOLDER KEYWORDS_AS_JSON   # or under torchrun
 
@@ -8,6 +8,7 @@ A rank that fails writes its error there.
 
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ OUTCOME, ERROR = "outcome.json", "error.txt"
 # Forward and backward passes per optimizer step. Two are enough, because the second starts with the
 # gradients already allocated, as every later pass does.
 PASSES = 2
+STEPS = 3
 CONTEXT_BYTES = 3 << 28  # memory that a smaller GPU would spend outside torch's allocator
 
 
@@ -27,12 +29,30 @@ def _take_every_step(trainer: Any) -> None:
         trainer.accelerator.scaler._init_scale = 1.0
 
 
-def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> None:
+def _time_steps(trainer: Any) -> list[float]:
+    """Returns a list that gets the time at which each optimizer step ends."""
+    import torch
     import transformers
 
-    plan = plan._replace(grad_accum=min(plan.grad_accum, PASSES))
+    ends: list[float] = []
+
+    def note_end(*_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+
+    clock = transformers.TrainerCallback()
+    clock.on_step_end = note_end
+    trainer.add_callback(clock)
+    return ends
+
+
+def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> float:
+    """Returns the time of the last step. The ones before it compile kernels and fill caches."""
+    import transformers
+
     arguments = transformers.TrainingArguments(
-        folder, max_steps=2, report_to=[], save_strategy="no", disable_tqdm=True, **plan.hf_args()
+        folder, max_steps=STEPS, report_to=[], save_strategy="no", disable_tqdm=True, **plan.hf_args()
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **plan.model_args())
     if plan.lora_rank:
@@ -43,10 +63,19 @@ def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> None:
     tokens = [1] * plan.seq_len
     mask = [*tokens[1:], 0 if padded else 1]
     samples = [{"input_ids": tokens, "labels": tokens, "attention_mask": mask}]
-    trainer = transformers.Trainer(model, arguments, train_dataset=samples * 2 * plan.global_batch)
+    trainer = transformers.Trainer(model, arguments, train_dataset=samples * STEPS * plan.global_batch)
     _take_every_step(trainer)
+    ends = _time_steps(trainer)
     trainer.train()
     trainer.evaluate(samples * plan.eval_batch * plan.world_size)
+    return ends[-1] - ends[-2]
+
+
+def shortened(model: object, keywords: dict[str, Any], plan: hwcfg.Plan) -> hwcfg.Plan:
+    """Returns the plan with no more passes in a step than its peak needs."""
+    pins = {name: getattr(plan, name) for name in ("zero", "checkpointing", "micro_batch")}
+    pins |= {"grad_accum": min(plan.grad_accum, PASSES), "global_batch": None}
+    return hwcfg.plan(model, **keywords | pins)
 
 
 def train_with_trl(folder: str, plan: hwcfg.Plan) -> None:
@@ -67,8 +96,9 @@ def main(folder: str, keywords: dict[str, Any]) -> None:
     if "gpu_memory_gib" in keywords:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction((plan.capacity_bytes - CONTEXT_BYTES) / total)
+    seconds = None
     if plan.trainer == "trainer":
-        train(folder, plan, padded=padded)
+        seconds = train(folder, shortened(folder, keywords, plan), padded=padded)
     else:
         train_with_trl(folder, plan)
     if hwcfg.launch().rank == 0:
@@ -78,6 +108,7 @@ def main(folder: str, keywords: dict[str, Any]) -> None:
             "reserved": torch.cuda.max_memory_reserved(),
             "capacity": plan.capacity_bytes,
             "micro_batch": plan.micro_batch,
+            "step_seconds": seconds,
         }
         Path(folder, OUTCOME).write_text(json.dumps(outcome), encoding="utf-8")
 

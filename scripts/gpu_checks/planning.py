@@ -1,4 +1,4 @@
-"""Compares estimates with torch.cuda.max_memory_allocated, and runs plans that claim to fit."""
+"""Compares estimates with torch.cuda.max_memory_allocated, and runs and times plans."""
 
 import gc
 import json
@@ -14,7 +14,7 @@ from typing import Any
 import hwcfg
 from bench.harness import Row
 from check_trl import HIGHEST
-from gpu_checks._planned_run import ERROR, OUTCOME, PASSES
+from gpu_checks._planned_run import ERROR, OUTCOME, PASSES, shortened
 from gpu_checks._runner import Checks, Skipped, require
 from gpu_checks.nccl import torchrun
 from hwcfg._cost.library_versions import InstalledVersions, require_recent_trl
@@ -198,7 +198,7 @@ def plan_keywords(case: Case) -> Case:
     return {name: value for name, value in keywords.items() if name not in ("padded", "torchrun")}
 
 
-def _run_plan(config: dict[str, Any], case: Case, cards: Sequence[hwcfg.Gpu]) -> dict[str, int]:
+def _run_plan(config: dict[str, Any], case: Case, cards: Sequence[hwcfg.Gpu]) -> dict[str, Any]:
     import torch
 
     with tempfile.TemporaryDirectory() as folder:
@@ -248,6 +248,23 @@ def plan_row(config: dict[str, Any], case: Case) -> Iterator[Row]:
     yield Row(measure, *peaks, f"{error:+.1%}", target, met)
     reserved = f"{_gib(run['reserved'])} of {_gib(run['capacity'])}"
     yield Row("Reserved by torch's allocator", "", reserved, "", "", None)
+    if seconds := run["step_seconds"]:
+        # A plan for a smaller GPU has no rates, so its choices are timed as those of this card.
+        on_this_card = keywords | {"gpu_memory_gib": None}
+        yield time_row(shortened(config, on_this_card, plan), seconds)
+
+
+def time_row(plan: hwcfg.Plan, seconds: float) -> Row:
+    low, high = plan.step_seconds_range
+    mfu = plan.mfu(seconds)
+    measured = f"{seconds:.3g} s" + (f", {mfu:.0%} MFU" if mfu else "")
+    if not low:
+        return Row("Step time", "unknown", measured, "", "", None)
+    if not (plan.step_seconds and high):
+        return Row("Step time", f"at least {low:.3g} s", measured, "", "no quicker", seconds >= low)
+    predicted, error = f"{plan.step_seconds:.3g} s", f"{plan.step_seconds / seconds - 1:+.0%}"
+    target = f"{low:.3g} to {high:.3g} s"
+    return Row("Step time", predicted, measured, error, target, low <= seconds <= high)
 
 
 def _label(*words: str, **case: object) -> str:

@@ -33,8 +33,8 @@ def tracer():
 
 def test_every_run_is_published_or_left_out_for_a_reason():
     left_out = json.loads(CHECK.HELD_OUT.read_text(encoding="utf-8"))["left_out"]
-    assert [len(sources) for sources in left_out.values()] == [8, 3, 3, 2]
-    assert (sum(bool(run.allocated_bytes) for run in RUNS), len(RUNS)) == (30, 79)
+    assert [len(sources) for sources in left_out.values()] == [8, 3, 3]
+    assert (sum(bool(run.allocated_bytes) for run in RUNS), len(RUNS)) == (30, 81)
     for group in {run.group for run in RUNS}:
         runs, row = runs_of(group), published_row(group)
         assert len(runs) == sum(map(int, row[:1] if runs[0].allocated_bytes else row)), group

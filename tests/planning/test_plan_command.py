@@ -167,22 +167,39 @@ def test_a_narrow_page_has_every_word_of_a_wide_one(run, monkeypatch, columns, f
     assert words(wide) - words(narrow) <= {"GPU"}  # the heading of the column of names
 
 
-def test_compare_gpus_gives_the_smallest_count_of_each_card_that_fits(run):
-    status, output, _ = run("8B", "--compare-gpus", "--seq-len", "4096", "--json")
+def test_compare_gpus_gives_the_smallest_count_of_each_card_that_can_be_rented(run):
+    status, output, _ = run("8B", "--compare-gpus", "--seq-len", "4096", "--tokens", "2B", "--json")
     rows = json.loads(output)["gpus"]
     assert status == 0 and [row["gpu"] for row in rows] == [card.name for card in CARDS]
 
-    def plan(row, gpus):
-        return hwcfg.plan("8B", seq_len=4096, gpu=row["gpu"], gpu_count=gpus, micro_batch=1)
+    def plan(row, gpus, **pins):
+        return hwcfg.plan("8B", seq_len=4096, gpu=f"{gpus}x{row['gpu']}", tokens=2e9, **pins)
 
-    for row in rows:
+    for row, card in zip(rows, CARDS, strict=True):
+        rentable = [n for n in (1, 2, 4) if n < card.node_gpus]
+        rentable += range(card.node_gpus, 1025, card.node_gpus)
         fewest = row["gpu_count"]
         if fewest:
-            found = plan(row, fewest)
-            assert (found.fits, found.zero) == (True, row["zero"])
-            assert found.memory.peak_bytes == row["peak_bytes"]
-        assert fewest == 1 or not plan(row, (fewest or 1025) - 1).fits
-    assert {None, 1, 2} < {row["gpu_count"] for row in rows}
+            smallest, found = plan(row, fewest, micro_batch=1), plan(row, fewest)
+            assert (smallest.fits, smallest.zero) == (True, row["zero"])
+            assert smallest.memory.peak_bytes == row["peak_bytes"]
+            assert found.step_seconds == row["step_seconds"]
+            assert list(found.run_seconds_range) == row["run_seconds_range"]
+        fewer = rentable[: rentable.index(fewest)] if fewest else rentable
+        assert not fewer or not plan(row, fewer[-1], micro_batch=1).fits
+    assert {None, 1, 2, 4, 8, 16} < {row["gpu_count"] for row in rows}
+
+
+def test_compare_gpus_shows_times_within_80_columns(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    rows = {
+        line[:20].strip(): line[20:].split()
+        for line in run("8B", "--compare-gpus", "--tokens", "2B")[1].splitlines()
+    }
+    assert rows["GPU"][-3:] == ["run", "time", "GPU-hours"]
+    assert rows["T4"][1] == "48" and rows["T4"][-1].startswith(">")
+    hours = [end / 3600 for end in hwcfg.plan("8B", gpu="B200", tokens=2e9).run_seconds_range]
+    assert [*map(float, rows["B200"][-1].split("-"))] == pytest.approx(hours, rel=0.05)
 
 
 @pytest.mark.parametrize(

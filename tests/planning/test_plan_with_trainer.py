@@ -223,15 +223,15 @@ def test_trainer_learns_with_the_global_batch_asked_for(run_example):
     assert float(last) < 0.8 * float(first)
 
 
-def test_the_gpu_checks_trainer_takes_two_steps(checkpoint):
+def test_the_gpu_checks_trainer_times_the_last_of_three_steps(checkpoint):
     pytest.importorskip("peft")
     plan = hwcfg.plan(checkpoint, **ON_CPU, global_batch=2, micro_batch=1, lora_rank=4)
     step = transformers.Trainer.training_step
     with mock.patch.object(
         transformers.Trainer, "training_step", autospec=True, side_effect=step
     ) as passes:
-        script("gpu_checks._planned_run").train(str(checkpoint), plan, padded=True)
-    assert passes.call_count == 4
+        seconds = script("gpu_checks._planned_run").train(str(checkpoint), plan, padded=True)
+    assert passes.call_count == 6 and seconds > 0
 
 
 def test_qlora_learns_from_a_plan_alone(run_example, checkpoint):

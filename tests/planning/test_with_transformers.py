@@ -92,4 +92,18 @@ def test_every_case_of_the_gpu_check_fits_on_an_h100():
         assert hwcfg.estimate_memory(CONFIGS[model], **case).peak_bytes < 70 * 2**30
     for model, case in check.PLANS:
         card = {} if "gpu_memory_gib" in case else {"gpu": "H100"}
-        assert hwcfg.plan(CONFIGS[model], **card, **check.plan_keywords(case)).fits, case
+        keywords = card | check.plan_keywords(case)
+        plan = hwcfg.plan(CONFIGS[model], **keywords)
+        short = check.shortened(CONFIGS[model], keywords, plan)
+        assert plan.fits and short.grad_accum <= 2, case
+        assert short.memory.peak_bytes == plan.memory.peak_bytes, case
+
+
+@pytest.mark.parametrize(
+    ("gpu", "factor", "met"),
+    [("H100", 0.6, False), ("H100", 1.1, True), ("H100", 2.5, False), ("2xL4", 10, True)],
+)
+def test_the_gpu_check_holds_a_step_to_its_range(gpu, factor, met):
+    plan = hwcfg.plan(CONFIGS["llama-1b"], gpu=gpu)
+    seconds = factor * plan.step_seconds_range[0]
+    assert script("gpu_checks.planning").time_row(plan, seconds).met is met

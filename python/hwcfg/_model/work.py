@@ -3,6 +3,7 @@
 The functions count the kernels that a trace only imitates. Formulas and traces both call them.
 """
 
+import math
 from typing import NamedTuple
 
 FLOAT32 = 4  # bytes per element
@@ -94,6 +95,16 @@ def nf4_matmul(rows: int, inputs: int, outputs: int, itemsize: int) -> Work:
     """bitsandbytes dequantizes the whole matrix for each product, in forward and in backward."""
     work = Work(_DEQUANTIZING_KERNELS, (_NF4_BYTES + itemsize) * inputs * outputs)
     work.add_matmul(rows, inputs, outputs, itemsize)
+    return work
+
+
+def adapter_merge(shape: tuple[int, ...], rank: int, itemsize: int) -> Work:
+    """peft adds the product of an adapter's matrices to a copy of a router or a stack of experts.
+
+    `rank` is that of all the experts together.
+    """
+    work = Work(kernels=2)
+    work.add_product(2 * rank * math.prod(shape[-2:]), 2 * itemsize * math.prod(shape), itemsize)
     return work
 
 

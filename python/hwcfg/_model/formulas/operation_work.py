@@ -8,7 +8,7 @@ from hwcfg._model.description import FLOAT32, Parameter, PassSettings
 from hwcfg._model.formulas.families import ACTIVATION_FUNCTIONS
 from hwcfg._model.formulas.shape import Shape
 from hwcfg._model.kernel_rules import LigerKernels, liger_kernels
-from hwcfg._model.work import PassWork, Work, nf4_matmul
+from hwcfg._model.work import PassWork, Work, adapter_merge, nf4_matmul
 
 
 class WorkCounter:
@@ -145,10 +145,9 @@ class WorkCounter:
         if not lora:
             self.accumulate_gradient(stack.size)
         elif is_trained:
-            # peft adds the product of the adapter's two matrices to a copy of the whole stack.
             self.needs_gradient = True
             (rank, _), _ = stack.adapter_shapes(lora.rank)
-            merging, weight_itemsize = Work(kernels=2), self.settings.weight_itemsize
-            stack_bytes = weight_itemsize * stack.size
-            merging.add_product(2 * outputs * rank * inputs, 2 * stack_bytes, weight_itemsize)
-            self.add_product(merging, gradients=2)
+            merge = adapter_merge(stack.shape, rank, self.settings.weight_itemsize)
+            self.add_product(merge, gradients=2)
+            if experts > 1:  # torch merges a stack once more, to check the result's shape.
+                self.forward.add(merge)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from hwcfg._model.tracing import torch_private, work_log
-from hwcfg._model.work import nf4_matmul
+from hwcfg._model.work import adapter_merge, nf4_matmul
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 _LORA_SCALING = 2.0  # The value does not matter, but the multiplication allocates a tensor.
@@ -92,6 +92,8 @@ def lora_on_parameter(module: nn.Module, name: str, lora_a: Any, lora_b: Any) ->
     base = module.forward
 
     def merge(weight: Any) -> Any:
+        if weight.dim() == 3:  # torch merges a stack once more, to check the result's shape.
+            work_log.record(adapter_merge(weight.shape, len(lora_a), weight.element_size()))
         stack = weight if weight.dim() == 3 else weight[None]
         experts, outputs, inputs = stack.shape
         left = lora_b.reshape(outputs, -1, experts).permute(2, 0, 1).to(weight.dtype)

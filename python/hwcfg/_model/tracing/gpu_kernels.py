@@ -119,8 +119,9 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
             if not dropout_p or self._settings.device != "cuda":
                 return math_backend(query, key, value, dropout_p=dropout_p)[0]
             # This mode cannot see the backend's own dropout, which would act as it does on the CPU.
+            # So the backend gives only the weights, with values that have no width.
             values = value.float()
-            weights = math_backend(query.float(), key.float(), values)[1]
+            weights = math_backend(query.float(), key.float(), values[..., :0])[1]
             if enable_gqa:
                 values = values.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
             return (_cuda_dropout(weights, dropout_p) @ values).to(query.dtype)

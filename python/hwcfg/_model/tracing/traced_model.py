@@ -43,6 +43,7 @@ class TracedModel(Model):
 
     def __init__(self, tracer: Any) -> None:
         self._tracer = tracer
+        self._work: dict[PassProfile, PassWork] = {}  # from the same trace as each profile
         vars(self).update(tracer.call("describe"))
 
     @property
@@ -58,19 +59,11 @@ class TracedModel(Model):
 
     def profile(self, settings: PassSettings, micro_batch: int) -> PassProfile:
         return self.memoized(
-            (settings, micro_batch),
-            lambda: _profile(self._training_trace(settings, micro_batch), settings),
+            (settings, micro_batch), lambda: self.traced("training", settings, micro_batch)
         )
 
     def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
-        work = self._training_trace(settings, micro_batch).work
-        assert work
-        return work
-
-    def _training_trace(self, settings: PassSettings, micro_batch: int) -> Trace:
-        key = "training", settings, micro_batch
-        trace: Trace = self.memoized(key, lambda: self._tracer.call(*key, False))
-        return trace
+        return self._work[self.profile(settings, micro_batch)]
 
     def inference_profile(self, settings: PassSettings, batch: int) -> PassProfile:
         return self.memoized(
@@ -98,7 +91,11 @@ class TracedModel(Model):
         every_layer: bool = False,
     ) -> PassProfile:
         """Traces one pass. `every_layer` turns off the skipping of layers, in order to test it."""
-        return _profile(self._tracer.call(kind, settings, batch, every_layer), settings)
+        trace = self._tracer.call(kind, settings, batch, every_layer)
+        profile = _profile(trace, settings)
+        if trace.work:
+            self._work[profile] = trace.work
+        return profile
 
 
 def _profile(trace: Trace, settings: PassSettings) -> PassProfile:

@@ -17,7 +17,8 @@ HARDWARE_KEYWORDS = (
 )
 _RANGE_GIB = (0.001, 1_000_000)
 _LARGEST_COUNT = 1 << 31
-_COUNT_AND_CARD = r"(?ai)\s*([-+]?[\d.]{1,20})\s*[x\u00d7*]\s*(\w.*)"
+# The "XT" of a Radeon, as in "7900 XTX", does not make its number a count.
+_COUNT_AND_CARD = r"(?ai)\s*([-+]?[\d.]{1,20})\s*[x\u00d7*](?!tx?\b)\s*(\w.*)"
 
 
 class GivenHardware(NamedTuple):
@@ -89,7 +90,9 @@ def _with_count(hardware: GivenHardware, number: int) -> GivenHardware:
             number=number,
             per_node=per_node,
         )
-    if number == per_node:
+    # A single node may be one of several, which `world_size` or the launcher counts.
+    is_one_node = number == per_node
+    if is_one_node and (hardware.world_size or number) % number == 0:
         return hardware._replace(gpu_count=number)
     if hardware.world_size not in (None, number):
         raise KeywordError(
