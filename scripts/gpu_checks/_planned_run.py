@@ -52,7 +52,12 @@ def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> float:
     import transformers
 
     arguments = transformers.TrainingArguments(
-        folder, max_steps=STEPS, report_to=[], save_strategy="no", disable_tqdm=True, **plan.hf_args()
+        folder,
+        max_steps=STEPS,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+        **plan.hf_args(),
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **plan.model_args())
     if plan.lora_rank:
@@ -63,7 +68,9 @@ def train(folder: str, plan: hwcfg.Plan, *, padded: bool) -> float:
     tokens = [1] * plan.seq_len
     mask = [*tokens[1:], 0 if padded else 1]
     samples = [{"input_ids": tokens, "labels": tokens, "attention_mask": mask}]
-    trainer = transformers.Trainer(model, arguments, train_dataset=samples * STEPS * plan.global_batch)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=samples * STEPS * plan.global_batch
+    )
     _take_every_step(trainer)
     ends = _time_steps(trainer)
     trainer.train()

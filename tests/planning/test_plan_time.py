@@ -72,7 +72,7 @@ def test_without_rates_there_is_work_but_no_time(hardware, cause):
         ({"gpu": "H100", "gpu_count": 2, "world_size": 4}, "network"),
         ({"gpu": "GH200", "world_size": 2}, "network"),
         ({"gpu": "76xGB200"}, "network"),
-        ({"gpu": "MI300X"}, "AMD"),
+        ({"gpu": "MI300X"}, "vendor"),
         ({"gpu": "H100", "trainer": "grpo"}, "generating"),
     ],
 )
@@ -196,7 +196,9 @@ PAIR = [sim.A100.but(bus=0xF0 + n) for n in range(2)]
 def planned_on(cards, tmp_path, ranks, env=None):
     job = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     code = "result = hwcfg.plan(0.2, ram_gib=1024).to_dict()"
-    return evaluate(code, env=sim.environment(cards) | sim.torch_build(tmp_path) | job | (env or {}))
+    return evaluate(
+        code, env=sim.environment(cards) | sim.torch_build(tmp_path) | job | (env or {})
+    )
 
 
 @pytest.mark.parametrize(("second", "has_time"), [(LINKED, True), (DOWN, False)])

@@ -31,7 +31,9 @@ def test_each_source_is_predicted_from_the_others_as_the_manual_says():
     by_formula = [(run, ratio) for run, ratio in scored if run.model not in TRACED]
     for line in CHECK.error_table(by_formula)[2:]:
         name, count, median = line.strip("| ").split(" | ")[:3]
-        [published] = [row.strip("| ").split(" | ") for row in PAGE if row.startswith(f"| {name} |")]
+        [published] = [
+            row.strip("| ").split(" | ") for row in PAGE if row.startswith(f"| {name} |")
+        ]
         if not name.startswith("All"):
             assert published[1] == count
             assert int(published[2][:-1]) == pytest.approx(int(median[:-1]), abs=2)

@@ -153,7 +153,10 @@ def test_a_modules_own_checkpointing_is_not_counted():
     [
         ("llama", {"weight_itemsize": 4, "trainable_itemsize": 4, "autocast": True}),
         ("llama", {"attn_implementation": "eager", "checkpointing": True}),
-        ("llama", {"lora": Lora(16, "all-linear", 0.1), "trainable_itemsize": 4, "quantized": True}),
+        (
+            "llama",
+            {"lora": Lora(16, "all-linear", 0.1), "trainable_itemsize": 4, "quantized": True},
+        ),
         ("gemma3_text", {"attn_implementation": "flash_attention_2", "loss": "tiled"}),
         ("mixtral", {"attention_mask": False, "loss": "fused"}),
     ],

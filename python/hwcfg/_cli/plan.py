@@ -27,7 +27,10 @@ EXAMPLES = (
     ),
     ("hwcfg plan 8B --gpu T4 --lora-rank 16 --quantization nf4", "See whether QLoRA fits on a T4."),
     ("hwcfg plan 8B --gpu H100 --trainer dpo --lora-rank 16", "Plan for TRL's DPOTrainer."),
-    ("hwcfg plan 8B --compare-gpus", "List how many GPUs of each kind the job needs, and its time."),
+    (
+        "hwcfg plan 8B --compare-gpus",
+        "List how many GPUs of each kind the job needs, and its time.",
+    ),
 )
 
 _SCHEMA_VERSION = 1

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hwcfg._base.lazy import lazy_attribute
+from hwcfg._cost.expert_copies import copied_bytes
 from hwcfg._cost.passes import InferencePasses
 from hwcfg._cost.terms import FixedBatchPhase, Phase, Term, per_sample, total_bytes
 from hwcfg._cost.workload import Workload
@@ -103,8 +104,14 @@ class TrlExtras:
         self, name: str, held: list[Term], completions: int, settings: PassSettings
     ) -> list[Phase]:
         """Returns the phases of generate(), which are exact for so many completions."""
-        profiles = self._generation_profiles(completions, settings)
-        return [self._inference.phase(name, profile, held) for profile in profiles]
+        prefill, decoding = self._generation_profiles(completions, settings)
+        while_decoding = held
+        if self._model.experts and self._workload.device == "cuda":
+            bandwidth = self._workload.memory_bandwidth
+            size = copied_bytes(self._model, completions, settings.weight_itemsize, bandwidth)
+            while_decoding = [*held, Term("buffers", "copies of the chosen experts", size)]
+        phase = self._inference.phase
+        return [phase(name, prefill, held), phase(name, decoding, while_decoding)]
 
     def _generation_profiles(self, completions: int, settings: PassSettings) -> Generation:
         model, seq_len, completion_len = self._model, settings.seq_len, self._recipe.completion_len

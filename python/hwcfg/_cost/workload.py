@@ -42,6 +42,7 @@ class Workload(NamedTuple):
         has_triton: Whether Triton is there to run TRL's kernels on a GPU.
         completions: How many completions GRPO generates at once on a rank, or else 0.
         generates_during_step: Whether it generates between the micro batches of a step too.
+        memory_bandwidth: The GPU's, in bytes a second, if that is known and it matters.
     """
 
     recipe: Recipe
@@ -62,6 +63,7 @@ class Workload(NamedTuple):
     has_triton: bool = True
     completions: int = 0
     generates_during_step: bool = False
+    memory_bandwidth: float | None = None
 
     def with_generation(self, generation_batch: int, global_batch: int) -> "Workload":
         """Sets GRPO's generation, from the completions of all ranks in a generation and a step."""

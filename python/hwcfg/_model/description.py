@@ -285,6 +285,7 @@ class Model:
         attn_implementations: The attention implementations that the model supports.
         can_checkpoint: Whether it supports gradient checkpointing.
         grouped_keys: Whether it uses grouped-query attention (fewer key heads than query heads).
+        experts_per_token: How many experts a router chooses, if it has any and that is known.
         needs_seq_len: False if an example, an image or an audio clip fixes the size of the inputs.
         has_adapters: Whether it comes with LoRA's adapters, saved or already put on a module.
         quantization: The 4-bit format that the checkpoint is already in, if any.
@@ -308,6 +309,7 @@ class Model:
     attn_implementations: tuple[Attention, ...] = ATTENTION_IMPLEMENTATIONS
     can_checkpoint: bool = True
     grouped_keys: bool = False
+    experts_per_token: int | None = None
     needs_seq_len: bool = True
     has_adapters: bool = False
     quantization: Quantization | None = None

@@ -59,6 +59,7 @@ class Decoder(Model):
         self.summary = shape.summary()
         self.task = shape.task
         self.grouped_keys = shape.num_kv_heads < shape.num_heads
+        self.experts_per_token = shape.experts_per_token or None
         self.max_positions = shape.learned_positions or None
         self.trained_positions = shape.trained_positions
         if shape.family == "gemma2":  # SDPA cannot soft-cap the attention scores.

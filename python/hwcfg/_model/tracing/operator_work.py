@@ -91,7 +91,7 @@ def _convolution(source: Any, weight: Any, result: Any, is_transposed: bool) -> 
 
 
 def _convolution_backward(args: Any, _: Any) -> int:
-    gradient, source, weight, is_transposed, wanted = *args[:3], args[7], args[10]
+    (gradient, source, weight), is_transposed, wanted = args[:3], args[7], args[10]
     return int(sum(wanted[:2]) * _convolution(source, weight, gradient, is_transposed))
 
 

@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -159,3 +160,9 @@ def position_limits(hf_model: Any) -> tuple[int | None, int | None]:
             limit = length - unused if module.num_embeddings == length else length
             return limit, limit
     return None, length
+
+
+def experts_per_token(configs: Iterable[Any]) -> int | None:
+    """Returns the most experts that any of a model's routers chooses, if its configs say."""
+    counts = (getattr(config, "num_experts_per_tok", None) for config in configs)
+    return max((count for count in counts if isinstance(count, int)), default=None)

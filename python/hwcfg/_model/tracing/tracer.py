@@ -218,6 +218,7 @@ class Tracer:
             ),
             "grouped_keys": any(attention.has_grouped_keys(config) for config, _ in model.configs),
             "attn_implementations": implementations,
+            "experts_per_token": parameters.experts_per_token(c for c, _ in model.configs),
         }
         if hf_model is not None and attributes["needs_seq_len"]:
             limits = parameters.position_limits(hf_model)
@@ -389,7 +390,11 @@ class Tracer:
             # Evaluation keeps so little that the small error from skipping layers would matter.
             skipper = LayerSkipper(recorder.timeline, skip_only_slow=not training)
             skipper.wrap(list(model.layers.values()), kinds)
-            with recorder.active(), recorder.work.active(), GpuKernelMode(settings, recorder.autocast):
+            with (
+                recorder.active(),
+                recorder.work.active(),
+                GpuKernelMode(settings, recorder.autocast),
+            ):
                 model.set_dropout(settings.dropout)
                 yield recorder
 

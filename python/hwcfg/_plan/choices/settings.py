@@ -54,6 +54,10 @@ def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]
         in_ram=machine.in_ram,
         has_triton=not recipe.uses_trl or _has_triton(machine),
     )
+    if recipe.trainer == "grpo" and model.experts:
+        bandwidths = [card.memory_bandwidth or 0 for card in machine.cards]
+        if bandwidths and all(bandwidths):
+            workload = workload._replace(memory_bandwidth=max(bandwidths))
     workload.check(model)
     _require_kernel_runs(workload.attn_implementation, machine)
     job = Job(model, machine, workload, batch, pins.zero, pins.checkpointing)

@@ -104,7 +104,9 @@ def _captured(root: object) -> AvailableGpus:
     largest = max(gpus, key=lambda gpu: gpu.total_bytes or 0)
     usable = tuple(gpu for gpu in gpus if are_interchangeable(gpu, largest))
     device = one_of("device", vendor_named(usable[0].vendor).device_type, DEVICES)
-    return AvailableGpus(device, "captured", usable, len(usable), captured_problems=problems, root=root)
+    return AvailableGpus(
+        device, "captured", usable, len(usable), captured_problems=problems, root=root
+    )
 
 
 def are_interchangeable(gpu: Gpu, other: Gpu) -> bool:

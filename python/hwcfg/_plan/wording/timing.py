@@ -16,7 +16,7 @@ _OBSTACLES: dict[Obstacle, str] = {
     "unknown card": "hwcfg has no rates for this card",
     "emulated": "this card has no native rate for the precision",
     "shared": "several ranks share a GPU",
-    "vendor": "on AMD's cards the kernels decide, and published runs vary widely",
+    "vendor": "on this vendor's cards the kernels decide, and published runs vary widely",
     "network": "the network between the nodes decides, and its speed is not known",
     "pcie": "without NVLink the GPUs' traffic over PCIe decides, and that varies with the host",
     "other": "the bridges between the GPUs decide, and their speed is not known",
