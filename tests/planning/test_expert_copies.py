@@ -17,7 +17,7 @@ EXPERT_BYTES = 2 * 3 * 2048 * 768
 
 @pytest.mark.parametrize("method", ["formula", "trace"])
 @pytest.mark.parametrize("bandwidth", [300e9, 2039e9])
-def test_the_bound_is_just_above_what_transformers_copies(method, bandwidth):
+def test_the_bound_is_the_most_that_transformers_copies(method, bandwidth):
     torch = pytest.importorskip("torch")
     moe = pytest.importorskip("transformers.integrations.moe")
     if not hasattr(moe, "get_best_experts_implementation"):
@@ -36,7 +36,7 @@ def test_the_bound_is_just_above_what_transformers_copies(method, bandwidth):
             )
             if choice == "batched_mm":
                 most = tokens * 8 * EXPERT_BYTES
-            assert most <= copied_bytes(model, tokens, 2, bandwidth) <= 1.4 * most
+            assert copied_bytes(model, tokens, 2, bandwidth) == most
 
 
 def test_a_grpo_plan_counts_them_at_its_cards_bandwidth():
