@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 WINDOWS = sys.platform == "win32"
 OS_FOLDERS = {
@@ -24,6 +25,8 @@ MSVC_FLAGS = ["/std:c11", "/W3", "/D_CRT_SECURE_NO_WARNINGS"]
 GNU_FLAGS = ["-std=c11", "-Wall", "-Wextra", "-fvisibility=hidden", "-pthread"]
 # Otherwise, a call to a function that older headers lack would compile and fail only at import.
 GNU_FLAGS += ["-Werror=implicit-function-declaration"]
+# The kernels in csrc/probe/multiply_NAME.c that an older compiler or assembler may not know.
+OPTIONAL_KERNELS = ("amx", "avx512_bf16", "avx512_vnni", "avx_vnni")
 
 
 class BuildInSeparateFolders(build_ext):  # type: ignore[misc]
@@ -35,7 +38,29 @@ class BuildInSeparateFolders(build_ext):  # type: ignore[misc]
     def build_extension(self, ext: Extension) -> None:
         builder = copy.copy(self)
         builder.build_temp = str(Path(self.build_temp, ext.name))
-        build_ext.build_extension(builder, ext)
+        try:
+            build_ext.build_extension(builder, ext)
+        except CompileError:
+            unsupported = [name for name in OPTIONAL_KERNELS if builder.rejects_kernel(ext, name)]
+            if not unsupported:
+                raise
+            self.warn(f"building without the probe's kernels for {', '.join(unsupported)}")
+            ext.define_macros += [(f"HW_WITHOUT_{name.upper()}", "1") for name in unsupported]
+            build_ext.build_extension(builder, ext)
+
+    def rejects_kernel(self, ext: Extension, name: str) -> bool:
+        """Returns whether the module has this optional kernel and the compiler fails on it."""
+        source = f"csrc/probe/multiply_{name}.c"
+        try:
+            self.compiler.compile(
+                [source] if source in ext.sources else [],
+                output_dir=self.build_temp,
+                include_dirs=ext.include_dirs,
+                extra_postargs=ext.extra_compile_args,
+            )
+        except CompileError:
+            return True
+        return False
 
 
 def extension(name: str, folders: list[str], include_dirs: list[str]) -> Extension:

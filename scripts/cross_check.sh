@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the C tests and the probes on other platforms, from x86-64 Debian or Ubuntu, in an active
 # virtual environment. Installs what it needs.
-# Usage: scripts/cross_check.sh [arm64] [old-x86] [riscv64] [windows] [windows-arm64] [macos]
+# Usage: scripts/cross_check.sh [arm64] [old-x86] [amx] [riscv64] [windows] [windows-arm64] [macos]
 # With no arguments, it checks every platform.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -40,6 +40,11 @@ arm64() {
     run arm64 "asimd -asimddp -sve -sse2" "${qemu[@]}" cortex-a53
     run arm64 "asimd asimddp atomics -i8mm -sve" "${qemu[@]}" neoverse-n1
     run arm64 "asimddp i8mm bf16 sve sve2" "${qemu[@]}" max
+    # Without SME, and with SVE as narrow as NEON or wider, which decides whether NEON is the peak.
+    local multipliers=build/cross/arm64/test_multipliers.exe
+    "${qemu[@]}" max,sme=off,sve-default-vector-length=16 "$multipliers" "NEON I8MM"
+    "${qemu[@]}" max,sme=off,sve-default-vector-length=32 "$multipliers" SVE
+    "${qemu[@]}" max "$multipliers" SME
 }
 
 old-x86() {
@@ -48,6 +53,12 @@ old-x86() {
     run old-x86 "sse4_2 -avx -avx2 -avx512f" qemu-x86_64 -cpu Nehalem
     # The CPU has AVX2, but the OS cannot save its registers.
     run old-x86 "sse4_2 -avx -avx2 -fma" qemu-x86_64 -cpu max,-xsave
+}
+
+amx() {
+    zig
+    scripts/amx_check.sh gcc
+    scripts/amx_check.sh python -m ziglang cc -target x86_64-linux-gnu
 }
 
 riscv64() {
@@ -79,10 +90,10 @@ macos() {
     done
 }
 
-[ $# -gt 0 ] || set -- arm64 old-x86 riscv64 windows windows-arm64 macos
+[ $# -gt 0 ] || set -- arm64 old-x86 amx riscv64 windows windows-arm64 macos
 for part in "$@"; do
     case $part in
-    arm64 | old-x86 | riscv64 | windows | windows-arm64 | macos) "$part" ;;
+    arm64 | old-x86 | amx | riscv64 | windows | windows-arm64 | macos) "$part" ;;
     *) echo "no such part: $part" >&2 && exit 2 ;;
     esac
 done

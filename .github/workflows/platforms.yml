@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [arm64, old-x86, riscv64, windows, windows-arm64, macos]
+        part: [arm64, old-x86, amx, riscv64, windows, windows-arm64, macos]
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4

@@ -1,7 +1,6 @@
 #include <stdlib.h>
 
 #include "os/process.h"
-#include "os/thread.h"
 #include "probe/probe.h"
 
 /* A thread checks the clock and the stop flag after each slice of this size. */
@@ -16,9 +15,6 @@ typedef struct {
     char *data;
     size_t size, next_offset;
     uint64_t first_word;
-    int64_t read_calls; /* the number of calls to read_together so far */
-    int64_t start_ns, end_ns;
-    double bytes_read;
     char padding[HW_FALSE_SHARING_BYTES];
 } buffer_part;
 
@@ -26,9 +22,16 @@ typedef struct {
     const hw_kernel *kernel;
     buffer_part *parts;
     int streams;
-    char padding[HW_FALSE_SHARING_BYTES];
-    hw_atomic threads_done; /* each thread adds 1 per call of read_together */
 } bandwidth_job;
+
+/* How one thread reads during one sample. */
+typedef struct {
+    const hw_kernel *kernel;
+    buffer_part *part;
+    int streams;
+    bool whole_passes;
+    size_t began_at;
+} reading;
 
 static size_t min_size(size_t a, size_t b) {
     return a < b ? a : b;
@@ -61,51 +64,27 @@ static size_t stride_for(size_t size, int streams) {
 }
 
 /* Reads and verifies one slice: part of a large buffer, or many passes over a small one. */
-static void read_slice(const hw_member *self, const bandwidth_job *work, buffer_part *own,
-                       int streams) {
+static hw_slice read_slice(const hw_member *self, void *context) {
+    const reading *how = context;
+    buffer_part *own = how->part;
     size_t size = min_size(own->size - own->next_offset, SLICE_BYTES);
     size_t passes = own->size < SLICE_BYTES ? SLICE_BYTES / own->size : 1;
-    uint64_t sum =
-        work->kernel->read(own->data + own->next_offset, size, stride_for(size, streams), passes);
+    size_t stride = stride_for(size, how->streams);
+    uint64_t sum = how->kernel->read(own->data + own->next_offset, size, stride, passes);
     if (sum != passes * expected_sum(own, own->next_offset, size))
         hw_team_fail(self, HW_FAILED);
-    own->bytes_read += (double)(size * passes);
     own->next_offset = (own->next_offset + size) % own->size;
+    bool may_end = !how->whole_passes || own->next_offset == how->began_at;
+    return (hw_slice){(double)(size * passes), may_end};
 }
 
-/* Takes one sample. All threads read until every one has read for `ns` and, if `whole_passes`, has
- * finished a pass over its buffer. Threads that finish early keep reading, so that the load stays
- * constant. Returns the total GB/s to member 0, and 0 to the others. */
-static double read_together(const hw_member *self, bandwidth_job *work, int streams, int64_t ns,
-                            bool whole_passes) {
+/* Takes one sample in GB/s, as hw_team_rate does. With `whole_passes`, every thread finishes a pass
+ * over its buffer. */
+static double read_together(const hw_member *self, const bandwidth_job *work, int streams,
+                            int64_t ns, bool whole_passes) {
     buffer_part *own = &work->parts[self->index];
-    if (!hw_team_barrier(self))
-        return 0;
-    int64_t all_done = ++own->read_calls * self->plan->threads;
-    size_t began_at = own->next_offset;
-    bool done = false;
-    own->bytes_read = 0;
-    own->start_ns = hw_clock_ns();
-    do {
-        read_slice(self, work, own, streams);
-        own->end_ns = hw_clock_ns();
-        if (!done && own->end_ns - own->start_ns > ns &&
-            (!whole_passes || own->next_offset == began_at)) {
-            done = true;
-            hw_atomic_add(&work->threads_done, 1);
-        }
-    } while (hw_atomic_load(&work->threads_done) < all_done && !hw_team_stopping(self));
-    if (!hw_team_barrier(self) || self->index != 0)
-        return 0;
-
-    double bytes = 0;
-    int64_t start_ns = own->start_ns, end_ns = own->end_ns;
-    for (const buffer_part *each = own; each < own + self->plan->threads; each++) {
-        bytes += each->bytes_read;
-        start_ns = each->start_ns < start_ns ? each->start_ns : start_ns;
-        end_ns = each->end_ns > end_ns ? each->end_ns : end_ns;
-    }
-    return bytes / (double)(end_ns - start_ns);
+    reading how = {work->kernel, own, streams, whole_passes, own->next_offset};
+    return hw_team_rate(self, ns, read_slice, &how);
 }
 
 /* Finds the fastest number of interleaved streams by trial, which also serves as the warm-up. One

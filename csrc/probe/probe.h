@@ -1,12 +1,13 @@
-/* Microbenchmarks of memory and threads. Each returns HW_OK, or one of these errors:
+/* Microbenchmarks of memory, arithmetic and threads. Each returns HW_OK, or one of these errors:
  *   HW_INVALID                    a size or count is out of range
  *   HW_NO_MEMORY, HW_DENIED       the system refused memory, or a thread
  *   HW_INTERRUPTED, HW_TIMED_OUT  the plan's callback or timeout stopped the probe
- *   HW_FAILED                     the data read back differs from the data written */
+ *   HW_FAILED                     the data read back, or the result of arithmetic, is wrong */
 #ifndef HW_PROBE_PROBE_H
 #define HW_PROBE_PROBE_H
 
 #include "probe/kernel.h"
+#include "probe/multiplier.h"
 #include "probe/team.h"
 
 /* A single-threaded probe maps at least this much, which is one huge page. Even a small buffer is
@@ -18,6 +19,11 @@
  * per sample. `streams` receives the number of interleaved streams that was fastest in a trial. */
 hw_status hw_probe_bandwidth(const hw_probe_plan *plan, const hw_kernel *kernel, size_t size,
                              hw_samples *samples, int *streams);
+
+/* Measures the peak rate of multiply-adds. Samples are in billions of operations a second, summed
+ * over all threads. `chosen` receives the index of the candidate that was fastest in a trial. */
+hw_status hw_probe_compute(const hw_probe_plan *plan, const hw_multiplier *const *candidates,
+                           size_t count, hw_samples *samples, size_t *chosen);
 
 /* Measures load latency on one thread. Samples are nanoseconds per dependent load. `line` is the
  * cache line size, and must be a power of two. */

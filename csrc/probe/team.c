@@ -12,6 +12,10 @@ typedef struct {
     hw_thread thread;
     int64_t wall_ns, cpu_ns;
     bool pinned;
+    /* The number of calls to hw_team_rate so far, and what this member did in the last one. */
+    int64_t rates_taken, start_ns, end_ns;
+    double work;
+    char padding[HW_FALSE_SHARING_BYTES];
 } worker;
 
 struct hw_team {
@@ -19,6 +23,8 @@ struct hw_team {
     char stop_padding[HW_FALSE_SHARING_BYTES];
     hw_atomic arrivals;
     char arrivals_padding[HW_FALSE_SHARING_BYTES];
+    hw_atomic members_done; /* each member adds 1 per call of hw_team_rate */
+    char members_done_padding[HW_FALSE_SHARING_BYTES];
     hw_mutex lock;
     hw_condition released, finished;
     bool may_run, all_started;
@@ -65,6 +71,38 @@ void hw_team_stop_sampling(const hw_member *self) {
     worker *own = &self->team->workers[self->index];
     own->cpu_ns = hw_thread_cpu_ns() - own->cpu_ns;
     own->wall_ns = hw_clock_ns() - own->wall_ns;
+}
+
+double hw_team_rate(const hw_member *self, int64_t ns,
+                    hw_slice (*run_slice)(const hw_member *self, void *context), void *context) {
+    hw_team *team = self->team;
+    worker *own = &team->workers[self->index];
+    if (!hw_team_barrier(self))
+        return 0;
+    int64_t all_done = ++own->rates_taken * self->plan->threads;
+    bool done = false;
+    own->work = 0;
+    own->start_ns = hw_clock_ns();
+    do {
+        hw_slice slice = run_slice(self, context);
+        own->work += slice.work;
+        own->end_ns = hw_clock_ns();
+        if (!done && own->end_ns - own->start_ns > ns && slice.may_end) {
+            done = true;
+            hw_atomic_add(&team->members_done, 1);
+        }
+    } while (hw_atomic_load(&team->members_done) < all_done && !hw_team_stopping(self));
+    if (!hw_team_barrier(self) || self->index != 0)
+        return 0;
+
+    double work = 0;
+    int64_t start_ns = own->start_ns, end_ns = own->end_ns;
+    for (const worker *each = own; each < own + self->plan->threads; each++) {
+        work += each->work;
+        start_ns = each->start_ns < start_ns ? each->start_ns : start_ns;
+        end_ns = each->end_ns > end_ns ? each->end_ns : end_ns;
+    }
+    return work / (double)(end_ns - start_ns);
 }
 
 void hw_team_record(const hw_member *self, double sample) {

@@ -56,6 +56,18 @@ void hw_team_fail(const hw_member *self, hw_status reason);
 /* These two calls mark the interval that `wall_ns` and `cpu_ns` measure. */
 void hw_team_start_sampling(const hw_member *self);
 void hw_team_stop_sampling(const hw_member *self);
+
+/* What one short piece of work did. */
+typedef struct {
+    double work;
+    bool may_end; /* whether the member's part of a sample may end after this slice */
+} hw_slice;
+
+/* Takes one sample of a rate, and must be called by every member. They all repeat `run_slice` until
+ * each has run for `ns` and may end. Members that finish early keep going, so that the load stays
+ * constant. Returns the total work per nanosecond to member 0, and 0 to the others. */
+double hw_team_rate(const hw_member *self, int64_t ns,
+                    hw_slice (*run_slice)(const hw_member *self, void *context), void *context);
 /* Adds a sample. Only member 0 may call this. */
 void hw_team_record(const hw_member *self, double sample);
 

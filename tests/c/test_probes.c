@@ -115,6 +115,10 @@ static void check_endless_probes_end(hw_probe_plan plan, const hw_kernel *kernel
     CHECK(hw_probe_bandwidth(&plan, kernel, 16000, &samples, &streams) == expected);
     CHECK(hw_probe_ping_pong(&plan, true, ENDLESS, &samples) == expected);
     CHECK(hw_probe_ping_pong(&plan, false, ENDLESS, &samples) == expected);
+    const hw_multiplier portable = {"portable C", HW_FLOAT32, NULL, &hw_multiply_portable, NULL};
+    const hw_multiplier *only = &portable;
+    size_t chosen;
+    CHECK(hw_probe_compute(&plan, &only, 1, &samples, &chosen) == expected);
     plan.threads = 1;
     CHECK(hw_probe_latency(&plan, 16000, 64, &samples) == expected);
 }
@@ -137,6 +141,6 @@ int main(void) {
     plan.context = &asked;
     check_endless_probes_end(plan, widest, HW_INTERRUPTED);
     /* After the callback reports a Python exception, a probe must not call it again. */
-    CHECK(asked == 8);
+    CHECK(asked == 10);
     return check_result();
 }
