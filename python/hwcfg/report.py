@@ -3,6 +3,7 @@
 import sys as _sys
 from collections.abc import Sequence as _Sequence
 
+from hwcfg._measure.compute import probe_compute
 from hwcfg._measure.probes import probe_bandwidth, probe_thread_sync
 from hwcfg._report.cism import cism_probe
 from hwcfg._report.collect import collect
@@ -25,6 +26,7 @@ __all__ = [
     "collect_virtualization",
     "main",
     "probe_bandwidth",
+    "probe_compute",
     "probe_thread_sync",
     "verdict",
 ]

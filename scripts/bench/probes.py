@@ -22,14 +22,18 @@ import hwcfg
 from bench.harness import Row, alternate, at_least, at_most
 from hwcfg import _core, report
 from hwcfg._machine import host
-from hwcfg._measure import probes
+from hwcfg._measure import compute, probes
 from hwcfg._measure.cpus import CpuPicker
+from hwcfg._report.roofline import Ridge
 
 _LIKWID_KERNELS = {"avx512": "load_avx512", "avx2": "load_avx", "sse2": "load_sse"}
 _ROUNDS = 7
 # likwid-bench times one run. It is given about as much to read as hwcfg reads in all of its reps,
 # and each side's figure is the best of its rounds.
 _CACHE_BYTES_READ, _RAM_PASSES = 5_000_000_000, 3
+# Each side's rate of arithmetic is timed for this long in every round.
+_COMPUTE_SECONDS, _COMPUTE_ROUNDS = 0.03, 30
+_WEIGHTS_SHAPE, _WEIGHTS_BYTES = (4096, 4096), 2**29
 _ROUND_TRIPS = 200_000
 _REPORTS = 20
 
@@ -40,12 +44,16 @@ def _stdout_of(*command: object) -> str:
     ).stdout
 
 
+def _likwid_figure(text: str, label: str) -> float:
+    return float(re.findall(rf"^{label}:\s*(\S+)", text, re.MULTILINE)[0])
+
+
 def _likwid_gbps(size: int, threads: int) -> float:
     kernel = _LIKWID_KERNELS.get(_core.read_kernels()[0], "load")
     passes = max(_CACHE_BYTES_READ // size, _RAM_PASSES)
     # -W has each thread write its own share first, as hwcfg's do.
     text = _stdout_of("likwid-bench", "-t", kernel, "-i", passes, "-W", f"N:{size}B:{threads}")
-    return float(re.findall(r"^MByte/s:\s*(\S+)", text, re.MULTILINE)[0]) / 1000
+    return _likwid_figure(text, "MByte/s") / 1000
 
 
 def _hwcfg_gbps(size: int, threads: int) -> float:
@@ -55,9 +63,6 @@ def _hwcfg_gbps(size: int, threads: int) -> float:
 
 
 def _bandwidth_rows() -> Iterator[Row]:
-    if not shutil.which("likwid-bench"):
-        yield Row("Read bandwidth", "", "", "likwid-bench is not installed", "", False)
-        return
     usable = hwcfg.cpu().usable or 1
     for measure, size, threads, target in (
         ("One core reading 16 kB", 16_000, 1, 0.95),
@@ -75,6 +80,86 @@ def _bandwidth_rows() -> Iterator[Row]:
         yield at_least(
             measure, f"{ours:.1f} GB/s", f"likwid-bench {peer:.1f} GB/s", ours / peer, target
         )
+
+
+def _likwid_arithmetic(kernel: str, threads: int, iterations: int, label: str) -> float:
+    """Each thread's 16 kB stay in its L1 cache."""
+    workgroup = f"N:{16 * threads}kB:{threads}"
+    text = _stdout_of("likwid-bench", "-t", kernel, "-i", iterations, "-W", workgroup)
+    return _likwid_figure(text, label)
+
+
+def _fastest_likwid_kernels() -> dict[str, int]:
+    """Returns the two fastest float32 kernels, each with the iterations that fill one round."""
+    trial, found = 5000, []
+    for kernel in re.findall(r"^peakflops_sp\w*", _stdout_of("likwid-bench", "-a"), re.MULTILINE):
+        # A kernel for instructions that this CPU lacks crashes.
+        with contextlib.suppress(subprocess.CalledProcessError):
+            mflops = max(_likwid_arithmetic(kernel, 1, trial, "MFlops/s") for _ in range(3))
+            flops = _likwid_arithmetic(kernel, 1, 1, "Number of Flops")
+            found.append((mflops, kernel, round(_COMPUTE_SECONDS * mflops * 1e6 / flops)))
+    return {kernel: iterations for _, kernel, iterations in sorted(found)[-2:]}
+
+
+def _hwcfg_gflops(threads: int) -> float:
+    """Takes a single sample, as likwid-bench does. probe_compute's nine would favour hwcfg."""
+    cpus = CpuPicker(host.placement()).spread_out(threads)
+    series = compute.peak_rate("float32", cpus, 1, int(_COMPUTE_SECONDS * 1e9))
+    return float(series.measure()["value"])
+
+
+def _compute_rows() -> Iterator[Row]:
+    kernels, usable = _fastest_likwid_kernels(), hwcfg.cpu().usable or 1
+    for cores, threads in (("one core", 1), (f"all {usable} cores", usable)):
+        peers = (
+            partial(_likwid_arithmetic, kernel, threads, iterations, "MFlops/s")
+            for kernel, iterations in kernels.items()
+        )
+        ours, *mflops = alternate(
+            partial(_hwcfg_gflops, threads), *peers, rounds=_COMPUTE_ROUNDS, summary=max
+        )
+        peer, kernel = max(zip(mflops, kernels, strict=True))
+        yield at_least(
+            f"float32 arithmetic on {cores}",
+            f"{ours:.1f} GFLOP/s",
+            f"likwid-bench's {kernel} {peer / 1000:.1f} GFLOP/s",
+            ours * 1000 / peer,
+            0.98,
+        )
+
+
+def _matrix_product_rows() -> Iterator[Row]:
+    """Times torch's linear layers, with weights in RAM, around the report's batch size."""
+    import torch
+
+    threads = hwcfg.cpu().usable or 1
+    torch.set_num_threads(threads)
+
+    def gflops_of(inputs: torch.Tensor, layers: list[torch.Tensor]) -> float:
+        start = time.perf_counter()
+        for weights in layers:
+            torch.nn.functional.linear(inputs, weights)
+        flops = 2 * len(inputs) * sum(weights.numel() for weights in layers)
+        return flops / (time.perf_counter() - start) / 1e9
+
+    for name in ("float32", "bfloat16"):
+        if report.probe_compute(name) is None:
+            continue
+        peak, gbps = alternate(
+            lambda name=name: report.probe_compute(name, threads=threads) or 0,  # type: ignore[misc]
+            partial(report.probe_bandwidth, _WEIGHTS_BYTES / 1e6, threads=threads),
+            rounds=_ROUNDS,
+            summary=max,
+        )
+        ridge = Ridge(name, threads, peak, peak / gbps).batch_size
+        first = torch.rand(_WEIGHTS_SHAPE).to(getattr(torch, name))
+        layers = [first.clone() for _ in range(_WEIGHTS_BYTES // first.nbytes)]
+        batches = [1, max(ridge // 2, 1), *(ridge * factor for factor in (1, 2, 4, 16))]
+        products = (partial(gflops_of, first[:batch], layers) for batch in batches)
+        rates = alternate(*products, rounds=_ROUNDS, summary=max)
+        shares = (f"{rate / peak:.0%} at {n}" for n, rate in zip(batches, rates, strict=True))
+        measure = f"torch's share of the {name} peak, by batch size"
+        yield Row(measure, f"RAM limits below {ridge}", ", ".join(shares), "", "", None)
 
 
 def _spin_row() -> Row:
@@ -122,9 +207,11 @@ def _repeatability_rows() -> Iterator[Row]:
     reports = [json.loads(_stdout_of(*command))["probes"] for _ in range(_REPORTS)]
     keys = [key for key, first in reports[0].items() if not first["error"]]
     caches = [key for key in keys if key.endswith(("l1", "l2", "l3"))]
+    arithmetic = [key for key in keys if key.startswith("compute")]
     yield _repeatability_row("Caches' figures", caches, reports)
+    yield _repeatability_row("Rates of arithmetic", arithmetic, reports)
     yield _repeatability_row(
-        "RAM's and round trips'", [k for k in keys if k not in caches], reports
+        "RAM's and round trips'", [k for k in keys if k not in caches + arithmetic], reports
     )
 
 
@@ -150,7 +237,12 @@ def _interrupt_seconds(delay: float) -> float:
 
 
 def rows() -> Iterator[Row]:
-    yield from _bandwidth_rows()
+    if shutil.which("likwid-bench"):
+        yield from _bandwidth_rows()
+        yield from _compute_rows()
+    else:
+        yield Row("Bandwidth and arithmetic", "", "", "likwid-bench is not installed", "", False)
+    yield from _matrix_product_rows()
     yield _spin_row()
     yield from _repeatability_rows()
     slowest = max(map(_interrupt_seconds, (0.01, 0.05, 0.1, 0.3, 0.6, 1.0)))
@@ -159,5 +251,5 @@ def rows() -> Iterator[Row]:
     full, fast = alternate(
         partial(_report_seconds, fast=False), partial(_report_seconds, fast=True), rounds=5
     )
-    yield Row("The report's probes", f"{full:.2f} s", "", "", "about 1 s", None)
+    yield Row("The report's probes", f"{full:.2f} s", "", "", "at most 1.3 s", full <= 1.3)
     yield Row("The report's probes with `--fast`", f"{fast:.2f} s", "", "", "about 0.3 s", None)

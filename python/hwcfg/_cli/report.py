@@ -12,11 +12,12 @@ from hwcfg._cli.render.terminal import bar, write_json
 from hwcfg._measure import sweep
 from hwcfg._measure.probes import Progress, no_progress
 from hwcfg._report import collect
+from hwcfg._report.verdict import verdict
 
 EXAMPLES = (
     ("hwcfg report", "Describe this machine and measure it for about a second."),
     ("hwcfg report --json --fast > node.json", "Save a quick report for 'hwcfg compare'."),
-    ("hwcfg report --plot sweep.png", "Plot memory bandwidth and latency against buffer size."),
+    ("hwcfg report --plot sweep.png", "Plot memory bandwidth, latency and the roofline."),
     ("hwcfg report --sysroot machine.json", "Describe a machine saved with 'hwcfg capture'."),
 )
 _PROGRESS_WIDTH = 56
@@ -108,6 +109,7 @@ def run(args: argparse.Namespace) -> int:
             data = collect.live(fast=args.fast, skip_bench=args.skip_bench, progress=progress)
             if sweeping:
                 data["sweep"] = sweep.run(data, fast=args.fast, progress=progress)
+                data["interpretation"] = verdict(data)
     _print_report(data, as_json=args.json)
     if save_plot:
         save_plot(data)

@@ -1,1 +1,1 @@
-"""Microbenchmarks ("probes") of memory speed, thread synchronization and GPU copies."""
+"""Microbenchmarks ("probes") of memory speed, arithmetic, thread synchronization and GPU copies."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from hwcfg._base.units import binary_size
 from hwcfg._measure.buffers import LEVEL_OF_CACHE_KIND
+from hwcfg._measure.series import is_doubtful
 
 # The curve is steep where latency grows at least as fast as this power of the buffer size.
 _MIN_LOG_SLOPE = 0.5
@@ -17,7 +18,6 @@ _MIN_LOG_SLOPE = 0.5
 _MIN_STEP_FACTOR = 1.8
 # Replacement policies and exclusive caches shift a step from the cache's size by up to this factor.
 _SIZE_TOLERANCE_FACTOR = 2.0
-_DISTURBANCE_FLAGS = {"busy", "throttled"}
 
 
 def find_steps(curve: Sequence[tuple[int, float]]) -> list[int]:
@@ -48,6 +48,18 @@ def _log2_distance(cache_sizes: list[int], step: int) -> float:
     return min(abs(math.log2(step / size)) for size in cache_sizes)
 
 
+def _may_hide_step(doubtful: list[int], cache_sizes: list[int], step: int | None) -> bool:
+    """Returns whether a doubtful buffer size lies near the cache's size, or just after `step`."""
+    return any(
+        _is_near(cache_sizes, size) or (step and step < size <= step * _SIZE_TOLERANCE_FACTOR)
+        for size in doubtful
+    )
+
+
+def _is_near(cache_sizes: list[int], size: int) -> bool:
+    return _log2_distance(cache_sizes, size) <= math.log2(_SIZE_TOLERANCE_FACTOR)
+
+
 def _match_steps_to_levels(reported: dict[str, list[int]], steps: list[int]) -> dict[str, int]:
     """Assigns steps to cache levels, keeping their order and minimizing the total distance."""
 
@@ -64,10 +76,12 @@ def _match_steps_to_levels(reported: dict[str, list[int]], steps: list[int]) -> 
 def check_caches(points: Sequence[dict[str, Any]], report: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns the sweep's `caches` list, which has an entry for each reported cache level.
 
-    An entry's `agrees` is None if the sweep was too disturbed or too short to check that level.
+    Only latencies that are not in doubt count. An entry's `agrees` is None if the sweep was too
+    disturbed or too short to check that level.
     """
     measured = [(p["buffer_bytes"], p["latency"]) for p in points if p["latency"]["value"]]
-    steps = find_steps([(size, latency["value"]) for size, latency in measured])
+    doubtful = [size for size, latency in measured if is_doubtful(latency)]
+    steps = find_steps([(size, ns["value"]) for size, ns in measured if size not in doubtful])
     reported = {
         level: sizes
         for kind, level in LEVEL_OF_CACHE_KIND.items()
@@ -75,7 +89,6 @@ def check_caches(points: Sequence[dict[str, Any]], report: dict[str, Any]) -> li
     }
     step_of_level = _match_steps_to_levels(reported, steps)
     largest_buffer = max((size for size, _ in measured), default=0)
-    disturbed = sum(not _DISTURBANCE_FLAGS.isdisjoint(latency["flags"]) for _, latency in measured)
     virtualized = report["virtualization"]["detected"] is not None
 
     checks = []
@@ -83,10 +96,11 @@ def check_caches(points: Sequence[dict[str, Any]], report: dict[str, Any]) -> li
         step, reported_bytes = step_of_level.get(level), max(sizes)
         claim = f"{level.upper()} is reported as {binary_size(reported_bytes)}"
         agrees: bool | None = False
-        if step and _log2_distance(sizes, step) <= math.log2(_SIZE_TOLERANCE_FACTOR):
+        if step and _is_near(sizes, step):
             agrees, note = True, f"{claim}, and latency steps up after {binary_size(step)}."
-        elif disturbed > len(measured) / 4:
-            agrees, note = None, f"{claim}; the machine was too busy to check that."
+        elif len(doubtful) > len(measured) / 4 or _may_hide_step(doubtful, sizes, step):
+            step, agrees = None, None
+            note = f"{claim}; the measurements were too disturbed to check that."
         elif largest_buffer < _SIZE_TOLERANCE_FACTOR * reported_bytes and not step:
             agrees, note = None, f"{claim}; there is too little memory to check that."
         elif not step:

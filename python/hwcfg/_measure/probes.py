@@ -28,7 +28,7 @@ def no_progress(label: str, done: float) -> None:
     """A Progress callback that shows nothing."""
 
 
-def _run_burst(
+def run_burst(
     probe: Callable[..., Burst],
     cpus: Sequence[int],
     samples: int,
@@ -54,7 +54,7 @@ def bandwidth(size: int, cpus: Sequence[int], samples: int, sample_ns: int) -> S
     size = max(size, _BLOCK_BYTES * len(cpus))
     arguments = _core.probe_bandwidth, cpus, samples, sample_ns, kernel, size
     return Series(
-        partial(_run_burst, *arguments, worst_case_ns=20 * max(size, 2**22)),
+        partial(run_burst, *arguments, worst_case_ns=20 * max(size, 2**22)),
         "GB/s",
         "streaming read",
         "max",
@@ -79,7 +79,7 @@ def split_into_samples(size: int, threads: int, total_ns: int) -> tuple[int, int
 def latency(size: int, line_bytes: int, cpu: int, samples: int, sample_ns: int) -> Series:
     """Sets up a probe of load latency in a buffer of `size` bytes."""
     arguments = _core.probe_latency, [cpu], samples, sample_ns, size, line_bytes
-    run_probe = partial(_run_burst, *arguments, worst_case_ns=10 * size)
+    run_probe = partial(run_burst, *arguments, worst_case_ns=10 * size)
     method = "random pointer chase"
     return Series(run_probe, "ns", method, "min", buffer_bytes=size, line_bytes=line_bytes)
 
@@ -93,7 +93,7 @@ def round_trip(
     """
     arguments = _core.probe_ping_pong, pair, samples, sample_ns, spin, rounds
     worst_case_ns = 0 if sample_ns else rounds * 1_000_000
-    run_probe = partial(_run_burst, *arguments, worst_case_ns=worst_case_ns)
+    run_probe = partial(run_burst, *arguments, worst_case_ns=worst_case_ns)
     method = f"ping-pong between {'spinning' if spin else 'sleeping'} threads"
     return Series(run_probe, "us", method, "median", threads_sleep=not spin, cpus=list(pair))
 
@@ -103,6 +103,17 @@ def _checked_repeat_count(name: str, value: object) -> int:
     if count > _MAX_REPEATS:
         raise ValueError(f"{name} must be at most {_MAX_REPEATS:,}")
     return count
+
+
+def checked_thread_count(value: object) -> int:
+    threads, cpu = whole_number("threads", value, minimum=1), facts.cpu()
+    max_threads = _MAX_THREADS_PER_CPU * (len(cpu.affinity or ()) or cpu.usable or 1)
+    if threads > max_threads:
+        raise ValueError(
+            f"threads must be at most {max_threads} here, which is {_MAX_THREADS_PER_CPU} per CPU, "
+            f"not {threads}"
+        )
+    return threads
 
 
 def probe_bandwidth(size_mb: float, reps: int = 5, *, threads: int = 1) -> float:
@@ -129,13 +140,7 @@ def probe_bandwidth(size_mb: float, reps: int = 5, *, threads: int = 1) -> float
     """
     size = finite_number("size_mb", size_mb) * 1e6
     reps = _checked_repeat_count("reps", reps)
-    threads = whole_number("threads", threads, minimum=1)
-    cpu, memory = facts.cpu(), facts.memory()
-    max_threads = _MAX_THREADS_PER_CPU * (len(cpu.affinity or ()) or cpu.usable or 1)
-    if threads > max_threads:
-        raise ValueError(
-            f"threads must be at most {max_threads} here, which is {_MAX_THREADS_PER_CPU} per CPU"
-        )
+    threads, memory = checked_thread_count(threads), facts.memory()
     known = [n for n in (memory.usable_available_bytes, memory.usable_bytes) if n is not None]
     # Using all the free memory would trigger the out-of-memory killer rather than raise an error.
     max_bytes = 0.9 * min(known, default=sys.maxsize)

@@ -5,12 +5,24 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from hwcfg._base.stored import number_at, value_at
+
 # One entry of the report's `probes` section. See measurement().
 Measurement = dict[str, Any]
 # The result of one call into a C probe: the fields of hw_samples (csrc/probe/team.h), and
-# "streams", "count" and "throttled".
+# "streams", "kernel", "count" and "throttled".
 Burst = dict[str, Any]
 
+# The flags that put a measurement in doubt, each with its reason. The report marks such a
+# measurement, and draws no conclusion from it.
+DOUBTS = {
+    "busy": "other programs were using the CPU",
+    "throttled": "the CPU quota throttled the probe",
+    "noisy": "the samples varied widely",
+    "memory_capped": "there was too little memory for a full-sized buffer",
+    "assumed_cache": "the cache's size is not reported, so a typical size was assumed",
+    "below_peak": "the CPU has instructions that may be faster than those measured",
+}
 _BUSY_BELOW_CPU_SHARE = 0.8
 _NOISY_ABOVE_SPREAD = 0.2
 # Windows adds to a thread's CPU time only at each clock tick.
@@ -32,7 +44,7 @@ def measurement(
     if spread is not None and spread > _NOISY_ABOVE_SPREAD:
         all_flags.add("noisy")
     return {
-        "value": None if value is None else round(value, 2 if unit == "GB/s" else 3),
+        "value": None if value is None else round(value, 2 if unit in ("GB/s", "GFLOP/s") else 3),
         "unit": unit,
         "spread": None if spread is None else round(spread, 3),
         "method": method,
@@ -40,6 +52,17 @@ def measurement(
         "error": error,
         "setup": setup,
     }
+
+
+def is_doubtful(result: object) -> bool:
+    """Returns whether a measurement, which may have been read from a file, has a flag of doubt."""
+    flags = value_at(result, "flags")
+    return isinstance(flags, list) and any(flag in flags for flag in DOUBTS)
+
+
+def trusted_value(result: object) -> float | None:
+    """Returns a measurement's value, or None if it has none or is doubtful."""
+    return None if is_doubtful(result) else number_at(result, "value")
 
 
 def spread_of(samples: Sequence[float], value: float | None = None) -> float | None:
@@ -130,8 +153,7 @@ class Series:
             choose, key = (max, "most") if self._statistic == "max" else (min, "least")
             best = choose(self._bursts, key=lambda burst: burst[key])
             value, label = best[key], "best"
-            if best["streams"]:
-                setup["streams"] = best["streams"]
+            setup |= {key: best[key] for key in ("streams", "kernel") if best.get(key)}
         method = f"{self._method}, {label} of {self._total('count')}"
         spread, flags = spread_of(samples, value), self._all_flags()
         return measurement(value, self._unit, method, spread=spread, flags=flags, **setup)

@@ -1,11 +1,12 @@
 """Runs the report's standard set of probes within a time budget."""
 
+import itertools
 import time
 from typing import Any, NamedTuple
 
 from hwcfg._gpu.survey import vendor_named
 from hwcfg._machine import facts, host
-from hwcfg._measure import gpu_copies, probes
+from hwcfg._measure import compute, gpu_copies, probes
 from hwcfg._measure.buffers import Buffer, BufferSizer
 from hwcfg._measure.cpus import CpuPicker
 from hwcfg._measure.probes import Progress
@@ -36,6 +37,13 @@ class ProbeFactory:
         series = probes.bandwidth(buffer.size, cpus, max(samples, min_samples), sample_ns)
         series.flags = buffer.flags
         return series
+
+    def compute(self, dtype: str, threads: int = 1) -> Series:
+        """A rate of arithmetic settles within microseconds, so its bursts are short."""
+        sample_ns = self._burst_ns // 3 // _SAMPLES_PER_BURST
+        return compute.peak_rate(
+            dtype, self.cpus.spread_out(threads), _SAMPLES_PER_BURST, sample_ns
+        )
 
     def latency(self, buffer: Buffer) -> Series:
         cpu, sample_ns = self.cpus.spread_out(1)[0], self._burst_ns // 5
@@ -74,6 +82,10 @@ def _standard_probes(factory: ProbeFactory) -> dict[str, _LabelledSeries]:
         add(f"latency_{level}", f"{name} latency", factory.latency(latency_buffer))
     all_cores = factory.bandwidth(buffers.for_ram(threads), threads)
     add("bandwidth_dram_all_cores", "RAM bandwidth on all cores", all_cores)
+    for dtype in compute.BYTES_PER_ELEMENT:
+        add(compute.key_of(dtype, all_cores=False), dtype, factory.compute(dtype))
+        all_cores = factory.compute(dtype, threads)
+        add(compute.key_of(dtype, all_cores=True), f"{dtype} on all cores", all_cores)
     add("sync_spin", "spinning threads", factory.round_trip(pair, spin=True))
     add("sync_block", "sleeping threads", factory.round_trip(pair, spin=False))
     return by_key
@@ -84,14 +96,16 @@ def _measure_cpus(*, fast: bool, progress: Progress) -> dict[str, Measurement]:
 
     Samples taken back to back all see the same load from the rest of the host, so they would agree
     even if that load distorted them. A RAM probe is slow because it fills a large buffer for each
-    burst, so all the quick probes run after each RAM probe.
+    burst, so all the quick probes run after each RAM probe. Starting a thread on every core is slow
+    too, so each RAM probe is followed by only one of the formats on all cores.
     """
     factory = ProbeFactory(fast=fast)
     budget = _FAST_BUDGET_SECONDS if fast else _BUDGET_SECONDS
     by_key = _standard_probes(factory)
     ram_keys = [key for key in by_key if "dram" in key]
-    quick_keys = [key for key in by_key if key not in ram_keys]
-    one_round = [key for ram_key in ram_keys for key in (ram_key, *quick_keys)]
+    all_core_keys = [compute.key_of(dtype, all_cores=True) for dtype in compute.BYTES_PER_ELEMENT]
+    quick_keys = [key for key in by_key if key not in ram_keys + all_core_keys]
+    turns = [[*slow_keys, *quick_keys] for slow_keys in zip(ram_keys, all_core_keys, strict=True)]
     start = time.monotonic()
 
     def run_bursts(keys: list[str]) -> float:
@@ -102,10 +116,10 @@ def _measure_cpus(*, fast: bool, progress: Progress) -> dict[str, Measurement]:
         return time.monotonic() - start
 
     elapsed = run_bursts(quick_keys)
-    while True:
-        round_start, elapsed = elapsed, run_bursts(one_round)
-        # Stop unless another round would end closer to the budget.
-        if elapsed + (elapsed - round_start) / 2 >= budget:
+    for turns_taken, keys in enumerate(itertools.cycle(turns), start=1):
+        turn_start, elapsed = elapsed, run_bursts(keys)
+        # Once every probe has run, stop unless another turn would end closer to the budget.
+        if turns_taken >= len(turns) and elapsed + (elapsed - turn_start) / 2 >= budget:
             break
 
     # Sleeping threads use little CPU time anyway, so their probe cannot detect a busy machine. It

@@ -1,6 +1,7 @@
 """Writes the sentences that explain what a report's numbers mean for running a model.
 
-The report may have been loaded from a file, so any key may be missing.
+The report may have been loaded from a file, so any key may be missing. No sentence rests on a
+figure that the report marks as doubtful.
 """
 
 from collections.abc import Mapping
@@ -8,10 +9,12 @@ from typing import Any
 
 from hwcfg._base.stored import number_at, value_at
 from hwcfg._base.units import binary_size, counted, figure
+from hwcfg._measure.series import is_doubtful, trusted_value
+from hwcfg._report.roofline import ridges
 
 # The rest of the cache goes to activations, code and stacks.
 _L3_SHARE_FOR_WEIGHTS = 0.85
-_LADDER_LABELS = {"l2_class": "L2", "l3_class": "L3", "dram_class": "RAM"}
+_LADDER_LABELS = {"l2": "L2", "l3": "L3", "dram": "RAM"}
 _INT8_DOT_PRODUCTS = {
     "amx_int8": "AMX",
     "avx512_vnni": "AVX-512 VNNI",
@@ -22,9 +25,16 @@ _INT8_DOT_PRODUCTS = {
 Report = Mapping[str, Any]
 
 
+def _sweep_disputes_l3(data: Report) -> bool:
+    checks = value_at(data, "sweep", "caches")
+    return isinstance(checks, list) and any(
+        value_at(check, "level") == "l3" and value_at(check, "agrees") is False for check in checks
+    )
+
+
 def _explain_l3_size(data: Report) -> str | None:
     kb = number_at(data, "cpu", "cache", "per_level_kb", "l3")
-    if kb is None:
+    if kb is None or _sweep_disputes_l3(data):
         return None
     mb = kb * 1024 * _L3_SHARE_FOR_WEIGHTS / 1e6
     if mb >= 20:
@@ -42,8 +52,9 @@ def _explain_l3_size(data: Report) -> str | None:
 def _explain_bandwidth(data: Report) -> str | None:
     rates = {
         name: rate
-        for key, name in _LADDER_LABELS.items()
-        if (rate := number_at(data, "bandwidth_ladder", key, "gbps"))
+        for level, name in _LADDER_LABELS.items()
+        if (rate := number_at(data, "bandwidth_ladder", f"{level}_class", "gbps"))
+        and not is_doubtful(value_at(data, "probes", f"bandwidth_{level}"))
     }
     if not rates:
         return None
@@ -57,11 +68,23 @@ def _explain_bandwidth(data: Report) -> str | None:
     )
 
 
+def _explain_batch_size(data: Report) -> str | None:
+    found = ridges(data, all_cores=True) or ridges(data, all_cores=False)
+    if not found:
+        return None
+    sizes = ", ".join(f"{ridge.batch_size} in {ridge.dtype}" for ridge in found)
+    return (
+        f"On {counted(found[0].threads, 'thread')} at peak rates, a matrix product stops waiting "
+        f"for its weights from RAM at a batch size of about {sizes}. Libraries need several times "
+        "that to come near the peak."
+    )
+
+
 def _explain_barrier_cost(data: Report) -> str | None:
     sleeping = number_at(data, "thread_sync_us_per_round")
-    if sleeping is None:
+    if sleeping is None or is_doubtful(value_at(data, "probes", "sync_block")):
         return None
-    spinning = number_at(data, "probes", "sync_spin", "value")
+    spinning = trusted_value(value_at(data, "probes", "sync_spin"))
     if_spinning = f" ({figure(spinning)} if they spin)" if spinning else ""
     # A second thread saves half of a step's time and adds one round trip, so it breaks even when
     # the step takes two round trips.
@@ -112,7 +135,9 @@ def verdict(data: Report) -> list[str]:
 
     Returns:
         One sentence for each of these topics that `data` covers: the model size that fits in the L3
-        cache, read bandwidth, the cost of a barrier, int8 dot products and the CPU quota.
+        cache, read bandwidth, the batch size at which a matrix product stops waiting for RAM, the
+        cost of a barrier, int8 dot products and the CPU quota. A measurement that is flagged as
+        doubtful is left out, and so is an L3 size that the sweep contradicts.
 
     Raises:
         TypeError: `data` is not a mapping.
@@ -127,6 +152,7 @@ def verdict(data: Report) -> list[str]:
     explainers = (
         _explain_l3_size,
         _explain_bandwidth,
+        _explain_batch_size,
         _explain_barrier_cost,
         _explain_int8_support,
         _explain_cpu_quota,

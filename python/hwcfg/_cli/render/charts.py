@@ -6,17 +6,12 @@ from typing import Any, NamedTuple
 from hwcfg._base.units import binary_size, counted, figure
 from hwcfg._cli.render.sheet import Sheet, keep_together
 from hwcfg._cli.render.terminal import bar
+from hwcfg._measure import compute
 from hwcfg._measure.gpu_copies import DIRECTIONS, key_of
-from hwcfg._measure.series import Measurement
+from hwcfg._measure.series import DOUBTS, Measurement
 from hwcfg._measure.suite import MEMORY_LEVELS
 
-_FLAG_EXPLANATIONS = {
-    "busy": "other programs were using the CPU",
-    "throttled": "the CPU quota throttled the probe",
-    "noisy": "the samples varied widely",
-    "memory_capped": "there was too little memory for a full-sized buffer",
-    "assumed_cache": "the cache's size is not reported, so a typical size was assumed",
-}
+_FOOTNOTE = "Less reliable, so no conclusion rests on it"
 _LABEL_WIDTH, _BUFFER_WIDTH, _RATE_WIDTH, _LATENCY_WIDTH = 18, 9, 13, 10
 
 
@@ -39,13 +34,13 @@ class _Charts:
 
     def star(self, result: Measurement) -> str:
         """Returns "*" if the measurement is flagged, and saves its flags for the footnote."""
-        flags = _FLAG_EXPLANATIONS.keys() & result["flags"]
+        flags = DOUBTS.keys() & result["flags"]
         self._flags |= flags
         return "*" if flags else ""
 
     def footnote(self) -> None:
-        if reasons := [text for flag, text in _FLAG_EXPLANATIONS.items() if flag in self._flags]:
-            self.sheet.hanging("  * ", f"Less reliable: {'; '.join(reasons)}.", "yellow")
+        if reasons := [text for flag, text in DOUBTS.items() if flag in self._flags]:
+            self.sheet.hanging("  * ", f"{_FOOTNOTE}: {'; '.join(reasons)}.", "yellow")
 
     def _narrow_layout(self, title: str, rows: Sequence[_Row]) -> None:
         """Draws the rows as wrapped text, for a terminal that is too narrow for the table."""
@@ -116,6 +111,30 @@ def _draw_read_speed(charts: _Charts, probes: dict[str, Measurement]) -> None:
     charts.sheet.hanging("  Thread round trip  ", text)
 
 
+def _arithmetic_parts(charts: _Charts, results: list[Measurement]) -> list[str | None]:
+    parts = []
+    for result in results:
+        if result["error"]:
+            parts.append(f"not measured: {result['error']}")
+            continue
+        rate = f"{figure(result['value'])}{charts.star(result)} {_plus_or_minus(result)}".rstrip()
+        parts.append(f"{rate} on {counted(result['setup']['threads'], 'thread')}")
+    setup = results[0]["setup"]
+    omitted = f" (not {setup['unmeasured']})" if "unmeasured" in setup else ""
+    # An error that both measurements share is shown once.
+    return [*dict.fromkeys(parts), setup.get("kernel") and f"with {setup['kernel']}{omitted}"]
+
+
+def _draw_arithmetic(charts: _Charts, probes: dict[str, Measurement]) -> None:
+    if compute.key_of("float32", all_cores=False) not in probes:
+        return
+    charts.sheet.heading("Arithmetic", "  peak GFLOP/s")
+    for dtype in compute.BYTES_PER_ELEMENT:
+        one, every = (probes[compute.key_of(dtype, all_cores=each)] for each in (False, True))
+        results = [one] if every["setup"].get("threads") == 1 else [one, every]
+        charts.sheet.field(dtype, *_arithmetic_parts(charts, results))
+
+
 def _draw_gpu_copies(charts: _Charts, data: dict[str, Any]) -> None:
     results_by_gpu = {
         gpu["index"]: {
@@ -180,6 +199,7 @@ def draw(sheet: Sheet, data: dict[str, Any]) -> None:
     charts = _Charts(sheet)
     if data["probes"]:
         _draw_read_speed(charts, data["probes"])
+        _draw_arithmetic(charts, data["probes"])
         _draw_gpu_copies(charts, data)
     if "sweep" in data:
         _draw_sweep(charts, data["sweep"])

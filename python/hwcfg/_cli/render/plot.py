@@ -1,4 +1,4 @@
-"""Draws a sweep with matplotlib."""
+"""Draws a sweep and the roofline with matplotlib."""
 
 import io
 import math
@@ -12,6 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from hwcfg._base.printable import escaped
 from hwcfg._base.units import binary_size, counted, figure
+from hwcfg._cli.render import roofline
 
 _BLUE, _ORANGE, _GREY, _RED = "#1f6fb4", "#d9661f", "#777777", "#c62828"
 _MAX_LABELLED_CPUS = 8
@@ -85,8 +86,10 @@ def _plot_core_pairs(axes: Axes, pairs: list[dict[str, Any]]) -> None:
 
 def draw(data: dict[str, Any], path: Path) -> None:
     sweep = data["sweep"]
-    picture = Figure(figsize=(11, 7), layout="constrained")
-    (bandwidth, latency), (threads, pairs) = picture.subplots(2, 2, height_ratios=(3, 2))
+    heights = (4, 2.5, 4) if roofline.has_rates(data) else (4, 2.5)
+    picture = Figure(figsize=(11, sum(heights) + 0.5), layout="constrained")
+    rows = picture.subplots(len(heights), 2, height_ratios=heights)
+    (bandwidth, latency), (threads, pairs), *roofline_rows = rows
     usable, detected = data["limits"]["usable_cpus"], data["virtualization"]["detected"]
     title = (data["platform"]["cpu_model"], usable and counted(usable, "usable CPU"), detected)
     picture.suptitle(
@@ -111,6 +114,10 @@ def draw(data: dict[str, Any], path: Path) -> None:
     threads.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
     _plot_core_pairs(pairs, sweep["pairs"])
+
+    for one_core, all_cores in roofline_rows:
+        roofline.draw(one_core, data, all_cores=False)
+        roofline.draw(all_cores, data, all_cores=True)
 
     # The image is rendered in memory first, so that a failure leaves an existing file intact.
     drawn = io.BytesIO()
