@@ -111,14 +111,15 @@ def _hwcfg_gflops(threads: int) -> float:
 def _compute_rows() -> Iterator[Row]:
     kernels, usable = _fastest_likwid_kernels(), hwcfg.cpu().usable or 1
     for cores, threads in (("one core", 1), (f"all {usable} cores", usable)):
-        peers = (
-            partial(_likwid_arithmetic, kernel, threads, iterations, "MFlops/s")
-            for kernel, iterations in kernels.items()
-        )
-        ours, *mflops = alternate(
-            partial(_hwcfg_gflops, threads), *peers, rounds=_COMPUTE_ROUNDS, summary=max
-        )
-        peer, kernel = max(zip(mflops, kernels, strict=True))
+        # The clock drifts, so hwcfg runs before each kernel, and both sides get as many tries.
+        contenders = []
+        for kernel, iterations in kernels.items():
+            contenders += [
+                partial(_hwcfg_gflops, threads),
+                partial(_likwid_arithmetic, kernel, threads, iterations, "MFlops/s"),
+            ]
+        best = alternate(*contenders, rounds=_COMPUTE_ROUNDS, summary=max)
+        ours, (peer, kernel) = max(best[::2]), max(zip(best[1::2], kernels, strict=True))
         yield at_least(
             f"float32 arithmetic on {cores}",
             f"{ours:.1f} GFLOP/s",

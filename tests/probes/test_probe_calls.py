@@ -65,7 +65,7 @@ def test_one_round_trip_is_enough():
 
 @pytest.fixture
 def fail_if_a_probe_starts(monkeypatch):
-    monkeypatch.setattr(probes, "_run_burst", lambda *_, **__: pytest.fail("a probe was started"))
+    monkeypatch.setattr(probes, "run_burst", lambda *_, **__: pytest.fail("a probe was started"))
 
 
 @pytest.mark.usefixtures("fail_if_a_probe_starts")

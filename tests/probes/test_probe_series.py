@@ -60,24 +60,25 @@ def test_a_late_failure_is_not_hidden_by_good_bursts():
 
 @pytest.mark.parametrize(("fast", "seconds"), [(False, 1.0), (True, 0.3)])
 def test_each_probe_is_sampled_throughout_the_time_budget(monkeypatch, fast, seconds):
-    """The clock is a fake that advances by 4 ms with each burst."""
-    calls = []
+    """The clock is a fake that advances by 4 ms with each burst, or 1 ms for arithmetic."""
+    calls, now = [], [0.0]
 
     def probe(kind):
         def call(plan, *arguments):
-            calls.append((kind, len(plan[0]), *arguments))
+            calls.append((now[0], (kind, len(plan[0]), *arguments)))
+            now[0] += 0.001 if kind == "probe_compute" else 0.004
             return burst(1, 1)
 
         return call
 
-    for kind in ("probe_bandwidth", "probe_latency", "probe_ping_pong"):
+    for kind in ("probe_bandwidth", "probe_compute", "probe_latency", "probe_ping_pong"):
         monkeypatch.setattr(_core, kind, probe(kind))
-    monkeypatch.setattr(suite, "time", types.SimpleNamespace(monotonic=lambda: len(calls) * 0.004))
+    monkeypatch.setattr(suite, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
     suite.run({}, fast=fast, progress=probes.no_progress)
-    assert len(calls) * 0.004 == pytest.approx(seconds, abs=0.06)
-    for one_probe in set(calls):
-        moments = [0, *(n for n, call in enumerate(calls) if call == one_probe), len(calls)]
-        assert max(b - a for a, b in itertools.pairwise(moments)) * 0.004 < 0.12, one_probe
+    assert now[0] == pytest.approx(seconds, abs=0.06)
+    for one_probe in {call for _, call in calls}:
+        moments = [0, *(moment for moment, call in calls if call == one_probe), now[0]]
+        assert max(b - a for a, b in itertools.pairwise(moments)) < 0.12, one_probe
 
 
 @pytest.mark.parametrize(("cpu_share", "flags"), [(1.0, []), (0.5, ["busy"])])
@@ -87,6 +88,7 @@ def test_sleeping_threads_are_flagged_busy_only_if_running_threads_lost_cpu_time
     """Sleeping threads get little CPU time even on an idle machine, so theirs proves nothing."""
     running, sleeping = burst(1, 1, cpu_ns=int(cpu_share * 1e9)), burst(1, 1, cpu_ns=0)
     monkeypatch.setattr(_core, "probe_bandwidth", lambda *_: running)
+    monkeypatch.setattr(_core, "probe_compute", lambda *_: running)
     monkeypatch.setattr(_core, "probe_latency", lambda *_: running)
     monkeypatch.setattr(_core, "probe_ping_pong", lambda _, spin, __: running if spin else sleeping)
     monkeypatch.setattr(host, "throttled_ns", lambda: None)

@@ -12,6 +12,7 @@ from hwcfg._measure import sweep
 from hwcfg._measure.buffers import Buffer
 from hwcfg._measure.cache_steps import check_caches, find_steps
 from hwcfg._measure.series import measurement
+from hwcfg._report import collect
 from support import DATA
 
 KIB, MIB = 2**10, 2**20
@@ -35,11 +36,14 @@ def curve(capacities, largest=256 * MIB):
     return points
 
 
-def checks(points, claims=REAL, flags=()):
+def checks(points, claims=REAL, flags=(), noisy=()):
     sizes = [
         {"buffer_bytes": size, "latency": measurement(ns, "ns", "", flags=flags)}
         for size, ns in points
     ]
+    for point in sizes:
+        if point["buffer_bytes"] in noisy:
+            point["latency"]["flags"] = ["noisy"]
     caches = [{"kind": kind, "size_bytes": size} for kind, size in claims.items()]
     machine = {"cpu": {"caches": caches}, "virtualization": {"detected": "KVM"}}
     return {check["level"]: check for check in check_caches(sizes, machine)}
@@ -78,6 +82,23 @@ def test_a_reported_level_that_does_not_exist_is_detected():
 def test_a_busy_or_short_sweep_is_inconclusive():
     assert checks(curve([32 * KIB, MIB, 8 * MIB]), flags=["busy"])["l3"]["agrees"] is None
     assert checks(curve(REAL.values())[:-7])["l3"]["agrees"] is None
+
+
+def test_doubtful_latencies_neither_confirm_nor_contradict_a_size():
+    assert {c["agrees"] for c in checks(curve(REAL.values()), flags=["noisy"]).values()} == {None}
+    found = checks(curve([32 * KIB, MIB, 8 * MIB]), noisy=[12 * MIB])
+    assert [check["agrees"] for check in found.values()] == [True, True, None]
+    assert found["l3"]["measured_bytes"] is None
+    assert checks(curve([32 * KIB, MIB, 8 * MIB]), noisy=[4 * KIB])["l3"]["agrees"] is False
+
+
+def test_the_command_explains_the_report_after_the_sweep(stored, monkeypatch, capsys):
+    stored["sweep"]["caches"] = [{"level": "l3", "agrees": False}]
+    found = stored.pop("sweep")
+    monkeypatch.setattr(collect, "live", lambda **_: stored)
+    monkeypatch.setattr(sweep, "run", lambda *_, **__: found)
+    assert report.main(["--json", "--sweep"]) == 0
+    assert "L3 cache" not in " ".join(json.loads(capsys.readouterr().out)["interpretation"])
 
 
 def test_thread_counts():

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hwcfg._measure.series import DOUBTS
 from hwcfg.report import verdict
 from support import DATA
 
@@ -40,6 +41,25 @@ def test_rates_and_their_ratio():
     assert "L2 is 1.5x as fast as L3" in verdict(ladder(90, 60, None))[0]
     assert verdict(ladder(0, None, 20)) == ["One core reads 20.0 GB/s from RAM."]
     assert verdict(ladder(None, None, None)) == []
+
+
+@pytest.mark.parametrize("flag", DOUBTS)
+def test_a_doubtful_figure_is_left_out(flag):
+    doubtful = {"value": 0.25, "flags": [flag]}
+    assert verdict(ladder(90, 60, 20) | {"probes": {"bandwidth_dram": doubtful}}) == [
+        "One core reads 90.0 GB/s from L2 and 60.0 GB/s from L3: L2 is 1.5x as fast as L3."
+    ]
+    barrier = {"thread_sync_us_per_round": 12.5}
+    assert verdict(barrier | {"probes": {"sync_block": doubtful}}) == []
+    assert verdict(barrier | {"probes": {"sync_spin": doubtful}}) == verdict(barrier)
+    assert "0.25 if they spin" in verdict(barrier | {"probes": {"sync_spin": {"value": 0.25}}})[0]
+
+
+@pytest.mark.parametrize(("agrees", "sentences"), [(True, 1), (None, 1), (False, 0)])
+def test_an_l3_size_that_the_sweep_contradicts_is_left_out(agrees, sentences):
+    checks = [{"level": "l2", "agrees": False}, {"level": "l3", "agrees": agrees}]
+    data = {"cpu": {"cache": {"per_level_kb": {"l3": 32768}}}, "sweep": {"caches": checks}}
+    assert len(verdict(data)) == sentences
 
 
 def test_barrier():

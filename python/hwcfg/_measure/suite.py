@@ -39,8 +39,7 @@ class ProbeFactory:
         return series
 
     def compute(self, dtype: str, threads: int = 1) -> Series:
-        """A rate of arithmetic settles within microseconds, so its bursts are short."""
-        sample_ns = self._burst_ns // 3 // _SAMPLES_PER_BURST
+        sample_ns = self._burst_ns // 5
         return compute.peak_rate(
             dtype, self.cpus.spread_out(threads), _SAMPLES_PER_BURST, sample_ns
         )
@@ -96,16 +95,18 @@ def _measure_cpus(*, fast: bool, progress: Progress) -> dict[str, Measurement]:
 
     Samples taken back to back all see the same load from the rest of the host, so they would agree
     even if that load distorted them. A RAM probe is slow because it fills a large buffer for each
-    burst, so all the quick probes run after each RAM probe. Starting a thread on every core is slow
-    too, so each RAM probe is followed by only one of the formats on all cores.
+    burst, so all the quick probes run after each RAM probe. The formats' arithmetic takes turns as
+    the RAM probes do.
     """
     factory = ProbeFactory(fast=fast)
     budget = _FAST_BUDGET_SECONDS if fast else _BUDGET_SECONDS
     by_key = _standard_probes(factory)
     ram_keys = [key for key in by_key if "dram" in key]
-    all_core_keys = [compute.key_of(dtype, all_cores=True) for dtype in compute.BYTES_PER_ELEMENT]
-    quick_keys = [key for key in by_key if key not in ram_keys + all_core_keys]
-    turns = [[*slow_keys, *quick_keys] for slow_keys in zip(ram_keys, all_core_keys, strict=True)]
+    quick_keys = [key for key in by_key if key not in ram_keys and not key.startswith("compute")]
+    turns = [
+        [ram_key, *(compute.key_of(dtype, all_cores=each) for each in (False, True)), *quick_keys]
+        for ram_key, dtype in zip(ram_keys, compute.BYTES_PER_ELEMENT, strict=True)
+    ]
     start = time.monotonic()
 
     def run_bursts(keys: list[str]) -> float:

@@ -72,11 +72,12 @@ def _explain_batch_size(data: Report) -> str | None:
     found = ridges(data, all_cores=True) or ridges(data, all_cores=False)
     if not found:
         return None
-    sizes = ", ".join(f"{ridge.batch_size} in {ridge.dtype}" for ridge in found)
+    *others, last = (f"{ridge.batch_size} in {ridge.dtype}" for ridge in found)
+    sizes = f"{', '.join(others)} and {last}" if others else last
     return (
-        f"On {counted(found[0].threads, 'thread')} at peak rates, a matrix product stops waiting "
-        f"for its weights from RAM at a batch size of about {sizes}. Libraries need several times "
-        "that to come near the peak."
+        f"At the peak rates of {counted(found[0].threads, 'thread')}, a matrix product stops "
+        f"waiting for its weights from RAM at a batch size of about {sizes}. A real library stays "
+        "below the peak, and still gains from larger batches."
     )
 
 
