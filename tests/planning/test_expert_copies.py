@@ -42,8 +42,8 @@ def test_the_bound_is_the_most_that_transformers_copies(method, bandwidth):
 def test_a_grpo_plan_counts_them_at_its_cards_bandwidth():
     job = {"trainer": "grpo", "seq_len": 32, "micro_batch": 1, "grad_accum": 128}
     job |= {"lora_rank": 1, "lora_targets": ["q_proj"], "precision": "bf16-true", "eval_batch": 8}
-    slow, fast = (hwcfg.plan(QWEN, gpu=gpu, **job).memory for gpu in ("L40S", "A100-80GB"))
+    slow, fast = (hwcfg.plan(QWEN, gpu=gpu, **job).memory for gpu in ("A100-80GB", "H100"))
     assert slow.peak_moment == fast.peak_moment == "generation"
     model = describe(QWEN, "formula", None)
-    extra = copied_bytes(model, 128, 2, 2039e9) - copied_bytes(model, 128, 2, 864e9)
+    extra = copied_bytes(model, 128, 2, 3350e9) - copied_bytes(model, 128, 2, 2039e9)
     assert fast.peak_bytes - slow.peak_bytes == extra > 1e9

@@ -38,7 +38,7 @@ def test_public_names():
     assert public == {
         *("collect", "collect_platform", "collect_cpu_topology", "collect_isa", "collect_memory"),
         *("collect_virtualization", "cism_probe", "probe_bandwidth", "probe_thread_sync"),
-        *("verdict", "main"),
+        *("probe_compute", "verdict", "main"),
     }
 
 

@@ -21,9 +21,11 @@ def ladder(*rates):
 
 
 def test_the_stored_sample_is_explained():
-    sentences = verdict(STORED)
+    """Its sweep found a quarter of the reported L3, which rules out the sentence on that cache."""
+    sentences = verdict(STORED | {"sweep": None})
     assert len(sentences) == 4
     assert f"{STORED['bandwidth_ladder']['dram_class']['gbps']:.1f} GB/s from RAM" in sentences[1]
+    assert verdict(STORED) == sentences[1:]
 
 
 @pytest.mark.parametrize("kb", [512, 6144, 16384, 20480, 32768, 36608, 98304, 327680])

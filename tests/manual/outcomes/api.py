@@ -37,13 +37,14 @@ def the_report(recipe):
     data = recipe.data
     assert data["cpu"]["logical_processors"] == os.cpu_count()
     assert data["platform"]["python"] == platform.python_version()
-    first, second = recipe.output.splitlines()
+    first, second, third = recipe.output.splitlines()
     ladder = ast.literal_eval(first[: first.index("}} ") + 2])
     assert list(ladder) == ["l2_class", "l3_class", "dram_class"]
     assert all(rung["gbps"] > 0 for rung in ladder.values())
     assert first.endswith(str(data["interpretation"]))
     rate, _, microseconds, _ = second.split()
     assert float(rate) > 0 and float(microseconds) > 0
+    assert float(third.removesuffix(" GFLOP/s")) > 0
 
 
 def machinespecs(recipe):
