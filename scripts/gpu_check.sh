@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Builds hwcfg in place, offline, and checks it on a real NVIDIA GPU. Needs torch.
 # Usage: scripts/gpu_check.sh [--out FOLDER] [--minutes N] [--list] [ROW ...]
-# A ROW is a part (detection, health, tests, nccl, planning, copies, sweep), the name of one row, or
-# a pattern of names.
+# A ROW is a part (detection, health, rates, tests, nccl, watching, planning, copies, sweep), the
+# name of one row, or a pattern of names.
 # By default, every part except the sweep runs. PYTHON selects the interpreter. Nothing is installed
 # into it.
 set -euo pipefail

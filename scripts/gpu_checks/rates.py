@@ -8,9 +8,11 @@ import hwcfg
 from bench.harness import Row
 from gpu_checks._runner import Checks, require
 
-# Published products lie between 45% of the rated speed and 116% (an RTX 5090, by its boost).
-# A card with a tight power limit sustains less.
-PRODUCT_SHARES = (0.3, 1.25)
+# Published products of this size lie between 35% of the rated speed (an L4 in float32) and 116% (an
+# RTX 5090, by its boost). In 16 bits they reach 58% or more, except on the two cards with a limit
+# of about 70 W. So the second range also catches a sparse rate in the table, which is double.
+PRODUCT_SHARES, SHARES_IN_16_BITS = (0.3, 1.25), (0.55, 1.25)
+_LOW_POWER_CARDS = ("Tesla T4", "NVIDIA L4")
 COPY_SHARES = (0.5, 1.02)
 MATRIX_SIZE = 8192
 COPY_BYTES = 1 << 30  # far more than any GPU's cache holds
@@ -59,7 +61,7 @@ def _share_row(
 
 
 def _unknown_row(measure: str, gpu: hwcfg.Gpu) -> Row:
-    return Row(measure, f"not known for {gpu.name} (PCI id {gpu.device_id})", "", "", "", None)
+    return Row(measure, f"none for {gpu.name} (PCI id {gpu.device_id or 0:#06x})", "", "", "", None)
 
 
 def units() -> Iterator[Row]:
@@ -82,7 +84,9 @@ def products() -> Iterator[Row]:
             measure = f"GPU {gpu.index}: peak_flops({dtype!r})"
             if peak := gpu.peak_flops(dtype):
                 measured = product_flops(f"cuda:{gpu.index}", dtype)
-                yield _share_row(measure, peak, measured, "TFLOP/s", PRODUCT_SHARES)
+                is_strict = dtype.endswith("16") and gpu.name not in _LOW_POWER_CARDS
+                shares = SHARES_IN_16_BITS if is_strict else PRODUCT_SHARES
+                yield _share_row(measure, peak, measured, "TFLOP/s", shares)
             else:
                 yield _unknown_row(measure, gpu)
 

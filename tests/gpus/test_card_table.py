@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import hwcfg
 from hwcfg._gpu.card_table import PRODUCTS
 from hwcfg._gpu.cards import CARDS, Card, best_flops, card_named, card_of
 
@@ -115,12 +116,22 @@ def test_a_guessed_total_is_a_smaller_share_of_the_size_than_any_that_was_seen()
     assert max(shares(card for card in CARDS if not card.seen)) < min(seen) and max(seen) < 1
 
 
+def test_a_plan_says_if_its_cards_total_is_a_guess():
+    assert "a low guess" in str(hwcfg.plan("1B", gpu="L40"))
+    assert "guess" not in str(hwcfg.plan("1B", gpu="L40S"))
+
+
+@pytest.mark.parametrize(
+    ("name", "mib"), [("RTX 4090", 23028), ("RTX A5000", 23028), ("RTX A6000", 46068)]
+)
+def test_a_total_is_below_what_nvidia_smi_shows_with_ecc_on(name, mib):
+    assert 0.97 * mib < CARD[name].total_mib < mib
+
+
 def test_every_card_is_recognised_by_each_of_its_names_and_ids():
     assert len(CARD) == len(PRODUCTS)
     for card in CARD.values():
         gpu = card.as_gpu()
-        if card.vendor == "amd":
-            gpu = gpu._replace(reported_units=card.compute_units)
         named = [gpu._replace(name=name) for name in (card.name, *card.driver_names)]
         numbered = [gpu._replace(name=None, device_id=number) for number in card.device_ids]
         assert {card_of(one) for one in named + numbered} == {card}

@@ -90,7 +90,7 @@ def test_each_type_has_its_rate_or_none(name, tflops):
 
 
 def test_an_mi300_runs_only_its_own_8_bit_floats():
-    gpu = hwcfg.Gpu(index=0, vendor="amd", name="AMD Instinct MI300X")
+    gpu = hwcfg.Gpu(index=0, vendor="amd", name="AMD Instinct MI300X", reported_units=304)
     assert gpu.peak_flops("float8_e4m3fnuz") == pytest.approx(2610e12, rel=0.01)
     assert gpu.peak_flops("float8_e4m3fn") is None
     assert nvidia(H100.name).peak_flops("float8_e4m3fnuz") is None
@@ -249,6 +249,27 @@ def test_the_check_on_a_real_gpu_fails_for_a_rate_that_is_far_off(gpu_check, mon
     monkeypatch.setattr(gpu_check, "copy_bandwidth", lambda device: 3000e9)
     assert [row.met for row in gpu_check.products()] == [True, False, False, True, *[None] * 4]
     assert [row.met for row in gpu_check.bandwidth()] == [True, None]
+
+
+def test_the_check_on_a_real_gpu_would_catch_a_sparse_rate(gpu_check, monkeypatch):
+    """An H100 was published to reach 736 TFLOP/s, and an L4 54 of its 121."""
+    for gpu, tflops, met in (
+        (nvidia(H100.name), 736 / 2, False),
+        (nvidia("NVIDIA L4", arch="sm_89"), 54, True),
+    ):
+        monkeypatch.setattr(hwcfg, "require_gpus", lambda gpu=gpu: [gpu])
+        monkeypatch.setattr(gpu_check, "product_flops", lambda *_, tflops=tflops: tflops * 1e12)
+        assert next(gpu_check.products()).met is met
+
+
+def test_a_slice_that_is_a_whole_b300_has_all_of_its_bandwidth():
+    whole = nvidia("NVIDIA B300 SXM6 AC MIG 7g.269gb", arch="sm_103", mig=True)
+    assert whole._replace(total_bytes=274_000 << 20).memory_bandwidth == 8e12
+
+
+def test_an_mi300_whose_units_were_not_counted_may_be_a_partition():
+    gpu = hwcfg.Gpu(index=0, vendor="amd", name="AMD Instinct MI300X", arch="gfx942")
+    assert (gpu.compute_units, gpu.memory_bandwidth, gpu.peak_flops("bf16")) == (None, None, None)
 
 
 def test_the_check_on_a_real_gpu_counts_units_flops_and_bytes(gpu_check, monkeypatch):

@@ -103,6 +103,8 @@ def test_listed_memory_is_at_most_one_percent_below_the_real_cards(machines, nam
     text = (machines / "gpus" / "nvidia-smi" / file).read_text(encoding="utf-8")
     usage = re.search(r"(?i)fb.memory.usage>?\s+<?total\W+(\d+) MiB\S*\s+<?reserved\W+(\d+)", text)
     real = int(usage[1]) - int(usage[2])
+    if name == "RTX 4090":  # It was recorded with ECC off, and shows 23,028 MiB with ECC on.
+        real -= int(usage[1]) - 23028
     assert 0.99 * real <= card_named(name).total_mib <= real
 
 

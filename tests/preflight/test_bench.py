@@ -263,7 +263,10 @@ KNOWN_H100 = {"vendor": "nvidia", "name": "NVIDIA H100 80GB HBM3"}
 
 
 def findings_for_matmuls(rates, gpu=None, **facts):
-    """Checks one node with a rank and a GPU for each rate. An H100's best is 762 TFLOP/s."""
+    """Checks one node with a rank and a GPU for each rate. An H100's best is 762 TFLOP/s.
+
+    The notes on this comparison are included.
+    """
     entries = []
     for rank, rate in enumerate(rates):
         facts = {"gpus": len(rates), "gpu": KNOWN_H100 | (gpu or {})} | facts
@@ -273,7 +276,8 @@ def findings_for_matmuls(rates, gpu=None, **facts):
         probe = measurement(rate, "TFLOP/s", "made up")
         own.report["probes"] = {matmul.probe_name(own.gpus.own[0]): probe}
         entries.append(from_json(entry.RankEntry, to_json(entry.check_rank(own))))
-    return by_id(json_result(summary.Evidence(entries=entries)))
+    result = json_result(summary.Evidence(entries=entries))
+    return by_id(result) | {note["id"]: note for note in result["notes"] if "best" in note["id"]}
 
 
 @pytest.mark.usefixtures("no_second_sample")
@@ -302,7 +306,7 @@ MI300X = {"vendor": "amd", "name": None, "device_id": 0x74A1, "arch": "gfx942"}
     "facts",
     [
         {"gpu": {"name": "NVIDIA H100"}},
-        {"gpu": {"name": "NVIDIA H100 PCIe"}},
+        {"gpu": {"name": "NVIDIA H100 NVL"}},
         {"gpu": {"name": "Tesla T4", "arch": "sm_75"}},
         {"gpu": {"name": "NVIDIA H100XM-80C", "device_id": 0x2330}},
         {"gpu": {"name": "NVIDIA H100 80GB HBM3 MIG 1c.7g.80gb", "mig": True}},
@@ -310,19 +314,33 @@ MI300X = {"vendor": "amd", "name": None, "device_id": 0x74A1, "arch": "gfx942"}
         {"gpu": {"limit_bytes": 40 << 30}},
         {"gpu": {"total_bytes": 40 << 30}},
         {"environment": {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "25"}},
+        {"environment": {"CUDA_DEVICE_SM_LIMIT_0": "30"}},
         {"cards": [CardHealth(index=0, processes=1, used_bytes=30 << 20)]},
         {"cards": [CardHealth(index=0, used_bytes=2 << 30)]},
         {"rates": [10, 10], "gpus": 1},
-        {"rates": [None]},
     ],
     ids=[
         *("unknown", "never measured", "T4", "vGPU", "MIG", "partition", "MPS memory", "HAMi"),
-        *("MPS units", "another process", "another container", "two ranks", "no result"),
+        *("MPS units", "HAMi units", "another process", "another container", "two ranks"),
     ],
 )
 def test_an_unknown_or_shared_gpu_is_not_compared_with_the_best(facts):
     assert "gpu-below-best" in findings_for_matmuls([10])
-    assert "gpu-below-best" not in findings_for_matmuls(**{"rates": [10]} | facts)
+    findings = findings_for_matmuls(**{"rates": [10]} | facts)
+    assert "gpu-below-best" not in findings and "gpu-best-not-compared" in findings
+
+
+@pytest.mark.usefixtures("no_second_sample")
+def test_a_matmul_without_a_result_is_not_compared_with_the_best():
+    assert not [name for name in findings_for_matmuls([None]) if "best" in name]
+
+
+@pytest.mark.usefixtures("no_second_sample")
+@pytest.mark.parametrize(("name", "healthy"), [("NVIDIA H100 PCIe", 437), ("NVIDIA H800", 736)])
+def test_variants_of_the_h100_are_compared_too(name, healthy):
+    """The healthy rates were published for 8192 x 8192 in float16, the second for an H100."""
+    assert findings_for_matmuls([healthy], {"name": name}) == {}
+    assert [*findings_for_matmuls([healthy / 2], {"name": name})] == ["gpu-below-best"]
 
 
 @pytest.mark.usefixtures("no_second_sample")

@@ -30,6 +30,10 @@ class Card(Product):
         return self.seen[0] if self.seen else int(_SAFE_SHARE * (self.advertised_gb << 10))
 
     @property
+    def total_is_guessed(self) -> bool:
+        return self.seen is None
+
+    @property
     def pcie_bandwidth(self) -> float | None:
         """None for a GPU that is joined to its CPU by another kind of link."""
         return self.board.pcie_bandwidth
@@ -63,6 +67,7 @@ class Card(Product):
             fp8="fp8" in formats,
             unified_memory=self.board.socket == "chip",
             mig=False,
+            reported_units=self.compute_units,
         )
 
 

@@ -51,7 +51,10 @@ def _is_virtual(name: str) -> bool:
 
 
 def _agrees(card: Product, gpu: "Gpu") -> bool:
-    """Whether the rest of what the driver reports is true of this card."""
+    """Whether the GPU has this card's vendor and architecture and, if it is AMD's, its units.
+
+    AMD sells products with different numbers of units under one id.
+    """
     if gpu.vendor != card.vendor or gpu.arch not in (None, card.arch):
         return False
     units = gpu.reported_units
@@ -63,7 +66,7 @@ def _agrees(card: Product, gpu: "Gpu") -> bool:
 
 
 def _is_part(card: Product, gpu: "Gpu") -> bool:
-    return gpu.mig or (card.arch in _PARTITIONED_ARCHS and gpu.reported_units is not None)
+    return gpu.mig or card.arch in _PARTITIONED_ARCHS
 
 
 def _compute_share(card: Product, gpu: "Gpu") -> float | None:
@@ -71,8 +74,8 @@ def _compute_share(card: Product, gpu: "Gpu") -> float | None:
         return 1
     if gpu.reported_units:
         return min(gpu.reported_units / card.compute_units, 1)
-    # Without a count, the profile gives the nominal share: 3 slices for "3g.40gb", and 1 for
-    # "1c.3g.40gb".
+    # Without a count, a partition's share is unknown. A MIG profile gives the nominal share:
+    # 3 slices for "3g.40gb", and 1 for "1c.3g.40gb".
     slices = (gpu.name or "").partition(" MIG ")[2].partition(".")[0][:-1]
     return min(int(slices) / card.mig_slices, 1) if slices.isdecimal() and int(slices) else None
 
@@ -81,7 +84,8 @@ def _memory_share(card: Product, gpu: "Gpu") -> float | None:
     if not gpu.mig:
         return _compute_share(card, gpu)
     # MIG hands out the memory's channels in eighths, together with its capacity.
-    parts = round(_MIG_MEMORY_PARTS * (gpu.total_bytes or 0) / (card.advertised_gb << 30))
+    whole = card.seen[0] << 20 if card.seen else card.advertised_gb << 30
+    parts = round(_MIG_MEMORY_PARTS * (gpu.total_bytes or 0) / whole)
     return min(parts / _MIG_MEMORY_PARTS, 1) or None
 
 

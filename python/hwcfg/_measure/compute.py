@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from hwcfg import _core
 from hwcfg._machine import host
@@ -28,13 +29,14 @@ def peak_rate(dtype: str, cpus: Sequence[int], samples: int, sample_ns: int) -> 
     kernels, unmeasured = _core.compute_kernels(dtype)
     candidates = min(len(kernels), _CANDIDATES)
     arguments = _core.probe_compute, cpus, samples, sample_ns, dtype, 0, candidates
+    setup: dict[str, Any] = {"unmeasured": unmeasured} if unmeasured else {}
     series = Series(
         partial(run_burst, *arguments, worst_case_ns=10**8),
         "GFLOP/s",
         "verified multiply-adds in registers",
         "max",
         threads=len(cpus),
-        **({"unmeasured": unmeasured} if unmeasured else {}),
+        **setup,
     )
     if unmeasured:
         series.flags = ["below_peak"]

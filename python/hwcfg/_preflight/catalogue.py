@@ -473,6 +473,12 @@ CATALOGUE = {
         "model reach {usual_tflops:rate} TFLOP/s.",
         "Check the GPU's cooling, power limit and clocks (nvidia-smi -q), or exclude the node.",
     ),
+    "gpu-best-not-compared": Template(
+        "note",
+        "A GPU is shared, or no sustained rate has been published for its model, so a fault that "
+        "slows all such GPUs equally would go unnoticed.",
+        "Compare the matmul's rate with that of a whole, idle GPU that you trust.",
+    ),
     "gpu-below-best": Template(
         "warning",
         "On {count:count GPU} ({model}), a matmul reaches at most {tflops:rate} TFLOP/s, which is "

@@ -30,7 +30,7 @@ def ram_key(*, all_cores: bool) -> str:
 
 
 def ridges(report: object, *, all_cores: bool) -> list[Ridge]:
-    """Returns the ridge of each format whose rate, like that of RAM, is measured and not in doubt."""
+    """Returns the ridge of each format whose rate, like RAM's, is measured and not in doubt."""
     probes = value_at(report, "probes")
     ram = value_at(probes, ram_key(all_cores=all_cores))
     gbps, threads = trusted_value(ram), number_at(ram, "setup", "threads")

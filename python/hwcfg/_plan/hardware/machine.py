@@ -17,6 +17,7 @@ from hwcfg._cost.headroom import (
     budget_of,
 )
 from hwcfg._cost.library_versions import InstalledVersions
+from hwcfg._gpu.cards import card_of
 from hwcfg._gpu.records import Gpu
 from hwcfg._machine.host import MemoryLimits
 from hwcfg._machine.launcher import this_rank
@@ -33,6 +34,7 @@ from hwcfg._plan.hardware.available_gpus import (
 from hwcfg._plan.hardware.keywords import GivenHardware
 from hwcfg._runtime.launch import gpu_for
 
+_GUESSED_TOTAL = "a low guess from its advertised size, since its real total is not known"
 # These are assumed for a node that is described and not detected.
 ASSUMED_NODE_GPUS = 8
 ASSUMED_CPUS_PER_GPU = 8
@@ -169,7 +171,9 @@ def _describe_cards(gpus: AvailableGpus, cards: tuple[Gpu, ...], spare_count: in
     smallest = min(cards, key=lambda card: card.total_bytes or 0)
     name = smallest.name or smallest.arch or "GPU"
     if gpus.source in ("named", "sized"):
-        return f"{name} with {format_gib(smallest.total_bytes or 0)}, {AS_GIVEN}"
+        known = card_of(smallest)
+        source = _GUESSED_TOTAL if known and known.total_is_guessed else AS_GIVEN
+        return f"{name} with {format_gib(smallest.total_bytes or 0)}, {source}"
     if not all(are_interchangeable(card, smallest) for card in cards):
         name += f" is the smallest of the {len(cards)} GPUs in use"
     if gpus.source == "captured":

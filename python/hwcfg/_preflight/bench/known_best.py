@@ -5,8 +5,9 @@ from hwcfg._gpu.records import Gpu, from_shareable, make_gpus
 from hwcfg._preflight.bench import matmul
 from hwcfg._preflight.node.snapshot import Snapshot
 
-# MPS and HAMi give a process this percentage of a card's compute units. 0 means no limit.
-_SHARE_VARIABLES = ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_DEVICE_SM_LIMIT")
+# MPS and HAMi give a process this percentage of a card's compute units. 0 means no limit. HAMi's
+# variable can end with a GPU's index.
+_SHARE_PREFIXES = ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_DEVICE_SM_LIMIT")
 # A whole card's total varies by less than this with the driver and with ECC.
 _LEAST_OF_WHOLE_MEMORY = 0.9
 # The T4's best was measured in short bursts, and its limit of 70 W can halve a sustained rate.
@@ -16,7 +17,8 @@ _NOT_SUSTAINED = ("T4",)
 def best_tflops(snapshot: Snapshot) -> dict[int, float]:
     """Maps each measured GPU to the best published rate, unless it is unknown or shared."""
     environment = snapshot.surroundings.environment
-    if any(environment.get(name, "") not in ("", "0", "100") for name in _SHARE_VARIABLES):
+    shares = (value for name, value in environment.items() if name.startswith(_SHARE_PREFIXES))
+    if any(share not in ("", "0", "100") for share in shares):
         return {}
     in_use = [card.index for card in snapshot.first.cards if card.processes]
     rates = {}

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hwcfg._base.stored import number_at
 from hwcfg._preflight.bench import links, matmul
 from hwcfg._preflight.bench.collectives import MESSAGE_BYTES, Outcome
 from hwcfg._preflight.comparison import stragglers
@@ -175,17 +176,27 @@ def _below_best_findings(entries: list[RankEntry], others: list[Finding]) -> Ite
     sharing = {rank for f in others if f.id == "more-ranks-than-gpus" for rank in f.ranks}
     stragglers_found = {(f.ranks[0], f.gpus[0]) for f in others if f.id == "gpu-slow"}
     by_model: dict[tuple[str, float], list[tuple[float, int, int]]] = {}
+    not_compared = []
     for entry in entries:
-        if entry.rank in sharing or any(f.id == "more-ranks-than-gpus" for f in entry.findings):
-            continue
+        shares = entry.rank in sharing or any(
+            f.id == "more-ranks-than-gpus" for f in entry.findings
+        )
         occupied = [index for f in entry.findings if f.id == "gpu-occupied" for index in f.gpus]
-        for index, best in entry.best_tflops.items():
-            tflops = entry.report.probes[matmul.probe_name(index)]["value"]
-            explained = index in occupied or (entry.rank, index) in stragglers_found
-            if tflops and tflops < _LEAST_OF_BEST * best and not explained:
-                gpu = entry.report.sections["gpus"][index]
+        probes = entry.report.probes
+        for gpu in entry.report.sections.get("gpus", ()) if probes else ():
+            index = gpu["index"]
+            tflops = number_at(probes, matmul.probe_name(index), "value")
+            if not tflops or (entry.rank, index) in stragglers_found:
+                continue
+            best = entry.best_tflops.get(index)
+            if not best or shares or index in occupied:
+                not_compared.append((entry.rank, index))
+            elif tflops < _LEAST_OF_BEST * best:
                 model = gpu["name"] or gpu["arch"], best
                 by_model.setdefault(model, []).append((tflops, entry.rank, index))
+    if not_compared:
+        ranks, indices = zip(*not_compared, strict=True)
+        yield found("gpu-best-not-compared").on_ranks(set(ranks)).on_gpus(*sorted(set(indices)))
     for (name, best), slow in by_model.items():
         rates, ranks, indices = zip(*slow, strict=True)
         details = {"model": name, "count": len(slow), "tflops": max(rates), "best_tflops": best}
