@@ -54,6 +54,13 @@ class TimedRun(NamedTuple):
     older_attention: bool = False
 
     @property
+    def can_be_planned(self) -> bool:
+        """Whether plan() has keywords for all of the run's settings."""
+        is_blend = 0 < self.checkpointed_share < 1
+        in_16_bits = self.adapters_in_16_bits or self.nf4_in_16_bits
+        return not (is_blend or in_16_bits or self.settings["precision"] == "16-true")
+
+    @property
     def obstacle(self) -> str | None:
         """What a plan would give only a best case for."""
         if card_named(self.gpu).as_gpu().vendor != "nvidia":
@@ -65,6 +72,7 @@ class Case(NamedTuple):
     """A run with its work. If only some layers were checkpointed, it is a blend of two steps."""
 
     run: TimedRun
+    model: Model
     shares_and_work: list[tuple[float, StepWork]]
     rates: TrainingRates
     link_bandwidth: float | None
@@ -109,7 +117,7 @@ def _case(run: TimedRun, model: Model) -> Case:
     rates = training_rates(gpu, workload, InstalledVersions(torch=TORCH_OF_THE_RUNS))
     assert rates, run.gpu
     bandwidths = {"nvlink": card.nvlink_bandwidth, "pcie": card.pcie_bandwidth}
-    return Case(run, blend, rates, bandwidths.get(run.link or ""))
+    return Case(run, model, blend, rates, bandwidths.get(run.link or ""))
 
 
 def _work(run: TimedRun, model: Model, workload: Workload) -> StepWork:
@@ -143,13 +151,25 @@ def fit_constants(cases: Sequence[Case]) -> Efficiency:
     return best
 
 
-def held_out_ratios(cases: Sequence[Case]) -> list[tuple[TimedRun, float]]:
-    """Returns each run's ratio under constants that were fitted without its source."""
-    fits = {
+def held_out_fits(cases: Sequence[Case]) -> dict[str, Efficiency]:
+    """Returns, for each source, the constants that fit all the others."""
+    return {
         source: fit_constants([case for case in cases if case.run.source != source])
         for source in {case.run.source for case in cases}
     }
+
+
+def score(cases: Sequence[Case], fits: dict[str, Efficiency]) -> list[tuple[TimedRun, float]]:
     return [(case.run, case.ratio(fits[case.run.source])) for case in cases]
+
+
+def cases_by_size(cases: Sequence[Case]) -> list[Case]:
+    """Returns the dense decoders' runs as a plan sees them if it is given only their size."""
+    return [
+        _case(case.run, describe(case.model.parameters / 1e9, "auto", None))
+        for case in cases
+        if case.run.can_be_planned and case.model.method == "formula" and not case.model.experts
+    ]
 
 
 def is_in_range(ratio: float) -> bool:
@@ -166,11 +186,17 @@ def _groups(
     return groups
 
 
-def error_table(scored: Sequence[tuple[TimedRun, float]]) -> list[str]:
+def error_table(
+    scored: Sequence[tuple[TimedRun, float]], by_size: Sequence[tuple[TimedRun, float]]
+) -> list[str]:
     predicted = [(run, ratio) for run, ratio in scored if not run.obstacle]
     groups = _groups(predicted, lambda run: run.source)
-    groups |= _groups(predicted, lambda run: None if run.compiled else "All without compiling")
     groups |= _groups(predicted, lambda _: "All")
+    groups |= _groups(predicted, lambda run: None if run.compiled else "All without compiling")
+    plannable = "All that `plan()` has keywords for"
+    groups |= _groups(predicted, lambda run: plannable if run.can_be_planned else None)
+    sized = "The dense decoders among those, given only their size"
+    groups |= _groups(by_size, lambda run: None if run.obstacle else sized)
     lines = ["| Runs | Count | Median absolute error | Lowest | Highest | In the range |"]
     lines.append("|---|---|---|---|---|---|")
     for name, ratios in groups.items():
@@ -195,10 +221,11 @@ def main() -> None:
     parser.add_argument("--each", action="store_true", help="also print every run's error")
     each = parser.parse_args().each
     cases = make_cases(read_runs())
-    scored = held_out_ratios(cases)
+    fits = held_out_fits(cases)
+    scored, by_size = score(cases, fits), score(cases_by_size(cases), fits)
     for run, ratio in scored if each else ():
         print(f"{ratio - 1:+6.0%}  {run.source}  {run.model}  {run.gpu}  {run.at}")
-    print(*error_table(scored), "", *best_case_table(scored), "", sep="\n")
+    print(*error_table(scored, by_size), "", *best_case_table(scored), "", sep="\n")
     print(fit_constants(cases))
 
 

@@ -202,6 +202,17 @@ def test_compare_gpus_shows_times_within_80_columns(run, monkeypatch):
     assert [*map(float, rows["B200"][-1].split("-"))] == pytest.approx(hours, rel=0.05)
 
 
+def test_compare_gpus_says_why_a_time_is_missing_and_what_one_assumes(run):
+    job = "150B", "--compare-gpus", "--precision", "bf16-true"
+    page = " ".join(run(*job)[1].split())
+    assert "unknown where the card has no native rate" in page
+    assert "GB200, GB300 assume that all the nodes are in one rack" in page
+    rows = {row["gpu"]: row for row in json.loads(run(*job, "--json")[1])["gpus"]}
+    assert "network" in rows["H100"]["why_not_predicted"]
+    assert rows["GB200"]["why_not_predicted"] is None
+    assert "one rack" in rows["GB200"]["assumptions"][0]
+
+
 @pytest.mark.parametrize(
     "job",
     [

@@ -68,7 +68,8 @@ def test_without_rates_there_is_work_but_no_time(hardware, cause):
         ({"gpu": "2xH100 PCIe"}, "PCIe"),
         ({"gpu": "10x4090", "gpu_count": 10}, "PCIe"),
         ({"gpu": "16xH100"}, "network"),
-        ({"gpu": "H100", "gpu_count": 16}, "network"),
+        ({"gpu": "H100", "gpu_count": 16}, "links between"),
+        ({"gpu": "2xH100 NVL"}, "links between"),
         ({"gpu": "H100", "gpu_count": 2, "world_size": 4}, "network"),
         ({"gpu": "GH200", "world_size": 2}, "network"),
         ({"gpu": "76xGB200"}, "network"),
@@ -209,6 +210,28 @@ def test_detected_cards_have_a_time_only_if_their_nvlink_is_up(tmp_path, second,
     replayed = hwcfg.plan(0.2, ram_gib=1024, sysroot=capture)
     assert bool(live["step_seconds"]) == has_time
     assert replayed.step_seconds == pytest.approx(live["step_seconds"])
+
+
+@pytest.mark.parametrize(("links", "has_time"), [(LINKED, True), (DOWN, False)])
+def test_a_rank_that_sees_one_card_has_a_time_only_if_its_nvlink_is_up(tmp_path, links, has_time):
+    env = health.of_cards(links, links) | {"CUDA_VISIBLE_DEVICES": "0"}
+    plan = planned_on(PAIR, tmp_path, 2, env)
+    assert bool(plan["step_seconds"]) == has_time
+    assert any("links are up" in text for text in plan["assumptions"]) == has_time
+
+
+def test_a_node_of_16_linked_cards_has_a_time(tmp_path):
+    cards = [sim.A100.but(bus=0xE0 + n) for n in range(16)]
+    assert planned_on(cards, tmp_path, 16, health.of_cards(*[LINKED] * 16))["step_seconds"]
+
+
+def test_a_best_case_over_pcie_says_that_it_assumes_no_bridge():
+    assert "no NVLink bridge joins the GPUs" in hwcfg.plan(SMALL, gpu="2xA40").assumptions
+
+
+def test_a_size_alone_has_a_range_that_holds_the_real_models_time():
+    low, high = hwcfg.plan("8B", gpu="8xH100").step_seconds_range
+    assert low < hwcfg.plan(LLAMA, gpu="8xH100").step_seconds < high
 
 
 def test_the_slowest_card_sets_the_pace_and_all_count_towards_the_peak(tmp_path):

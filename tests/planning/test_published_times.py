@@ -1,5 +1,6 @@
 """Checks step times against runs on real GPUs. published_times.json credits their authors."""
 
+import re
 import statistics
 
 import pytest
@@ -20,28 +21,25 @@ def test_each_source_is_predicted_from_the_others_as_the_manual_says():
     pytest.importorskip("torch")
     pytest.importorskip("transformers")
     cases = CHECK.make_cases(RUNS)
-    scored = CHECK.held_out_ratios(cases)
+    fits = CHECK.held_out_fits(cases)
+    scored = CHECK.score(cases, fits)
     ratios = [ratio for run, ratio in scored if not run.obstacle]
     assert statistics.median(abs(ratio - 1) for ratio in ratios) <= 0.15
     assert RANGE[1] / RANGE[0] <= 2.5
     assert sum(map(CHECK.is_in_range, ratios)) >= 0.9 * len(ratios)
     assert all(RANGE[0] * ratio <= 1 for run, ratio in scored if run.obstacle)
     assert tuple(FITTED) == pytest.approx(CHECK.fit_constants(cases), rel=0.05)
-    # The rows of traced models move a little with the installed libraries.
-    by_formula = [(run, ratio) for run, ratio in scored if run.model not in TRACED]
-    for line in CHECK.error_table(by_formula)[2:]:
-        name, count, median = line.strip("| ").split(" | ")[:3]
-        [published] = [
-            row.strip("| ").split(" | ") for row in PAGE if row.startswith(f"| {name} |")
-        ]
-        if not name.startswith("All"):
-            assert published[1] == count
-            assert int(published[2][:-1]) == pytest.approx(int(median[:-1]), abs=2)
+    by_size = CHECK.score(CHECK.cases_by_size(cases), fits)
+    for line in (*CHECK.error_table(scored, by_size)[2:], *CHECK.best_case_table(scored)[2:]):
+        name, count, *figures = line.strip("| ").split(" | ")
+        [published] = [row.strip("| ") for row in PAGE if row.startswith(f"| {name} | {count} |")]
+        # The traced models' work moves a little with the installed libraries.
+        ours, theirs = numbers_in(figures), numbers_in(published.split(" | ")[2:])
+        assert ours == pytest.approx(theirs, abs=2 if "%" in line else 0.2), name
 
 
-def can_be_planned(run):
-    is_unusual = run.adapters_in_16_bits or run.nf4_in_16_bits or 0 < run.checkpointed_share < 1
-    return not (is_unusual or run.model in TRACED or run.settings["precision"] == "16-true")
+def numbers_in(cells):
+    return [float(number) for number in re.findall(r"-?[0-9.]+", " ".join(cells))]
 
 
 def test_plans_give_the_times_that_were_scored(monkeypatch):
@@ -51,7 +49,9 @@ def test_plans_give_the_times_that_were_scored(monkeypatch):
         "installed_version",
         lambda library: CHECK.TORCH_OF_THE_RUNS if library == "torch" else installed(library),
     )
-    cases = CHECK.make_cases([run for run in RUNS if can_be_planned(run)])
+    cases = CHECK.make_cases(
+        [run for run in RUNS if run.can_be_planned and run.model not in TRACED]
+    )
     assert len(cases) > 80
     for case in cases:
         run, seconds = case.run, case.ratio(FITTED) * case.run.step_seconds

@@ -115,6 +115,41 @@ def test_dpo_counts_both_sequences_and_the_reference(lora):
     assert planned(config, trainer="dpo", precompute_ref_log_probs=True, **lora) == exactly(policy)
 
 
+@pytest.mark.parametrize("method", ["formula", "trace"])
+def test_grpo_has_logits_only_for_the_completions(method):
+    config, kept = decoder("llama"), LENGTH // 4
+    tokens = torch.randint(1, 500, (BATCH, LENGTH))
+    with flop_counter.FlopCounterMode(display=False) as counter:
+        build(config)(input_ids=tokens, logits_to_keep=kept).logits.sum().backward()
+    job = {"trainer": "grpo", "completion_len": kept, "num_generations": BATCH}
+    assert planned(config, method=method, **job) == exactly(counter.get_total_flops())
+
+
+def test_checkpointing_adds_no_backward_pass_through_frozen_layers():
+    model = build(decoder("llama", num_hidden_layers=4))
+    for part in (model.model.embed_tokens, model.model.layers[:3]):
+        part.requires_grad_(False)
+    assert planned(model, checkpointing=True) == exactly(counted(model))
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_torchs_recurrent_layers_have_flops_but_no_time(layer):
+    class Recurrent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = layer(64, 64, 2, batch_first=True, bidirectional=True)
+
+        def forward(self, series):
+            return self.rnn(series)[0]
+
+    module, job = Recurrent(), {"micro_batch": BATCH, "grad_accum": 1, "precision": "32-true"}
+    plan = hwcfg.plan(module, example={"series": torch.zeros(32, 64)}, gpu="H100", **job)
+    assert plan.step_seconds_range == (None, None) and plan.mfu(1)
+    with torch.backends.mkldnn.flags(enabled=False):
+        expected = counted(module, series=torch.zeros(BATCH, 32, 64))
+    assert plan.step_flops == pytest.approx(expected, rel=0.02)
+
+
 def test_traced_encoders_and_convolutions():
     bert = tiny("bert", num_hidden_layers=4, architectures=["BertForMaskedLM"])
     assert planned(bert) == exactly(counted(build(bert)))

@@ -139,6 +139,15 @@ class PassSettings(NamedTuple):
     labelled_len: int | None = None
     dropout: Dropout = "on"
 
+    @property
+    def scored_len(self) -> int:
+        """The tokens of a sequence for which the tiled loss computes logits.
+
+        Only its path with Triton leaves out the tokens that have no label.
+        """
+        assert self.seq_len
+        return (self.has_triton and self.labelled_len) or self.seq_len
+
     def with_dropout(self, dropout: Dropout) -> "PassSettings":
         """Returns the settings with less dropout, in the model and in LoRA's adapters."""
         lora = self.lora
@@ -287,6 +296,7 @@ class Model:
         grouped_keys: Whether it uses grouped-query attention (fewer key heads than query heads).
         experts_per_token: How many experts a router chooses, if it has any and that is known.
         needs_seq_len: False if an example, an image or an audio clip fixes the size of the inputs.
+        has_torch_rnn: Whether it has one of torch's own recurrent layers, such as an LSTM.
         has_adapters: Whether it comes with LoRA's adapters, saved or already put on a module.
         quantization: The 4-bit format that the checkpoint is already in, if any.
         quant_storage_dtype: The type of the tensors that hold those 4-bit weights.
@@ -311,6 +321,7 @@ class Model:
     grouped_keys: bool = False
     experts_per_token: int | None = None
     needs_seq_len: bool = True
+    has_torch_rnn: bool = False
     has_adapters: bool = False
     quantization: Quantization | None = None
     quant_storage_dtype: str | None = None

@@ -33,10 +33,7 @@ class Stage(NamedTuple):
 
 def tile_rows(settings: PassSettings) -> Callable[[int], int]:
     """Returns a function from the sequences in a batch to the rows in a tile."""
-    assert settings.seq_len
-    # Only the path with Triton leaves out the tokens that have no label.
-    tokens = (settings.has_triton and settings.labelled_len) or settings.seq_len
-    return lambda sequences: min(sequences * tokens, _TILE_ROWS)
+    return lambda sequences: min(sequences * settings.scored_len, _TILE_ROWS)
 
 
 def forward_stage(settings: PassSettings, head_shape: tuple[int, ...]) -> Stage:

@@ -12,8 +12,10 @@ from hwcfg._plan.hardware.keywords import GivenHardware
 from hwcfg._plan.hardware.machine import describe_machine
 from hwcfg._plan.request import Request
 from hwcfg._plan.timing import Range, time_step
+from hwcfg._plan.wording.timing import OBSTACLES
 
 _PARTS_OF_A_NODE = (1, 2, 4, 8)
+_GUESSED_TOTAL = "the card has well under its advertised memory, since its real total is not known"
 
 
 class CardResult(NamedTuple):
@@ -32,6 +34,8 @@ class CardResult(NamedTuple):
     step_seconds: float | None = None  # at the micro batch that a plan would choose
     step_seconds_range: Range = (None, None)
     run_seconds_range: Range = (None, None)
+    why_not_predicted: str | None = None
+    assumptions: tuple[str, ...] = ()  # about this card, beyond those of the whole job
 
 
 def compare_gpus(request: Request) -> tuple[Job, list[CardResult]]:
@@ -85,4 +89,6 @@ def _result_for(card: Card, request: Request) -> CardResult:
         step_seconds=timing.step_seconds,
         step_seconds_range=timing.step_seconds_range,
         run_seconds_range=timing.run_seconds_range,
+        why_not_predicted=OBSTACLES[timing.obstacle] if timing.obstacle else None,
+        assumptions=timing.link_assumptions + ((_GUESSED_TOTAL,) if card.total_is_guessed else ()),
     )

@@ -57,7 +57,10 @@ def read_request(keywords: Mapping[str, Any]) -> Request:
     pins = Pins(**{name: _PIN_VALIDATORS[name](name, keywords[name]) for name in pinned})
     model = describe(keywords["model"], keywords.get("method", "auto"), keywords.get("example"))
     if tokens and not (model.needs_seq_len or pins.seq_len):
-        raise KeywordError("{tokens} needs {seq_len}; this model's inputs have no length to set")
+        raise KeywordError(
+            "this model's inputs have a fixed size, so {tokens} needs {seq_len} to say how many "
+            "tokens a sample has"
+        )
     has_rank = keywords.get("lora_rank") is not None or "lora_rank" in model.recipe_defaults
     if model.quantization and not has_rank:
         raise KeywordError(

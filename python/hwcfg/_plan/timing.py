@@ -10,10 +10,11 @@ from hwcfg._plan.choices.search import Option
 from hwcfg._plan.hardware.links import slowest_link
 
 Range = tuple[float | None, float | None]
-# With the first three there is no time at all. With the others there is only a best case.
-Obstacle = Literal[
-    "no gpu", "unknown card", "emulated", "shared", "vendor", "network", "pcie", "other", "grpo"
-]
+# With the first kind there is no time at all. With the second there is only a best case.
+Obstacle = (
+    Literal["no gpu", "unknown card", "emulated", "rnn"]
+    | Literal["shared", "vendor", "network", "pcie", "other", "grpo"]
+)
 _UNPREDICTABLE_LINKS: tuple[Obstacle, ...] = ("network", "pcie", "other")
 
 
@@ -24,7 +25,7 @@ class Timing(NamedTuple):
         step_flops, peak_flops, step_seconds, step_seconds_range, tokens: As in Plan.
         obstacle: What keeps the time from being predicted.
         steps: The steps that the run's tokens take, if those were given.
-        assumes_one_rack: Whether the time holds only if NVLink joins the nodes.
+        link_assumptions: What the time takes for granted about the links between the GPUs.
     """
 
     step_flops: int
@@ -34,7 +35,7 @@ class Timing(NamedTuple):
     peak_flops: float | None = None
     step_seconds: float | None = None
     step_seconds_range: Range = (None, None)
-    assumes_one_rack: bool = False
+    link_assumptions: tuple[str, ...] = ()
 
     @property
     def run_seconds_range(self) -> Range:
@@ -81,10 +82,12 @@ def _on_gpus(option: Option, work: StepWork, unknown: Timing) -> Timing:
     seconds, (low, high) = max(times), RANGE  # Every rank waits for the slowest.
     mean_peak = sum(peaks[gpu.name, gpu.total_bytes] for gpu in machine.cards) / len(machine.cards)
     gpus_per_rank = len(machine.cards) / machine.local_ranks if obstacle == "shared" else 1
+    unknown = unknown._replace(peak_flops=mean_peak * gpus_per_rank * machine.world_size)
+    if option.job.model.has_torch_rnn:
+        return unknown._replace(obstacle="rnn")
     return unknown._replace(
         obstacle=obstacle,
-        peak_flops=mean_peak * gpus_per_rank * machine.world_size,
         step_seconds=None if obstacle else seconds,
         step_seconds_range=(low * seconds, None if obstacle else high * seconds),
-        assumes_one_rack="nvlink rack" in kinds,
+        link_assumptions=tuple(sorted({link.assumption for link in links if link.assumption})),
     )

@@ -71,8 +71,17 @@ def _notes(job: Job, cards: list[CardResult]) -> Iterator[str]:
         yield "GRPO's generation batch is rounded up too, and --json gives it."
     yield (
         "Times are predicted from others' runs. '>' marks a best case, where PCIe, the network, "
-        "AMD's kernels or generating decides, and the job can take many times as long. For a full "
-        "plan, with the RAM that a node needs, use a flag such as --gpu 8xH100 instead."
+        "AMD's kernels or generating decides, and the job can take many times as long."
+    )
+    untimed = (card.why_not_predicted for card in cards if not card.step_seconds_range[0])
+    for cause in dict.fromkeys(untimed):
+        yield f"A time is unknown where {cause}."
+    in_racks = (card for card in cards if card.step_seconds and card.gpu_count != card.node_gpus)
+    if names := ", ".join(card.gpu for card in in_racks):
+        yield f"The times of {names} assume that all the nodes are in one rack."
+    yield (
+        "For a full plan, with its assumptions and the RAM that a node needs, use a flag such as "
+        "--gpu 8xH100 instead."
     )
 
 

@@ -59,9 +59,9 @@ def _add_head_and_loss(counter: WorkCounter, head: Parameter) -> None:
         trains_head, is_tiled = head.is_trained_with(settings.lora), settings.loss == "tiled"
         if trains_head:
             counter.accumulate_gradient(head.elements)
-        tokens, shape = counter.tokens, head.shape
+        rows = counter.tokens // counter.seq_len * settings.scored_len
         counter.add(
-            chunked_head(tokens, shape, itemsize, trains_head=trains_head, is_tiled=is_tiled)
+            chunked_head(rows, head.shape, itemsize, trains_head=trains_head, is_tiled=is_tiled)
         )
         return
     counter.linears([head], settings.weight_itemsize)

@@ -45,10 +45,14 @@ def about_modules(model: MetaModel) -> Iterator[str]:
         yield "no layer is dropped at random"
     if any(issubclass(cls, torch_private.ConvolutionBase) for cls in classes):
         yield "on a GPU, a convolution's workspace is at most a copy of its input and its output"
-    if any(issubclass(cls, nn.RNNBase) for cls in classes):
+    if has_torch_rnn(model):
         yield "torch's recurrent layers need as much memory on a GPU as on the CPU"
     if model.is_compiled:
         yield "compiled code needs as much memory as it would without torch.compile"
+
+
+def has_torch_rnn(model: MetaModel) -> bool:
+    return any(isinstance(module, nn.RNNBase) for module in model.modules)
 
 
 def has_unused_weights(model: MetaModel, outputs: list[Any], timeline: Timeline) -> bool:

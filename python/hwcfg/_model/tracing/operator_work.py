@@ -39,7 +39,8 @@ def operator_work(
     if name in _GATHERING:
         read_bytes = written_bytes
     else:
-        read_bytes = sum(map(_distinct_bytes, inputs[name in _NOT_READING_FIRST :]))
+        read = inputs[1:] if name in _NOT_READING_FIRST else inputs
+        read_bytes = sum(map(_distinct_bytes, read))
     if name not in _FLOPS:
         return Work(1, read_bytes + written_bytes)
     product = Work()
@@ -100,6 +101,14 @@ def _lstm_layer(args: Any, _: Any) -> int:
     return int(2 * math.prod(source.shape[:2]) * (input_weight.numel() + hidden_weight.numel()))
 
 
+def _lstm_layer_backward(args: Any, written: Any) -> int:
+    """The kernel always computes the input's gradient, which counts only if autograd wants it."""
+    source, input_weight = args[:2]
+    input_node, _ = torch_private.current_autograd_node().next_functions[0]
+    unwanted = 0 if input_node else 2 * math.prod(source.shape[:2]) * input_weight.numel()
+    return int(2 * _lstm_layer(args, written) - unwanted)
+
+
 _FLOPS: dict[Any, Callable[[Any, Any], int]] = {
     **dict.fromkeys((aten.mm, aten.bmm, aten.mv, aten.dot), lambda args, _: _product(*args[:2])),
     **dict.fromkeys(
@@ -109,7 +118,7 @@ _FLOPS: dict[Any, Callable[[Any, Any], int]] = {
     aten.convolution: lambda args, written: _convolution(args[0], args[1], written[0], args[6]),
     aten.convolution_backward: _convolution_backward,
     aten.mkldnn_rnn_layer: _lstm_layer,
-    aten.mkldnn_rnn_layer_backward: lambda args, written: 2 * _lstm_layer(args, written),
+    aten.mkldnn_rnn_layer_backward: _lstm_layer_backward,
 }
 if torch_private.GROUPED_MM:
     _FLOPS[torch_private.GROUPED_MM.overloadpacket] = lambda args, _: _grouped_product(*args[:2])

@@ -63,7 +63,13 @@ class TracedModel(Model):
         )
 
     def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
-        return self._work[self.profile(settings, micro_batch)]
+        work = self._work[self.profile(settings, micro_batch)]
+        has_frozen = any(not p.is_trained_with(settings.lora) for p in self.distinct_parameters)
+        if settings.checkpointing and has_frozen:
+            # transformers then runs backward through frozen first layers too, which MFU leaves out.
+            plain = self.work(settings._replace(checkpointing=False), micro_batch)
+            work.backward.model_flops = plain.backward.model_flops
+        return work
 
     def inference_profile(self, settings: PassSettings, batch: int) -> PassProfile:
         return self.memoized(

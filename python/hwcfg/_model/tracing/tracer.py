@@ -208,6 +208,7 @@ class Tracer:
         )
         attributes: dict[str, Any] = {
             "summary": summary,
+            "has_torch_rnn": assumptions.has_torch_rnn(self._model),
             "assumptions": tuple(self._assumptions(has_sdpa="sdpa" in implementations)),
             "blocks": parameters.group_into_blocks(list(model.layers), model.layer_parameters),
             "outer": model.outer_parameters,

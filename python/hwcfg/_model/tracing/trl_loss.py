@@ -46,7 +46,7 @@ class _TiledLoss(torch.autograd.Function):  # type: ignore[misc]
         context.save_for_backward(hidden, weight)
         context.settings, context.softcap = settings, softcap
         context.work = chunked_head(
-            hidden.shape[:-1].numel(),
+            len(hidden) * settings.scored_len,
             weight.shape,
             settings.compute_itemsize,
             trains_head=context.needs_input_grad[1],

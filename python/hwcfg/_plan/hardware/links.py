@@ -11,40 +11,59 @@ from hwcfg._plan.hardware.machine import Machine
 class Link(NamedTuple):
     """`bandwidth` is the most bytes a second that a rank can send, if that is known."""
 
-    kind: Literal["none", "nvlink", "nvlink rack", "pcie", "network", "other"]
+    kind: Literal["none", "nvlink", "pcie", "network", "other"]
     bandwidth: float | None = None
+    assumption: str | None = None
 
 
 def slowest_link(machine: Machine, card: Card) -> Link:
     ranks = machine.world_size
     if ranks == 1:
         return Link("none")
-    node_gpus = card.node_gpus if card.nvlink_bandwidth else machine.node_gpus or card.node_gpus
-    spans_nodes = ranks > min(machine.local_ranks, node_gpus)
+    # Unless a node's size is known, the ranks are spread over nodes of the card's usual size.
+    spans_nodes = ranks > min(machine.local_ranks, machine.node_gpus or card.node_gpus)
     in_one_rack = card.node_gpus < card.nvlink_gpus and ranks <= card.nvlink_gpus
     if spans_nodes and not in_one_rack:
         return Link("network")
     if machine.cards[0].vendor != "nvidia":
         return Link("other")
-    are_linked = _are_linked(machine)
-    if card.nvlink_bandwidth and are_linked is not False:
-        return Link("nvlink rack" if spans_nodes else "nvlink", card.nvlink_bandwidth)
-    # The speed of a bridge between two PCIe cards is not in the table.
-    return Link("other") if are_linked else Link("pcie", card.pcie_bandwidth)
+
+    state = _nvlink_state(machine)
+    if state == "down":
+        return Link("pcie", card.pcie_bandwidth)
+    if not card.nvlink_bandwidth:
+        # The speed of a bridge between two PCIe cards is not in the table.
+        if state == "up" or card.name.endswith(" NVL"):
+            return Link("other")
+        return Link("pcie", card.pcie_bandwidth, "no NVLink bridge joins the GPUs")
+    if state == "hidden" or (state == "unknown" and ranks > card.nvlink_gpus):
+        return Link("other")
+    rack = "all the nodes are in one rack, whose GPUs NVLink joins"
+    healthy = "all of the GPUs' NVLink links are up, which hwcfg check verifies"
+    assumption = rack if spans_nodes else None if machine.described else healthy
+    return Link("nvlink", card.nvlink_bandwidth, assumption)
 
 
-def _are_linked(machine: Machine) -> bool | None:
-    """Whether NVLink is up on each of the cards in use, or None if they cannot be asked."""
+def _nvlink_state(machine: Machine) -> Literal["up", "down", "hidden", "unknown"]:
+    """Whether NVLink joins each of the cards in use to another.
+
+    It is "hidden" if this rank sees one card, which has no link to any card that the driver shows.
+    Either its links are down, or a container hides the other cards, which can also stop NCCL from
+    using them.
+    """
     if any(gpu.mig for gpu in machine.cards):
-        return False
+        return "down"
     addresses = frozenset(gpu.pci_bus_id for gpu in machine.cards)
-    if len(addresses) < 2 or None in addresses:
-        return None
+    if None in addresses or (len(addresses) == 1 and machine.described):
+        return "unknown"
     root = machine.gpus.root
     peers = _live_peers() if root is None else vendor_named("nvidia").peers(root)
     if peers is None:
-        return None
-    return addresses == {first for first, second, _ in peers if {first, second} <= addresses}
+        return "unknown"
+    if len(addresses) == 1:
+        return "up" if any(first in addresses for first, _, _ in peers) else "hidden"
+    linked = {first for first, second, _ in peers if {first, second} <= addresses}
+    return "up" if linked == addresses else "down"
 
 
 @functools.cache

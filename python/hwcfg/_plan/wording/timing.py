@@ -8,18 +8,19 @@ from hwcfg._plan.choices.job import Job
 from hwcfg._plan.timing import Obstacle, Range, Timing, scaled
 
 _SECONDS_PER_HOUR = 3600
-_TIME_UNITS = ((86400, "days"), (3600, "h"), (60, "min"), (1, "s"))
-_FEWEST_OF_A_UNIT = 2
+# Each unit's seconds, its name, and the fewest of it that a time is given in.
+_TIME_UNITS = ((86400, "days", 2), (3600, "h", 2), (60, "min", 2), (1, "s", 0.995))
 _FLOP_UNITS = ((1e18, "EFLOP"), (1e15, "PFLOP"), (1e12, "TFLOP"), (1e9, "GFLOP"), (1e6, "MFLOP"))
-_OBSTACLES: dict[Obstacle, str] = {
+OBSTACLES: dict[Obstacle, str] = {
     "no gpu": "it does not run on an NVIDIA or AMD GPU",
     "unknown card": "hwcfg has no rates for this card",
-    "emulated": "this card has no native rate for the precision",
+    "emulated": "the card has no native rate for the precision",
+    "rnn": "a GPU runs torch's recurrent layers in cuDNN's kernels, which a trace does not see",
     "shared": "several ranks share a GPU",
     "vendor": "on this vendor's cards the kernels decide, and published runs vary widely",
     "network": "the network between the nodes decides, and its speed is not known",
     "pcie": "without NVLink the GPUs' traffic over PCIe decides, and that varies with the host",
-    "other": "the bridges between the GPUs decide, and their speed is not known",
+    "other": "the links between the GPUs decide, and their speed is not known",
     "grpo": "generating decides, and that depends on the completions and on the host",
 }
 
@@ -29,7 +30,8 @@ def describe_timing(timing: Timing, job: Job) -> Iterator[tuple[str, str]]:
     yield "step time", _step(timing)
     if not (timing.tokens and timing.steps):
         return
-    run = f"{counted(timing.tokens, 'token')} take {counted(timing.steps, 'step')}"
+    verb = "takes" if timing.tokens == 1 else "take"
+    run = f"{counted(timing.tokens, 'token')} {verb} {counted(timing.steps, 'step')}"
     if timing.run_seconds_range[0]:
         hours = gpu_hours_span(timing.run_seconds_range, job.machine.world_size)
         run += (
@@ -44,7 +46,7 @@ def _step(timing: Timing) -> str:
     work = f"{figure(timing.step_flops / unit)} {name}"
     span = time_span(timing.step_seconds_range)
     if timing.obstacle:
-        cause = _OBSTACLES[timing.obstacle]
+        cause = OBSTACLES[timing.obstacle]
         if not timing.step_seconds_range[0]:
             return f"a step has {work}, but its time is not known, since {cause}"
         return f"{span} for {work}; that is only the best case, since {cause}"
@@ -57,8 +59,7 @@ def _step(timing: Timing) -> str:
 
 
 def time_assumptions(timing: Timing, job: Job) -> Iterator[str]:
-    if timing.assumes_one_rack:
-        yield "all the nodes are in one rack, whose GPUs NVLink joins"
+    yield from timing.link_assumptions
     if timing.step_seconds_range[0]:
         full = " and every sequence has the full length" if job.workload.seq_len else ""
         yield f"for the time, the data loader keeps up{full}"
@@ -66,7 +67,7 @@ def time_assumptions(timing: Timing, job: Job) -> Iterator[str]:
 
 def _time(seconds: float, *, in_unit_of: float = 0) -> str:
     longest = max(seconds, in_unit_of)
-    fitting = (pair for pair in _TIME_UNITS if longest >= _FEWEST_OF_A_UNIT * pair[0])
+    fitting = ((unit, name) for unit, name, fewest in _TIME_UNITS if longest >= fewest * unit)
     unit, name = next(fitting, (1e-3, "ms"))
     return f"{_two_digits(seconds / unit)} {name}"
 
