@@ -26,7 +26,7 @@ static void skip_a_step(const void *left, const void *right, size_t steps, void 
 
 static void flip_one_bit(const void *left, const void *right, size_t steps, void *sums) {
     hw_multiply_portable.multiply(left, right, steps, sums);
-    ((unsigned char *)sums)[4 * 3 * sizeof(float) - 4] ^= 1;
+    ((unsigned char *)sums)[11 * sizeof(float)] ^= 1;
 }
 
 static void work_only_once(const void *left, const void *right, size_t steps, void *sums) {

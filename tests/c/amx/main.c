@@ -17,7 +17,9 @@ static void put_number(int number) {
         put((char)('0' + number / unit % 10));
 }
 
-/* These stand in for the C library. This printf knows only %s and %d. */
+/* These stand in for the C library, whose headers give the parameters reserved names. This printf
+ * knows only %s and %d. */
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
 int printf(const char *format, ...) {
     va_list values;
     va_start(values, format);
@@ -60,6 +62,7 @@ int strcmp(const char *a, const char *b) {
         a++, b++;
     return (unsigned char)*a - (unsigned char)*b;
 }
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
 int main(void) {
     check_kernel(&(hw_multiplier){"AMX", HW_BFLOAT16, NULL, &hw_multiply_amx_bf16, NULL});
