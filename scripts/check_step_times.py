@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from hwcfg._cost.library_versions import InstalledVersions
 from hwcfg._cost.step import TrainingStep
-from hwcfg._cost.step_time import RANGE, Efficiency, step_seconds
+from hwcfg._cost.step_time import RANGE, Efficiency, links_in_a_node_matter, step_seconds
 from hwcfg._cost.step_work import StepWork, step_work
 from hwcfg._cost.training_rates import TrainingRates, training_rates
 from hwcfg._cost.workload import Workload, read_workload
@@ -116,6 +116,8 @@ def _case(run: TimedRun, model: Model) -> Case:
         workload = workload._replace(precision="16-true")
     rates = training_rates(gpu, workload, InstalledVersions(torch=TORCH_OF_THE_RUNS))
     assert rates, run.gpu
+    if run.link == "pcie" and not any(links_in_a_node_matter(work, rates) for _, work in blend):
+        run = run._replace(link=None)
     bandwidths = {"nvlink": card.nvlink_bandwidth, "pcie": card.pcie_bandwidth}
     return Case(run, model, blend, rates, bandwidths.get(run.link or ""))
 

@@ -39,11 +39,12 @@ PYTHON
     python -m uv pip install --quiet --python "$venv" "${oldest[@]}" peft hypothesis pytest
 
     # A trace follows the installed code, and the formulas describe that of current releases. For
-    # these families, the two keep different tensors.
+    # these families, the two keep different tensors, and Mixtral launches other kernels.
     local family deselected=() configs=tests/tracing/test_traced_configs.py
     for family in gemma2 mixtral qwen3_moe; do
         deselected+=(--deselect "$configs::test_formula_and_trace_agree[$family]")
     done
+    deselected+=(--deselect "tests/tracing/test_step_flops.py::test_the_formulas_work_is_near_a_traces[mixtral-changes4]")
     # PyPI's torch is a CUDA build, so the tests of the child process need a process in which no
     # other test has started the driver.
     local in_child=tests/tracing/test_traced_in_child.py

@@ -108,23 +108,30 @@ def _hwcfg_gflops(threads: int) -> float:
     return float(series.measure()["value"])
 
 
+def _race_likwid(kernel: str, iterations: int, threads: int) -> tuple[float, float, float]:
+    """Returns the median ratio of hwcfg's rate to the kernel's, and the best GFLOP/s of each.
+
+    The clock drifts by more than the target allows, so each ratio is of two runs in a row.
+    likwid-bench goes first, because it sleeps for a second before it measures.
+    """
+    pairs = [
+        (_likwid_arithmetic(kernel, threads, iterations, "MFlops/s") / 1000, _hwcfg_gflops(threads))
+        for _ in range(_COMPUTE_ROUNDS)
+    ]
+    best_peer, best_ours = map(max, zip(*pairs, strict=True))
+    return statistics.median(ours / peer for peer, ours in pairs), best_ours, best_peer
+
+
 def _compute_rows() -> Iterator[Row]:
     kernels, usable = _fastest_likwid_kernels(), hwcfg.cpu().usable or 1
     for cores, threads in (("one core", 1), (f"all {usable} cores", usable)):
-        # The clock drifts, so hwcfg runs before each kernel, and both sides get as many tries.
-        contenders = []
-        for kernel, iterations in kernels.items():
-            contenders += [
-                partial(_hwcfg_gflops, threads),
-                partial(_likwid_arithmetic, kernel, threads, iterations, "MFlops/s"),
-            ]
-        best = alternate(*contenders, rounds=_COMPUTE_ROUNDS, summary=max)
-        ours, (peer, kernel) = max(best[::2]), max(zip(best[1::2], kernels, strict=True))
+        races = ((*_race_likwid(name, count, threads), name) for name, count in kernels.items())
+        ratio, ours, peer, kernel = min(races)
         yield at_least(
             f"float32 arithmetic on {cores}",
             f"{ours:.1f} GFLOP/s",
-            f"likwid-bench's {kernel} {peer / 1000:.1f} GFLOP/s",
-            ours * 1000 / peer,
+            f"likwid-bench's {kernel} {peer:.1f} GFLOP/s",
+            ratio,
             0.98,
         )
 

@@ -267,7 +267,7 @@ def test_missing_or_unreadable_hardware_raises_an_error_that_asks_for_its_size(
     with pytest.raises(ValueError, match="ram_gib"):
         hwcfg.plan(1, **JOB)
     stand_ins.amd(monkeypatch, tmp_path, radeons((110000, "", 0)))
-    with pytest.raises(ValueError, match="cannot be read; give it as gpu_memory_gib"):
+    with pytest.raises(ValueError, match=r"cannot be read.*gpu_memory_gib, and gpu_count"):
         hwcfg.plan(1, **JOB, device="cuda")
 
 

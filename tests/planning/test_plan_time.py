@@ -85,6 +85,12 @@ def test_there_is_only_a_best_case_where_something_unknown_decides(job, cause):
     assert cause in lines(plan, "step time")[0] and "at least" in lines(plan, "run time")[0]
 
 
+def test_pcie_does_not_decide_if_the_ranks_exchange_only_adapters():
+    one, two = (hwcfg.plan(SMALL, gpu=gpu, lora_rank=8) for gpu in ("4090", "2x4090"))
+    assert two.step_seconds == pytest.approx(one.step_seconds / 2, rel=0.02)
+    assert hwcfg.plan(SMALL, gpu="2x4090", lora_rank=8, zero=3).step_seconds is None
+
+
 def test_a_rack_with_nvlink_is_assumed_and_said_to_be():
     rack, node = (hwcfg.plan(LLAMA, gpu=gpu) for gpu in ("64xGB200", "4xGB200"))
     assert rack.step_seconds < node.step_seconds
@@ -95,6 +101,7 @@ def test_a_plan_that_does_not_fit_has_a_time():
     plan = hwcfg.plan(LLAMA, gpu="T4")
     low, high = plan.step_seconds_range
     assert not plan.fits and low < plan.step_seconds < high <= 2.5 * low
+    assert lines(plan, "step time")[0].startswith("if the job fitted, about")
 
 
 def test_a_step_is_no_quicker_than_its_traffic():

@@ -3,6 +3,7 @@
 import pytest
 
 import hwcfg
+from hwcfg._cost.library_versions import installed_version
 from hwcfg._model.description import PassSettings
 from hwcfg._model.formulas.families import FAMILIES
 from hwcfg._model.recipe import Lora
@@ -15,6 +16,10 @@ peft = pytest.importorskip("peft")
 flop_counter = pytest.importorskip("torch.utils.flop_counter")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+needs_trls_transformers = pytest.mark.skipif(
+    installed_version("transformers") < (5, 17), reason="TRL's plans need transformers 5.17"
+)
 
 LENGTH, BATCH = 64, 2
 SMALL = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
@@ -85,6 +90,7 @@ def test_lora_has_no_gradients_for_frozen_weights(family, adapters, method):
 
 
 @pytest.mark.parametrize("method", ["formula", "trace"])
+@needs_trls_transformers
 def test_kernels_and_recomputation_do_not_change_the_count(method):
     config = decoder("llama", num_hidden_layers=5)
     expected = exactly(counted(build(config)))
@@ -104,6 +110,7 @@ def test_a_step_has_every_micro_batch_of_every_rank():
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 32}])
+@needs_trls_transformers
 def test_dpo_counts_both_sequences_and_the_reference(lora):
     config = decoder("llama")
     model = build(config)
@@ -116,6 +123,7 @@ def test_dpo_counts_both_sequences_and_the_reference(lora):
 
 
 @pytest.mark.parametrize("method", ["formula", "trace"])
+@needs_trls_transformers
 def test_grpo_has_logits_only_for_the_completions(method):
     config, kept = decoder("llama"), LENGTH // 4
     tokens = torch.randint(1, 500, (BATCH, LENGTH))
@@ -204,4 +212,7 @@ def test_the_formulas_work_is_near_a_traces(family, changes):
     for ours, traced in zip(formula, trace, strict=True):
         for name in ours.__slots__:
             tolerance = 0.02 if "flops" in name else 0.2
-            assert getattr(ours, name) == pytest.approx(getattr(traced, name), rel=tolerance), name
+            # Older releases of transformers make the rotary tables with a float32 product.
+            rotary = 1e6 if name == "flops_float32" else 0
+            expected = pytest.approx(getattr(traced, name), rel=tolerance, abs=rotary)
+            assert getattr(ours, name) == expected, name

@@ -24,10 +24,13 @@ class Efficiency(NamedTuple):
 
 
 # scripts/check_step_times.py fits these to the published runs, and a test keeps them equal.
-FITTED = Efficiency(matmul=0.88, attention=0.58, bandwidth=0.57, launch_seconds=36e-6)
+FITTED = Efficiency(matmul=0.88, attention=0.58, bandwidth=0.58, launch_seconds=37e-6)
 # A real step is expected to take between these multiples of the prediction.
 RANGE = 0.7, 1.7
 _BACKWARD_SHARE = 2 / 3  # of a micro batch's time, during which DDP's all-reduce can hide
+# GPUs in one node are joined by at least one lane of PCIe 3, which has this many bytes a second.
+_SLOWEST_LINK_IN_A_NODE = 1e9
+_NEGLIGIBLE_SHARE = 0.1
 
 
 def step_seconds(
@@ -49,6 +52,12 @@ def step_seconds(
         + _seconds(work.update, rates, fit)
         + work.decoding_passes * _seconds(work.decoding, rates, fit)
     )
+
+
+def links_in_a_node_matter(work: StepWork, rates: TrainingRates) -> bool:
+    """Whether the step would be noticeably longer with the slowest links that a node can have."""
+    slowest, free = (step_seconds(work, rates, link) for link in (_SLOWEST_LINK_IN_A_NODE, None))
+    return slowest > (1 + _NEGLIGIBLE_SHARE) * free
 
 
 def _seconds(work: Work, rates: TrainingRates, fit: Efficiency) -> float:

@@ -2,12 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-from hwcfg._cost.step_time import RANGE, step_seconds
+from hwcfg._cost.step_time import RANGE, links_in_a_node_matter, step_seconds
 from hwcfg._cost.step_work import StepWork, step_work
 from hwcfg._cost.training_rates import training_rates
 from hwcfg._gpu.cards import card_of
 from hwcfg._plan.choices.search import Option
-from hwcfg._plan.hardware.links import slowest_link
+from hwcfg._plan.hardware.links import Link, slowest_link
 
 Range = tuple[float | None, float | None]
 # With the first kind there is no time at all. With the second there is only a best case.
@@ -65,8 +65,11 @@ def _on_gpus(option: Option, work: StepWork, unknown: Timing) -> Timing:
         rates = training_rates(gpu, option.workload, machine.versions)
         if not rates:
             return unknown._replace(obstacle="emulated")
-        links.append(slowest_link(machine, card))
-        times.append(step_seconds(work, rates, links[-1].bandwidth))
+        link = slowest_link(machine, card)
+        if link.kind in ("pcie", "other") and not links_in_a_node_matter(work, rates):
+            link = Link("none")
+        links.append(link)
+        times.append(step_seconds(work, rates, link.bandwidth))
         peaks[model] = rates.peak
 
     obstacle: Obstacle | None = None

@@ -77,7 +77,7 @@ def _explain_batch_size(data: Report) -> str | None:
     return (
         f"At the peak rates of {counted(found[0].threads, 'thread')}, a matrix product stops "
         f"waiting for its weights from RAM at a batch size of about {sizes}. A real library stays "
-        "below the peak, and still gains from larger batches."
+        "below the peak, so it can stop waiting sooner, and it still gains from larger batches."
     )
 
 

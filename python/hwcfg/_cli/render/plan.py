@@ -45,6 +45,8 @@ def show_comparison(job: Job, cards: list[CardResult], tokens: int | None) -> No
     sections = [wrapped([("model: ", "strong")], about, width, 2)]
     if enough := [card for card in cards if card.gpu_count]:
         titles = (*_COLUMNS, *(("run time", "GPU-hours") if tokens else ("step time",)))
+        # Predictions come first, so that nobody takes a best case between them for one.
+        enough.sort(key=lambda card: not card.step_seconds)
         sections.append(_table(titles, [_cells(card, tokens) for card in enough], width))
         sections.append(wrapped([], " ".join(_notes(job, enough)), width, 0, "label"))
     if too_small := [card.gpu for card in cards if not card.gpu_count]:
@@ -71,7 +73,8 @@ def _notes(job: Job, cards: list[CardResult]) -> Iterator[str]:
         yield "GRPO's generation batch is rounded up too, and --json gives it."
     yield (
         "Times are predicted from others' runs. '>' marks a best case, where PCIe, the network, "
-        "AMD's kernels or generating decides, and the job can take many times as long."
+        "AMD's kernels or generating decides. Such a job can take many times as long, so do not "
+        "compare it with a prediction."
     )
     untimed = (card.why_not_predicted for card in cards if not card.step_seconds_range[0])
     for cause in dict.fromkeys(untimed):

@@ -253,7 +253,10 @@ def _ram_capacity(ram: MemoryLimits, local_ranks: int, cards: tuple[Gpu, ...]) -
 def _gpu_capacity(cards: tuple[Gpu, ...]) -> int:
     if smallest := min(card.total_bytes or 0 for card in cards):
         return smallest
-    raise KeywordError("a GPU's memory cannot be read; give it as {gpu_memory_gib}")
+    raise KeywordError(
+        "a GPU's memory cannot be read, so describe the GPUs: give {gpu} or {gpu_memory_gib}, and "
+        "{gpu_count} if there are several"
+    )
 
 
 def _cpus(hardware: GivenHardware, local_ranks: int, *, is_other_machine: bool) -> Choice:

@@ -45,7 +45,7 @@ def list_reasons(
         if value is not None:
             shown = ",".join(value) if isinstance(value, tuple) else str(value)
             yield Reason("choice", name, shown, reason)
-    for name, text in describe_timing(timing, job):
+    for name, text in describe_timing(timing, job, fits=decision.fits):
         yield Reason("fact", name, "", text)
     if decision.option.host_ram.node_bytes:
         yield Reason("fact", "host RAM", "", _host_ram(decision.option))

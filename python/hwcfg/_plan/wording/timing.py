@@ -25,9 +25,10 @@ OBSTACLES: dict[Obstacle, str] = {
 }
 
 
-def describe_timing(timing: Timing, job: Job) -> Iterator[tuple[str, str]]:
+def describe_timing(timing: Timing, job: Job, *, fits: bool) -> Iterator[tuple[str, str]]:
     """Yields the name and the text of each line about time."""
-    yield "step time", _step(timing)
+    condition = "if the job fitted, " if timing.step_seconds_range[0] and not fits else ""
+    yield "step time", condition + _step(timing)
     if not (timing.tokens and timing.steps):
         return
     verb = "takes" if timing.tokens == 1 else "take"
@@ -38,7 +39,7 @@ def describe_timing(timing: Timing, job: Job) -> Iterator[tuple[str, str]]:
             f" and {time_span(timing.run_seconds_range)}, or {hours} GPU-hours, without loading, "
             "evaluating or saving"
         )
-    yield "run time", run
+    yield "run time", condition + run
 
 
 def _step(timing: Timing) -> str:
