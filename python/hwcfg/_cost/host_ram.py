@@ -57,8 +57,7 @@ def _loading(step: TrainingStep, local_ranks: int, versions: InstalledVersions) 
     elif stored_dtype != weight_dtype_name(workload.precision):  # Every rank converts its own copy.
         return HostRam(local_ranks * models * model_bytes, models * model_bytes)
     # A checkpoint stores each expert separately, so every rank stacks its own copy of them.
-    stacked = sum(layers * stack.size for layers, stack in model.expert_stacks)
-    stacked_bytes = stacked * (FLOAT32 if stored_dtype == "float32" else 2)
+    stacked_bytes = model.expert_parameters * (FLOAT32 if stored_dtype == "float32" else 2)
     return HostRam(model_bytes + (local_ranks * models - 1) * stacked_bytes, models * model_bytes)
 
 

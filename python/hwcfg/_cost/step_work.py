@@ -103,7 +103,7 @@ def _update(step: TrainingStep) -> Work:
 def _decoding(step: TrainingStep) -> Work:
     """Each token reads the weights, except the input embedding and the experts that it skips."""
     model = step.model
-    skipped = sum(layers * stack.size for layers, stack in model.expert_stacks)
+    skipped = model.expert_parameters
     if not step.states.counts.has_tied_head:
         skipped += sum(p.size for p in model.outer if p.role == "embedding")
     read_bytes = step.states.weight_bytes - step.states.settings.weight_itemsize * skipped

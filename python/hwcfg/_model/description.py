@@ -396,6 +396,11 @@ class Model:
         """Each stack of experts, paired with the number of layers that have one."""
         return [(b.layers, p) for b in self.blocks for p in b.parameters if p.role == "experts"]
 
+    @property
+    def expert_parameters(self) -> int:
+        """The number of elements in all the stacks of experts."""
+        return sum(layers * stack.size for layers, stack in self.expert_stacks)
+
     @lazy_attribute
     def largest_expert_stack(self) -> int:
         """The number of elements in it, or 0 for a dense model."""

@@ -14,7 +14,7 @@ from hwcfg._plan.request import Request
 from hwcfg._plan.timing import Range, time_step
 from hwcfg._plan.wording.timing import OBSTACLES
 
-_PARTS_OF_A_NODE = (1, 2, 4, 8)
+_PARTS_OF_A_NODE = (1, 2, 4)
 _GUESSED_TOTAL = "the card has well under its advertised memory, since its real total is not known"
 
 
@@ -58,7 +58,7 @@ def _job_on(card: Card, request: Request) -> Job:
 
 
 def _fewest_to_rent(job: Job, node_gpus: int) -> Option | None:
-    """Clouds rent out 1, 2, 4 or 8 GPUs of a node, and beyond that whole nodes."""
+    """Clouds rent out 1, 2 or 4 GPUs of a node, and beyond that whole nodes."""
     least = 2 if job.zero else 1
     for count in (count for count in _PARTS_OF_A_NODE if least <= count < node_gpus):
         if fewest := fewest_gpus(job, count, count):

@@ -165,8 +165,7 @@ class _ProfileBuilder:
         shape, settings = self.shape, self.settings
         if settings.attention_mask:
             unmasked_left = 0
-        elif shape.sliding_window and self.seq_len >= shape.sliding_window:
-            # transformers builds a mask for a sliding window even if the batch has no padding.
+        elif shape.window_needs_mask(self.seq_len):
             unmasked_left = shape.num_layers - shape.sliding_window_layers
         else:
             unmasked_left = shape.num_layers

@@ -139,8 +139,7 @@ class _Layer(WorkCounter):
             wide = settings.weight_itemsize  # Under autocast, the rotary tables are float32.
             self.elementwise(q_width + kv_width, (10, 10 * wide), (16, 16 * wide))
 
-        # transformers builds a mask for a sliding window even if the batch has no padding.
-        masked = settings.attention_mask or bool(window and seq_len >= window)
+        masked = settings.attention_mask or bool(window and shape.window_needs_mask(seq_len))
         kernel, kernel_kv_width = layer_attention_kernel(shape, settings, masked=masked)
         if kernel_kv_width > kv_width:
             repeated = 2, 2 * itemsize

@@ -17,14 +17,13 @@ from hwcfg._model.description import (
     PassSettings,
 )
 from hwcfg._model.formulas.families import ACTIVATION_FUNCTIONS
-from hwcfg._model.formulas.operations import itemsize_with_float32_copy, mask_bytes_per_token
-from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix
-from hwcfg._model.kernel_rules import (
-    AttentionKernel,
-    attention_kernel,
-    mixed_sum_bytes,
-    repeats_grouped_keys,
+from hwcfg._model.formulas.operations import (
+    itemsize_with_float32_copy,
+    layer_attention_kernel,
+    mask_bytes_per_token,
 )
+from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix
+from hwcfg._model.kernel_rules import AttentionKernel, mixed_sum_bytes
 
 # transformers' RMSNorm holds two float32 tensors at once, or one and two 16-bit ones.
 _RMS_NORM_BYTES = 2 * FLOAT32
@@ -155,27 +154,14 @@ class Inference:
         return max(self._settings.weight_itemsize * merged, *casts)
 
     def _is_masked(self, tokens: int) -> bool:
-        """transformers builds a mask for a sliding window even if the batch has no padding."""
-        shape = self._shape
-        has_window = shape.sliding_window_layers and tokens >= (shape.sliding_window or 0)
-        return self._settings.attention_mask or bool(has_window)
+        return self._settings.attention_mask or self._shape.window_needs_mask(tokens)
 
     def _kernel(self, tokens: int) -> tuple[AttentionKernel, bool]:
         """Returns the attention kernel, and whether keys and values are copied for each head."""
-        shape, settings = self._shape, self._settings
-        implementation, is_grouped = settings.attn_implementation, self._kv_width < self._q_width
-        repeats = repeats_grouped_keys(
-            implementation, masked=self._is_masked(tokens), head_dim=shape.head_dim
-        )
-        kernel = attention_kernel(
-            implementation,
-            settings.device,
-            sdpa_has_flash=settings.sdpa_has_flash_kernel,
-            grouped_keys=is_grouped and not repeats,
-            dropout=shape.attention_dropout > 0,
-        )
+        masked = self._is_masked(tokens)
+        kernel, key_width = layer_attention_kernel(self._shape, self._settings, masked=masked)
         # Repeating a single key head makes a view, and not a copy.
-        return kernel, is_grouped and repeats and shape.num_kv_heads > 1
+        return kernel, key_width > self._kv_width and self._shape.num_kv_heads > 1
 
     def _key_copies(self, kernel: AttentionKernel, repeats: bool, query_width: int) -> int:
         """Returns the bytes for each key of the copies that are made on the way to the kernel."""

@@ -39,7 +39,7 @@ def mask_bytes_per_token(shape: Shape, settings: PassSettings, tokens: int, *, m
 def layer_attention_kernel(
     shape: Shape, settings: PassSettings, *, masked: bool
 ) -> tuple[AttentionKernel, int]:
-    """Returns a layer's kernel in training, and the width of the keys that the kernel is given."""
+    """Returns a layer's kernel, and the width of the keys that the kernel is given."""
     implementation = settings.attn_implementation
     repeats = repeats_grouped_keys(implementation, masked=masked, head_dim=shape.head_dim)
     key_heads = shape.num_heads if repeats else shape.num_kv_heads

@@ -93,6 +93,10 @@ class Shape(NamedTuple):
             embedding_dropout=0.0,
         )
 
+    def window_needs_mask(self, tokens: int) -> bool:
+        """transformers builds a mask for a sliding window even if the batch has no padding."""
+        return bool(self.sliding_window_layers and tokens >= (self.sliding_window or 0))
+
     def summary(self) -> str:
         mlp = f"MLP {self.intermediate_size}"
         if self.moe_layers:

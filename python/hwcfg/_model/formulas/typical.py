@@ -4,6 +4,7 @@ For memory, the decoder has the most memory-hungry features of current models, s
 high. A time should err neither way, so its work is that of a plain Llama of the same size.
 """
 
+from hwcfg._base.lazy import lazy_attribute
 from hwcfg._model.description import Parameter, PassSettings
 from hwcfg._model.formulas.config import read_shape
 from hwcfg._model.formulas.decoder import Decoder
@@ -29,7 +30,10 @@ class _SizedDecoder(Decoder):
             "only a size was given, so the model is assumed to be dense with a large vocabulary, "
             "which errs high for memory; its time is a plain Llama's",
         )
-        self._plain = Decoder(_llama_shape(parameters, _USUAL_VOCAB_SIZE))
+
+    @lazy_attribute
+    def _plain(self) -> Decoder:
+        return Decoder(_llama_shape(self.parameters, _USUAL_VOCAB_SIZE))
 
     def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
         return self._plain.work(settings, micro_batch)

@@ -149,18 +149,24 @@ def _shared_gpu_findings(entries: list[RankEntry]) -> Iterator[Finding]:
             yield found("more-ranks-than-gpus/shared", host=host).on_ranks(ranks)
 
 
+def _matmuls(entry: RankEntry) -> Iterator[tuple[int, str, object]]:
+    """Yields the index, the model and the measurement of each GPU whose matmul a rank measured."""
+    probes = entry.report.probes
+    for gpu in entry.report.sections.get("gpus", ()) if probes else ():
+        if probe := probes.get(matmul.probe_name(gpu["index"])):
+            yield gpu["index"], gpu["name"] or gpu["arch"], probe
+
+
 def _slow_gpu_findings(nodes: list[_JobNode]) -> Iterator[Finding]:
     """Compares each GPU's matmul throughput with that of the other GPUs of the same model."""
     locations: dict[str, tuple[str, int, int]] = {}
     rates = []
     for node in nodes:
         for entry in node.entries:
-            probes = entry.report.probes
-            for gpu in entry.report.sections.get("gpus", ()) if probes else ():
-                probe = probes.get(matmul.probe_name(gpu["index"]))
-                if rate := stragglers.reliable_rate("matmul", gpu["name"] or gpu["arch"], probe):
-                    key = f"{entry.rank}/{gpu['index']}"
-                    locations[key] = node.name, entry.rank, gpu["index"]
+            for index, model, probe in _matmuls(entry):
+                if rate := stragglers.reliable_rate("matmul", model, probe):
+                    key = f"{entry.rank}/{index}"
+                    locations[key] = node.name, entry.rank, index
                     rates.append((key, [rate]))
     for slow in stragglers.find_stragglers(rates):
         node_name, rank, index = locations[slow.name]
@@ -182,18 +188,15 @@ def _below_best_findings(entries: list[RankEntry], others: list[Finding]) -> Ite
             f.id == "more-ranks-than-gpus" for f in entry.findings
         )
         occupied = [index for f in entry.findings if f.id == "gpu-occupied" for index in f.gpus]
-        probes = entry.report.probes
-        for gpu in entry.report.sections.get("gpus", ()) if probes else ():
-            index = gpu["index"]
-            tflops = number_at(probes, matmul.probe_name(index), "value")
+        for index, model, probe in _matmuls(entry):
+            tflops = number_at(probe, "value")
             if not tflops or (entry.rank, index) in stragglers_found:
                 continue
             best = entry.best_tflops.get(index)
             if not best or shares or index in occupied:
                 not_compared.append((entry.rank, index))
             elif tflops < _LEAST_OF_BEST * best:
-                model = gpu["name"] or gpu["arch"], best
-                by_model.setdefault(model, []).append((tflops, entry.rank, index))
+                by_model.setdefault((model, best), []).append((tflops, entry.rank, index))
     if not_compared:
         ranks, indices = zip(*not_compared, strict=True)
         yield found("gpu-best-not-compared").on_ranks(set(ranks)).on_gpus(*sorted(set(indices)))
