@@ -227,6 +227,18 @@ def test_a_rank_that_sees_one_card_has_a_time_only_if_its_nvlink_is_up(tmp_path,
     assert any("links are up" in text for text in plan["assumptions"]) == has_time
 
 
+def test_cards_with_only_some_of_their_links_up_have_only_a_best_case(tmp_path):
+    """An A100 has 12 links. Sharding makes these two exchange their weights for each sequence."""
+    env = sim.environment(PAIR) | sim.torch_build(tmp_path)
+    env |= {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    code = "result = hwcfg.plan(3, zero=3, micro_batch=1, seq_len=512).step_seconds_range"
+    healthy, degraded = (
+        evaluate(code, env=env | health.of_cards(LINKED, LINKED | {"links_down": down}))
+        for down in (0, 11)
+    )
+    assert healthy[1] and degraded[1] is None and 0 < degraded[0] <= healthy[0]
+
+
 def test_a_node_of_16_linked_cards_has_a_time(tmp_path):
     cards = [sim.A100.but(bus=0xE0 + n) for n in range(16)]
     assert planned_on(cards, tmp_path, 16, health.of_cards(*[LINKED] * 16))["step_seconds"]

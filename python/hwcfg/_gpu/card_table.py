@@ -22,6 +22,7 @@ class Board(NamedTuple):
     socket: str  # "pcie" for a card in a slot, "sxm" for a module, "chip" if it shares the RAM
     pcie_bandwidth: float | None
     nvlink_bandwidth: float | None = None
+    nvlink_links: int = 0  # on each card; together they have that bandwidth
     nvlink_gpus: int = 1
     node_gpus: int = 8
 
@@ -59,10 +60,13 @@ class Product(NamedTuple):
 _GEN3, _GEN4, _GEN5 = 15.75e9, 31.5e9, 63e9
 _PCIE3, _PCIE4, _PCIE5 = Board("pcie", _GEN3), Board("pcie", _GEN4), Board("pcie", _GEN5)
 _PCIE4_X8, _PCIE5_X8 = Board("pcie", _GEN4 / 2), Board("pcie", _GEN5 / 2)
-_DGX_P100, _DGX_V100 = Board("sxm", _GEN3, 80e9, 8), Board("sxm", _GEN3, 150e9, 8)
-_HGX_A100, _HGX_A800 = Board("sxm", _GEN4, 300e9, 8), Board("sxm", _GEN4, 200e9, 8)
-_HGX_H100, _HGX_H800 = Board("sxm", _GEN5, 450e9, 8), Board("sxm", _GEN5, 200e9, 8)
-_HGX_B200, _NVL72 = Board("sxm", _GEN5, 900e9, 8), Board("sxm", None, 900e9, 72, node_gpus=4)
+_DGX_P100, _DGX_V100 = Board("sxm", _GEN3, 80e9, 4, 8), Board("sxm", _GEN3, 150e9, 6, 8)
+_HGX_A100, _HGX_A800 = Board("sxm", _GEN4, 300e9, 12, 8), Board("sxm", _GEN4, 200e9, 8, 8)
+_HGX_H100, _HGX_H800 = Board("sxm", _GEN5, 450e9, 18, 8), Board("sxm", _GEN5, 200e9, 8, 8)
+_HGX_B200, _NVL72 = (
+    Board("sxm", _GEN5, 900e9, 18, 8),
+    Board("sxm", None, 900e9, 18, 72, node_gpus=4),
+)
 _OAM4, _OAM5 = Board("sxm", _GEN4), Board("sxm", _GEN5)
 _GRACE_HOPPER = Board("sxm", None, node_gpus=1)
 _SPARK, _MI300A = Board("chip", None, node_gpus=1), Board("chip", None, node_gpus=4)

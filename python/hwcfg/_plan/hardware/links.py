@@ -28,7 +28,7 @@ def slowest_link(machine: Machine, card: Card) -> Link:
     if machine.cards[0].vendor != "nvidia":
         return Link("other")
 
-    state = _nvlink_state(machine)
+    state = _nvlink_state(machine, card)
     if state == "down":
         return Link("pcie", card.pcie_bandwidth)
     if not card.nvlink_bandwidth:
@@ -36,7 +36,7 @@ def slowest_link(machine: Machine, card: Card) -> Link:
         if state == "up" or card.name.endswith(" NVL"):
             return Link("other")
         return Link("pcie", card.pcie_bandwidth, "no NVLink bridge joins the GPUs")
-    if state == "hidden" or (state == "unknown" and ranks > card.nvlink_gpus):
+    if state in ("partial", "hidden") or (state == "unknown" and ranks > card.nvlink_gpus):
         return Link("other")
     rack = "all the nodes are in one rack, whose GPUs NVLink joins"
     healthy = "all of the GPUs' NVLink links are up, which hwcfg check verifies"
@@ -44,8 +44,10 @@ def slowest_link(machine: Machine, card: Card) -> Link:
     return Link("nvlink", card.nvlink_bandwidth, assumption)
 
 
-def _nvlink_state(machine: Machine) -> Literal["up", "down", "hidden", "unknown"]:
-    """Whether NVLink joins each of the cards in use to another.
+def _nvlink_state(
+    machine: Machine, card: Card
+) -> Literal["up", "partial", "down", "hidden", "unknown"]:
+    """Whether NVLink joins each of the cards in use to another, and with all of its links.
 
     It is "hidden" if this rank sees one card, which has no link to any card that the driver shows.
     Either its links are down, or a container hides the other cards, which can also stop NCCL from
@@ -60,10 +62,17 @@ def _nvlink_state(machine: Machine) -> Literal["up", "down", "hidden", "unknown"
     peers = _live_peers() if root is None else vendor_named("nvidia").peers(root)
     if peers is None:
         return "unknown"
-    if len(addresses) == 1:
-        return "up" if any(first in addresses for first, _, _ in peers) else "hidden"
-    linked = {first for first, second, _ in peers if {first, second} <= addresses}
-    return "up" if linked == addresses else "down"
+    sees_one = len(addresses) == 1
+    links_by_card: dict[str, list[int]] = {}
+    for first, second, links in peers:
+        if first in addresses and (sees_one or second in addresses):
+            links_by_card.setdefault(first, []).append(links or card.board.nvlink_links)
+    if links_by_card.keys() != addresses:
+        return "hidden" if sees_one else "down"
+    # Through a switch, all of a card's links reach each peer. Otherwise its peers share them.
+    full = card.board.nvlink_links
+    is_whole = all(max(links) >= full or sum(links) == full for links in links_by_card.values())
+    return "up" if is_whole else "partial"
 
 
 @functools.cache
