@@ -96,6 +96,36 @@ def test_sleeping_threads_are_flagged_busy_only_if_running_threads_lost_cpu_time
     assert results["sync_block"]["flags"] == flags
 
 
+@pytest.mark.parametrize(
+    ("hypervisor", "cores", "together", "flags"),
+    [
+        ("KVM", (0, 1), 218, ["shared_cores"]),
+        ("KVM", (0, 1), 406, []),
+        ("KVM", (0, 0), 218, []),
+        (None, (0, 1), 218, []),
+    ],
+)
+def test_virtual_cores_that_compute_like_one_are_flagged(
+    monkeypatch, hypervisor, cores, together, flags
+):
+    """These are a guest's rates with its two CPUs on one core of the host, and on two."""
+    for kind in ("probe_bandwidth", "probe_latency", "probe_ping_pong"):
+        monkeypatch.setattr(_core, kind, lambda *_: burst(1, 1))
+    rates = {1: burst(211, 211), 2: burst(together, together, cpu_ns=2 * 10**9)}
+    monkeypatch.setattr(_core, "probe_compute", lambda plan, *_: rates[len(plan[0])])
+    places = [
+        types.SimpleNamespace(cpu=cpu, core=core, package=0, node=0, efficiency=False)
+        for cpu, core in enumerate(cores)
+    ]
+    monkeypatch.setattr(host, "placement", lambda: places)
+    cpu = suite.facts.cpu()._replace(usable=2)
+    monkeypatch.setattr(suite.facts, "cpu", lambda: cpu)
+    report = {"virtualization": {"detected": hypervisor}}
+    results = suite.run(report, fast=True, progress=probes.no_progress)["probes"]
+    assert [f for f in results["compute_float32_all_cores"]["flags"] if "shared" in f] == flags
+    assert "shared_cores" not in results["compute_float32"]["flags"]
+
+
 def test_one_thread_samples_a_cache_in_tens_of_microseconds_and_several_take_one_long_sample():
     """Only short samples fit into another tenant's pauses, and only long ones overlap."""
     total_ns = 5_000_000

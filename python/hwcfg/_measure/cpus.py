@@ -35,6 +35,7 @@ class CpuPicker:
             threads_seen_on_core[core] += 1
         self._tiers = [tiers[tier] for tier in sorted(tiers)] or [[UNPINNED]]
         self._one_cpu_per_core = tiers.get((0, False), []) + tiers.get((0, True), [])
+        self.performance_cores = len(tiers.get((0, False), ()))
 
     def adjacent_pair(self) -> list[int]:
         """Returns the first two preferred CPUs, or one CPU twice if there is no other."""

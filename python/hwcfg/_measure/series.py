@@ -21,6 +21,7 @@ DOUBTS = {
     "noisy": "the samples varied widely",
     "memory_capped": "there was too little memory for a full-sized buffer",
     "assumed_cache": "the cache's size is not reported, so a typical size was assumed",
+    "shared_cores": "the virtual CPUs seem to have shared the host's cores",
     "below_peak": "the CPU has instructions that may be faster than those measured",
 }
 _BUSY_BELOW_CPU_SHARE = 0.8

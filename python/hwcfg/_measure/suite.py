@@ -4,6 +4,7 @@ import itertools
 import time
 from typing import Any, NamedTuple
 
+from hwcfg._base.stored import value_at
 from hwcfg._gpu.survey import vendor_named
 from hwcfg._machine import facts, host
 from hwcfg._measure import compute, gpu_copies, probes
@@ -17,6 +18,8 @@ MEMORY_LEVELS = {"l1": "L1", "l2": "L2", "l3": "L3", "dram": "RAM"}
 _BUDGET_SECONDS, _FAST_BUDGET_SECONDS = 1.0, 0.3
 _SAMPLES_PER_BURST = 3  # A bandwidth burst has more if its samples are very short.
 _HUGE_BYTES_PER_THREAD = 2**29
+# Two threads of one core compute at half of a core's rate each. A lower clock costs less than that.
+_SHARED_CORE_BELOW = 0.55
 
 
 class ProbeFactory:
@@ -90,7 +93,18 @@ def _standard_probes(factory: ProbeFactory) -> dict[str, _LabelledSeries]:
     return by_key
 
 
-def _measure_cpus(*, fast: bool, progress: Progress) -> dict[str, Measurement]:
+def _flag_shared_cores(by_key: dict[str, _LabelledSeries], cores: int) -> None:
+    """A hypervisor may put two virtual cores on one real core, for as long as a whole report."""
+    for dtype in compute.BYTES_PER_ELEMENT:
+        one, every = (
+            by_key[compute.key_of(dtype, all_cores=each)].series for each in (False, True)
+        )
+        alone, together = one.result()["value"], every.result()["value"]
+        if cores > 1 and alone and together and together < _SHARED_CORE_BELOW * cores * alone:
+            every.flags = [*every.flags, "shared_cores"]
+
+
+def _measure_cpus(*, fast: bool, is_virtual: bool, progress: Progress) -> dict[str, Measurement]:
     """Runs the probes round-robin, a burst at a time, until the time budget is spent.
 
     Samples taken back to back all see the same load from the rest of the host, so they would agree
@@ -128,6 +142,8 @@ def _measure_cpus(*, fast: bool, progress: Progress) -> dict[str, Measurement]:
     same_cpus = by_key["sync_spin" if factory.usable_cpus > 1 else "bandwidth_dram_all_cores"]
     if "busy" in same_cpus.series.result()["flags"]:
         by_key["sync_block"].series.flags = ["busy"]
+    if is_virtual:
+        _flag_shared_cores(by_key, min(factory.usable_cpus, factory.cpus.performance_cores))
     return {key: probe.series.result() for key, probe in by_key.items()}
 
 
@@ -144,7 +160,11 @@ def run(report: dict[str, Any], *, fast: bool, progress: Progress) -> dict[str, 
     """
     gpus = [g["index"] for g in report.get("gpus", ()) if vendor_named(g["vendor"]).supports_copies]
     stages = 2 if gpus else 1
-    results = _measure_cpus(fast=fast, progress=lambda label, done: progress(label, done / stages))
+    results = _measure_cpus(
+        fast=fast,
+        is_virtual=bool(value_at(report, "virtualization", "detected")),
+        progress=lambda label, done: progress(label, done / stages),
+    )
     if gpus:
         progress("GPU copies", 1 / stages)
         results |= gpu_copies.measure_all(gpus, fast=fast)
