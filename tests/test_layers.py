@@ -24,7 +24,7 @@ PYTHON_LAYERS = (
         "device",
         "specs",
     ),
-    *("_measure", "_report", "_preflight", "_watch", "_cli"),
+    *("_measure", "_inference", "_report", "_preflight", "_watch", "_cli"),
 )
 C_LAYERS = {
     "base": (),

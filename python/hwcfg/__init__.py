@@ -11,6 +11,7 @@ __all__ = [
     "Gpu",
     "HardwareCapabilities",
     "HardwareConfig",
+    "InferencePlan",
     "Launch",
     "Memory",
     "MemoryEstimate",
@@ -27,6 +28,7 @@ __all__ = [
     "launch",
     "memory",
     "plan",
+    "plan_inference",
     "require_gpus",
     "select_kernels",
     "torch_build",
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from hwcfg._gpu.detection import gpu_problems, require_gpus
     from hwcfg._gpu.records import Gpu
     from hwcfg._gpu.software import TorchBuild, torch_build
+    from hwcfg._inference import InferencePlan, plan_inference
     from hwcfg._plan import Plan, plan
     from hwcfg._runtime.binding import Binding, bind
     from hwcfg._runtime.capabilities import HardwareCapabilities, detect_hardware, select_kernels
@@ -69,6 +72,7 @@ else:
         "hwcfg._runtime.launch": ("Launch", "launch"),
         "hwcfg._cost.estimate": ("MemoryEstimate", "estimate_memory"),
         "hwcfg._plan": ("Plan", "plan"),
+        "hwcfg._inference": ("InferencePlan", "plan_inference"),
     }
 
     def __getattr__(name: str) -> object:

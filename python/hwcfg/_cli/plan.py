@@ -1,12 +1,14 @@
-"""hwcfg plan: training settings for a model, with a picture of where the memory goes."""
+"""hwcfg plan: settings for training or inference, with a picture of where the memory goes."""
 
 import argparse
 import re
+from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hwcfg._base.keyword_error import KeywordError, field
 from hwcfg._cli.render.terminal import write_json
+from hwcfg._inference import measure_bandwidth
 from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, DEVICES
 from hwcfg._model.recipe import ALL_LINEAR, LOSSES, OPTIMIZERS, QUANTIZATIONS
 from hwcfg._model.sources import METHODS
@@ -15,9 +17,19 @@ from hwcfg._plan.batch import DEFAULT_GLOBAL_BATCH
 from hwcfg._plan.choices.settings import DEFAULT_SEQ_LEN
 from hwcfg._plan.compare_gpus import compare_gpus
 from hwcfg._plan.hardware.keywords import HARDWARE_KEYWORDS
+from hwcfg._plan.inference.planner import make_inference_plan
+from hwcfg._plan.inference.request import DEFAULT_GPU_MEMORY_UTILIZATION, DTYPES, ENGINES, MEASURE
+from hwcfg._plan.inference.result import InferencePlan
+from hwcfg._plan.inference.result import page_of as inference_page_of
 from hwcfg._plan.planner import make_plan
 from hwcfg._plan.request import PLANNED_PRECISIONS, read_request
-from hwcfg._plan.wording.remedies import as_keywords
+from hwcfg._plan.result import Plan, page_of
+from hwcfg._plan.wording.reason import as_keywords
+
+if TYPE_CHECKING:
+    from hwcfg._plan.wording.page import Page
+
+_Plan = TypeVar("_Plan", Plan, InferencePlan)
 
 EXAMPLES = (
     ("hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct", "Plan full training on this machine."),
@@ -31,9 +43,21 @@ EXAMPLES = (
         "hwcfg plan 8B --compare-gpus",
         "List how many GPUs of each kind the job needs, and its time.",
     ),
+    (
+        "hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct --inference --context 2K",
+        "See whether it can generate here, and for how many users at once.",
+    ),
 )
 
 _SCHEMA_VERSION = 1
+_ONLY_FOR_INFERENCE = (
+    *("context", "concurrency", "engine", "prompt_len", "dtype", "kv_dtype"),
+    *("gpu_memory_utilization", "memory_bandwidth"),
+)
+_FOR_BOTH = (
+    *("model", "method", "attn_implementation", "device"),
+    *("gpu", "gpu_count", "gpu_memory_gib", "ram_gib", "sysroot"),
+)
 _WITH_SUFFIX = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?|\.[0-9]{1,15}) *([km])", re.IGNORECASE)
 
 
@@ -53,6 +77,13 @@ def _tokens(text: str) -> int:
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _bandwidth(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,6 +118,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-attention-mask",
         dest="attention_mask",
         action="store_false",
+        default=None,
         help="batches are neither padded nor packed",
     )
     add("--lora-rank", **number, help="train LoRA adapters of this rank")
@@ -108,6 +140,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--precompute-ref-log-probs",
         action="store_true",
+        default=None,
         help="DPO runs its reference once, before training",
     )
     add(
@@ -126,6 +159,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="completions that GRPO generates at once, over all ranks (default: the global batch)",
     )
 
+    add = parser.add_argument_group("generating text, instead of training").add_argument
+    add("--inference", action="store_true", help="plan for generating text; needs --context")
+    add("--context", **tokens, help="the most tokens in a prompt and its answer, such as 32K")
+    add("--concurrency", **number, help="sequences at once (default 1)")
+    add("--engine", choices=ENGINES, help="what runs the model (default transformers)")
+    add("--prompt-len", **tokens, help="the most tokens in a prompt (default: all but one)")
+    add("--dtype", metavar="TYPE", help=f"{', '.join(DTYPES)} (default: the checkpoint's)")
+    add("--kv-dtype", metavar="TYPE", help="fp8, for vLLM's cache (default: the same as --dtype)")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help=f"the share of each GPU that vLLM takes (default {DEFAULT_GPU_MEMORY_UTILIZATION})",
+    )
+    add(
+        "--memory-bandwidth",
+        type=_bandwidth,
+        metavar="RATE",
+        help=f"for the speed's ceiling: bytes a second, such as 400e9, or '{MEASURE}' for this CPU",
+    )
+
     add = parser.add_argument_group("hardware to plan for, instead of this node's").add_argument
     add("--gpu", metavar="NAME", help="a card, such as H100, 'rtx 4090', A100-40GB or 8xH100")
     add("--gpu-count", **number, help="GPUs in a node, each with one rank; 0 for none")
@@ -135,7 +189,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sysroot", metavar="PATH", help="a machine that 'hwcfg capture' saved")
 
     add = parser.add_argument_group("choices to pin, which the plan otherwise makes").add_argument
-    add("--device", choices=DEVICES, help="the type of device to train on")
+    add("--device", choices=DEVICES, help="the type of device to run on")
     add("--world-size", **number, help="ranks on all nodes")
     add("--precision", choices=PLANNED_PRECISIONS, help="the types of weights and arithmetic")
     add("--zero", type=int, choices=range(4), help="the ZeRO stage; FSDP's full sharding is 3")
@@ -156,12 +210,14 @@ def run(args: argparse.Namespace) -> int:
     keywords = {
         name: value
         for name, value in vars(args).items()
-        if value is not None and name not in ("compare_gpus", "json", "run")
+        if value is not None and name not in ("compare_gpus", "inference", "json", "run")
     }
     for keyword in keywords.keys() & {"lora_targets", "lora_modules_to_save"}:
         keywords[keyword] = [name for names in keywords[keyword] for name in names]
     try:
-        return (_compare if args.compare_gpus else _plan)(keywords, as_json=args.json)
+        _require_one_purpose([*keywords, *["compare_gpus"] * args.compare_gpus], args.inference)
+        command = _infer if args.inference else _compare if args.compare_gpus else _train
+        return command(keywords, as_json=args.json)
     except KeywordError as error:
         raise ValueError(error.message(_flag)) from None
     except ImportError as error:  # Its message names the extra to install.
@@ -181,15 +237,37 @@ def _as_flags(changes: dict[str, Any]) -> str:
     return " ".join(written(name, value) for name, value in changes.items())
 
 
-def _plan(keywords: dict[str, Any], *, as_json: bool) -> int:
-    result = make_plan(keywords, as_keywords if as_json else _as_flags)
-    if as_json:
-        write_json({"schema_version": _SCHEMA_VERSION, **result.to_dict()})
-    else:
-        from hwcfg._cli.render.plan import show_plan
+def _require_one_purpose(names: list[str], is_inference: bool) -> None:
+    for name in names:
+        if is_inference and name not in (*_ONLY_FOR_INFERENCE, *_FOR_BOTH):
+            raise KeywordError(
+                f"{field(name)} is for training, and contradicts {field('inference')}"
+            )
+        if not is_inference and name in _ONLY_FOR_INFERENCE:
+            raise KeywordError(f"{field(name)} needs {field('inference')}")
+    if is_inference and "context" not in names:
+        raise KeywordError(
+            "{inference} needs {context}, the most tokens in a prompt and its answer"
+        )
 
-        show_plan(result)
-    return 0 if result.fits else 1
+
+def _train(keywords: dict[str, Any], *, as_json: bool) -> int:
+    return _show(make_plan(keywords, as_keywords if as_json else _as_flags), page_of, as_json)
+
+
+def _infer(keywords: dict[str, Any], *, as_json: bool) -> int:
+    plan = make_inference_plan(keywords, as_keywords if as_json else _as_flags, measure_bandwidth)
+    return _show(plan, inference_page_of, as_json)
+
+
+def _show(plan: _Plan, page: Callable[[_Plan], "Page"], as_json: bool) -> int:
+    if as_json:
+        write_json({"schema_version": _SCHEMA_VERSION, **plan.to_dict()})
+    else:
+        from hwcfg._cli.render.plan import show_page
+
+        show_page(page(plan))
+    return 0 if plan.fits else 1
 
 
 def _compare(keywords: dict[str, Any], *, as_json: bool) -> int:

@@ -20,13 +20,15 @@ _NEWEST: dict[Library, Version] = {
     "accelerate": (1, 16),
     "trl": (1, 21),
 }
-# Older releases of TRL compute the loss in other ways, some of them from the full logits. While
-# older releases of transformers generate, they copy an expert's weights for each of its tokens.
+# While older releases of transformers generate, they copy an expert's weights for each of its
+# tokens, and grouped keys for each of their heads.
+DECODES_WITHOUT_COPIES = (5, 27)
+# Older releases of TRL compute the loss in other ways, some of them from the full logits.
 _OLDEST_FOR_TRAINER: dict[Trainer, dict[Library, Version]] = {
     "trainer": {},
     "sft": {"trl": (1, 21), "transformers": _OLDEST["transformers"]},
     "dpo": {"trl": (1, 21), "transformers": _OLDEST["transformers"]},
-    "grpo": {"trl": (1, 21), "transformers": (5, 27)},
+    "grpo": {"trl": (1, 21), "transformers": DECODES_WITHOUT_COPIES},
 }
 
 

@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 from hwcfg._cost.parameters import ParameterCounts
 from hwcfg._cost.terms import Term
 from hwcfg._model.description import FLOAT32, Model, Moment
+from hwcfg._model.quantization_config import NF4_SCALES_PER_NESTED_SCALE, NF4_WEIGHTS_PER_SCALE
 from hwcfg._model.recipe import Quantization
-
-_WEIGHTS_PER_SCALE = 64
-_SCALES_PER_NESTED_SCALE = 256
 
 
 def weight_bytes(elements: int) -> int:
@@ -16,10 +14,9 @@ def weight_bytes(elements: int) -> int:
 
 
 def scale_bytes(elements: int, quantization: Quantization | None) -> int:
-    """Each block of weights has a float32 scale. Double quantization stores those as bytes."""
-    scales = -(-elements // _WEIGHTS_PER_SCALE)
+    scales = -(-elements // NF4_WEIGHTS_PER_SCALE)
     if quantization == "nf4-double":
-        return scales + FLOAT32 * -(-scales // _SCALES_PER_NESTED_SCALE)
+        return scales + FLOAT32 * -(-scales // NF4_SCALES_PER_NESTED_SCALE)
     return FLOAT32 * scales
 
 

@@ -9,16 +9,20 @@ from hwcfg._cost.terms import Phase, Term, per_sample
 from hwcfg._model.description import Moment, PassProfile
 
 
-def pass_terms(
-    states: ModelStates, profile: PassProfile, moments: Sequence[Moment]
-) -> Iterator[Term]:
-    """`moments` are the profile's own, and any that the sharding strategy has added."""
+def moment_terms(profile: PassProfile, moments: Sequence[Moment]) -> Iterator[Term]:
     _, _, activations, logits, buffers, _, chunk_row_bytes = zip(*moments, strict=True)
     yield Term("activations", "the activations", activations, per_sample)
     yield Term("logits", "the logits and their copies", logits, per_sample)
     yield Term("buffers", "copies of weights, and new gradients", buffers)
     if profile.chunk_rows:
         yield Term("logits", "the chunked loss's logits", chunk_row_bytes, profile.chunk_rows)
+
+
+def pass_terms(
+    states: ModelStates, profile: PassProfile, moments: Sequence[Moment]
+) -> Iterator[Term]:
+    """`moments` are the profile's own, and any that the sharding strategy has added."""
+    yield from moment_terms(profile, moments)
     itemsize = states.settings.compute_itemsize
     yield from nf4.dequantization_terms(states.model, states.counts, moments, itemsize)
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, cast, get_args
 
-Category = Literal["weights", "gradients", "optimizer", "activations", "logits", "buffers"]
-CATEGORIES: tuple[Category, ...] = get_args(Category)
+TrainingCategory = Literal["weights", "gradients", "optimizer", "activations", "logits", "buffers"]
+Category = TrainingCategory | Literal["cache"]
+CATEGORIES: tuple[Category, ...] = get_args(TrainingCategory)
 
 Size = int | Sequence[int]
 Scale = Callable[[int], int]  # Its argument is the number of sequences in a pass.
@@ -142,9 +143,9 @@ def total_bytes(terms: Iterable[Term]) -> int:
     return sum(cast("list[int]", [term.size for term in terms]))
 
 
-def breakdown(terms: Iterable[Term]) -> dict[str, int]:
+def breakdown(terms: Iterable[Term], categories: Iterable[str] = CATEGORIES) -> dict[str, int]:
     """Adds up such terms by category."""
-    totals: dict[str, int] = dict.fromkeys(CATEGORIES, 0)
+    totals: dict[str, int] = dict.fromkeys(categories, 0)
     for term in terms:
         totals[term.category] += cast(int, term.size)
     return totals

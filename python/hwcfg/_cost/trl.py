@@ -5,13 +5,10 @@ from collections.abc import Iterator
 from hwcfg._base.lazy import lazy_attribute
 from hwcfg._cost.expert_copies import copied_bytes
 from hwcfg._cost.passes import InferencePasses
+from hwcfg._cost.sampling import with_sampling
 from hwcfg._cost.terms import FixedBatchPhase, Phase, Term, per_sample, total_bytes
 from hwcfg._cost.workload import Workload
 from hwcfg._model.description import FLOAT32, TOKEN_BYTES, Generation, PassProfile, PassSettings
-
-# generate() keeps the last token's float32 logits and probabilities during the next pass. To draw a
-# token it holds the new logits, their copy for the temperature, the probabilities, and the noise.
-_KEPT_FLOATS_PER_LOGIT, _SAMPLING_FLOATS_PER_LOGIT = 2, 4
 
 
 class TrlExtras:
@@ -120,16 +117,10 @@ class TrlExtras:
         prefill, decoding = model.generation(
             settings._replace(loss="plain"), prompt_len, completions
         )
-        sampling = model.memoized(("sampling", decoding), lambda: self._with_sampling(decoding))
+        sampling = model.memoized(
+            ("sampling", decoding), lambda: with_sampling(model, decoding, filters=False)
+        )
         return Generation(prefill, sampling)
-
-    def _with_sampling(self, decoding: PassProfile) -> PassProfile:
-        moments, row_bytes = [], FLOAT32 * self._model.vocabulary
-        for moment in decoding.moments:
-            is_at_head = moment.layer == self._model.layer_count
-            rows = _SAMPLING_FLOATS_PER_LOGIT if is_at_head else _KEPT_FLOATS_PER_LOGIT
-            moments.append(moment._replace(logits=moment.logits + rows * row_bytes))
-        return PassProfile(moments, input_bytes=decoding.input_bytes)
 
     def assumptions(self) -> Iterator[str]:
         recipe, seq_len = self._recipe, self._workload.seq_len

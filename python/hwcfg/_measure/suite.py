@@ -16,6 +16,7 @@ from hwcfg._measure.series import Measurement, Series
 # Each level's name in the report's keys, and its label on the page.
 MEMORY_LEVELS = {"l1": "L1", "l2": "L2", "l3": "L3", "dram": "RAM"}
 _BUDGET_SECONDS, _FAST_BUDGET_SECONDS = 1.0, 0.3
+_BURSTS_FOR_A_RATE = 5
 _SAMPLES_PER_BURST = 3  # A bandwidth burst has more if its samples are very short.
 _HUGE_BYTES_PER_THREAD = 2**29
 # Two threads of one core compute at half of a core's rate each. A lower clock costs less than that.
@@ -65,6 +66,18 @@ class ProbeFactory:
 class _LabelledSeries(NamedTuple):
     progress_label: str
     series: Series
+
+
+def read_rate(size: int) -> float:
+    """Returns the most bytes a second at which the usable CPUs read so many bytes repeatedly.
+
+    Any size that the caches cannot hold is read at the RAM's rate, so the buffer is no larger.
+    """
+    factory = ProbeFactory(fast=False)
+    threads = factory.usable_cpus
+    size = min(max(size, threads << 16), factory.buffers.for_ram(threads).size)
+    series = factory.bandwidth(Buffer(size), threads)
+    return max(float(series.measure()["value"]) for _ in range(_BURSTS_FOR_A_RATE)) * 1e9
 
 
 def _standard_probes(factory: ProbeFactory) -> dict[str, _LabelledSeries]:

@@ -6,7 +6,7 @@ optimizer, gradient accumulation and sharding are added on top of it in hwcfg._c
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from hwcfg._base.lazy import lazy_attribute
 from hwcfg._model import kernel_rules
@@ -14,6 +14,9 @@ from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, Attention, Devi
 from hwcfg._model.recipe import ALL_LINEAR, Lora, Loss, Quantization
 from hwcfg._model.work import FLOAT32 as FLOAT32
 from hwcfg._model.work import PassWork
+
+if TYPE_CHECKING:
+    from hwcfg._model.decoder_stack import DecoderStack
 
 TOKEN_BYTES = 16  # an int64 token id and its int64 label
 
@@ -287,6 +290,7 @@ class Model:
         outer: The parameters that are in no layer: the embeddings, the last norm and the head.
         max_positions: The longest sequence that runs at all, if the model has a position table.
         trained_positions: The config's max_position_embeddings, which is not a hard limit.
+        config: The config that it is from. It is empty for a size, and for a plain module.
         model_type: transformers' name for the model's family.
         stored_dtype: The checkpoint's type, such as "bfloat16", if the config gives it.
         loaded_dtype: The type of most of the weights, if the model is a loaded module.
@@ -312,6 +316,7 @@ class Model:
     outer: tuple[Parameter, ...]
     max_positions: int | None = None
     trained_positions: int | None = None
+    config: Mapping[str, Any] = {}
     model_type: str | None = None
     stored_dtype: str | None = None
     loaded_dtype: str | None = None
@@ -346,6 +351,13 @@ class Model:
 
     def generation(self, settings: PassSettings, prompt_len: int, batch: int) -> Generation:
         """Like profile(), for extending prompts of this length to `settings.seq_len` tokens."""
+        raise NotImplementedError
+
+    def decoder_stack(self, itemsize: int) -> "DecoderStack":
+        """Returns the layers of a causal language model whose weights have so many bytes each.
+
+        Raises ValueError if their caches cannot be sized.
+        """
         raise NotImplementedError
 
     def work(self, settings: PassSettings, micro_batch: int) -> PassWork:

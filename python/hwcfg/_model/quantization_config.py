@@ -1,11 +1,13 @@
 """Reads the `quantization_config` of a checkpoint that is already quantized."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hwcfg._model.formulas import BadConfig
 from hwcfg._model.recipe import Quantization
 
+# Each block of weights has a float32 scale. Double quantization stores those as bytes.
+NF4_WEIGHTS_PER_SCALE, NF4_SCALES_PER_NESTED_SCALE = 64, 256
 _ADVICE = "use the unquantized model's config, or one without that key"
 
 
@@ -23,18 +25,24 @@ class StoredQuantization(NamedTuple):
     is_mxfp4: bool = False
 
 
-def read_quantization(config: Mapping[str, object]) -> StoredQuantization:
-    """Raises BadConfig if the checkpoint's format cannot be planned."""
+def quantization_settings(config: Mapping[str, object]) -> Mapping[str, Any]:
+    """Returns the `quantization_config` of a config or of its `text_config`, which may be empty."""
     settings, text_config = config.get("quantization_config"), config.get("text_config")
     if not settings and isinstance(text_config, Mapping):
         settings = text_config.get("quantization_config")
     if not settings:
-        return StoredQuantization()
+        return {}
     if hasattr(settings, "to_dict"):
         settings = settings.to_dict()
     if not isinstance(settings, Mapping):
         raise BadConfig(f"'quantization_config' must be an object, not {type(settings).__name__}")
+    return settings
 
+
+def read_quantization(config: Mapping[str, object]) -> StoredQuantization:
+    """Raises BadConfig if the checkpoint's format cannot be trained."""
+    if not (settings := quantization_settings(config)):
+        return StoredQuantization()
     method = settings.get("quant_method") or "bitsandbytes"
     if method == "mxfp4":
         return StoredQuantization(is_mxfp4=True)

@@ -21,7 +21,11 @@ from hwcfg._model.formulas import (
     read_task,
     typical_decoder,
 )
-from hwcfg._model.quantization_config import read_quantization, without_quantization
+from hwcfg._model.quantization_config import (
+    StoredQuantization,
+    read_quantization,
+    without_quantization,
+)
 
 Method = Literal["auto", "formula", "trace"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -33,8 +37,13 @@ _TRACE_ADVICE = "tracing it needs torch and transformers: pip install 'hwcfg[tra
 _SIZE_ADVICE = "For a rough figure, give the size in billions of parameters instead, such as 7"
 
 
-def describe(model: object, method: object = "auto", example: object = None) -> Model:
-    """Returns the description of a model. The arguments are those of estimate_memory()."""
+def describe(
+    model: object, method: object = "auto", example: object = None, *, to_train: bool = True
+) -> Model:
+    """Returns the description of a model. The first arguments are those of estimate_memory().
+
+    Unless it is `to_train`, the config's quantization is left for the caller to read.
+    """
     valid_method = one_of("method", method, METHODS)
     if example is not None and not isinstance(example, Mapping):
         raise TypeError(
@@ -48,7 +57,7 @@ def describe(model: object, method: object = "auto", example: object = None) -> 
             argument = "method='trace'" if example is None else "example"
             raise ValueError(f"{argument} needs a config or a module, and model is only a size")
         return typical_decoder(billions)
-    if _is_torch_module(model):
+    if is_torch_module(model):
         if valid_method != "formula":
             return _describe_module(model, example)
         if not hasattr(model, "config"):
@@ -57,7 +66,7 @@ def describe(model: object, method: object = "auto", example: object = None) -> 
 
     source_name, config, adapter = _load_config(model)
     try:
-        return _describe_config(config, adapter, valid_method, example)
+        return _describe_config(config, adapter, valid_method, example, to_train=to_train)
     except (BadConfig, NoFormula) as cause:
         raise ValueError(f"{source_name}: {cause}. {_SIZE_ADVICE}") from None
     except BadAdapter as cause:
@@ -78,7 +87,7 @@ def _parse_billions(model: object) -> float | None:
     return None
 
 
-def _is_torch_module(model: object) -> bool:
+def is_torch_module(model: object) -> bool:
     """Never imports torch, and is safe while another thread is halfway through importing it."""
     module_class = getattr(sys.modules.get("torch.nn.modules.module"), "Module", None)
     return module_class is not None and isinstance(model, module_class)
@@ -100,7 +109,8 @@ def _describe_module(module: Any, example: Mapping[str, object] | None) -> Model
         config: Any = vars(submodule).get("config")
         if hasattr(config, "model_type") and id(config) not in configs:
             configs[id(config)] = vars(config) | {"model_type": config.model_type}
-    description.model_type = next((config["model_type"] for config in configs.values()), None)
+    description.config = next(iter(configs.values()), {})
+    description.model_type = description.config.get("model_type")
     families = map(overflowing_family, configs.values())
     description.overflows_float16 = next(filter(None, families), None)
     return description
@@ -128,11 +138,13 @@ def _describe_config(
     adapter: AdapterConfig | None,
     method: Method,
     example: Mapping[str, object] | None,
+    *,
+    to_train: bool,
 ) -> Model:
     """Describes the architecture, and adds what the config and adapter say about the checkpoint."""
     if adapter is not None:
         config = with_adapter_head(config, adapter)
-    quantization = read_quantization(config)
+    quantization = read_quantization(config) if to_train else StoredQuantization()
     description = _describe_architecture(without_quantization(config), method, example)
 
     recipe_defaults = {}
@@ -146,6 +158,7 @@ def _describe_config(
         recipe_defaults["quantization"] = quantization.format
     if quantization.is_mxfp4:
         description.assumptions += ("the MXFP4 weights are dequantized, as training requires",)
+    description.config = config
     description.recipe_defaults = recipe_defaults
     description.has_adapters = adapter is not None
     description.quantization = quantization.format
@@ -183,6 +196,7 @@ def _describe_architecture(
         )
     if config.get("text_config"):
         decoder.summary += ", the language model only"
+        decoder.has_module_names = False
     if has_tower:
         decoder.assumptions += ("the vision or audio tower is left out; a trace counts it",)
     if has_unknown_head:

@@ -13,11 +13,11 @@ from hwcfg._plan.choices.decision import decide
 from hwcfg._plan.hardware.keywords import read_hardware
 from hwcfg._plan.hardware.machine import describe_machine
 from hwcfg._plan.request import read_request
-from hwcfg._plan.result import Plan, plan_with_reasons
+from hwcfg._plan.result import Plan
 from hwcfg._plan.timing import time_step
 from hwcfg._plan.wording.assumptions import list_assumptions
+from hwcfg._plan.wording.reason import Spelling, as_keywords, with_reasons
 from hwcfg._plan.wording.reasons import list_reasons
-from hwcfg._plan.wording.remedies import Spelling, as_keywords
 from hwcfg._plan.wording.timing import time_assumptions
 
 
@@ -154,7 +154,8 @@ def make_plan(keywords: Mapping[str, Any], spell: Spelling = as_keywords) -> Pla
     timing = time_step(option, request.tokens)
     assumptions = (*memory.assumptions, *list_assumptions(decision), *time_assumptions(timing, job))
     chosen = {name: c.value for name, c in decision.choices.items() if name in Plan._fields}
-    return plan_with_reasons(
+    return with_reasons(
+        Plan,
         list_reasons(decision, timing, assumptions, spell),
         **recipe._asdict() | chosen,
         fits=decision.fits,

@@ -1,7 +1,6 @@
 """The Plan that plan() returns."""
 
 import warnings
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from hwcfg._base import Record, no_fork
@@ -14,14 +13,13 @@ from hwcfg._model.recipe import LoraTargets, Loss, Optimizer, Quantization
 from hwcfg._model.trainers import Trainer
 from hwcfg._plan import hugging_face
 from hwcfg._plan.trainer_checks import require_trainer_runs_plan
-from hwcfg._plan.wording.reasons import Reason
+from hwcfg._plan.wording.reason import PRINTED_WIDTH, reasons_of
 
 if TYPE_CHECKING:
     import torch
 
     from hwcfg._plan.wording.page import Page
 
-_PRINTED_WIDTH = 100
 _ABOVE_THE_PEAK = (
     "this MFU is above 100%. The time may be for one micro batch, or taken without "
     "torch.cuda.synchronize(); sequences may be shorter than seq_len; float32 may run as TF32; or "
@@ -234,25 +232,16 @@ class Plan(Record):
         return hugging_face.lora_arguments(self)
 
     def __str__(self) -> str:
-        return page_of(self).text(_PRINTED_WIDTH)
+        return page_of(self).text(PRINTED_WIDTH)
 
     def _repr_html_(self) -> str:
         return page_of(self).html()
-
-
-def plan_with_reasons(reasons: Iterable[Reason], **fields: Any) -> Plan:
-    """Makes a plan that also keeps the parts of each reason, so that its page can lay them out."""
-    listed = list(reasons)
-    plan = Plan(reasons=tuple(reason.sentence() for reason in listed), **fields)
-    # The parts are pickled with the plan, so they are plain tuples, and the key is fixed.
-    vars(plan)["_lines"] = tuple(map(tuple, listed))
-    return plan
 
 
 def page_of(plan: Plan) -> "Page":
     with no_fork:
         from hwcfg._plan.wording.page import Page
 
-    # A plan that plan() did not make has only the sentences.
-    parts = vars(plan).get("_lines") or [("fact", "", "", text) for text in plan.reasons]
-    return Page([*map(Reason._make, parts)], plan.memory, plan.budget_bytes, plan.fits)
+    memory = plan.memory
+    peak = memory.peak_moment, memory.breakdown, memory.peak_bytes
+    return Page(reasons_of(plan), "on each rank", *peak, plan.budget_bytes, plan.fits)

@@ -11,8 +11,7 @@ from hwcfg._cost.fsdp2 import expert_sharding_note
 from hwcfg._plan.choices.job import Job
 from hwcfg._plan.choices.remedies import MOST_GPUS
 from hwcfg._plan.compare_gpus import CardResult
-from hwcfg._plan.result import Plan, page_of
-from hwcfg._plan.wording.page import StyledRow, wrapped
+from hwcfg._plan.wording.page import Page, StyledRow, wrapped
 from hwcfg._plan.wording.timing import gpu_hours_span, time_span
 
 _STYLES = {
@@ -34,8 +33,8 @@ def _show(rows: Iterable[StyledRow]) -> None:
     write(captured.get())
 
 
-def show_plan(plan: Plan) -> None:
-    _show(page_of(plan).rows(console().width, bar))
+def show_page(page: Page) -> None:
+    _show(page.rows(console().width, bar))
 
 
 def show_comparison(job: Job, cards: list[CardResult], tokens: int | None) -> None:

@@ -11,7 +11,7 @@ from hwcfg._model.formulas.families import (
     KEYS_WITHOUT_FORMULA,
     ConfigKey,
 )
-from hwcfg._model.formulas.shape import Shape, Task
+from hwcfg._model.formulas.shape import LayerSet, Shape, Task
 
 Config = Mapping[str, object]
 
@@ -58,6 +58,7 @@ def read_shape(config: Config) -> Shape:
     _check_consistency(config, family, fields)
 
     hidden_size, num_heads = fields["hidden_size"], fields["num_heads"]
+    windowed = _sliding_window_layers(config, fields)
     fields |= {
         "family": family,
         "task": task,
@@ -66,9 +67,11 @@ def read_shape(config: Config) -> Shape:
         "num_kv_heads": fields["num_kv_heads"] or num_heads,
         "head_dim": fields["head_dim"] or hidden_size // num_heads,
         "intermediate_size": fields["intermediate_size"] or 4 * hidden_size,
-        "sliding_window_layers": _count_sliding_window_layers(config, fields),
+        "sliding_window_layers": windowed.size,
         "sliding_window_layers_last": "first_window_layer" in fields,
-        "moe_layers": _count_moe_layers(config, fields),
+        # Unlike some families' attention, the cache always follows `layer_types`.
+        "window_caches": (windowed.size and _listed_window_layers(config, fields)) or windowed,
+        "expert_layers": _expert_layers(config, fields),
     }
     return Shape._make([fields[name] for name in Shape._fields])
 
@@ -189,9 +192,22 @@ def _count_labels(config: Config) -> int:
     return count
 
 
-def _count_sliding_window_layers(config: Config, fields: dict[str, Any]) -> int:
+def _listed_window_layers(config: Config, fields: dict[str, Any]) -> LayerSet | None:
+    layer_types = config.get("layer_types")
+    if not isinstance(layer_types, list):
+        return None
+    numbered = enumerate(layer_types[: fields["num_layers"]])
+    return LayerSet(frozenset(index for index, kind in numbered if kind == "sliding_attention"))
+
+
+def _every(interval: int, layers: int) -> range:
+    """Returns the last layer of each run of `interval` layers."""
+    return range(interval - 1, layers, interval)
+
+
+def _sliding_window_layers(config: Config, fields: dict[str, Any]) -> LayerSet:
     if not fields["sliding_window"]:
-        return 0
+        return LayerSet()
     layers: int = fields["num_layers"]
     first_window_layer: int | None = fields.get("first_window_layer")
     full_attention_interval: int | None = fields.get("full_attention_interval")
@@ -199,31 +215,30 @@ def _count_sliding_window_layers(config: Config, fields: dict[str, Any]) -> int:
     layer_types = config.get("layer_types")
     # In SmolLM3, the family with a window_interval, `layer_types` overrides use_sliding_window.
     if not fields.get("use_sliding_window", True) and not (window_interval and layer_types):
-        return 0
+        return LayerSet()
     # A family with no pattern of layers ignores `layer_types`, and has a window in every layer.
     if first_window_layer is None and not full_attention_interval and not window_interval:
-        return layers
-    if isinstance(layer_types, list):
-        return layer_types[:layers].count("sliding_attention")
+        return LayerSet(range(layers))
+    if listed := _listed_window_layers(config, fields):
+        return listed
     if full_attention_interval:
-        return layers - layers // full_attention_interval
+        return LayerSet(range(layers), without=_every(full_attention_interval, layers))
     if window_interval:
-        return layers // window_interval
-    return max(layers - (first_window_layer or 0), 0)
+        return LayerSet(_every(window_interval, layers))
+    return LayerSet(range(first_window_layer or 0, layers))
 
 
-def _count_moe_layers(config: Config, fields: dict[str, Any]) -> int:
+def _expert_layers(config: Config, fields: dict[str, Any]) -> LayerSet:
     if not fields["num_experts"]:
-        return 0
+        return LayerSet()
     layers: int = fields["num_layers"]
     if "moe_interval" not in fields:
-        return layers
-    interval: int = fields["moe_interval"]
+        return LayerSet(range(layers))
     dense = config.get("mlp_only_layers") or []
     if not isinstance(dense, list | tuple) or not all(isinstance(index, int) for index in dense):
         raise BadConfig(f"'mlp_only_layers' must be a list of layers, not {_brief(dense)}")
-    moe_indices = range(interval - 1, layers, interval)
-    return len(moe_indices) - len({index for index in dense if index in moe_indices})
+    sparse = _every(fields["moe_interval"], layers)
+    return LayerSet(sparse, without=frozenset(index for index in dense if index in sparse))
 
 
 def _brief(value: object) -> str:

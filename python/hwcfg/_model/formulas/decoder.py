@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hwcfg._model import tiled_loss
+from hwcfg._model.decoder_stack import DecoderLayer, DecoderStack
 from hwcfg._model.description import (
     FLOAT32,
     TOKEN_BYTES,
@@ -38,9 +39,12 @@ class Decoder(Model):
         layer_kinds: The number of dense layers with the parameters of one, and then the same for
             the layers with experts. The order of the real layers may differ. This one errs high,
             because it puts the costlier layers last, where backward has freed nothing yet.
+        has_module_names: Whether the real model's modules have the names of this family's. Those
+            of a language model within a multimodal one do not.
     """
 
     method = "formula"
+    has_module_names = True
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -76,6 +80,30 @@ class Decoder(Model):
     def generation(self, settings: PassSettings, prompt_len: int, batch: int) -> Generation:
         key = "generation", settings, prompt_len
         return self.memoized(key, lambda: self._inference(settings).generation(prompt_len))
+
+    def decoder_stack(self, itemsize: int) -> DecoderStack:
+        return self.memoized(("stack", itemsize), lambda: self._decoder_stack(itemsize))
+
+    def _decoder_stack(self, itemsize: int) -> DecoderStack:
+        shape, names = self.shape, self.shape.module_names
+        inference = self._inference(PassSettings(seq_len=1, weight_itemsize=itemsize))
+        caches = [inference.layer_cache(windowed=windowed) for windowed in (False, True)]
+        parameters = {
+            layer.has_experts: tuple(
+                p._replace(module=p.module.removeprefix(f"{names.layer}.")) for p in layer.all
+            )
+            for _, layer in self.layer_kinds
+        }
+        layers = tuple(
+            DecoderLayer(
+                names.layer.replace("*", str(index)),
+                parameters[shape.expert_layers.has(index)],
+                caches[shape.window_caches.has(index)],
+            )
+            for index in range(shape.num_layers)
+        )
+        modules = (names.embedding, *names.after_embedding) if self.has_module_names else None
+        return DecoderStack(layers, 0, self.outer, (), modules, shape.num_heads)
 
     def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
         shape = self.shape.with_dropout(settings.dropout)

@@ -19,8 +19,9 @@ class ConfigKey(NamedTuple):
 class ModuleNames(NamedTuple):
     """The names of a layer's modules, against which lora_targets is matched.
 
-    `layer` is the prefix of all the others but `embedding`, which is outside the layers. The
-    experts' matrices are not modules, and their names are the ones that peft accepts for them.
+    `layer` is the prefix of all the others but `embedding` and `after_embedding`, which are all the
+    modules with tensors outside the layers. The experts' matrices are not modules, and their names
+    are the ones that peft accepts for them.
     """
 
     layer: str
@@ -29,6 +30,7 @@ class ModuleNames(NamedTuple):
     mlp_inputs: tuple[str, ...]
     mlp_output: str
     embedding: str = "model.embed_tokens"
+    after_embedding: tuple[str, ...] = ("model.rotary_emb", "model.norm", "lm_head")
     expert_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     expert_output: str = "down_proj"
 
@@ -206,6 +208,7 @@ _GPT_NEOX = _LLAMA | {
         ("mlp.dense_h_to_4h",),
         "mlp.dense_4h_to_h",
         "gpt_neox.embed_in",
+        ("gpt_neox.rotary_emb", "gpt_neox.final_layer_norm", "lm_head"),
     ),
 }
 _GPT2 = _GPT_NEOX | {
@@ -231,6 +234,7 @@ _GPT2 = _GPT_NEOX | {
         ("mlp.c_fc",),
         "mlp.c_proj",
         "transformer.wte",
+        ("transformer.wpe", "transformer.ln_f", "lm_head"),
     ),
 }
 FAMILIES = {

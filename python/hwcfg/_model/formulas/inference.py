@@ -7,6 +7,7 @@ code refers to it. As in operations.py, activations are counted in bytes for eac
 from collections.abc import Sequence
 
 from hwcfg._model import tiled_loss
+from hwcfg._model.decoder_stack import LayerCache
 from hwcfg._model.description import (
     FLOAT32,
     TOKEN_BYTES,
@@ -80,15 +81,20 @@ class Inference:
         )
         return PassProfile(moments, input_bytes=TOKEN_BYTES * seq_len, chunk_rows=chunk_rows)
 
-    def generation(self, prompt_len: int) -> Generation:
-        shape, seq_len, per_token = self._shape, self._seq_len, self._cache_bytes_per_token
-        # A sliding window's cache is a view of the whole prompt's keys until the next token.
-        prompt_cache = shape.num_layers * prompt_len * per_token
-        windowed = shape.sliding_window_layers
-        window_len = min(seq_len, shape.sliding_window or seq_len)
-        full_cache = per_token * (windowed * window_len + (shape.num_layers - windowed) * seq_len)
+    def layer_cache(self, *, windowed: bool) -> LayerCache:
+        window = self._shape.sliding_window if windowed else None
+        return LayerCache(self._cache_bytes_per_token, self._shape.num_kv_heads, window)
 
-        longest = window_len if windowed == shape.num_layers else seq_len
+    def generation(self, prompt_len: int) -> Generation:
+        shape, seq_len, windowed = self._shape, self._seq_len, self._shape.window_caches.size
+        full, window = self.layer_cache(windowed=False), self.layer_cache(windowed=True)
+        prompt_cache = shape.num_layers * full.bytes_after_prompt(prompt_len)
+        full_cache = windowed * window.bytes_at(seq_len)
+        full_cache += (shape.num_layers - windowed) * full.bytes_at(seq_len)
+
+        longest = (
+            min(seq_len, window.window or seq_len) if windowed == shape.num_layers else seq_len
+        )
         held = full_cache + TOKEN_BYTES * seq_len
         one_token = self._last_layer(1, cache_bytes=0)
         attending = held + one_token.activations + longest * self._decoding_bytes_per_key()

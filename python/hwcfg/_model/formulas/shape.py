@@ -1,5 +1,6 @@
 """A decoder's dimensions, and the parameters that follow from them."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from hwcfg._model.description import Dropout, Parameter
@@ -12,6 +13,20 @@ Norm = Literal[
     "rms",  # RMSNorm that casts back to the input's type before it multiplies by its weight.
     "rms-float32",  # RMSNorm that multiplies by its weight in float32, and casts back last.
 ]
+
+
+class LayerSet(NamedTuple):
+    """The indexes of some of the layers: those `among` a set, `without` some that are in it."""
+
+    among: Collection[int] = ()
+    without: Collection[int] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.among) - len(self.without)
+
+    def has(self, layer: int) -> bool:
+        return layer in self.among and layer not in self.without
 
 
 class Shape(NamedTuple):
@@ -27,6 +42,7 @@ class Shape(NamedTuple):
         trained_positions: The config's max_position_embeddings.
         sliding_window_layers: The number of layers whose attention has the sliding window.
         sliding_window_layers_last: Whether those are the last layers, rather than spread evenly.
+        window_caches: The layers whose cache keeps only the sliding window.
         tied_head: Whether the head shares its weight with the token embedding.
         pre_norms: Whether each branch starts with a norm.
         post_norms: Whether each branch ends with a norm.
@@ -38,7 +54,7 @@ class Shape(NamedTuple):
         float32_softmax: Whether eager attention always computes its softmax in float32.
         attention_softcap: The limit that a tanh puts on the attention scores, if any.
         logit_softcap: The limit that a tanh puts on the logits, if any.
-        moe_layers: The number of layers that have a mixture of experts in place of the MLP.
+        expert_layers: The layers that have a mixture of experts in place of the MLP.
     """
 
     family: str
@@ -57,6 +73,7 @@ class Shape(NamedTuple):
     sliding_window: int | None
     sliding_window_layers: int
     sliding_window_layers_last: bool
+    window_caches: LayerSet
     tied_head: bool
     activation: str
     qkv_bias: bool
@@ -79,7 +96,11 @@ class Shape(NamedTuple):
     num_experts: int
     experts_per_token: int
     moe_intermediate_size: int
-    moe_layers: int
+    expert_layers: LayerSet
+
+    @property
+    def moe_layers(self) -> int:
+        return self.expert_layers.size
 
     def with_dropout(self, dropout: Dropout) -> "Shape":
         """Returns the shape without the dropout that is turned off."""

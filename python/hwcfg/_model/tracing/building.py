@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hwcfg._model.decoder_stack import MOST_LAYERS
 from hwcfg._model.tracing import parameters, randomness, torch_private, user_patches
 from hwcfg._model.tracing.errors import Untraceable
 from hwcfg._model.tracing.shape_inference import traits_of
@@ -23,7 +24,6 @@ _IGNORED_KEYS = re.compile(
 _BUILT_IN_EXPERTS_IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm")
 _LAYER_COUNT_KEYS = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?")
 # These limits stop a bad config from taking hours, or all memory, to build.
-_MAX_LAYERS = 4096
 _MAX_LABELS = 1 << 20
 _MAX_NESTING = 32
 _MAX_BUILD_OPERATIONS = 500_000
@@ -115,7 +115,7 @@ def _sanitize(value: Any, depth: int) -> Any:
         if name == "num_labels":
             _check_count(name, item, _MAX_LABELS)
         elif _LAYER_COUNT_KEYS.fullmatch(name):
-            _check_count(name, item, _MAX_LAYERS)
+            _check_count(name, item, MOST_LAYERS)
         # transformers would download the backbone's config, with no deadline.
         if name == "backbone" and "/" in str(item) and not value.get("backbone_config"):
             raise Untraceable(

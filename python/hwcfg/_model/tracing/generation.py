@@ -14,6 +14,11 @@ from hwcfg._model.tracing.inputs import Sample
 # These are the names under which a model returns its cache, and takes it back.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _ANY_TOKEN = 3
+_SHORT_PROMPT_LEN = 4
+
+
+def short_prompt() -> Sample:
+    return Sample({"input_ids": torch.tensor([[_ANY_TOKEN] * _SHORT_PROMPT_LEN], device="cpu")})
 
 
 def inputs_of_each_pass(prompt: Sample, new_tokens: int) -> list[Sample]:
@@ -33,6 +38,7 @@ class Generator:
 
     def __init__(self, hf_model: Any) -> None:
         self._model = hf_model
+        self.cache: Any = None
         self._options: dict[str, Any] = {"use_cache": True}
         if "logits_to_keep" in inspect.signature(hf_model.forward).parameters:
             self._options["logits_to_keep"] = 1
@@ -44,5 +50,5 @@ class Generator:
         name = next((name for name in _CACHE_NAMES if name in output), None)
         if name is None:
             raise Untraceable("it returns no cache, so its generation cannot be sized")
-        self._options[name] = output[name]
+        self.cache = self._options[name] = output[name]
         return output["logits"]

@@ -24,7 +24,7 @@ _OLD_EXPERT_NAMES = {
     "qwen2_moe": ("gate_proj", "up_proj", "down_proj"),
 }
 _POSITION_TABLE = re.compile(r"(^|\.)(wpe|embed_positions|position_embeddings?|positions_embed)$")
-_NON_TEXT_TOWER = re.compile(r"vision|visual|audio|image")
+_NON_TEXT_TOWER = re.compile(r"vision|visual|audio|image|multi_modal|connector")
 
 
 class OwnedParameter(NamedTuple):
@@ -33,6 +33,11 @@ class OwnedParameter(NamedTuple):
     owner: nn.Module
     name: str
     description: Parameter
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether a module's name puts it in a vision or audio tower, or in the projector after one."""
+    return bool(_NON_TEXT_TOWER.search(name))
 
 
 def hf_model_of(module: nn.Module) -> Any:
@@ -154,7 +159,7 @@ def position_limits(hf_model: Any) -> tuple[int | None, int | None]:
         return None, None
     for path, module in hf_model.named_modules():
         is_table = isinstance(module, nn.Embedding) and _POSITION_TABLE.search(path)
-        if is_table and not _NON_TEXT_TOWER.search(path):
+        if is_table and not is_in_tower(path):
             # Models like RoBERTa number their positions from the row after the padding's.
             unused = 0 if module.padding_idx is None else module.padding_idx + 1
             limit = length - unused if module.num_embeddings == length else length

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from hwcfg._base import child_process
 from hwcfg._gpu.software import installed_torch
+from hwcfg._model.decoder_stack import DecoderStack
 from hwcfg._model.description import (
     TOKEN_BYTES,
     Generation,
@@ -87,6 +88,12 @@ class TracedModel(Model):
         assert settings.seq_len
         # A sliding window's cache lets go of the prompt only with the first new token.
         return Generation(trace(prompt_len, 0), trace(max(settings.seq_len - 2, 1), 2))
+
+    def decoder_stack(self, itemsize: int) -> DecoderStack:
+        stack: DecoderStack = self.memoized(
+            ("stack", itemsize), lambda: self._tracer.call("decoder_stack", itemsize)
+        )
+        return stack
 
     def traced(
         self,

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from hwcfg._model.decoder_stack import DecoderStack
 from hwcfg._model.description import PassProfile, PassSettings
 from hwcfg._model.tracing import (
     assumptions,
     attention,
     building,
+    caches,
     liger,
     parameters,
     randomness,
@@ -20,7 +22,7 @@ from hwcfg._model.tracing import (
 )
 from hwcfg._model.tracing.errors import SyntheticSampleFailed, Untraceable
 from hwcfg._model.tracing.example import candidate_samples, check_length, with_padding
-from hwcfg._model.tracing.generation import Generator, inputs_of_each_pass
+from hwcfg._model.tracing.generation import Generator, inputs_of_each_pass, short_prompt
 from hwcfg._model.tracing.gpu_kernels import GpuKernelMode
 from hwcfg._model.tracing.inputs import MIN_TEXT_TOKENS, Sample, SampleMaker, make_batch
 from hwcfg._model.tracing.layers import LayerSkipper
@@ -252,6 +254,22 @@ class Tracer:
         # A skipped layer would put nothing in the cache.
         return _fullest(self._trace_with_each_bias(trace, every_layer=True), settings, batch)
 
+    def decoder_stack(self, itemsize: int) -> DecoderStack:
+        """Generates one token after a short prompt of text, and looks at the cache each time."""
+        model, samples, snapshots = self._model, inputs_of_each_pass(short_prompt(), 1), []
+        settings = PassSettings(
+            weight_itemsize=itemsize, attention_mask=False, dropout="off", device="cpu"
+        )
+        with (
+            self._tracing(model, settings, every_layer=True, training=False) as recorder,
+            torch.no_grad(),
+        ):
+            generator = Generator(model.hf_model)
+            for sample in samples:
+                generator.next_logits(make_batch(sample, 1, dtype_of(itemsize), recorder.track))
+                snapshots.append(caches.snapshot(model.hf_model, generator.cache))
+        return caches.decoder_stack(model, caches.layer_caches(model.hf_model, *snapshots))
+
     def _trace_with_each_bias(
         self, trace: Callable[[bool], _Value], every_layer: bool
     ) -> list[_Value]:
@@ -316,7 +334,17 @@ class Tracer:
         self, settings: PassSettings, size: int, new_tokens: int, every_layer: bool
     ) -> Trace:
         model = self._model_for(settings)
-        samples = inputs_of_each_pass(self._sample_for(settings), new_tokens)
+        assert settings.seq_len
+        if (
+            self._media.placeholders
+            and self._media.placeholders + MIN_TEXT_TOKENS > settings.seq_len
+        ):
+            # A prompt that has no room for an image can still be text.
+            no_media = _Media(Sample({}), 0)
+            prompt = self._make_sample(settings.seq_len, no_media, padded=settings.attention_mask)
+        else:
+            prompt = self._sample_for(settings)
+        samples = inputs_of_each_pass(prompt, new_tokens)
         dtype = dtype_of(settings.weight_itemsize)
         with (
             self._tracing(model, settings, every_layer=every_layer, training=False) as recorder,

@@ -12,7 +12,7 @@ from hwcfg._gpu.records import Gpu
 from hwcfg._gpu.software import find_module
 from hwcfg._gpu.survey import can_run_kernel, vendor_named
 from hwcfg._model.description import Model
-from hwcfg._model.kernel_rules import FLASH_ATTENTION_KERNELS, default_attention
+from hwcfg._model.kernel_rules import FLASH_ATTENTION_KERNELS, Attention, default_attention
 from hwcfg._model.recipe import Recipe, Reference
 from hwcfg._plan.choice import AS_GIVEN, Choice, as_given
 from hwcfg._plan.choices.job import Job
@@ -41,7 +41,9 @@ def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]
     choices = {
         "seq_len": _choose_seq_len(pins, model),
         "precision": precision,
-        "attn_implementation": _choose_attention(request, machine, precision.value),
+        "attn_implementation": choose_attention(
+            model, pins.attn_implementation, machine, in_float32=precision.value == "32-true"
+        ),
     }
     workload = Workload(
         recipe.for_length(choices["seq_len"].value),
@@ -59,7 +61,7 @@ def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]
         if bandwidths and all(bandwidths):
             workload = workload._replace(memory_bandwidth=max(bandwidths))
     workload.check(model)
-    _require_kernel_runs(workload.attn_implementation, machine)
+    require_kernel_runs(workload.attn_implementation, machine)
     job = Job(model, machine, workload, batch, pins.zero, pins.checkpointing)
     if pins.zero and (obstacle := job.sharding_obstacle()):
         values = recipe._asdict() | workload._asdict()
@@ -152,8 +154,10 @@ def _choose_precision(request: Request, machine: Machine) -> Choice:
     return Choice("bf16-mixed", reason)
 
 
-def _choose_attention(request: Request, machine: Machine, precision: str) -> Choice:
-    supported, pinned = request.model.attn_implementations, request.pins.attn_implementation
+def choose_attention(
+    model: Model, pinned: Attention | None, machine: Machine, *, in_float32: bool
+) -> Choice:
+    supported = model.attn_implementations
     if pinned and pinned not in supported:
         raise KeywordError(
             "{attn_implementation}={pinned!r} contradicts the model, which has only {supported}",
@@ -163,7 +167,7 @@ def _choose_attention(request: Request, machine: Machine, precision: str) -> Cho
     if pinned:
         return as_given(pinned)
     flash = "flash_attention_2"
-    if flash in supported and precision != "32-true" and machine.gpus.source == "detected":
+    if flash in supported and not in_float32 and machine.gpus.source == "detected":
         one_of_each_arch = {card.arch: card for card in machine.cards}.values()
         if all(can_run_kernel(FLASH_ATTENTION_KERNELS[flash], card) for card in one_of_each_arch):
             return Choice(flash, "it is installed, and every GPU in use can run it")
@@ -180,7 +184,7 @@ def kernel_obstacle(attn_implementation: str, card: Gpu) -> str | None:
     return vendor_named(card.vendor).kernel_obstacle(kernel, card)
 
 
-def _require_kernel_runs(kernel: str, machine: Machine) -> None:
+def require_kernel_runs(kernel: str, machine: Machine) -> None:
     start = "{attn_implementation}={kernel!r} contradicts "
     if kernel in FLASH_ATTENTION_KERNELS and machine.device != "cuda":
         template = start + "{device}={name!r}: it needs an NVIDIA or AMD GPU"

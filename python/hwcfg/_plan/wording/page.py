@@ -2,13 +2,12 @@
 
 import html
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from hwcfg._base.printable import escaped
 from hwcfg._base.units import GIB
-from hwcfg._cost.estimate import MemoryEstimate
-from hwcfg._plan.wording.reasons import Reason
+from hwcfg._plan.wording.reason import Reason
 
 _WIDEST_BAR = 48
 _NARROWEST_REASON = 28  # With fewer columns than this, a reason goes below its choice.
@@ -20,6 +19,9 @@ _MOMENTS = {
     "optimizer": "in the optimizer's step",
     "reference": "while computing the reference's log-probabilities",
     "generation": "while generating completions",
+    "prompt": "in the prompt's forward pass",
+    "decoding": "while generating the last token",
+    "serving": "with every request at its full length",
     "loading": "while loading the model",
     "evaluation": "in an evaluation",
     "saving": "while saving a checkpoint",
@@ -55,8 +57,13 @@ def wrapped(
 
 
 class Page(NamedTuple):
+    """`where` and `peak_moment` say whose memory `breakdown` is, and when."""
+
     reasons: Sequence[Reason]
-    memory: MemoryEstimate
+    where: str
+    peak_moment: str
+    breakdown: Mapping[str, int]
+    peak_bytes: int
     budget_bytes: int
     fits: bool
 
@@ -65,13 +72,13 @@ class Page(NamedTuple):
 
     def _sizes(self) -> list[tuple[str, int, Style]]:
         return [
-            *((name, size, "part") for name, size in self.memory.breakdown.items()),
-            ("peak", self.memory.peak_bytes, "good" if self.fits else "bad"),
+            *((name, size, "part") for name, size in self.breakdown.items()),
+            ("peak", self.peak_bytes, "good" if self.fits else "bad"),
             ("budget", self.budget_bytes, "label"),
         ]
 
     def _memory_title(self) -> str:
-        return f"Memory on each rank, at its peak {_MOMENTS[self.memory.peak_moment]}"
+        return f"Memory {self.where}, at its peak {_MOMENTS[self.peak_moment]}"
 
     def _verdict(self) -> tuple[str, str]:
         """Returns the verdict's label and its text."""
@@ -134,7 +141,7 @@ class Page(NamedTuple):
 
     def _memory_rows(self, width: int, bar: Bar) -> Iterator[StyledRow]:
         yield from wrapped([], self._memory_title(), width, 0, "strong")
-        scale = max(self.memory.peak_bytes, self.budget_bytes)
+        scale = max(self.peak_bytes, self.budget_bytes)
         digits = len(f"{scale / GIB:,.2f}")
         for name, size, style in self._sizes():
             label = f"{name:<13}{size / GIB:>{digits},.2f} GiB"
@@ -155,7 +162,7 @@ class Page(NamedTuple):
             return f"<table>{''.join(body)}</table>"
 
         def meter(size: int) -> str:
-            scale = max(self.memory.peak_bytes, self.budget_bytes)
+            scale = max(self.peak_bytes, self.budget_bytes)
             return f'<meter value="{size / scale:.3f}" style="width:20em"></meter>'
 
         def notes(pairs: list[tuple[str, str]]) -> str:

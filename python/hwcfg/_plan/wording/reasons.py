@@ -1,16 +1,16 @@
 """Lists a decision's reasons: its choices, warnings, assumptions, verdict and remedies."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
 
-from hwcfg._base.units import GIB, format_gib
-from hwcfg._cost.headroom import FIXED_HEADROOM, HOST_HEADROOM_PERCENT
+from hwcfg._base.units import format_gib
+from hwcfg._cost.headroom import HOST_HEADROOM_PERCENT
 from hwcfg._cost.host_ram import ONE_RANK_UPCASTS
 from hwcfg._cost.library_versions import release_name
 from hwcfg._plan.choices.decision import Decision
 from hwcfg._plan.choices.search import Option
 from hwcfg._plan.timing import Timing
-from hwcfg._plan.wording.remedies import Spelling, describe_remedy
+from hwcfg._plan.wording.reason import Reason, Spelling, describe_budget, listed_choices
+from hwcfg._plan.wording.remedies import describe_remedy
 from hwcfg._plan.wording.timing import describe_timing
 from hwcfg._plan.wording.warnings import list_warnings
 
@@ -22,18 +22,6 @@ _HOST_MOMENTS = {
 }
 
 
-class Reason(NamedTuple):
-    """One line of Plan.reasons, in the parts that the page lays out."""
-
-    kind: Literal["model", "choice", "fact", "warning", "verdict", "assumption", "remedy"]
-    name: str
-    value: str  # This is empty except for a choice and for the verdict.
-    text: str
-
-    def sentence(self) -> str:
-        return f"{self.name}{'=' if self.value else ''}{self.value}: {self.text}"
-
-
 def list_reasons(
     decision: Decision, timing: Timing, assumptions: Iterable[str], spell: Spelling
 ) -> Iterator[Reason]:
@@ -41,10 +29,7 @@ def list_reasons(
     yield Reason("model", "model", "", job.model.headline)
     for name, text in list_warnings(decision):
         yield Reason("warning", name, "", text)
-    for name, (value, reason) in decision.choices.items():
-        if value is not None:
-            shown = ",".join(value) if isinstance(value, tuple) else str(value)
-            yield Reason("choice", name, shown, reason)
+    yield from listed_choices(decision.choices)
     for name, text in describe_timing(timing, job, fits=decision.fits):
         yield Reason("fact", name, "", text)
     if decision.option.host_ram.node_bytes:
@@ -83,17 +68,10 @@ def _verdict(decision: Decision) -> str:
         verb = "peaks" if decision.evaluation.fits else "would peak"
         clauses.append(f"an evaluation {verb} at {format_gib(evaluation_peak)}")
 
+    whose = "per GPU"
     if machine.in_ram:
         whose = "of RAM per rank" if machine.local_ranks > 1 else "of RAM"
-        percent_is_for, fixed_is_for = "malloc and the system", "Python and torch"
-    else:
-        whose, percent_is_for, fixed_is_for = "per GPU", "fragmentation", "the CUDA context"
     if any(card.limit_bytes == machine.capacity_bytes for card in machine.cards):
         whose = "that MPS allows a process"
-    memory = (
-        f"training peaks at {format_gib(option.peak_bytes)}, and the budget is "
-        f"{format_gib(machine.budget_bytes)} ({format_gib(machine.capacity_bytes)} {whose}, less "
-        f"{machine.headroom_percent}% for {percent_is_for} and {FIXED_HEADROOM // GIB} GiB for "
-        f"{fixed_is_for})"
-    )
-    return "; ".join([*clauses, memory])
+    budget = describe_budget(machine, machine.budget_bytes, machine.capacity_bytes, whose)
+    return "; ".join([*clauses, f"training peaks at {format_gib(option.peak_bytes)}, and {budget}"])

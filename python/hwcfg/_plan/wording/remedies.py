@@ -1,11 +1,12 @@
 """Describes a remedy: what to change, and what that costs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from hwcfg._gpu.cards import CARDS
 from hwcfg._plan.choices.job import Job
-from hwcfg._plan.choices.remedies import ULIMIT_GIB, Changes, Remedy
+from hwcfg._plan.choices.remedies import ULIMIT_GIB, Remedy
 from hwcfg._plan.choices.settings import kernel_obstacle
+from hwcfg._plan.wording.reason import Spelling
 
 # What each change asks of the user, by its keyword and value. None matches any value.
 _COSTS: dict[tuple[str, object], str] = {
@@ -22,14 +23,6 @@ _COSTS: dict[tuple[str, object], str] = {
     ("lora_rank", None): "trains only adapters and needs peft",
     ("quantization", None): "rounds the frozen weights to 4 bits and needs bitsandbytes",
 }
-
-
-# It writes changes to plan()'s keywords in the way that the reader would have to type them.
-Spelling = Callable[[Changes], str]
-
-
-def as_keywords(changes: Changes) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in changes.items())
 
 
 def describe_remedy(remedy: Remedy, job: Job, spell: Spelling) -> str:

@@ -1,0 +1,1 @@
+"""What a model's weights, cache and passes take while an engine generates text with it."""

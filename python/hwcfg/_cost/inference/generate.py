@@ -1,0 +1,234 @@
+"""What each device holds while transformers' generate() runs some of a model's layers on it."""
+
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from hwcfg._base.lazy import lazy_attribute
+from hwcfg._cost.expert_copies import copied_bytes, expert_bytes
+from hwcfg._cost.inference.weights import ModelWeights, total_held
+from hwcfg._cost.passes import moment_terms
+from hwcfg._cost.sampling import with_sampling
+from hwcfg._cost.terms import Phase, Term, breakdown, per_sample
+from hwcfg._model.description import Moment, PassProfile, PassSettings
+
+CATEGORIES = ("weights", "cache", "activations", "logits", "buffers")
+
+
+class Share(NamedTuple):
+    """The part of a model that one device has.
+
+    Attributes:
+        layers: The layers whose weights it holds.
+        is_first: Whether it also holds all that is in no layer.
+        offloaded: The layers whose weights are in RAM, and which it runs. accelerate copies a
+            module's weights to it for each call, and those layers' cache stays on it.
+    """
+
+    layers: range
+    is_first: bool = False
+    offloaded: range = range(0)
+
+
+class _Stage(NamedTuple):
+    """Phases during which the cache has one size. `cache` has one sequence's running sums."""
+
+    cache: Sequence[int]
+    phases: list[Phase]
+
+
+def _running_sums(sizes: Iterable[int]) -> list[int]:
+    return [*accumulate(sizes, initial=0)]
+
+
+def _sum_over(running_sums: Sequence[int], *ranges: range) -> int:
+    return sum(running_sums[layers.stop] - running_sums[layers.start] for layers in ranges)
+
+
+class GenerateMemory:
+    """The memory of generate() for one length of prompt and of context, at any batch size.
+
+    Every device is given room for the largest activations of any layer, and of the head.
+    """
+
+    def __init__(
+        self,
+        weights: ModelWeights,
+        settings: PassSettings,
+        prompt_len: int,
+        *,
+        memory_bandwidth: float | None,
+        is_old_release: bool,
+    ) -> None:
+        """`is_old_release` is for a transformers that copies more than today's as it decodes."""
+        assert settings.seq_len
+        self.weights, self._settings, self._prompt_len = weights, settings, prompt_len
+        self._context, self._model, self._stack = settings.seq_len, weights.model, weights.stack
+        self._bandwidth, self._is_old_release = memory_bandwidth, is_old_release
+        self._layer_bytes = weights.per_layer(lambda weight: weight.held_bytes)
+        self._weight_sums = _running_sums(self._layer_bytes)
+        self._outer_bytes = total_held(weights.outer) + total_held(weights.towers)
+        caches = [layer.cache for layer in self._stack.layers]
+        sizes = {
+            c: (c.bytes_after_prompt(prompt_len), c.bytes_at(self._context)) for c in {*caches}
+        }
+        self._prompt_cache, self._full_cache = map(
+            _running_sums, zip(*map(sizes.get, caches), strict=True)
+        )
+        self._by_batch: dict[int, list[tuple[list[int], Sequence[int], int]]] = {}
+
+    @property
+    def layer_count(self) -> int:
+        return len(self._layer_bytes)
+
+    def weight_bytes(self, share: Share) -> int:
+        return _sum_over(self._weight_sums, share.layers) + share.is_first * self._outer_bytes
+
+    def cache_bytes(self, share: Share, batch: int) -> int:
+        """Returns the size of its cache when every sequence has reached the context."""
+        return batch * _sum_over(self._full_cache, share.layers, share.offloaded)
+
+    def peak_bytes(self, share: Share, batch: int) -> int:
+        start, stop = _ends(share.layers)
+        return max(
+            sums[stop] - sums[start] + beside for sums, beside in self._beside_layers(share, batch)
+        )
+
+    def furthest_layer(self, share: Share, batch: int, budget_bytes: float) -> int | None:
+        """Returns how far a share's layers can be extended, or None if it has no room for any."""
+        start, stop = share.layers.start, self.layer_count
+        for sums, beside in self._beside_layers(share, batch):
+            stop = min(stop, bisect.bisect_right(sums, budget_bytes - beside + sums[start]) - 1)
+        return stop if stop >= start else None
+
+    def _beside_layers(self, share: Share, batch: int) -> Iterator[tuple[list[int], int]]:
+        """Yields for each stage the running sums of the layers' bytes, and the share's others."""
+        if batch not in self._by_batch:
+            self._by_batch[batch] = [
+                (
+                    [w + batch * c for w, c in zip(self._weight_sums, cache, strict=True)],
+                    cache,
+                    max(phase.peak_bytes(batch) for phase in phases),
+                )
+                for cache, phases in self._stages(batch)
+            ]
+        held = share.is_first * self._outer_bytes + self._visiting_bytes(share)
+        first, last = _ends(share.offloaded)
+        for sums, cache, working in self._by_batch[batch]:
+            yield sums, held + working + batch * (cache[last] - cache[first])
+
+    def at_peak(self, share: Share, batch: int) -> tuple[str, dict[str, int]]:
+        """Returns the name of a device's fullest moment, and its bytes by category."""
+        candidates = []
+        for cache, phases in self._stages(batch):
+            cache_bytes = _sum_over(cache, share.layers, share.offloaded)
+            held = (
+                Term("weights", "the weights", self.weight_bytes(share)),
+                Term("cache", "the cache", batch * cache_bytes),
+                Term("buffers", "an offloaded layer's weights", self._visiting_bytes(share)),
+            )
+            for moment, terms in (phase.at_peak(batch) for phase in phases):
+                candidates.append((moment, breakdown((*held, *terms), CATEGORIES)))
+        return max(candidates, key=lambda candidate: sum(candidate[1].values()))
+
+    def bytes_read(self, share: Share) -> float:
+        """Returns what it reads for the token after one prompt, without any offloaded layers."""
+        weights, layers = self.weights, share.layers
+        outer = sum(w.read_bytes * weights.share_read(w.parameter) for w in weights.outer)
+        caches = (self._stack.layers[index].cache.bytes_at(self._prompt_len) for index in layers)
+        return _sum_over(self._read_sums, layers) + share.is_first * outer + sum(caches)
+
+    @lazy_attribute
+    def _read_sums(self) -> list[int]:
+        share_read = self.weights.share_read
+        return _running_sums(
+            self.weights.per_layer(lambda w: int(w.read_bytes * share_read(w.parameter)))
+        )
+
+    def _visiting_bytes(self, share: Share) -> int:
+        return max(self._layer_bytes[slice(*_ends(share.offloaded))], default=0)
+
+    def _stages(self, batch: int) -> list[_Stage]:
+        """Several prompts may or may not need padding, and either can take the more memory."""
+        prompt, decoding = self._one_sequence
+        if batch > 1:
+            prompt, decoding = prompt + self._padded[0], decoding + self._padded[1]
+        return [
+            _Stage([0] * len(self._weight_sums), [self._loading]),
+            _Stage(self._prompt_cache, prompt),
+            _Stage(self._full_cache, decoding),
+        ]
+
+    @lazy_attribute
+    def _loading(self) -> Phase:
+        """A checkpoint has each expert by itself. from_pretrained stacks them, and joins stacks."""
+        stacks = [w for kind in self.weights.kinds for w in kind if w.parameter.role == "experts"]
+        largest = max((weight.held_bytes for weight in stacks), default=0)
+        return Phase(["loading"], [Term("buffers", "experts on their way to a stack", 2 * largest)])
+
+    @lazy_attribute
+    def _one_sequence(self) -> tuple[list[Phase], list[Phase]]:
+        return self._phases(batch=1)
+
+    @lazy_attribute
+    def _padded(self) -> tuple[list[Phase], list[Phase]]:
+        return self._phases(batch=2)
+
+    def _phases(self, batch: int) -> tuple[list[Phase], list[Phase]]:
+        """Returns the prompt's phase and the last token's, without the weights and the cache.
+
+        Scaling them to a larger batch errs high, by whatever the sequences of a batch share.
+        """
+        settings = self._settings._replace(attention_mask=batch > 1)
+        prefill, decoding = self._model.generation(settings, self._prompt_len, batch)
+
+        def phase(name: str, profile: PassProfile, caches: list[int], *more: Term) -> list[Phase]:
+            profile = with_sampling(self._model, profile, filters=True)
+            moments = [
+                moment._replace(activations=max(moment.activations - cache, 0))
+                for moment, cache in zip(profile.moments, caches, strict=True)
+            ]
+            terms = [*moment_terms(profile, moments), *self._dequantizing(), *more]
+            return [Phase([name] * len(moments), terms)]
+
+        whole_cache = [self._full_cache[-1]] * len(decoding.moments)
+        return (
+            phase("prompt", prefill, [*map(self._prompt_cache_at, prefill.moments)]),
+            phase("decoding", decoding, whole_cache, *self._decoding_copies()),
+        )
+
+    def _prompt_cache_at(self, moment: Moment) -> int:
+        if moment.layer == self._model.layer_count:
+            return self._prompt_cache[-1]
+        layers_reached = moment.layer - self._stack.first_layer + 1
+        return self._prompt_cache[layers_reached] if 0 < layers_reached <= self.layer_count else 0
+
+    def _dequantizing(self) -> Iterator[Term]:
+        """A kernel for quantized weights may expand a whole matrix for each matmul."""
+        if self.weights.is_quantized:
+            shapes = (w.parameter.shape for kind in self.weights.kinds for w in kind if w.encoding)
+            elements = max(shape[-2] * shape[-1] for shape in shapes)
+            yield Term("buffers", "a dequantized matrix", self.weights.itemsize * elements)
+
+    def _decoding_copies(self) -> Iterator[Term]:
+        model, itemsize, label = self._model, self.weights.itemsize, "copies of the chosen experts"
+        if self._is_old_release:
+            heads = self._stack.attention_heads or 1
+            repeated = max(
+                (cache.bytes_at(self._context) - cache.state_bytes) * heads // cache.key_heads
+                for cache in {layer.cache for layer in self._stack.layers}
+            )
+            yield Term("activations", "keys repeated for each head", repeated, per_sample)
+        if not model.experts or self._settings.device == "cpu":
+            return
+        if self._is_old_release:
+            chosen = model.experts_per_token or model.experts
+            yield Term("buffers", label, chosen * expert_bytes(model, itemsize), per_sample)
+        else:
+            bandwidth = self._bandwidth
+            yield Term("buffers", label, 1, lambda n: copied_bytes(model, n, itemsize, bandwidth))
+
+
+def _ends(layers: range) -> tuple[int, int]:
+    return layers.start, layers.stop

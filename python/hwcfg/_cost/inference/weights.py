@@ -1,0 +1,92 @@
+"""Each weight of a language model, with the encoding in which a device holds it."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from hwcfg._model.decoder_stack import DecoderLayer
+from hwcfg._model.description import Parameter
+from hwcfg._model.language_model import LanguageModel
+from hwcfg._model.weight_formats import Encoding
+
+
+class Weight(NamedTuple):
+    parameter: Parameter
+    itemsize: int  # of the model's dtype
+    encoding: Encoding | None = None
+
+    @property
+    def read_bytes(self) -> int:
+        """The size of the tensor, even if it is another parameter's too."""
+        if self.encoding:
+            return self.encoding.bytes_of(self.parameter.shape)
+        return self.itemsize * self.parameter.elements
+
+    @property
+    def held_bytes(self) -> int:
+        return 0 if self.parameter.tied else self.read_bytes
+
+
+def total_held(weights: Iterable[Weight]) -> int:
+    return sum(weight.held_bytes for weight in weights)
+
+
+class ModelWeights:
+    """A model's weights in one dtype.
+
+    Attributes:
+        stack: The model's layers.
+        outer, towers: The weights of the stack's parameters of those names. A tower is taken to be
+            unquantized, as it nearly always is.
+        kinds: The weights of each layer that differs from the others.
+    """
+
+    def __init__(self, model: LanguageModel, itemsize: int, *, expanded: bool = False) -> None:
+        """`expanded` says that the engine converts quantized weights to the dtype."""
+        self.model, self.itemsize, self._expanded = model.description, itemsize, expanded
+        self.stack = stack = model.description.decoder_stack(itemsize)
+        self._format = model.weight_format
+        self.outer = [self._weight(p.module, p) for p in stack.outer]
+        self.towers = [Weight(parameter, itemsize) for parameter in stack.towers]
+        self.kinds: list[list[Weight]] = []
+        numbers: dict[object, int] = {}
+        self._layer_kinds = [
+            self._kind_of(index, layer, numbers) for index, layer in enumerate(stack.layers)
+        ]
+
+    def _kind_of(self, index: int, layer: DecoderLayer, numbers: dict[object, int]) -> int:
+        key = id(layer.parameters), self._format and self._format.about_layer(index)
+        if key not in numbers:
+            numbers[key] = len(self.kinds)
+            self.kinds.append(
+                [self._weight(f"{layer.name}.{p.module}", p) for p in layer.parameters]
+            )
+        return numbers[key]
+
+    def _weight(self, name: str, parameter: Parameter) -> Weight:
+        encoding = None
+        if self._format and not parameter.tied:
+            encoding = self._format.encoding_of(name, parameter)
+        if encoding and self._expanded:  # The scales may stay, in the dtype.
+            scale_bytes = max(encoding.scale_bytes, self.itemsize)
+            encoding = encoding._replace(bits=8 * self.itemsize, scale_bytes=scale_bytes)
+        return Weight(parameter, self.itemsize, encoding)
+
+    def per_layer(self, size_of: Callable[[Weight], int]) -> list[int]:
+        """Returns for each layer the sum of a size over its weights."""
+        sums = [sum(map(size_of, weights)) for weights in self.kinds]
+        return [sums[kind] for kind in self._layer_kinds]
+
+    @property
+    def is_quantized(self) -> bool:
+        return not self._expanded and any(w.encoding for kind in self.kinds for w in kind)
+
+    def share_read(self, parameter: Parameter) -> float:
+        """Returns how much of a parameter one token reads. Of an embedding, that is one row."""
+        if parameter.role == "experts":
+            return (self.model.experts_per_token or 1) / parameter.shape[0]
+        return 0.0 if parameter.role == "embedding" else 1.0
+
+
+def weights_of(model: LanguageModel, itemsize: int, *, expanded: bool = False) -> ModelWeights:
+    key = "weights", itemsize, expanded, model.weight_format
+    return model.description.memoized(key, lambda: ModelWeights(model, itemsize, expanded=expanded))

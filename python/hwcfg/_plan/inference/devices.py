@@ -1,0 +1,132 @@
+"""The devices of one node that inference may use, and the memory of each.
+
+One process makes this plan for itself. So unlike a plan for training, on which many ranks must
+agree, it counts only the memory that is free now.
+"""
+
+from typing import NamedTuple
+
+from hwcfg import _core
+from hwcfg._base.keyword_error import KeywordError
+from hwcfg._cost.headroom import FIXED_HEADROOM, HOST_HEADROOM_PERCENT, budget_of
+from hwcfg._gpu.records import Gpu
+from hwcfg._machine.launcher import this_rank
+from hwcfg._plan.hardware.keywords import GivenHardware
+from hwcfg._plan.hardware.machine import Machine, describe_machine
+
+MOST_GPUS = 128
+
+
+class Device(NamedTuple):
+    """A GPU, or the CPU.
+
+    Attributes:
+        name: torch's name for it, such as "cuda:1".
+        card: The GPU, if it is one.
+        capacity_bytes: The memory that this process may use.
+        is_occupied: Whether that is less than usual, because some of it is in use now.
+        budget_bytes: How much of that transformers' tensors may take.
+    """
+
+    name: str
+    card: Gpu | None
+    capacity_bytes: int
+    is_occupied: bool
+    budget_bytes: int
+
+
+class Devices(NamedTuple):
+    """A node as inference sees it.
+
+    Attributes:
+        machine: The node.
+        usable: The devices that can run layers.
+        is_count_given: Whether the caller said how many GPUs to use.
+        offload_bytes: The RAM for layers that the GPUs have no room for, or None if it is unknown.
+    """
+
+    machine: Machine
+    usable: tuple[Device, ...]
+    is_count_given: bool
+    offload_bytes: int | None
+
+    @property
+    def cards(self) -> list[Gpu]:
+        return [device.card for device in self.usable if device.card]
+
+    def with_gpu_count(self, count: int) -> "Devices":
+        """Returns a node that has so many GPUs like the first."""
+        usable = tuple(self.usable[0]._replace(name=f"cuda:{index}") for index in range(count))
+        return self._replace(usable=usable, is_count_given=True)
+
+
+def host_budget(ram_bytes: int) -> int:
+    return budget_of(ram_bytes, HOST_HEADROOM_PERCENT)
+
+
+def find_devices(hardware: GivenHardware) -> Devices:
+    count = hardware.gpu_count
+    if (count or 0) > MOST_GPUS or hardware.world_size:
+        raise KeywordError(
+            "inference is planned for one node of at most {most} GPUs; for a node with more than "
+            "is usual for its card, give {gpu_count} too",
+            most=MOST_GPUS,
+        )
+    if hardware.root is None and this_rank().world_size is None:
+        hardware = hardware._replace(world_size=1)  # Inference has no use for the number of ranks.
+    machine = describe_machine(hardware)
+    free_ram = None
+    if not machine.described and not hardware.ram_bytes:
+        free_ram = _core.memory(None).usable_available_bytes
+    # Each process that a launcher started runs a model of its own.
+    sharers = machine.local_ranks if machine.rank.world_size != 1 else 1
+
+    if machine.device != "cuda" or machine.in_ram:
+        usable = [_in_ram(machine, name, card, free_ram) for name, card in _cards(machine, count)]
+        return Devices(machine, tuple(usable), bool(count), None)
+    usable = [_gpu(machine, name, card) for name, card in _cards(machine, count) if card]
+    ram = min(filter(None, (machine.ram.shared_bytes, free_ram)), default=0) // sharers
+    ram = min(ram, machine.ram.own_bytes or ram)
+    return Devices(machine, tuple(usable), bool(count), host_budget(ram) if ram else None)
+
+
+def _cards(machine: Machine, count: int | None) -> list[tuple[str, Gpu | None]]:
+    gpus = machine.gpus
+    if machine.device != "cuda":
+        return [(machine.device, gpus.usable[0] if gpus.usable else None)]
+    if gpus.source in ("named", "sized") or (count or 0) > len(gpus.usable):
+        if not machine.described:
+            raise KeywordError(
+                "{gpu_count}={count}, but torch can drive only {usable} of this machine's GPUs",
+                count=count,
+                usable=len(gpus.usable),
+            )
+        return [(f"cuda:{index}", gpus.usable[0]) for index in range(count or 1)]
+    if gpus.source == "captured":
+        return [(f"cuda:{index}", card) for index, card in enumerate(gpus.usable[:count])]
+    is_one_of_several = machine.rank.world_size != 1 and not count
+    cards = (machine.own_card,) if is_one_of_several and machine.own_card else gpus.usable[:count]
+    return [(f"cuda:{card.index}", card) for card in cards]
+
+
+def _gpu(machine: Machine, name: str, card: Gpu) -> Device:
+    if not card.total_bytes:
+        raise KeywordError(
+            "the memory of {name} cannot be read, so give {gpu} or {gpu_memory_gib}", name=name
+        )
+    capacity = min(card.total_bytes // machine.ranks_per_card, card.limit_bytes or card.total_bytes)
+    free = None if machine.described else card.free_bytes
+    # The headroom already allows for a CUDA context, which may be this process's own.
+    is_occupied = free is not None and free + FIXED_HEADROOM // 2 < capacity
+    if is_occupied and free is not None:
+        capacity = free
+    return Device(name, card, capacity, is_occupied, budget_of(capacity, machine.headroom_percent))
+
+
+def _in_ram(machine: Machine, name: str, card: Gpu | None, free_ram: int | None) -> Device:
+    """The usual headroom is for the system too, so a machine is seldom too busy for it."""
+    if free_ram is not None:
+        free = free_ram // machine.local_ranks
+        if host_budget(free) < machine.budget_bytes:
+            return Device(name, card, free, True, host_budget(free))
+    return Device(name, card, machine.capacity_bytes, False, machine.budget_bytes)

@@ -1,0 +1,234 @@
+"""Plans for from_pretrained and generate(), with whole layers on each device."""
+
+from collections.abc import Iterator
+
+from hwcfg._base.lazy import lazy_attribute
+from hwcfg._base.units import counted, format_gib
+from hwcfg._cost.inference.generate import GenerateMemory, Share
+from hwcfg._cost.inference.weights import weights_of
+from hwcfg._cost.library_versions import DECODES_WITHOUT_COPIES
+from hwcfg._model.description import PassSettings
+from hwcfg._plan.choice import Choice, as_given
+from hwcfg._plan.choices.settings import choose_attention, require_kernel_runs
+from hwcfg._plan.inference import placement
+from hwcfg._plan.inference.devices import Device, Devices
+from hwcfg._plan.inference.dtypes import choose_dtype, choose_kv_dtype, why_transformers_expands
+from hwcfg._plan.inference.outcome import Outcome
+from hwcfg._plan.inference.request import ITEMSIZES, Request
+from hwcfg._plan.wording.reason import Reason, describe_budget, listed_choices
+
+_NEOX_HAS_LM_HEAD = (5, 14)  # In earlier releases of transformers, GPT-NeoX's head is embed_out.
+
+
+class TransformersAttempt:
+    def __init__(self, request: Request, devices: Devices) -> None:
+        self._request, self._devices = request, devices
+        model, machine = request.model.description, devices.machine
+        dtype = choose_dtype(request, devices)
+        attention = choose_attention(
+            model, request.attn_implementation, machine, in_float32=dtype.value == "float32"
+        )
+        require_kernel_runs(attention.value, machine)
+        self._choices = {
+            "dtype": dtype,
+            "kv_dtype": choose_kv_dtype(request, devices, dtype.value),
+            "attn_implementation": attention,
+        }
+        self._why_expanded = why_transformers_expands(request, devices)
+        weights = weights_of(
+            request.model, ITEMSIZES[dtype.value], expanded=bool(self._why_expanded)
+        )
+        settings = PassSettings(
+            seq_len=request.context,
+            weight_itemsize=weights.itemsize,
+            attn_implementation=attention.value,
+            device=machine.device,
+            ampere_or_later=all(card.bf16 for card in devices.cards),
+            dropout="off",
+        )
+
+        def measure() -> GenerateMemory:
+            bandwidth = None
+            if model.experts and all(rates := [c.memory_bandwidth or 0 for c in devices.cards]):
+                bandwidth = max(rates, default=None)
+            return GenerateMemory(
+                weights,
+                settings,
+                request.longest_prompt,
+                memory_bandwidth=bandwidth,
+                is_old_release=machine.versions["transformers"] < DECODES_WITHOUT_COPIES,
+            )
+
+        self._memory = model.memoized((weights, settings, request.longest_prompt), measure)
+        self._budgets = [device.budget_bytes for device in devices.usable]
+
+    @lazy_attribute
+    def _on_devices(self) -> list[Share] | None:
+        if self._lacks_room_for_cache:
+            return None
+        return placement.without_offloading(self._memory, self._budgets, self._request.concurrency)
+
+    @property
+    def _lacks_room_for_cache(self) -> bool:
+        """This rules a request out without a look at its passes, which may have to be traced."""
+        whole = Share(range(self._memory.layer_count), is_first=True)
+        needed = self._memory.cache_bytes(whole, self._request.concurrency)
+        needed += 0 if self._can_offload else self._memory.weight_bytes(whole)
+        return needed > sum(self._budgets)
+
+    @property
+    def _can_offload(self) -> bool:
+        """transformers refuses to leave quantized layers in RAM."""
+        machine = self._devices.machine
+        return not (machine.in_ram or self._request.model.weight_format)
+
+    @lazy_attribute
+    def _offloaded(self) -> list[Share] | None:
+        """The placement if there were enough RAM, for a model that the GPUs have no room for."""
+        if self._on_devices or not self._can_offload or self._lacks_room_for_cache:
+            return None
+        return placement.with_offloading(self._memory, self._budgets, self._request.concurrency)
+
+    @property
+    def host_bytes(self) -> int | None:
+        """The RAM that the offloaded layers need. They get room for a cache, to run there too."""
+        if not self._offloaded:
+            return None
+        return self._host_bytes(self._offloaded, self._request.concurrency)
+
+    def _host_bytes(self, shares: list[Share], batch: int) -> int:
+        in_ram = Share(shares[0].offloaded)
+        return self._memory.weight_bytes(in_ram) + self._memory.cache_bytes(in_ram, batch)
+
+    @property
+    def fits(self) -> bool:
+        if self._on_devices:
+            return True
+        room = self._devices.offload_bytes
+        return bool(room and self.host_bytes and self.host_bytes <= room)
+
+    def _shares(self) -> list[Share]:
+        if self.fits and self._offloaded:
+            return self._offloaded
+        if self._on_devices and not any(share.layers for share in self._on_devices[1:]):
+            return self._on_devices[:1]
+        return placement.balanced(self._memory, self._budgets, self._request.concurrency)
+
+    def outcome(self) -> Outcome:
+        memory, request, shares = self._memory, self._request, self._shares()
+        batch, offloaded = request.concurrency, shares[0].offloaded
+        pairs = zip(self._devices.usable, shares, strict=False)
+        placed = [(device, share) for device, share in pairs if share.layers or share.is_first]
+        device, share = max(
+            placed, key=lambda on: memory.peak_bytes(on[1], batch) / max(on[0].budget_bytes, 1)
+        )
+        moment, breakdown = memory.at_peak(share, batch)
+        peak = sum(breakdown.values())
+        most = placement.largest_batch(memory, [(own, on.budget_bytes) for on, own in placed])
+        if offloaded:
+            spare = (self._devices.offload_bytes or 0) - self._host_bytes(shares, 0)
+            most = min(most, spare // max(memory.cache_bytes(Share(offloaded), 1), 1))
+        layer_devices = [on.name for on, own in placed for _ in own.layers] + ["cpu"] * len(
+            offloaded
+        )
+        fields = {
+            "dtype_name": self._choices["dtype"].value,
+            "kv_dtype_name": self._choices["kv_dtype"].value,
+            "attn_implementation": self._choices["attn_implementation"].value,
+            "gpu_count": sum(on.name != "cpu" for on, _ in placed),
+            "fullest_device": device.name,
+            "weights_bytes": memory.weight_bytes(share),
+            "kv_bytes": memory.cache_bytes(share, batch),
+            "peak_bytes": peak,
+            "peak_moment": moment,
+            "breakdown": breakdown,
+            "budget_bytes": device.budget_bytes,
+            "host_bytes": self._host_bytes(shares, batch) if offloaded else None,
+            "max_concurrency": most,
+            "max_tokens": most * request.context,
+            "layer_devices": tuple(layer_devices),
+            "device_map": self._device_map(placed[0][0].name, layer_devices),
+        }
+        reads = [
+            (memory.bytes_read(own), on.card.memory_bandwidth if on.card else None)
+            for on, own in placed
+        ]
+        reasons = [*self._reasons(placed, offloaded)]
+        return Outcome(fields, reasons, self._verdict(device, peak), [] if offloaded else reads)
+
+    def _device_map(self, first: str, layer_devices: list[str]) -> dict[str, int | str] | None:
+        """accelerate would move every module to the device of "", so that cannot be a default."""
+        stack = self._memory.weights.stack
+        places: dict[str, str] = {"": first}
+        if {*layer_devices} != {first}:
+            if stack.outer_modules is None:
+                return None
+            places = dict.fromkeys(stack.outer_modules, first)
+            places |= zip((layer.name for layer in stack.layers), layer_devices, strict=True)
+            is_neox = self._request.model.description.model_type == "gpt_neox"
+            if is_neox and self._devices.machine.versions["transformers"] < _NEOX_HAS_LM_HEAD:
+                places["embed_out"] = places.pop("lm_head", first)
+        values = {on: int(on[5:]) if on.startswith("cuda:") else on for on in {*places.values()}}
+        return {module: values[on] for module, on in places.items()}
+
+    def _verdict(self, device: Device, peak: int) -> str:
+        machine = self._devices.machine
+        whose = "of RAM" if machine.in_ram else "on the GPU"
+        whose = "that is free now" if device.is_occupied else whose
+        budget = describe_budget(machine, device.budget_bytes, device.capacity_bytes, whose)
+        if device.is_occupied and machine.in_ram:
+            budget = (
+                f"the budget is {format_gib(device.budget_bytes)}, from the RAM that is free now"
+            )
+        verdict = f"generating peaks at {format_gib(peak)} on {device.name}, and {budget}"
+        if self.host_bytes and not self.fits:
+            room = self._devices.offload_bytes
+            has = f"there is room for {format_gib(room)}" if room else "the node's RAM is not given"
+            verdict += f"; offloading takes {format_gib(self.host_bytes)} of RAM, and {has}"
+        elif not (self.fits or machine.in_ram or self._can_offload):
+            verdict += "; a quantized model's layers cannot be offloaded to RAM"
+        return verdict
+
+    def _reasons(self, placed: list[tuple[Device, Share]], offloaded: range) -> Iterator[Reason]:
+        request, model = self._request, self._request.model
+        prompt = Choice(
+            request.longest_prompt, "all but one token; a shorter one takes less memory"
+        )
+        prompt = as_given(request.prompt_len) if request.prompt_len else prompt
+        yield from listed_choices({"prompt_len": prompt, **self._choices})
+        if model.weight_format and self._why_expanded:
+            text = f"the {model.weight_format.name} weights take their full size, because "
+            yield Reason("warning", "quantization", "", text + self._why_expanded)
+        if offloaded:
+            text = (
+                f"the GPUs have no room for {counted(len(offloaded), 'layer')}, whose weights stay "
+                f"in RAM and are copied to {placed[0][0].name} for every token, which is slow"
+            )
+            yield Reason("warning", "speed", "", text)
+        spans = [f"{_span(share.layers)} on {on.name}" for on, share in placed if share.layers]
+        if offloaded:
+            spans.append(f"{_span(offloaded)} in {format_gib(self.host_bytes or 0)} of RAM")
+        if len(placed) == 1 < len(self._devices.usable) and self.fits and not offloaded:
+            spans[0] += ", which has room for them all, so the other GPUs stay free"
+        yield Reason("fact", "layers", "", ", ".join(spans))
+        for text in self._assumptions():
+            yield Reason("assumption", "assumes", "", text)
+
+    def _assumptions(self) -> Iterator[str]:
+        weight_format, stack = self._request.model.weight_format, self._memory.weights.stack
+        yield "the model is loaded with model_args(), or by load_model() with this plan"
+        yield (
+            "generate() runs one batch at a time with its default cache; count each beam or "
+            "returned sequence in concurrency"
+        )
+        yield "generate() returns only tokens, and no scores or hidden states"
+        if stack.towers:
+            yield "a prompt has at most one image or sound, of the largest size that fits in it"
+        if any(layer.cache.state_bytes for layer in stack.layers):
+            yield "recurrent layers run in torch, without optional kernel packages"
+        if weight_format and not self._why_expanded:
+            yield f"the packages that run {weight_format.name} weights are installed"
+
+
+def _span(layers: range) -> str:
+    return f"{layers[0]} to {layers[-1]}" if len(layers) > 1 else f"{layers[0]}"
