@@ -3,7 +3,7 @@
 The formulas, the tracer and the planner all ask here. Nothing in this module needs torch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple, get_args
 
 from hwcfg._model.recipe import Loss
@@ -147,3 +147,11 @@ def mixed_sum_bytes(device: Device, itemsize: int, other_itemsize: int) -> int:
     If their types differ, the CPU converts the narrower one first. A GPU does so as it reads.
     """
     return max(itemsize, other_itemsize) if device == "cpu" and itemsize != other_itemsize else 0
+
+
+def cpu_widens_bfloat16_products(features: Collection[str]) -> bool:
+    """Whether oneDNN makes the whole result of a bfloat16 matmul in float32 first.
+
+    It does so on a CPU that has AVX-512 but no bfloat16 instructions, such as Ice Lake.
+    """
+    return "avx512f" in features and "avx512_bf16" not in features

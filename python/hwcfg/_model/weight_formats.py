@@ -5,7 +5,7 @@ Where it is in doubt whether a weight is quantized, it is taken not to be, which
 
 import fnmatch
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hwcfg._model.description import FLOAT32, Parameter
@@ -72,9 +72,13 @@ class ModulePatterns:
         self._lengths = {part.count(".") + 1 for part in self._parts}
         self._may_count = any(re.search(r"\d|\\d|\.\.", e.pattern) for e in self._expressions)
 
-    def about_layer(self, index: int) -> object:
-        """Returns a value that is equal for the layers that these patterns treat alike."""
-        return index if self._may_count else frozenset(self._by_layer.get(str(index), ()))
+    def about_layers(self, count: int) -> Sequence[object]:
+        """Returns values that are equal for the layers that these patterns treat alike."""
+        if self._may_count:
+            return range(count)
+        if not self._by_layer:
+            return [None] * count
+        return [frozenset(self._by_layer.get(str(index), ())) for index in range(count)]
 
     def __contains__(self, name: str) -> bool:
         name = _plain_name(name)
@@ -139,10 +143,10 @@ class WeightFormat(NamedTuple):
                 return None if name in self.skipped else encoding
         return None
 
-    def about_layer(self, index: int) -> object:
-        """Returns a value that is equal for the layers that are quantized alike."""
+    def about_layers(self, count: int) -> list[object]:
+        """Returns values that are equal for the layers that are quantized alike."""
         lists = (self.skipped, *(rule.targets for rule in self.rules if rule.targets))
-        return tuple(patterns.about_layer(index) for patterns in lists)
+        return [*zip(*(patterns.about_layers(count) for patterns in lists), strict=True)]
 
 
 def _bad(cause: str) -> BadConfig:

@@ -1,17 +1,19 @@
 """What each device holds while transformers' generate() runs some of a model's layers on it."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from hwcfg._base.lazy import lazy_attribute
 from hwcfg._cost.expert_copies import copied_bytes, expert_bytes
-from hwcfg._cost.inference.weights import ModelWeights, total_held
+from hwcfg._cost.inference.weights import ModelWeights
 from hwcfg._cost.passes import moment_terms
 from hwcfg._cost.sampling import with_sampling
-from hwcfg._cost.terms import Phase, Term, breakdown, per_sample
-from hwcfg._model.description import Moment, PassProfile, PassSettings
+from hwcfg._cost.terms import Phase, Term, breakdown, peak_bytes, per_sample
+from hwcfg._model.decoder_stack import LayerCache
+from hwcfg._model.description import FLOAT32, Moment, PassProfile, PassSettings
 
 CATEGORIES = ("weights", "cache", "activations", "logits", "buffers")
 
@@ -42,8 +44,9 @@ def _running_sums(sizes: Iterable[int]) -> list[int]:
     return [*accumulate(sizes, initial=0)]
 
 
-def _sum_over(running_sums: Sequence[int], *ranges: range) -> int:
-    return sum(running_sums[layers.stop] - running_sums[layers.start] for layers in ranges)
+def _sum_over(running_sums: Sequence[int], layers: range, more: range = range(0)) -> int:
+    in_layers = running_sums[layers.stop] - running_sums[layers.start]
+    return in_layers + running_sums[more.stop] - running_sums[more.start]
 
 
 class GenerateMemory:
@@ -59,24 +62,29 @@ class GenerateMemory:
         prompt_len: int,
         *,
         memory_bandwidth: float | None,
+        widens_products: bool,
         is_old_release: bool,
     ) -> None:
-        """`is_old_release` is for a transformers that copies more than today's as it decodes."""
+        """Takes the fastest GPU's bandwidth, and two facts about the libraries.
+
+        `widens_products` says that each matmul makes its result in float32 first, and
+        `is_old_release` that transformers copies more as it decodes than today's release does.
+        """
         assert settings.seq_len
         self.weights, self._settings, self._prompt_len = weights, settings, prompt_len
         self._context, self._model, self._stack = settings.seq_len, weights.model, weights.stack
         self._bandwidth, self._is_old_release = memory_bandwidth, is_old_release
-        self._layer_bytes = weights.per_layer(lambda weight: weight.held_bytes)
+        self._widens_products = widens_products
+        self._layer_bytes, self._outer_bytes = weights.layer_bytes, weights.outer_bytes
         self._weight_sums = _running_sums(self._layer_bytes)
-        self._outer_bytes = total_held(weights.outer) + total_held(weights.towers)
-        caches = [layer.cache for layer in self._stack.layers]
-        sizes = {
-            c: (c.bytes_after_prompt(prompt_len), c.bytes_at(self._context)) for c in {*caches}
-        }
-        self._prompt_cache, self._full_cache = map(
-            _running_sums, zip(*map(sizes.get, caches), strict=True)
-        )
-        self._by_batch: dict[int, list[tuple[list[int], Sequence[int], int]]] = {}
+        self._prompt_cache = self._cache_sums(lambda cache: cache.bytes_after_prompt(prompt_len))
+        self._full_cache = self._cache_sums(lambda cache: cache.bytes_at(self._context))
+        self._working: dict[int, list[tuple[Sequence[int], int]]] = {}  # by batch size
+        self._layer_sums: dict[int, list[list[int]]] = {}  # of weights and cache, for each stage
+
+    def _cache_sums(self, size_of: Callable[[LayerCache], int]) -> list[int]:
+        sizes = {cache: size_of(cache) for cache in self.weights.caches}
+        return _running_sums([sizes[layer.cache] for layer in self._stack.layers])
 
     @property
     def layer_count(self) -> int:
@@ -90,33 +98,45 @@ class GenerateMemory:
         return batch * _sum_over(self._full_cache, share.layers, share.offloaded)
 
     def peak_bytes(self, share: Share, batch: int) -> int:
-        start, stop = _ends(share.layers)
-        return max(
-            sums[stop] - sums[start] + beside for sums, beside in self._beside_layers(share, batch)
+        running = max(
+            batch * _sum_over(cache, share.layers, share.offloaded) + working
+            for cache, working in self._working_bytes(batch)
         )
+        return self.weight_bytes(share) + self._visiting_bytes(share) + running
 
-    def furthest_layer(self, share: Share, batch: int, budget_bytes: float) -> int | None:
-        """Returns how far a share's layers can be extended, or None if it has no room for any."""
-        start, stop = share.layers.start, self.layer_count
-        for sums, beside in self._beside_layers(share, batch):
-            stop = min(stop, bisect.bisect_right(sums, budget_bytes - beside + sums[start]) - 1)
-        return stop if stop >= start else None
+    def fill(self, budgets: Iterable[float], batch: int, offloaded: range) -> list[int] | None:
+        """Fills each device in turn with layers before `offloaded`, and returns where each stops.
 
-    def _beside_layers(self, share: Share, batch: int) -> Iterator[tuple[list[int], int]]:
-        """Yields for each stage the running sums of the layers' bytes, and the share's others."""
-        if batch not in self._by_batch:
-            self._by_batch[batch] = [
-                (
-                    [w + batch * c for w, c in zip(self._weight_sums, cache, strict=True)],
-                    cache,
-                    max(phase.peak_bytes(batch) for phase in phases),
-                )
-                for cache, phases in self._stages(batch)
+        Returns None if the first device has no room even without any layers.
+        """
+        if batch not in self._layer_sums:
+            self._layer_sums[batch] = [
+                [w + batch * c for w, c in zip(self._weight_sums, cache, strict=True)]
+                for cache, _ in self._working_bytes(batch)
             ]
-        held = share.is_first * self._outer_bytes + self._visiting_bytes(share)
-        first, last = _ends(share.offloaded)
-        for sums, cache, working in self._by_batch[batch]:
-            yield sums, held + working + batch * (cache[last] - cache[first])
+        stages = [*zip(self._layer_sums[batch], self._working_bytes(batch), strict=True)]
+        first_only = self._outer_bytes + self._visiting_bytes(Share(range(0), True, offloaded))
+        stops, start = list[int](), 0
+        for budget in budgets:
+            stop = offloaded.start
+            for sums, (cache, working) in stages:
+                room = budget - working
+                if not stops:
+                    room -= first_only + batch * _sum_over(cache, offloaded)
+                stop = min(stop, bisect.bisect_right(sums, sums[start] + room) - 1)
+            if stop < 0 and not stops:
+                return None
+            start = max(start, stop)
+            stops.append(start)
+        return stops
+
+    def _working_bytes(self, batch: int) -> list[tuple[Sequence[int], int]]:
+        """Returns each stage's cache, and the most that it needs beside that and the weights."""
+        if batch not in self._working:
+            self._working[batch] = [
+                (cache, peak_bytes(phases, batch)) for cache, phases in self._stages(batch)
+            ]
+        return self._working[batch]
 
     def at_peak(self, share: Share, batch: int) -> tuple[str, dict[str, int]]:
         """Returns the name of a device's fullest moment, and its bytes by category."""
@@ -136,18 +156,17 @@ class GenerateMemory:
         """Returns what it reads for the token after one prompt, without any offloaded layers."""
         weights, layers = self.weights, share.layers
         outer = sum(w.read_bytes * weights.share_read(w.parameter) for w in weights.outer)
-        caches = (self._stack.layers[index].cache.bytes_at(self._prompt_len) for index in layers)
-        return _sum_over(self._read_sums, layers) + share.is_first * outer + sum(caches)
+        return _sum_over(self._read_sums, layers) + share.is_first * outer
 
     @lazy_attribute
     def _read_sums(self) -> list[int]:
         share_read = self.weights.share_read
-        return _running_sums(
-            self.weights.per_layer(lambda w: int(w.read_bytes * share_read(w.parameter)))
-        )
+        weights = self.weights.per_layer(lambda w: int(w.read_bytes * share_read(w.parameter)))
+        caches = self._cache_sums(lambda cache: cache.bytes_at(self._prompt_len))
+        return [*map(operator.add, _running_sums(weights), caches)]
 
     def _visiting_bytes(self, share: Share) -> int:
-        return max(self._layer_bytes[slice(*_ends(share.offloaded))], default=0)
+        return max(self._layer_bytes[share.offloaded.start : share.offloaded.stop], default=0)
 
     def _stages(self, batch: int) -> list[_Stage]:
         """Several prompts may or may not need padding, and either can take the more memory."""
@@ -192,9 +211,10 @@ class GenerateMemory:
             terms = [*moment_terms(profile, moments), *self._dequantizing(), *more]
             return [Phase([name] * len(moments), terms)]
 
+        prompt_caches = [*map(self._prompt_cache_at, prefill.moments)]
         whole_cache = [self._full_cache[-1]] * len(decoding.moments)
         return (
-            phase("prompt", prefill, [*map(self._prompt_cache_at, prefill.moments)]),
+            phase("prompt", prefill, prompt_caches, *self._widened_products(prefill)),
             phase("decoding", decoding, whole_cache, *self._decoding_copies()),
         )
 
@@ -203,6 +223,15 @@ class GenerateMemory:
             return self._prompt_cache[-1]
         layers_reached = moment.layer - self._stack.first_layer + 1
         return self._prompt_cache[layers_reached] if 0 < layers_reached <= self.layer_count else 0
+
+    def _widened_products(self, prefill: PassProfile) -> Iterator[Term]:
+        if not self._widens_products:
+            return
+        weights = self.weights
+        widest = max(weights.outputs_per_token(w.parameter) for kind in weights.kinds for w in kind)
+        in_layers = FLOAT32 * widest * self._prompt_len
+        sizes = [FLOAT32 * m.logits // weights.itemsize or in_layers for m in prefill.moments]
+        yield Term("activations", "a matmul's result in float32", sizes, per_sample)
 
     def _dequantizing(self) -> Iterator[Term]:
         """A kernel for quantized weights may expand a whole matrix for each matmul."""
@@ -217,7 +246,7 @@ class GenerateMemory:
             heads = self._stack.attention_heads or 1
             repeated = max(
                 (cache.bytes_at(self._context) - cache.state_bytes) * heads // cache.key_heads
-                for cache in {layer.cache for layer in self._stack.layers}
+                for cache in self.weights.caches
             )
             yield Term("activations", "keys repeated for each head", repeated, per_sample)
         if not model.experts or self._settings.device == "cpu":
@@ -228,7 +257,3 @@ class GenerateMemory:
         else:
             bandwidth = self._bandwidth
             yield Term("buffers", label, 1, lambda n: copied_bytes(model, n, itemsize, bandwidth))
-
-
-def _ends(layers: range) -> tuple[int, int]:
-    return layers.start, layers.stop

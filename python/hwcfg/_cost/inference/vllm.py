@@ -77,7 +77,7 @@ class VllmMemory:
     ) -> None:
         self._weights, self._stack, self._gpu_count = weights, weights.stack, gpu_count
         self._kv_itemsize, self._pads_experts = kv_itemsize, pads_experts
-        caches = Counter(layer.cache for layer in self._stack.layers)
+        caches = weights.caches
         self._key_heads = max((c.key_heads for c in caches if c.token_bytes), default=gpu_count)
 
         # Layers that keep the same things form groups of one size, of which the last is padded.
@@ -155,13 +155,8 @@ class VllmMemory:
 
     def _output_bytes(self, weight: Weight) -> int:
         """Returns one token's output from a matrix, on this GPU."""
-        parameter = weight.parameter
-        if parameter.role == "linear":
-            return weight.itemsize * parameter.shape[0] // self._gpu_count
-        if parameter.role == "experts":
-            chosen = self._weights.model.experts_per_token or parameter.shape[0]
-            return weight.itemsize * chosen * max(parameter.shape[1:])
-        return 0
+        size = weight.itemsize * self._weights.outputs_per_token(weight.parameter)
+        return size if weight.parameter.role == "experts" else size // self._gpu_count
 
     @property
     def overhead_bytes(self) -> int:

@@ -1,9 +1,9 @@
 """Each weight of a language model, with the encoding in which a device holds it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from hwcfg._model.decoder_stack import DecoderLayer
 from hwcfg._model.description import Parameter
 from hwcfg._model.language_model import LanguageModel
 from hwcfg._model.weight_formats import Encoding
@@ -38,6 +38,9 @@ class ModelWeights:
         outer, towers: The weights of the stack's parameters of those names. A tower is taken to be
             unquantized, as it nearly always is.
         kinds: The weights of each layer that differs from the others.
+        layer_bytes: The size of each layer's weights.
+        outer_bytes: The size of all the other weights.
+        caches: Each kind of cache, with the number of layers that have it.
     """
 
     def __init__(self, model: LanguageModel, itemsize: int, *, expanded: bool = False) -> None:
@@ -48,19 +51,17 @@ class ModelWeights:
         self.outer = [self._weight(p.module, p) for p in stack.outer]
         self.towers = [Weight(parameter, itemsize) for parameter in stack.towers]
         self.kinds: list[list[Weight]] = []
-        numbers: dict[object, int] = {}
-        self._layer_kinds = [
-            self._kind_of(index, layer, numbers) for index, layer in enumerate(stack.layers)
-        ]
-
-    def _kind_of(self, index: int, layer: DecoderLayer, numbers: dict[object, int]) -> int:
-        key = id(layer.parameters), self._format and self._format.about_layer(index)
-        if key not in numbers:
-            numbers[key] = len(self.kinds)
-            self.kinds.append(
-                [self._weight(f"{layer.name}.{p.module}", p) for p in layer.parameters]
-            )
-        return numbers[key]
+        self._layer_kinds: list[int] = []
+        count, numbers = len(stack.layers), dict[object, int]()
+        formats = self._format.about_layers(count) if self._format else [None] * count
+        for (name, parameters, _), own_format in zip(stack.layers, formats, strict=True):
+            number = numbers.setdefault((id(parameters), own_format), len(numbers))
+            if number == len(self.kinds):
+                self.kinds.append([self._weight(f"{name}.{p.module}", p) for p in parameters])
+            self._layer_kinds.append(number)
+        self.layer_bytes = self.per_layer(lambda weight: weight.held_bytes)
+        self.outer_bytes = total_held(self.outer) + total_held(self.towers)
+        self.caches = Counter(layer.cache for layer in stack.layers)
 
     def _weight(self, name: str, parameter: Parameter) -> Weight:
         encoding = None
@@ -79,6 +80,12 @@ class ModelWeights:
     @property
     def is_quantized(self) -> bool:
         return not self._expanded and any(w.encoding for kind in self.kinds for w in kind)
+
+    def outputs_per_token(self, parameter: Parameter) -> int:
+        """Returns the elements that a layer's matrix, or its chosen experts, make for a token."""
+        if parameter.role == "experts":  # Some models store their stacks transposed.
+            return (self.model.experts_per_token or parameter.shape[0]) * max(parameter.shape[1:])
+        return parameter.shape[0] if parameter.role == "linear" else 0
 
     def share_read(self, parameter: Parameter) -> float:
         """Returns how much of a parameter one token reads. Of an embedding, that is one row."""

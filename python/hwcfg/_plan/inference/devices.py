@@ -11,6 +11,7 @@ from hwcfg._base.keyword_error import KeywordError
 from hwcfg._cost.headroom import FIXED_HEADROOM, HOST_HEADROOM_PERCENT, budget_of
 from hwcfg._gpu.records import Gpu
 from hwcfg._machine.launcher import this_rank
+from hwcfg._model.kernel_rules import cpu_widens_bfloat16_products
 from hwcfg._plan.hardware.keywords import GivenHardware
 from hwcfg._plan.hardware.machine import Machine, describe_machine
 
@@ -24,6 +25,7 @@ class Device(NamedTuple):
         name: torch's name for it, such as "cuda:1".
         card: The GPU, if it is one.
         capacity_bytes: The memory that this process may use.
+        bandwidth: Its memory's rated bytes a second, if it is a known card.
         is_occupied: Whether that is less than usual, because some of it is in use now.
         budget_bytes: How much of that transformers' tensors may take.
     """
@@ -31,6 +33,7 @@ class Device(NamedTuple):
     name: str
     card: Gpu | None
     capacity_bytes: int
+    bandwidth: float | None
     is_occupied: bool
     budget_bytes: int
 
@@ -43,12 +46,14 @@ class Devices(NamedTuple):
         usable: The devices that can run layers.
         is_count_given: Whether the caller said how many GPUs to use.
         offload_bytes: The RAM for layers that the GPUs have no room for, or None if it is unknown.
+        widens_bfloat16: Whether they are a CPU that makes each bfloat16 product in float32 first.
     """
 
     machine: Machine
     usable: tuple[Device, ...]
     is_count_given: bool
     offload_bytes: int | None
+    widens_bfloat16: bool = False
 
     @property
     def cards(self) -> list[Gpu]:
@@ -83,7 +88,9 @@ def find_devices(hardware: GivenHardware) -> Devices:
 
     if machine.device != "cuda" or machine.in_ram:
         usable = [_in_ram(machine, name, card, free_ram) for name, card in _cards(machine, count)]
-        return Devices(machine, tuple(usable), bool(count), None)
+        features = _core.cpu(hardware.root, None).features if machine.device == "cpu" else None
+        widens = cpu_widens_bfloat16_products(features or ())
+        return Devices(machine, tuple(usable), bool(count), None, widens)
     usable = [_gpu(machine, name, card) for name, card in _cards(machine, count) if card]
     ram = min(filter(None, (machine.ram.shared_bytes, free_ram)), default=0) // sharers
     ram = min(ram, machine.ram.own_bytes or ram)
@@ -120,13 +127,15 @@ def _gpu(machine: Machine, name: str, card: Gpu) -> Device:
     is_occupied = free is not None and free + FIXED_HEADROOM // 2 < capacity
     if is_occupied and free is not None:
         capacity = free
-    return Device(name, card, capacity, is_occupied, budget_of(capacity, machine.headroom_percent))
+    budget = budget_of(capacity, machine.headroom_percent)
+    return Device(name, card, capacity, card.memory_bandwidth, is_occupied, budget)
 
 
 def _in_ram(machine: Machine, name: str, card: Gpu | None, free_ram: int | None) -> Device:
     """The usual headroom is for the system too, so a machine is seldom too busy for it."""
+    bandwidth = card.memory_bandwidth if card else None
     if free_ram is not None:
         free = free_ram // machine.local_ranks
         if host_budget(free) < machine.budget_bytes:
-            return Device(name, card, free, True, host_budget(free))
-    return Device(name, card, machine.capacity_bytes, False, machine.budget_bytes)
+            return Device(name, card, free, bandwidth, True, host_budget(free))
+    return Device(name, card, machine.capacity_bytes, bandwidth, False, machine.budget_bytes)

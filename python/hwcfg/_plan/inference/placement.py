@@ -8,20 +8,9 @@ from hwcfg._cost.inference.generate import GenerateMemory, Share
 _BALANCING_STEPS = 8
 
 
-def _fill(
-    memory: GenerateMemory, budgets: Sequence[float], batch: int, offloaded: range
-) -> list[Share] | None:
-    """Fills each device in turn. Returns None if the first has no room even without any layers."""
-    shares, start, count = [], 0, offloaded.start
-    for position, budget in enumerate(budgets):
-        own = (True, offloaded) if position == 0 else (False, range(0))
-        stop = memory.furthest_layer(Share(range(start, start), *own), batch, budget)
-        if stop is None and position == 0:
-            return None
-        stop = min(start if stop is None else stop, count)
-        shares.append(Share(range(start, stop), *own))
-        start = stop
-    return shares
+def _shares(stops: list[int], offloaded: range) -> list[Share]:
+    first, *later = map(range, [0, *stops], stops)
+    return [Share(first, True, offloaded), *map(Share, later)]
 
 
 def without_offloading(
@@ -29,19 +18,19 @@ def without_offloading(
 ) -> list[Share] | None:
     """Returns each device's share, or None if the devices have no room for all the layers."""
     count = memory.layer_count
-    shares = _fill(memory, budgets, batch, range(count, count))
-    return shares if shares and shares[-1].layers.stop == count else None
+    stops = memory.fill(budgets, batch, range(count, count))
+    return _shares(stops, range(0)) if stops and stops[-1] == count else None
 
 
 def with_offloading(
     memory: GenerateMemory, budgets: Sequence[int], batch: int
 ) -> list[Share] | None:
     """Offloads the last layers. Each of them adds to the first GPU, so more may have to follow."""
-    count = on_gpus = memory.layer_count
-    while shares := _fill(memory, budgets, batch, range(on_gpus, count)):
-        if shares[-1].layers.stop == on_gpus:
-            return shares
-        on_gpus = shares[-1].layers.stop
+    offloaded = range(memory.layer_count, memory.layer_count)
+    while stops := memory.fill(budgets, batch, offloaded):
+        if stops[-1] == offloaded.start:
+            return _shares(stops, offloaded)
+        offloaded = range(stops[-1], offloaded.stop)
     return None
 
 

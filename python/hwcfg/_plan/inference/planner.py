@@ -48,7 +48,7 @@ def make_inference_plan(
         Reason("verdict", "fits", str(tried.fits), outcome.verdict),
     ]
     if not tried.fits:
-        remedies = list_remedies(request, devices, tried, outcome.fields["max_concurrency"], spell)
+        remedies = list_remedies(request, devices, tried, outcome, spell)
         reasons += (Reason("remedy", "would fit", "", text) for text in remedies)
     return with_reasons(
         InferencePlan,
@@ -96,8 +96,8 @@ def _capacity(request: Request, outcome: Outcome) -> str:
     fields = outcome.fields
     where = f"on {fields['fullest_device']}"
     return (
-        f"it takes {binary_size(fields['kv_bytes'])} {where} at the full context; there is room for "
-        f"{counted(fields['max_tokens'], 'token')}, and for "
+        f"it takes {binary_size(fields['kv_bytes'])} {where} at the full context; there is "
+        f"room for {counted(fields['max_tokens'], 'token')}, and for "
         f"{counted(fields['max_concurrency'], 'sequence')} of {request.context:,} at once"
     )
 

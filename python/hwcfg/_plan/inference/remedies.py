@@ -1,23 +1,26 @@
 """Finds changes that would make an inference plan fit. Each is planned before it is offered."""
 
+import bisect
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._base.units import GIB
 from hwcfg._cost.headroom import FIXED_HEADROOM, HOST_HEADROOM_PERCENT
-from hwcfg._model.weight_formats import read_weight_format
+from hwcfg._model.weight_formats import WeightFormat, read_weight_format
 from hwcfg._plan.inference.devices import Devices
-from hwcfg._plan.inference.outcome import Attempt
+from hwcfg._plan.inference.dtypes import choose_dtype
+from hwcfg._plan.inference.outcome import Attempt, Outcome
 from hwcfg._plan.inference.request import DEFAULT_GPU_MEMORY_UTILIZATION, Request
 from hwcfg._plan.inference.with_transformers import TransformersAttempt
 from hwcfg._plan.inference.with_vllm import attempt_with_vllm
 from hwcfg._plan.wording.reason import Spelling
 
 _MOST_NODE_GPUS = 8
-_SHORTEST_LENGTH = 256
+_SHORTEST_LENGTH, _SHORT_CONTEXT = 256, 2048
 _HIGHEST_UTILIZATION_PERCENT = 95
-_QUANTIZED = ({"quant_method": "gptq", "bits": 8}, {"quant_method": "gptq", "bits": 4})
+_QUANTIZED_BITS = (8, 4)
 
 
 def attempt(request: Request, devices: Devices) -> Attempt:
@@ -40,10 +43,22 @@ def _shorter(length: int) -> list[int]:
 
 
 def list_remedies(
-    request: Request, devices: Devices, failed: Attempt, max_concurrency: int, spell: Spelling
-) -> Iterator[str]:
-    """Yields each remedy in words, those that give up the least first."""
+    request: Request, devices: Devices, failed: Attempt, outcome: Outcome, spell: Spelling
+) -> list[str]:
+    """Returns each remedy in words, those that give up the least first."""
+    remedies = [
+        *_settings(request, devices, outcome.fields["max_concurrency"], spell),
+        *_more_gpus(request, devices, spell),
+        *_quantized(request, devices),
+    ] or [*_several_changes(request, devices, spell)]
+    if isinstance(failed, TransformersAttempt):
+        remedies += _more_ram(devices, failed.host_bytes, outcome.fields["peak_bytes"], spell)
+    return remedies
 
+
+def _settings(
+    request: Request, devices: Devices, max_concurrency: int, spell: Spelling
+) -> Iterator[str]:
     def first(name: str, values: Iterable[Any], cost: str = "") -> Iterator[str]:
         for value in values:
             if _fits(request._replace(**{name: value}), devices):
@@ -52,55 +67,105 @@ def list_remedies(
 
     def longest(name: str, lengths: list[Any]) -> Iterator[str]:
         """Searches by halves, since each length may have to be traced."""
-        low, high = 0, len(lengths)
-        while low < high:
-            middle = (low + high) // 2
-            if _fits(request._replace(**{name: lengths[middle]}), devices):
-                high = middle
-            else:
-                low = middle + 1
-        if low < len(lengths):
-            yield spell({name: lengths[low]})
+        index = bisect.bisect_left(
+            lengths, True, key=lambda length: _fits(request._replace(**{name: length}), devices)
+        )
+        yield from (spell({name: length}) for length in lengths[index : index + 1])
 
     if request.engine == "vllm":
-        given = round(100 * (request.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION))
-        # A lower share can help too, if some of a GPU's memory is in use.
-        percents = (_HIGHEST_UTILIZATION_PERCENT, *range(given - given % 10, 0, -10))
-        is_busy = given > _HIGHEST_UTILIZATION_PERCENT or any(d.is_occupied for d in devices.usable)
-        percents = percents if is_busy or devices.machine.in_ram else percents[:1]
-        yield from first("gpu_memory_utilization", (percent / 100 for percent in percents))
+        shares = (percent / 100 for percent in _utilization_percents(request, devices))
+        yield from first("gpu_memory_utilization", shares)
         yield from first("kv_dtype", ["fp8"], "rounds the keys and values to 8 bits")
     else:
         if _fits(request._replace(engine="vllm", attn_implementation=None), devices):
             yield f"{spell({'engine': 'vllm'})} (needs vLLM, which reads a prompt in pieces)"
         yield from longest("prompt_len", _shorter(request.longest_prompt))
-    yield from first("dtype", ("bfloat16", "float16"), "rounds the weights to 16 bits")
+    yield from first("dtype", _half_dtypes(request, devices), "rounds the weights to 16 bits")
     yield from first("concurrency", [max_concurrency] if max_concurrency else [])
     contexts = _shorter(request.context)
     yield from longest("context", [n for n in contexts if n > (request.prompt_len or 0)])
 
-    if devices.machine.device == "cuda" and not devices.machine.in_ram:
-        # More GPUs are offered only if they make offloading needless.
-        on_gpus = devices._replace(offload_bytes=None)
-        counts = range(len(devices.usable) + 1, _MOST_NODE_GPUS + 1)
-        if count := next((n for n in counts if _fits(request, on_gpus.with_gpu_count(n))), None):
+
+def _utilization_percents(request: Request, devices: Devices) -> list[int]:
+    """A lower share can help too, where vLLM would ask for more than is free."""
+    given = round(100 * (request.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION))
+    is_short = devices.machine.in_ram or any(device.is_occupied for device in devices.usable)
+    lower = range(given - given % 10, 0, -10) if is_short else ()
+    return [_HIGHEST_UTILIZATION_PERCENT, *lower]
+
+
+def _half_dtypes(request: Request, devices: Devices) -> list[str]:
+    """Returns a 16-bit type that the hardware has, if the request is in float32."""
+    if choose_dtype(request, devices).value != "float32":
+        return []
+    return ["bfloat16" if all(card.bf16 for card in devices.cards) else "float16"]
+
+
+def _more_gpus(request: Request, devices: Devices, spell: Spelling) -> Iterator[str]:
+    """More GPUs are offered only if they make offloading needless."""
+    if devices.machine.device != "cuda" or devices.machine.in_ram:
+        return
+    on_gpus = devices._replace(offload_bytes=None)
+    for count in range(len(devices.usable) + 1, _MOST_NODE_GPUS + 1):
+        if _fits(request, on_gpus.with_gpu_count(count)):
             yield f"{spell({'gpu_count': count})} (a node with that many GPUs like these)"
-    if not request.model.weight_format and devices.machine.device == "cuda":
-        for weight_format in map(read_weight_format, _QUANTIZED):
-            model = request.model._replace(weight_format=weight_format)
-            if _fits(request._replace(model=model), devices):
-                yield f"a quantized checkpoint, such as one in {weight_format.name}"
-                break
-    if isinstance(failed, TransformersAttempt):
-        yield from _more_ram(devices, failed, spell)
+            return
 
 
-def _more_ram(devices: Devices, failed: TransformersAttempt, spell: Spelling) -> Iterator[str]:
-    if devices.machine.device != "cuda":
-        needed = devices.machine.capacity_for(failed.outcome().fields["peak_bytes"])
-        needed, cost = needed * devices.machine.local_ranks, "a machine with that much RAM free"
-    elif failed.host_bytes:
-        needed = (failed.host_bytes + FIXED_HEADROOM) * 100 // (100 - HOST_HEADROOM_PERCENT) + 1
+def _quantized(request: Request, devices: Devices) -> Iterator[str]:
+    if request.model.weight_format or devices.machine.device != "cuda":
+        return
+    for bits in _QUANTIZED_BITS:
+        quantized, checkpoint = _as_quantized(request, bits)
+        if _fits(quantized, devices):
+            yield checkpoint
+            return
+
+
+def _as_quantized(request: Request, bits: int) -> tuple[Request, str]:
+    weight_format = _gptq(bits)
+    model = request.model._replace(weight_format=weight_format)
+    checkpoint = f"a quantized checkpoint, such as one in {weight_format.name}"
+    return request._replace(model=model), checkpoint
+
+
+@functools.cache
+def _gptq(bits: int) -> WeightFormat:
+    return read_weight_format({"quant_method": "gptq", "bits": bits})
+
+
+def _several_changes(request: Request, devices: Devices, spell: Spelling) -> Iterator[str]:
+    """Where no one change is enough, this gives up one thing after another until it fits."""
+    steps: list[dict[str, Any]] = [{"dtype": name} for name in _half_dtypes(request, devices)]
+    if request.concurrency > 1:
+        steps.append({"concurrency": 1})
+    if request.context > _SHORT_CONTEXT:
+        steps.append({"context": _SHORT_CONTEXT})
+        if (request.prompt_len or 0) >= _SHORT_CONTEXT:
+            steps[-1]["prompt_len"] = _SHORT_CONTEXT // 2
+    changes: dict[str, Any] = {}
+    for step in steps:
+        changes |= step
+        if _fits(request._replace(**changes), devices):
+            yield spell(changes)
+            return
+    smallest, rest = request._replace(**changes), f", with {spell(changes)}" if changes else ""
+    remedies = [*_more_gpus(smallest, devices, spell), *_quantized(smallest, devices)]
+    if not (remedies or request.model.weight_format):
+        smallest, checkpoint = _as_quantized(smallest, _QUANTIZED_BITS[-1])
+        remedies = [f"{gpus} and {checkpoint}" for gpus in _more_gpus(smallest, devices, spell)]
+    yield from (remedy + rest for remedy in remedies)
+
+
+def _more_ram(
+    devices: Devices, host_bytes: int | None, peak_bytes: int, spell: Spelling
+) -> Iterator[str]:
+    machine = devices.machine
+    if machine.device != "cuda":
+        needed = machine.capacity_for(peak_bytes) * machine.local_ranks
+        cost = "a machine with that much RAM free"
+    elif host_bytes:
+        needed = (host_bytes + FIXED_HEADROOM) * 100 // (100 - HOST_HEADROOM_PERCENT) + 1
         cost = "some layers then stay in that much free RAM, which is slow"
     else:
         return

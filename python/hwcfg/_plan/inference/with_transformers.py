@@ -35,46 +35,47 @@ class TransformersAttempt:
             "attn_implementation": attention,
         }
         self._why_expanded = why_transformers_expands(request, devices)
-        weights = weights_of(
-            request.model, ITEMSIZES[dtype.value], expanded=bool(self._why_expanded)
+        itemsize, is_expanded = ITEMSIZES[dtype.value], bool(self._why_expanded)
+        self._weights = weights = weights_of(request.model, itemsize, expanded=is_expanded)
+        self._budgets = [device.budget_bytes for device in devices.usable]
+        # These two rule a request out without a look at its passes, which may have to be traced.
+        cache_bytes = sum(
+            n * cache.bytes_at(request.context) for cache, n in weights.caches.items()
         )
+        self._room_beside_cache = sum(self._budgets) - request.concurrency * cache_bytes
+        self._weight_bytes = sum(weights.layer_bytes) + weights.outer_bytes
+
+    @lazy_attribute
+    def _memory(self) -> GenerateMemory:
+        request, devices, model = self._request, self._devices, self._weights.model
         settings = PassSettings(
             seq_len=request.context,
-            weight_itemsize=weights.itemsize,
-            attn_implementation=attention.value,
-            device=machine.device,
+            weight_itemsize=self._weights.itemsize,
+            attn_implementation=self._choices["attn_implementation"].value,
+            device=devices.machine.device,
             ampere_or_later=all(card.bf16 for card in devices.cards),
             dropout="off",
         )
+        widens = devices.widens_bfloat16 and self._choices["dtype"].value == "bfloat16"
 
         def measure() -> GenerateMemory:
-            bandwidth = None
-            if model.experts and all(rates := [c.memory_bandwidth or 0 for c in devices.cards]):
-                bandwidth = max(rates, default=None)
+            rates = [device.bandwidth or 0 for device in devices.usable]
             return GenerateMemory(
-                weights,
+                self._weights,
                 settings,
                 request.longest_prompt,
-                memory_bandwidth=bandwidth,
-                is_old_release=machine.versions["transformers"] < DECODES_WITHOUT_COPIES,
+                memory_bandwidth=max(rates) if all(rates) else None,
+                widens_products=widens,
+                is_old_release=devices.machine.versions["transformers"] < DECODES_WITHOUT_COPIES,
             )
 
-        self._memory = model.memoized((weights, settings, request.longest_prompt), measure)
-        self._budgets = [device.budget_bytes for device in devices.usable]
+        return model.memoized((self._weights, settings, request.longest_prompt, widens), measure)
 
     @lazy_attribute
     def _on_devices(self) -> list[Share] | None:
-        if self._lacks_room_for_cache:
+        if self._weight_bytes > self._room_beside_cache:
             return None
         return placement.without_offloading(self._memory, self._budgets, self._request.concurrency)
-
-    @property
-    def _lacks_room_for_cache(self) -> bool:
-        """This rules a request out without a look at its passes, which may have to be traced."""
-        whole = Share(range(self._memory.layer_count), is_first=True)
-        needed = self._memory.cache_bytes(whole, self._request.concurrency)
-        needed += 0 if self._can_offload else self._memory.weight_bytes(whole)
-        return needed > sum(self._budgets)
 
     @property
     def _can_offload(self) -> bool:
@@ -85,7 +86,7 @@ class TransformersAttempt:
     @lazy_attribute
     def _offloaded(self) -> list[Share] | None:
         """The placement if there were enough RAM, for a model that the GPUs have no room for."""
-        if self._on_devices or not self._can_offload or self._lacks_room_for_cache:
+        if self._on_devices or not self._can_offload or self._room_beside_cache < 0:
             return None
         return placement.with_offloading(self._memory, self._budgets, self._request.concurrency)
 
@@ -149,16 +150,13 @@ class TransformersAttempt:
             "layer_devices": tuple(layer_devices),
             "device_map": self._device_map(placed[0][0].name, layer_devices),
         }
-        reads = [
-            (memory.bytes_read(own), on.card.memory_bandwidth if on.card else None)
-            for on, own in placed
-        ]
+        reads = [(memory.bytes_read(own), on.bandwidth) for on, own in placed]
         reasons = [*self._reasons(placed, offloaded)]
         return Outcome(fields, reasons, self._verdict(device, peak), [] if offloaded else reads)
 
     def _device_map(self, first: str, layer_devices: list[str]) -> dict[str, int | str] | None:
         """accelerate would move every module to the device of "", so that cannot be a default."""
-        stack = self._memory.weights.stack
+        stack = self._weights.stack
         places: dict[str, str] = {"": first}
         if {*layer_devices} != {first}:
             if stack.outer_modules is None:
@@ -215,7 +213,7 @@ class TransformersAttempt:
             yield Reason("assumption", "assumes", "", text)
 
     def _assumptions(self) -> Iterator[str]:
-        weight_format, stack = self._request.model.weight_format, self._memory.weights.stack
+        weight_format, stack = self._request.model.weight_format, self._weights.stack
         yield "the model is loaded with model_args(), or by load_model() with this plan"
         yield (
             "generate() runs one batch at a time with its default cache; count each beam or "
@@ -224,7 +222,7 @@ class TransformersAttempt:
         yield "generate() returns only tokens, and no scores or hidden states"
         if stack.towers:
             yield "a prompt has at most one image or sound, of the largest size that fits in it"
-        if any(layer.cache.state_bytes for layer in stack.layers):
+        if any(cache.state_bytes for cache in self._weights.caches):
             yield "recurrent layers run in torch, without optional kernel packages"
         if weight_format and not self._why_expanded:
             yield f"the packages that run {weight_format.name} weights are installed"

@@ -44,7 +44,7 @@ def _why_indivisible(weights: ModelWeights, gpus: int, *, pads_experts: bool) ->
         return None
     if stack.attention_heads % gpus:
         return f"do not divide the model's {stack.attention_heads} attention heads"
-    for heads in {layer.cache.key_heads for layer in stack.layers}:
+    for heads in (cache.key_heads for cache in weights.caches):
         if heads % gpus and gpus % heads:
             return f"neither divide the model's {heads} key heads, nor are a multiple of them"
     for parameter, _, encoding in (weight for kind in weights.kinds for weight in kind):
@@ -156,7 +156,7 @@ class VllmAttempt:
             f"({self._utilization * 100:g}% of {format_gib(self._total)})"
         )
         verdict = "; ".join(filter(None, (self._why_not_free(), verdict)))
-        rates = [card.memory_bandwidth or 0 for card in self._devices.cards]
+        rates = [device.bandwidth or 0 for device in self._devices.usable]
         reads = [(memory.bytes_read(request.longest_prompt), min(rates) or None)]
         flags = (
             f"--{k.replace('_', '-')} {v}"
