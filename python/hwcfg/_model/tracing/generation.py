@@ -43,8 +43,14 @@ class Generator:
         if "logits_to_keep" in inspect.signature(hf_model.forward).parameters:
             self._options["logits_to_keep"] = 1
 
+    @property
+    def _is_only_recurrent(self) -> bool:
+        layers = getattr(self.cache, "layers", None)
+        has_no_keys = layers and not any(hasattr(layer, "keys") for layer in layers)
+        return bool(has_no_keys) or "cache_params" in self._options
+
     def next_logits(self, batch: dict[str, Any]) -> Any:
-        if "cache_params" in self._options:  # A recurrent model takes no mask for earlier tokens.
+        if self._is_only_recurrent:  # Such a model takes no mask for earlier tokens.
             batch.pop("attention_mask", None)
         output = self._model(**batch, **self._options)
         name = next((name for name in _CACHE_NAMES if name in output), None)

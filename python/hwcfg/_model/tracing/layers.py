@@ -18,7 +18,7 @@ from hwcfg._model.tracing.timeline import LayerCall, Timeline
 
 _LAYER_INDEX_ATTRIBUTE = re.compile(r"(layer|block)_?(idx|id|index|number|num)|^(idx|index|depth)$")
 # A layer that allocates this often loops over tokens or experts, and is slow to trace.
-_SLOW_LAYER_ALLOCATIONS = 1000
+_SLOW_LAYER_ALLOCATIONS = 300
 
 
 def find_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
@@ -87,6 +87,12 @@ class LayerSkipper:
         self._templates: dict[object, tuple[LayerCall, Any]] = {}
         self._is_inside_layer = False
         self._previous_output: object = None  # the allocation of the last layer's first output
+        self._skippable: set[int] | None = None  # None is any layer
+
+    def start_next_pass(self) -> None:
+        """A layer that was skipped has nothing in the cache, so later passes skip the same ones."""
+        self._skippable = {call.layer for call in self._timeline.layer_calls if call.template}
+        self._templates, self._min_allocations = {}, 0
 
     def wrap(self, layers: list[nn.Module], kinds: list[object | None]) -> None:
         """Layers with equal kinds are identical. A layer whose kind is None is always traced."""
@@ -110,7 +116,8 @@ class LayerSkipper:
         # A layer may save its input, which is counted as the previous layer's output. So a layer
         # can be skipped only if no other code has replaced that tensor.
         takes_previous_output = _first_allocation((args, kwargs)) is self._previous_output
-        if key in self._templates and takes_previous_output:
+        may_skip = self._skippable is None or index in self._skippable
+        if key in self._templates and takes_previous_output and may_skip:
             template, blank_output = self._templates[key]
             call = timeline.enter_layer(index, template)
             output = self._skip(call, blank_output, tensors_in((args, kwargs)))

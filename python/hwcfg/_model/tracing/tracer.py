@@ -76,6 +76,7 @@ class Tracer:
         self._eager_model: MetaModel | None = None
         self._shape_cache: dict[object, InferredOutputs] = {}
         self._cannot_skip_layers = False
+        self._skipper: LayerSkipper  # of the trace that is running
         self._trial_assumptions: list[str] = []
         # Samples come either from the user's example or from a SampleMaker.
         self._example: Sample | None = None
@@ -248,11 +249,12 @@ class Tracer:
         trace = functools.partial(self._trace_inference, settings, batch)
         return _fullest(self._trace_with_each_bias(trace, every_layer), settings, batch)
 
-    def generation(self, settings: PassSettings, batch: int, new_tokens: int) -> Trace:
+    def generation(
+        self, settings: PassSettings, batch: int, new_tokens: int, every_layer: bool = False
+    ) -> Trace:
         """Returns the last pass of a generation whose prompt has `settings.seq_len` tokens."""
         trace = functools.partial(self._trace_generation, settings, batch, new_tokens)
-        # A skipped layer would put nothing in the cache.
-        return _fullest(self._trace_with_each_bias(trace, every_layer=True), settings, batch)
+        return _fullest(self._trace_with_each_bias(trace, every_layer), settings, batch)
 
     def decoder_stack(self, itemsize: int) -> DecoderStack:
         """Generates one token after a short prompt of text, and looks at the cache each time."""
@@ -358,6 +360,9 @@ class Tracer:
                 if settings.autocast:  # accelerate converts them.
                     logits.float()
                 del logits
+                if sample is samples[0] and recorder.timeline.must_retrace_reused_layers():
+                    raise _CannotSkipLayers
+                self._skipper.start_next_pass()
             return Trace(recorder.timeline.moments(len(model.layers), size, since=start))
 
     def _trace_training(self, settings: PassSettings, size: int, every_layer: bool) -> Trace:
@@ -417,8 +422,8 @@ class Tracer:
                 for kind, layer in zip(model.layer_kinds, model.layer_parameters, strict=True)
             ]
             # Evaluation keeps so little that the small error from skipping layers would matter.
-            skipper = LayerSkipper(recorder.timeline, skip_only_slow=not training)
-            skipper.wrap(list(model.layers.values()), kinds)
+            self._skipper = LayerSkipper(recorder.timeline, skip_only_slow=not training)
+            self._skipper.wrap(list(model.layers.values()), kinds)
             with (
                 recorder.active(),
                 recorder.work.active(),
