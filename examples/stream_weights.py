@@ -4,7 +4,8 @@
     python examples/stream_weights.py HuggingFaceTB/SmolLM2-135M-Instruct   # in bfloat16
     python examples/stream_weights.py --random                              # offline
 
-Needs transformers and accelerate. With no GPU, each layer is read into host memory as it is needed.
+An inference plan says which device runs each layer. With no GPU, each layer is read into host
+memory as it is needed. Needs transformers and accelerate.
 """
 
 import argparse
@@ -16,11 +17,14 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from accelerate.utils import send_to_device
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import hwcfg
 from hwcfg.device import DeviceDispatcher, ensure_on, ensure_on_cached, open_weights
+
+NEW_TOKENS = 4
 
 
 def empty_model(folder: str) -> Any:
@@ -46,6 +50,21 @@ def layers_of(module: Any) -> Iterator[Any]:
             yield child
         else:
             yield from layers_of(child)
+
+
+def dispatcher_for(model: Any, plan: hwcfg.InferencePlan) -> DeviceDispatcher:
+    """Gives each of layers_of() the device that the plan's map has for it, or for a parent."""
+    device_map = plan.device_map or {}
+    paths = {module: path for path, module in model.named_modules()}
+    devices = []
+    for layer in layers_of(model):
+        path = paths[layer]
+        while path and path not in device_map:
+            path = path.rpartition(".")[0]
+        devices.append(device_map[path])
+    # A real program would use all the room. Half of the weights is enough to show the eviction.
+    room = plan.budget_bytes - (plan.peak_bytes - plan.weights_bytes)
+    return DeviceDispatcher(devices, capacity_bytes=max(min(room, plan.weights_bytes // 2), 0))
 
 
 def stored_names(model: Any, weights: Mapping[str, Any]) -> dict[str, str]:
@@ -88,7 +107,7 @@ def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher)
         owner, _, attribute = name.rpartition(".")
         setattr(layer.get_submodule(owner), attribute, torch.nn.Parameter(tensor, False))
 
-    def fetch(i: int, layer: Any, inputs: Any) -> None:
+    def fetch(i: int, layer: Any, *inputs: Any) -> Any:
         place = dispatcher.layer_placement(i)
         cache = dispatcher.get_weight_cache(place.gpu) if place.type == "cuda" else None
         for name, key in keys[i].items():
@@ -98,34 +117,40 @@ def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher)
             next_cache = dispatcher.get_weight_cache(dispatcher.layer_placement(i + 1).gpu)
             for key in keys[i + 1].values():
                 next_cache.prefetch(key, weights[key])
+        for buffer in layer.buffers():
+            buffer.data = buffer.to(tensor.device)
+        return send_to_device(inputs, tensor.device)
 
     def release(layer: Any, inputs: Any, output: Any) -> None:
         for name, parameter in list(layer.named_parameters()):
             assign(layer, name, parameter.to("meta"))
 
     for i, layer in enumerate(layers):
-        layer.register_forward_pre_hook(partial(fetch, i))
+        layer.register_forward_pre_hook(partial(fetch, i), with_kwargs=True)
         layer.register_forward_hook(release)
 
 
 def generate(folder: str, tokens: list[int], *, check: bool) -> list[int]:
     weights, model = open_weights(folder), empty_model(folder)
-    size, count = sum(w.nbytes for w in weights.values()), len(list(layers_of(model)))
-    device = "cuda:0" if torch.cuda.is_available() else "cpu"
-    dispatcher = DeviceDispatcher([device] * count, capacity_bytes=size // 2)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    context = len(tokens) + NEW_TOKENS
+    plan = hwcfg.plan_inference(folder, context=context, dtype=model.dtype, device=device)
+    dispatcher = dispatcher_for(model, plan)
     stream(model, weights, dispatcher)
     for buffer in model.buffers():
         buffer.data = buffer.to(device)
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype="auto").to(device) if check else None
 
-    for _ in range(4):
+    for _ in range(NEW_TOKENS):
         inputs = torch.tensor([tokens], device=device)
         with torch.no_grad():
             logits = model(inputs).logits
             if plain:
                 torch.testing.assert_close(logits, plain(inputs).logits)
         tokens = [*tokens, int(logits[0, -1].argmax())]
-    print(f"{size / 1e6:.0f} MB of {logits.dtype} in {count} layers, on {device}.")
+    size, count = sum(w.nbytes for w in weights.values()), len(list(layers_of(model)))
+    places = " and ".join(dict.fromkeys(plan.layer_devices or ()))
+    print(f"{size / 1e6:.0f} MB of {logits.dtype} in {count} layers, on {places}.")
     if plain:
         print("The logits equal plain torch's.")
     if device != "cpu":

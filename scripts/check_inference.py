@@ -9,12 +9,8 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
-import torch
-import transformers
-
 import _forked
 import hwcfg
-from hwcfg._model.tracing.tensor import tensors_in
 from trace_memory import allocator_peak
 
 CACHE_TOLERANCE, PEAK_TOLERANCE = 0.02, 0.05
@@ -133,8 +129,38 @@ def storage_bytes(tensors: list[Any]) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def generate(model: Any, batch: int, prompt_len: int, context: int, *, padded: bool) -> Any:
+    """Samples from random prompts up to the context, and returns the cache."""
+    import torch
+
+    tokens = torch.randint(3, 200, (batch, prompt_len), device=model.device)
+    mask = torch.ones_like(tokens)
+    mask[1:, :3] = not padded
+    output = model.generate(
+        tokens,
+        attention_mask=mask,
+        min_length=context,
+        max_length=context,
+        do_sample=True,
+        top_p=0.9,
+        return_dict_in_generate=True,
+    )
+    assert output.sequences.shape[1] == context
+    return output.get("cache") or output.get("past_key_values")
+
+
+def cache_bytes(cache: Any, device: Any) -> int:
+    from hwcfg._model.tracing.tensor import tensors_in
+
+    tensors = tensors_in([vars(layer) for layer in cache.layers])
+    return storage_bytes([tensor for tensor in tensors if tensor.device == device])
+
+
 def errors_of(config: dict[str, Any], call: Call) -> tuple[float, float]:
     """Returns the errors of the plan's cache and of its peak, as shares of the real ones."""
+    import torch
+    import transformers
+
     sizes: dict[str, Any] = {
         "context": call.context,
         "concurrency": call.concurrency,
@@ -149,27 +175,10 @@ def errors_of(config: dict[str, Any], call: Call) -> tuple[float, float]:
     ).eval()
     weight_bytes = storage_bytes([*model.parameters()])
     assert plan.weights_bytes == weight_bytes or model._keep_in_fp32_modules_strict
-    caches = []
-
-    def generate() -> None:
-        tokens = torch.randint(3, 400, (call.concurrency, call.prompt_len))
-        mask = torch.ones_like(tokens)
-        mask[0, :3] = not call.padded
-        output = model.generate(
-            tokens,
-            attention_mask=mask,
-            min_length=call.context,
-            max_length=call.context,
-            do_sample=True,
-            top_p=0.9,
-            return_dict_in_generate=True,
-        )
-        assert output.sequences.shape[1] == call.context
-        caches.append(output.get("cache") or output.get("past_key_values"))
-
-    peak = weight_bytes + allocator_peak(generate)
-    cache_bytes = storage_bytes(tensors_in([vars(layer) for layer in caches[0].layers]))
-    return plan.kv_bytes / cache_bytes - 1, plan.peak_bytes / peak - 1
+    caches, lengths = [], (call.concurrency, call.prompt_len, call.context)
+    peak = allocator_peak(lambda: caches.append(generate(model, *lengths, padded=call.padded)))
+    cache_error = plan.kv_bytes / cache_bytes(caches[0], model.device) - 1
+    return cache_error, plan.peak_bytes / (weight_bytes + peak) - 1
 
 
 def check(name: str) -> _forked.Outcome:
@@ -182,10 +191,14 @@ def check(name: str) -> _forked.Outcome:
 
 
 def main() -> int:
+    import torch
+    import transformers
+
     args = _forked.parser_for(__doc__).parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
+    errors_of(config_of("opt"), Call(1, 2, 4, "float32"))  # The forks then share its imports.
     print(f"{'The errors of the cache and peak':<38}" + "".join(f"{c:>18}" for c in CALLS))
     failed = 0
     for name, outcome in _forked.outcomes(check, KINDS, args):

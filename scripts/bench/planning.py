@@ -1,4 +1,4 @@
-"""Times plan() for models that have a formula, including hardware detection."""
+"""Times plan() and plan_inference() for models that have a formula, with hardware detection."""
 
 import json
 import statistics
@@ -9,6 +9,7 @@ import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import hwcfg
 from bench.harness import Row
@@ -22,6 +23,34 @@ LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
+}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+INFERENCE: dict[str, dict[str, Any]] = {
+    "8B on one H100": {"model": LLAMA_8B, "context": 8192, "gpu": "H100"},
+    "70B on four RTX 4090s and in RAM": {
+        "model": LLAMA_70B,
+        "context": 8192,
+        "gpu": "4xRTX 4090",
+        "ram_gib": 256,
+    },
+    "8B for 16 users at 32K with vLLM, with remedies": {
+        "model": LLAMA_8B,
+        "context": 32768,
+        "concurrency": 16,
+        "gpu": "H100",
+        "engine": "vllm",
+    },
+    "70B for 8 users on eight A100s, where every remedy applies": {
+        "model": LLAMA_70B,
+        "context": 8192,
+        "concurrency": 8,
+        "gpu": "8xA100-40GB",
+    },
 }
 FIRST_CALL = """
 import time
@@ -75,6 +104,8 @@ def rows() -> Iterator[Row]:
             global_batch=1024,
         ),
     )
+    for job, keywords in INFERENCE.items():
+        yield _timed(f"plan_inference(): {job}", partial(hwcfg.plan_inference, **keywords))
     runs = [subprocess.check_output([sys.executable, "-c", FIRST_CALL]) for _ in range(15)]
     ms = statistics.median(map(float, runs)) * 1e3
     yield Row("import hwcfg and the first plan()", f"{ms:.2f} ms", "", "", "", None)

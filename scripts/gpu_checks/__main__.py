@@ -12,7 +12,10 @@ from gpu_checks import _runner
 from hwcfg import _core
 
 # The most informative parts run first.
-DEFAULT_PARTS = ("detection", "health", "rates", "tests", "nccl", "watching", "planning", "copies")
+DEFAULT_PARTS = (
+    *("detection", "health", "rates", "tests", "nccl", "watching"),
+    *("inference", "planning", "copies"),
+)
 
 
 def main() -> int:

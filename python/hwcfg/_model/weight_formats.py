@@ -284,7 +284,8 @@ _METHODS: dict[str, tuple[Callable[[Settings], _Reading], tuple[str, ...]]] = {
 
 def read_weight_format(settings: Settings) -> WeightFormat:
     """Takes a `quantization_config`. Raises BadConfig if it is not one that can be sized."""
-    method = str(settings.get("quant_method") or "bitsandbytes").strip().lower()
+    method = settings.get("quant_method") or "bitsandbytes"
+    method = str(getattr(method, "value", method)).strip().lower()  # transformers has an enum.
     if method not in _METHODS:
         raise _bad(f"its quant_method {method[:40]!r} is not one of {', '.join(_METHODS)}")
     read, keys = _METHODS[method]

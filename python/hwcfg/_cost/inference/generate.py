@@ -62,19 +62,19 @@ class GenerateMemory:
         prompt_len: int,
         *,
         memory_bandwidth: float | None,
-        widens_products: bool,
+        product_bytes: int,
         is_old_release: bool,
     ) -> None:
         """Takes the fastest GPU's bandwidth, and two facts about the libraries.
 
-        `widens_products` says that each matmul makes its result in float32 first, and
-        `is_old_release` that transformers copies more as it decodes than today's release does.
+        `product_bytes` is what a matmul holds for each element of its result, on the way to it.
+        `is_old_release` says that transformers copies more as it decodes than today's release does.
         """
         assert settings.seq_len
         self.weights, self._settings, self._prompt_len = weights, settings, prompt_len
         self._context, self._model, self._stack = settings.seq_len, weights.model, weights.stack
         self._bandwidth, self._is_old_release = memory_bandwidth, is_old_release
-        self._widens_products = widens_products
+        self._product_bytes = product_bytes
         self._layer_bytes, self._outer_bytes = weights.layer_bytes, weights.outer_bytes
         self._weight_sums = _running_sums(self._layer_bytes)
         self._prompt_cache = self._cache_sums(lambda cache: cache.bytes_after_prompt(prompt_len))
@@ -225,20 +225,20 @@ class GenerateMemory:
         return self._prompt_cache[layers_reached] if 0 < layers_reached <= self.layer_count else 0
 
     def _widened_products(self, prefill: PassProfile) -> Iterator[Term]:
-        if not self._widens_products:
+        if not (size := self._product_bytes):
             return
         weights = self.weights
         widest = max(weights.outputs_per_token(w.parameter) for kind in weights.kinds for w in kind)
-        in_layers = FLOAT32 * widest * self._prompt_len
-        sizes = [FLOAT32 * m.logits // weights.itemsize or in_layers for m in prefill.moments]
-        yield Term("activations", "a matmul's result in float32", sizes, per_sample)
+        in_layers = size * widest * self._prompt_len
+        sizes = [size * m.logits // weights.itemsize or in_layers for m in prefill.moments]
+        yield Term("activations", "a matmul's result in a wider type", sizes, per_sample)
 
     def _dequantizing(self) -> Iterator[Term]:
-        """A kernel for quantized weights may expand a whole matrix for each matmul."""
+        """A kernel for quantized weights may expand a matrix to float32 for each matmul."""
         if self.weights.is_quantized:
             shapes = (w.parameter.shape for kind in self.weights.kinds for w in kind if w.encoding)
             elements = max(shape[-2] * shape[-1] for shape in shapes)
-            yield Term("buffers", "a dequantized matrix", self.weights.itemsize * elements)
+            yield Term("buffers", "a dequantized matrix", FLOAT32 * elements)
 
     def _decoding_copies(self) -> Iterator[Term]:
         model, itemsize, label = self._model, self.weights.itemsize, "copies of the chosen experts"

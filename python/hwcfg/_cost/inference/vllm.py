@@ -111,7 +111,7 @@ class VllmMemory:
     def _own_cache(self, cache: LayerCache) -> LayerCache:
         """A GPU has at least one whole key head, so surplus GPUs hold copies."""
         elements, heads = cache.token_bytes // self._weights.itemsize, cache.key_heads
-        if elements and self._stack.latent_width and heads > 1:
+        if elements and self._stack.latent_width and heads == self._stack.attention_heads:
             elements, heads = self._stack.latent_width, 1  # Older transformers cache it expanded.
         token_bytes = self._kv_itemsize * elements // min(heads, self._gpu_count)
         return LayerCache(token_bytes, 1, cache.window, -(-cache.state_bytes // self._gpu_count))

@@ -68,6 +68,7 @@ def layer_caches(
 def decoder_stack(model: MetaModel, caches: list[LayerCache]) -> DecoderStack:
     hf_model, names = model.hf_model, list(model.layers)
     config = hf_model.config.get_text_config(decoder=True)
+    config = getattr(config, "per_layer_config", [config])[0]
     lists: dict[str, list[int]] = {}
     for index, name in enumerate(names):
         if not is_in_tower(name):

@@ -7,7 +7,7 @@ from hwcfg._base.units import counted, format_gib
 from hwcfg._cost.inference.generate import GenerateMemory, Share
 from hwcfg._cost.inference.weights import weights_of
 from hwcfg._cost.library_versions import DECODES_WITHOUT_COPIES
-from hwcfg._model.description import PassSettings
+from hwcfg._model.description import FLOAT32, PassSettings
 from hwcfg._plan.choice import Choice, as_given
 from hwcfg._plan.choices.settings import choose_attention, require_kernel_runs
 from hwcfg._plan.inference import placement
@@ -56,7 +56,7 @@ class TransformersAttempt:
             ampere_or_later=all(card.bf16 for card in devices.cards),
             dropout="off",
         )
-        widens = devices.widens_bfloat16 and self._choices["dtype"].value == "bfloat16"
+        product_bytes = self._product_bytes()
 
         def measure() -> GenerateMemory:
             rates = [device.bandwidth or 0 for device in devices.usable]
@@ -65,11 +65,19 @@ class TransformersAttempt:
                 settings,
                 request.longest_prompt,
                 memory_bandwidth=max(rates) if all(rates) else None,
-                widens_products=widens,
+                product_bytes=product_bytes,
                 is_old_release=devices.machine.versions["transformers"] < DECODES_WITHOUT_COPIES,
             )
 
-        return model.memoized((self._weights, settings, request.longest_prompt, widens), measure)
+        key = self._weights, settings, request.longest_prompt, product_bytes
+        return model.memoized(key, measure)
+
+    def _product_bytes(self) -> int:
+        """bitsandbytes multiplies in int32 or float32, and on the CPU scales that in two steps."""
+        weight_format, devices = self._request.model.weight_format, self._devices
+        if weight_format and weight_format.method == "bitsandbytes":
+            return FLOAT32 * (1 if devices.machine.device == "cuda" else 3)
+        return FLOAT32 * (devices.widens_bfloat16 and self._choices["dtype"].value == "bfloat16")
 
     @lazy_attribute
     def _on_devices(self) -> list[Share] | None:
