@@ -67,6 +67,7 @@ _DELTA_NET = _GROUPED | {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
+_INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 32}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 64}
 _VISION = {
     "hidden_size": 32,
@@ -105,6 +106,16 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
     "Latent attention": {"deepseek_v2": _LATENT, "deepseek_v3": _LATENT},
+    "Sparse attention": {
+        "deepseek_v32": _LATENT | _INDEXER,
+        "deepseek_v4": _TEXT
+        | _EXPERTS
+        | _INDEXER
+        | {"head_dim": 32, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16}
+        | {"n_routed_experts": 4, "sliding_window": 32},
+        "qwen4_text": _DELTA_NET
+        | {"hc_lowrank": 8, "indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 32},
+    },
     "Recurrent state": {
         "mamba2": _TEXT | {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 1},
         "lfm2": _GROUPED | {"full_attn_idxs": [2]},

@@ -3,8 +3,6 @@
 scripts/check_inference.py makes the first comparison for many more architectures.
 """
 
-from unittest import mock
-
 import pytest
 
 import hwcfg
@@ -75,16 +73,14 @@ def test_a_recurrent_model_decodes_in_the_same_memory_at_any_length():
 
 
 def test_skipping_slow_layers_does_not_change_what_generation_holds():
-    from hwcfg._model.tracing.layers import LayerSkipper
     from hwcfg._model.tracing.tracer import Tracer
 
     tracer = Tracer(CHECK.config_of("qwen3_5_text") | {"max_position_embeddings": 4096}, None)
 
-    def peak_and_skips(every_layer):
-        with mock.patch.object(LayerSkipper, "_skip", autospec=True, side_effect=skip) as spy:
-            trace = tracer.generation(PassSettings(seq_len=2048, dropout="off"), 2, 2, every_layer)
-        return PassProfile(trace.moments, input_bytes=0).peak_bytes(2), spy.call_count
+    def peak_and_layers(every_layer):
+        trace = tracer.generation(PassSettings(seq_len=2048, dropout="off"), 2, 2, every_layer)
+        peak = PassProfile(trace.moments, input_bytes=0).peak_bytes(2)
+        return peak, {moment.layer for moment in trace.moments}
 
-    skip = LayerSkipper._skip
-    peak, _ = peak_and_skips(every_layer=True)
-    assert peak_and_skips(every_layer=False) == (peak, 3)  # the second layer, in each pass
+    peak, layers = peak_and_layers(every_layer=True)
+    assert 1 in layers and peak_and_layers(every_layer=False) == (peak, layers - {1})

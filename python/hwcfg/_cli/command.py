@@ -16,7 +16,7 @@ _COMMANDS = {
     "report": "describe and measure this machine (the default)",
     "check": "find what would break or slow a job, on one node or under torchrun",
     "compare": "show how saved reports differ, and which machines are outliers",
-    "plan": "choose training settings that fit a model and the machine",
+    "plan": "see whether a model fits, and choose settings to train it or to run it",
     "run": "run a job, and say why it died or crawled",
     "explain": "say why a job died or crawled, from the record that 'hwcfg run' kept",
     "specs": "print the specs of the host and one GPU",

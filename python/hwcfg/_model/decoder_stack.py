@@ -15,20 +15,30 @@ class LayerCache(NamedTuple):
         key_heads: The heads among which `token_bytes` is divided. Latent attention has one.
         window: The most tokens that it keeps, if it has a sliding window.
         state_bytes: A recurrent or convolutional state, whose size is the same at any length.
+        index_bytes: What it keeps for every token beside the keys, whatever its window: the keys of
+            an indexer, or a token's part of a compressed group.
+        compresses: Whether it compresses groups of tokens. `state_bytes` then has the last group.
     """
 
     token_bytes: int = 0
     key_heads: int = 1
     window: int | None = None
     state_bytes: int = 0
+    index_bytes: int = 0
+    compresses: bool = False
 
     def bytes_at(self, tokens: int) -> int:
         """Returns its size once it has generated up to this length."""
-        return self.token_bytes * min(tokens, self.window or tokens) + self.state_bytes
+        keys = self.token_bytes * min(tokens, self.window or tokens)
+        return keys + self.index_bytes * tokens + self.state_bytes
+
+    def bytes_read_at(self, tokens: int) -> int:
+        """Returns the least that the next token reads. An indexer lets it skip most of the keys."""
+        return 0 if self.index_bytes else self.bytes_at(tokens)
 
     def bytes_after_prompt(self, tokens: int) -> int:
         """In transformers, a window is a view of the whole prompt's keys until the next token."""
-        return self.token_bytes * tokens + self.state_bytes
+        return (self.token_bytes + self.index_bytes) * tokens + self.state_bytes
 
 
 class DecoderLayer(NamedTuple):

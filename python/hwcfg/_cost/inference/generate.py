@@ -162,7 +162,7 @@ class GenerateMemory:
     def _read_sums(self) -> list[int]:
         share_read = self.weights.share_read
         weights = self.weights.per_layer(lambda w: int(w.read_bytes * share_read(w.parameter)))
-        caches = self._cache_sums(lambda cache: cache.bytes_at(self._prompt_len))
+        caches = self._cache_sums(lambda cache: cache.bytes_read_at(self._prompt_len))
         return [*map(operator.add, _running_sums(weights), caches)]
 
     def _visiting_bytes(self, share: Share) -> int:
@@ -228,7 +228,7 @@ class GenerateMemory:
         if not (size := self._product_bytes):
             return
         weights = self.weights
-        widest = max(weights.outputs_per_token(w.parameter) for kind in weights.kinds for w in kind)
+        widest = max(w.outputs for kind in weights.kinds for w in kind)
         in_layers = size * widest * self._prompt_len
         sizes = [size * m.logits // weights.itemsize or in_layers for m in prefill.moments]
         yield Term("activations", "a matmul's result in a wider type", sizes, per_sample)
@@ -245,7 +245,7 @@ class GenerateMemory:
         if self._is_old_release:
             heads = self._stack.attention_heads or 1
             repeated = max(
-                (cache.bytes_at(self._context) - cache.state_bytes) * heads // cache.key_heads
+                cache._replace(state_bytes=0).bytes_at(self._context) * heads // cache.key_heads
                 for cache in self.weights.caches
             )
             yield Term("activations", "keys repeated for each head", repeated, per_sample)

@@ -85,7 +85,7 @@ class VllmMemory:
         for cache, layers in caches.items():
             own = self._own_cache(cache)
             if own.token_bytes:
-                kinds[own._replace(state_bytes=0)] += layers
+                kinds[LayerCache(own.token_bytes + own.index_bytes, window=own.window)] += layers
             if own.state_bytes:
                 kinds[LayerCache(state_bytes=own.state_bytes)] += layers
         fewest, most = min(kinds.values()), max(kinds.values())
@@ -114,7 +114,8 @@ class VllmMemory:
         if elements and self._stack.latent_width and heads == self._stack.attention_heads:
             elements, heads = self._stack.latent_width, 1  # Older transformers cache it expanded.
         token_bytes = self._kv_itemsize * elements // min(heads, self._gpu_count)
-        return LayerCache(token_bytes, 1, cache.window, -(-cache.state_bytes // self._gpu_count))
+        state_bytes = -(-cache.state_bytes // self._gpu_count)
+        return cache._replace(token_bytes=token_bytes, key_heads=1, state_bytes=state_bytes)
 
     def _own_bytes(self, weight: Weight) -> int:
         parameter, name, gpus = weight.parameter, _last_name(weight.parameter), self._gpu_count
@@ -155,8 +156,10 @@ class VllmMemory:
 
     def _output_bytes(self, weight: Weight) -> int:
         """Returns one token's output from a matrix, on this GPU."""
-        size = weight.itemsize * self._weights.outputs_per_token(weight.parameter)
-        return size if weight.parameter.role == "experts" else size // self._gpu_count
+        size, model = weight.itemsize * weight.outputs, self._weights.model
+        if weight.parameter.role == "experts":
+            return size * (model.experts_per_token or model.experts)
+        return size // self._gpu_count
 
     @property
     def overhead_bytes(self) -> int:
@@ -185,5 +188,8 @@ class VllmMemory:
         def read(weight: Weight) -> int:
             return int(self._own_bytes(weight) * weights.share_read(weight.parameter))
 
-        cache = sum(layers * kind.bytes_at(prompt_len) for kind, layers in self._kinds.items())
+        cache = sum(
+            layers * self._own_cache(cache).bytes_read_at(prompt_len)
+            for cache, layers in weights.caches.items()
+        )
         return sum(weights.per_layer(read)) + sum(map(read, weights.outer)) + cache

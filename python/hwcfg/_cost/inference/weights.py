@@ -25,6 +25,14 @@ class Weight(NamedTuple):
     def held_bytes(self) -> int:
         return 0 if self.parameter.tied else self.read_bytes
 
+    @property
+    def outputs(self) -> int:
+        """The most elements that a layer's matrix, or one expert's, makes for a token."""
+        _, role, shape, *_ = self.parameter
+        if role == "experts":  # Some models store their stacks transposed.
+            return max(shape[1:])
+        return shape[0] if role == "linear" else 0
+
 
 def total_held(weights: Iterable[Weight]) -> int:
     return sum(weight.held_bytes for weight in weights)
@@ -80,12 +88,6 @@ class ModelWeights:
     @property
     def is_quantized(self) -> bool:
         return not self._expanded and any(w.encoding for kind in self.kinds for w in kind)
-
-    def outputs_per_token(self, parameter: Parameter) -> int:
-        """Returns the elements that a layer's matrix, or its chosen experts, make for a token."""
-        if parameter.role == "experts":  # Some models store their stacks transposed.
-            return (self.model.experts_per_token or parameter.shape[0]) * max(parameter.shape[1:])
-        return parameter.shape[0] if parameter.role == "linear" else 0
 
     def share_read(self, parameter: Parameter) -> float:
         """Returns how much of a parameter one token reads. Of an embedding, that is one row."""

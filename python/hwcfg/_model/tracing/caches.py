@@ -1,7 +1,7 @@
 """Finds a model's decoder layers, and reads the size of each one's cache from a real cache."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -12,56 +12,52 @@ from hwcfg._model.tracing.meta_model import MetaModel
 from hwcfg._model.tracing.parameters import is_in_tower
 from hwcfg._model.tracing.tensor import tensors_in
 
-
-class LayerSnapshot(NamedTuple):
-    """A layer's cache after one pass.
-
-    `keys` has only the keys and values. `other_bytes` is the size of every other tensor in it.
-    """
-
-    keys: LayerCache
-    other_bytes: int
+# Two lengths of prompt tell what grows from what does not. A cache that compresses groups of tokens
+# needs lengths that are whole groups.
+_SHORT_LENGTHS, _LENGTHS_IN_GROUPS = (4, 5), (256, 512)
 
 
 def _cannot_size(hf_model: Any, cause: str) -> UnsupportedSetting:
     return UnsupportedSetting(f"the cache of {type(hf_model).__name__} cannot be sized: {cause}")
 
 
-def snapshot(hf_model: Any, cache: Any) -> list[LayerSnapshot]:
-    """Measures the cache of a single sequence."""
+def snapshot(hf_model: Any, cache: Any) -> list[LayerCache]:
+    """Measures the cache of one sequence. All but the keys and values count as `state_bytes`."""
     if type(cache).__name__ != "DynamicCache":
         raise _cannot_size(hf_model, f"it is a {type(cache).__name__}, and not a DynamicCache")
-    snapshots = []
+    layers = []
     for layer in cache.layers:
-        if tensors_in(getattr(layer, "compression_tails", None)):
-            raise _cannot_size(hf_model, "it compresses groups of tokens")
         attributes = dict(vars(layer))
         pair = tensors_in([attributes.pop(name, None) for name in ("keys", "values")])
-        keys = LayerCache()
+        own = LayerCache()
         if pair and pair[0].numel():
             _, heads, tokens, _ = pair[0].shape
-            keys = LayerCache(_bytes_of(pair) // tokens, heads, attributes.get("sliding_window"))
+            own = LayerCache(_bytes_of(pair) // tokens, heads, attributes.get("sliding_window"))
         # A tensor with no dimensions is a counter.
         others = [tensor for tensor in tensors_in(attributes) if tensor.ndim]
-        snapshots.append(LayerSnapshot(keys, _bytes_of(others)))
-    return snapshots
+        compresses = bool(tensors_in(attributes.get("compression_tails")))
+        layers.append(own._replace(state_bytes=_bytes_of(others), compresses=compresses))
+    return layers
 
 
 def _bytes_of(tensors: Sequence[Any]) -> int:
-    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors)
+    """Counts a tensor once, even if it serves as both keys and values."""
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in distinct)
 
 
-def layer_caches(
-    hf_model: Any, before: list[LayerSnapshot], after: list[LayerSnapshot]
-) -> list[LayerCache]:
-    """Tells state from what grows, such as an indexer's keys, by snapshots one token apart."""
+def layer_caches(snapshot_at: Callable[[int], list[LayerCache]]) -> list[LayerCache]:
+    """Takes a function that gives the snapshot after a prompt of some length."""
+    short, long = _SHORT_LENGTHS
+    before = snapshot_at(short)
+    if any(cache.compresses for cache in before):
+        short, long = _LENGTHS_IN_GROUPS
+        before = snapshot_at(short)
     caches = []
-    for (_, earlier_bytes), (keys, other_bytes) in zip(before, after, strict=True):
-        growth = other_bytes - earlier_bytes
-        if growth and keys.window:
-            raise _cannot_size(hf_model, "a layer keeps more than its sliding window")
-        state_bytes = 0 if growth else other_bytes
-        caches.append(keys._replace(token_bytes=keys.token_bytes + growth, state_bytes=state_bytes))
+    for earlier, cache in zip(before, snapshot_at(long), strict=True):
+        growth = -(-(cache.state_bytes - earlier.state_bytes) // (long - short))
+        state_bytes = max(cache.state_bytes - growth * long, 0)
+        caches.append(cache._replace(state_bytes=state_bytes, index_bytes=growth))
     return caches
 
 

@@ -14,11 +14,10 @@ from hwcfg._model.tracing.inputs import Sample
 # These are the names under which a model returns its cache, and takes it back.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _ANY_TOKEN = 3
-_SHORT_PROMPT_LEN = 4
 
 
-def short_prompt() -> Sample:
-    return Sample({"input_ids": torch.tensor([[_ANY_TOKEN] * _SHORT_PROMPT_LEN], device="cpu")})
+def text_prompt(length: int) -> Sample:
+    return Sample({"input_ids": torch.tensor([[_ANY_TOKEN] * length], device="cpu")})
 
 
 def inputs_of_each_pass(prompt: Sample, new_tokens: int) -> list[Sample]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from hwcfg._model.decoder_stack import DecoderStack
+from hwcfg._model.decoder_stack import DecoderStack, LayerCache
 from hwcfg._model.description import PassProfile, PassSettings
 from hwcfg._model.tracing import (
     assumptions,
@@ -22,7 +22,7 @@ from hwcfg._model.tracing import (
 )
 from hwcfg._model.tracing.errors import SyntheticSampleFailed, Untraceable
 from hwcfg._model.tracing.example import candidate_samples, check_length, with_padding
-from hwcfg._model.tracing.generation import Generator, inputs_of_each_pass, short_prompt
+from hwcfg._model.tracing.generation import Generator, inputs_of_each_pass, text_prompt
 from hwcfg._model.tracing.gpu_kernels import GpuKernelMode
 from hwcfg._model.tracing.inputs import MIN_TEXT_TOKENS, Sample, SampleMaker, make_batch
 from hwcfg._model.tracing.layers import LayerSkipper
@@ -257,20 +257,22 @@ class Tracer:
         return _fullest(self._trace_with_each_bias(trace, every_layer), settings, batch)
 
     def decoder_stack(self, itemsize: int) -> DecoderStack:
-        """Generates one token after a short prompt of text, and looks at the cache each time."""
-        model, samples, snapshots = self._model, inputs_of_each_pass(short_prompt(), 1), []
+        """Looks at the cache after short prompts of text."""
+        model = self._model
         settings = PassSettings(
             weight_itemsize=itemsize, attention_mask=False, dropout="off", device="cpu"
         )
-        with (
-            self._tracing(model, settings, every_layer=True, training=False) as recorder,
-            torch.no_grad(),
-        ):
-            generator = Generator(model.hf_model)
-            for sample in samples:
-                generator.next_logits(make_batch(sample, 1, dtype_of(itemsize), recorder.track))
-                snapshots.append(caches.snapshot(model.hf_model, generator.cache))
-        return caches.decoder_stack(model, caches.layer_caches(model.hf_model, *snapshots))
+
+        def snapshot_at(length: int) -> list[LayerCache]:
+            prompt, generator = text_prompt(length), Generator(model.hf_model)
+            with (
+                self._tracing(model, settings, every_layer=True, training=False) as recorder,
+                torch.no_grad(),
+            ):
+                generator.next_logits(make_batch(prompt, 1, dtype_of(itemsize), recorder.track))
+                return caches.snapshot(model.hf_model, generator.cache)
+
+        return caches.decoder_stack(model, caches.layer_caches(snapshot_at))
 
     def _trace_with_each_bias(
         self, trace: Callable[[bool], _Value], every_layer: bool

@@ -230,7 +230,7 @@ class TransformersAttempt:
         yield "generate() returns only tokens, and no scores or hidden states"
         if stack.towers:
             yield "a prompt has at most one image or sound, of the largest size that fits in it"
-        if any(cache.state_bytes for cache in self._weights.caches):
+        if any(cache.state_bytes and not cache.compresses for cache in self._weights.caches):
             yield "recurrent layers run in torch, without optional kernel packages"
         if weight_format and not self._why_expanded:
             yield f"the packages that run {weight_format.name} weights are installed"

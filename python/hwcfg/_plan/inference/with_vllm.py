@@ -69,6 +69,11 @@ class VllmAttempt:
         self._choices = {"dtype": dtype, "kv_dtype": kv_dtype}
         model, weight_format, positions = request.model
         weights = weights_of(request.model, ITEMSIZES[dtype.value])
+        if any(cache.compresses for cache in weights.caches):
+            raise KeywordError(
+                "vLLM's cache cannot be sized for {kind}, which compresses groups of tokens",
+                kind=model.model_type,
+            )
         pads = bool(weight_format and weight_format.method == "mxfp4")
         if cause := _why_indivisible(weights, gpus, pads_experts=pads):
             raise KeywordError(
