@@ -108,9 +108,9 @@ def test_the_cpu_plans_against_the_ram_that_is_free_now(monkeypatch):
 
 @pytest.fixture
 def plan_on(tmp_path):
-    def run(cards, env=None, **keywords):
+    def run(cards, env=None, model=LLAMA_8B, **keywords):
         keywords = {"context": 4096, "ram_gib": 256} | keywords
-        code = f"result = hwcfg.plan_inference({LLAMA_8B!r}, **{keywords!r}).to_dict()"
+        code = f"result = hwcfg.plan_inference({model!r}, **{keywords!r}).to_dict()"
         changes = {**sim.environment(cards), **sim.torch_build(tmp_path), **(env or {})}
         return types.SimpleNamespace(**evaluate(code, env=changes))
 
@@ -127,6 +127,13 @@ def test_vllm_takes_the_fewest_detected_gpus_and_needs_its_share_to_be_free(plan
     assert plan_on([sim.L4] * 4, engine="vllm", concurrency=16).gpu_count == 2
     busy = plan_on([sim.H100.but(used_mib=20000)], engine="vllm")
     assert not busy.fits and lines(busy, "would fit") == ["gpu_memory_utilization=0.7"]
+
+
+def test_a_format_that_the_installed_vllm_has_dropped_is_an_error(plan_on, installed):
+    installed("0.36.0", "vllm")  # in the folder that has the stand-in for torch
+    model = LLAMA_8B | {"quantization_config": {"quant_method": "gptq", "bits": 3}}
+    with pytest.raises(AssertionError, match="no longer runs GPTQ that is not symmetric"):
+        plan_on([sim.H100], model=model, engine="vllm")
 
 
 def test_a_rank_plans_for_its_own_gpu(plan_on):

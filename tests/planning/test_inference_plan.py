@@ -95,7 +95,6 @@ def test_the_dtype_is_the_checkpoints_where_that_works(model, keywords, dtype):
         ({"engine": "vllm", "gpu_count": 3}, "do not divide the model's 32 attention heads"),
         ({"model": CONFIGS["phi3-14b"], "context": 64, "engine": "vllm", "gpu_count": 4}, "10 key"),
         ({"engine": "vllm", "gpu": None, "device": "cpu"}, "planned only for NVIDIA's and AMD's"),
-        ({"engine": "vllm", "gpu": "P100"}, "compute capability"),
         ({"engine": "vllm", "gpu": "T4", "dtype": "bfloat16"}, "vLLM will not start"),
         ({"engine": "vllm", "gpu_memory_utilization": 90}, "a share of at most 1, not 90"),
         ({"gpu_memory_utilization": 0.9}, "is a setting of engine='vllm'"),

@@ -115,12 +115,6 @@ def test_a_checkpoint_can_ask_vllm_for_an_fp8_cache():
     assert plan(settings).kv_dtype_name == "bfloat16"
 
 
-def test_vllm_cannot_split_a_group_of_quantized_weights():
-    awq, model = {"quant_method": "awq"}, CONFIGS["qwen2-0.5b"]
-    with pytest.raises(ValueError, match="896 inputs of self_attn.o_proj into whole groups of 128"):
-        plan(awq, model, engine="vllm", gpu_count=2)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

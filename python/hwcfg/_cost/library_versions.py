@@ -9,7 +9,7 @@ from hwcfg._base.keyword_error import KeywordError
 from hwcfg._gpu.software import find_module, read_constants, version_numbers
 from hwcfg._model.trainers import Trainer
 
-Library = Literal["torch", "transformers", "accelerate", "trl"]
+Library = Literal["torch", "transformers", "accelerate", "trl", "vllm"]
 Version = tuple[int, ...]
 
 # scripts/trainer_check.py and check_sharding.py run sharded plans with both of these pairs.
@@ -19,6 +19,7 @@ _NEWEST: dict[Library, Version] = {
     "transformers": (5, 27),
     "accelerate": (1, 16),
     "trl": (1, 21),
+    "vllm": (),  # No release is assumed, since servers often keep an old one.
 }
 # While older releases of transformers generate, they copy an expert's weights for each of its
 # tokens, and grouped keys for each of their heads.
@@ -67,7 +68,7 @@ class InstalledVersions(dict[Library, Version]):
         return self.setdefault(library, installed_version(library))
 
 
-def release_name(library: Library, version: Version) -> str:
+def release_name(library: str, version: Version) -> str:
     return f"{library} {'.'.join(map(str, version))}"
 
 

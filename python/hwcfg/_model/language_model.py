@@ -16,6 +16,10 @@ class LanguageModel(NamedTuple):
     weight_format: WeightFormat | None
     positions: Positions
 
+    @property
+    def quant_method(self) -> str | None:
+        return self.weight_format.method if self.weight_format else None
+
 
 def describe_language_model(model: Any, method: object) -> LanguageModel:
     """Takes what describe() does. Raises ValueError for a model that does not continue a text."""

@@ -12,14 +12,14 @@ class Positions(NamedTuple):
     """A model's lengths in tokens. Each is None if the config does not give it.
 
     Attributes:
-        stated: Its max_position_embeddings.
-        with_yarn: The length to which its YaRN scaling extends it, if that is longer.
-        scaled: `stated` times any factor by which its rotary embedding is scaled.
+        limit: Its max_position_embeddings, times any linear or dynamic scaling that extends it.
+        with_yarn: The length to which its YaRN scaling extends it, if it has that.
+        rotary_rows: The positions for which vLLM computes the rotary embedding in advance.
     """
 
-    stated: int | None = None
+    limit: int | None = None
     with_yarn: int | None = None
-    scaled: int | None = None
+    rotary_rows: int | None = None
 
 
 def read_positions(config: Mapping[str, Any], trained_positions: int | None) -> Positions:
@@ -37,8 +37,9 @@ def read_positions(config: Mapping[str, Any], trained_positions: int | None) -> 
         original = _size(rope.get("original_max_position_embeddings")) or trained_positions
         extended = max(int(original * factor), trained_positions)
         return Positions(trained_positions, extended, extended)
-    factor = factor if kind in ("linear", "dynamic") else 1
-    return Positions(trained_positions, None, int(trained_positions * factor))
+    scaled = int(trained_positions * factor) if kind in ("linear", "dynamic") else trained_positions
+    is_scaled_already = "gemma3" in str(config.get("model_type"))
+    return Positions(trained_positions if is_scaled_already else scaled, None, scaled)
 
 
 def _size(value: object) -> float | None:

@@ -12,15 +12,18 @@ from hwcfg._model.decoder_stack import LayerCache
 from hwcfg._model.description import Parameter
 
 _MIB = 1 << 20
-_BLOCK_TOKENS = 16
+_BLOCK_TOKENS = 64
 _BATCHES_IN_FLIGHT = 2  # The scheduler prepares one batch while the GPU runs another.
 # For prefix caching, a request holds a copy of its recurrent state beside the one in use, and may
-# hold a checkpoint of it.
+# hold a checkpoint of it. A model without any attention holds only the one.
 _BLOCKS_FOR_A_STATE = 3
 _LATENT_PREFILL_TOKENS = 64 << 10  # It expands so many tokens' latent keys at a time.
-_MXFP4_HIDDEN_MULTIPLE, _MXFP4_INTERMEDIATE_MULTIPLE = 256, 128
+_MXFP4_HIDDEN_MULTIPLE, _EXPERT_WIDTH_MULTIPLE = 256, 128
 # The projections into the latent space and the routers are whole on every GPU.
-_REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa", "gate", "router", "shared_expert_gate")
+_REPLICATED = (
+    *("q_a_proj", "kv_a_proj_with_mqa", "fc1_latent_proj", "fc2_latent_proj"),
+    *("gate", "router", "shared_expert_gate"),
+)
 _KEYS_AND_VALUES, _FUSED_QKV = ("k_proj", "v_proj"), ("qkv_proj", "query_key_value")
 
 # These three are the largest that the startup logs of vLLM 0.19 on H100s show, rounded up.
@@ -72,11 +75,14 @@ class VllmMemory:
         gpu_count: int,
         *,
         kv_itemsize: int,
-        rotary_positions: int,
+        rotary_rows: int,
+        is_mxfp4: bool,
         pads_experts: bool,
     ) -> None:
+        """`pads_experts` says that the GPUs' kernels pad even experts that are not quantized."""
         self._weights, self._stack, self._gpu_count = weights, weights.stack, gpu_count
         self._kv_itemsize, self._pads_experts = kv_itemsize, pads_experts
+        self._is_mxfp4 = is_mxfp4
         caches = weights.caches
         self._key_heads = max((c.key_heads for c in caches if c.token_bytes), default=gpu_count)
 
@@ -105,7 +111,7 @@ class VllmMemory:
             sum(weights.per_layer(self._own_bytes))
             + sum(self._own_bytes(w) for w in weights.outer if not w.parameter.tied)
             + total_held(weights.towers)
-            + (0 if self._stack.latent_width else rotary_positions * head_bytes)
+            + (0 if self._stack.latent_width else rotary_rows * head_bytes)
         )
 
     def _own_cache(self, cache: LayerCache) -> LayerCache:
@@ -121,8 +127,8 @@ class VllmMemory:
         parameter, name, gpus = weight.parameter, _last_name(weight.parameter), self._gpu_count
         if parameter.role == "other" or name in _REPLICATED or name == "wpe":
             return weight.read_bytes
-        if parameter.role == "experts" and weight.encoding and self._pads_experts:
-            return int(weight.read_bytes * self._padding_of(parameter)) // gpus
+        if parameter.role == "experts":
+            return int(weight.read_bytes * self._padding_of(weight)) // gpus
         key_copies = max(gpus // self._key_heads, 1)
         if name in _KEYS_AND_VALUES:
             return weight.read_bytes * key_copies // gpus
@@ -131,14 +137,19 @@ class VllmMemory:
             return weight.read_bytes * (heads + keys * key_copies) // (heads + keys) // gpus
         return weight.read_bytes // gpus
 
-    def _padding_of(self, experts: Parameter) -> float:
-        """Returns the factor by which the kernels for MXFP4 pad a stack of experts."""
-        hidden = self._stack.hidden_size
-        stacks = (w.parameter for kind in self._weights.kinds for w in kind)
-        down = min((p for p in stacks if p.role == "experts"), key=lambda p: p.elements)
-        width = -(-down.elements // (experts.shape[0] * hidden * self._gpu_count))
-        padded = _round_up(hidden, _MXFP4_HIDDEN_MULTIPLE)
-        return padded * _round_up(width, _MXFP4_INTERMEDIATE_MULTIPLE) / (hidden * width)
+    def _padding_of(self, experts: Weight) -> float:
+        """Returns the factor by which the kernels pad a stack of experts."""
+        stacks = [stack for _, stack in self._weights.model.expert_stacks]
+        down = min(stacks, key=lambda stack: stack.elements)
+        is_gated = any(stack.elements > down.elements for stack in stacks)
+        hidden = padded_hidden = self._stack.hidden_size
+        if experts.encoding and self._is_mxfp4:
+            padded_hidden = _round_up(hidden, _MXFP4_HIDDEN_MULTIPLE)
+        elif experts.encoding or (is_gated and not self._pads_experts):
+            return 1
+        outputs, inputs = down.shape[1:]
+        width = -(-(outputs if inputs == hidden else inputs) // self._gpu_count)
+        return padded_hidden * _round_up(width, _EXPERT_WIDTH_MULTIPLE) / (hidden * width)
 
     def activation_bytes(self, scheduler: Scheduler) -> int:
         """Returns the peak of the dummy batch that vLLM runs to see how much room is left."""
@@ -171,7 +182,7 @@ class VllmMemory:
         """Returns the most blocks that a request of this length holds at once."""
         blocks = 0
         for kind, layers in self._kinds.items():
-            own = _BLOCKS_FOR_A_STATE
+            own = _BLOCKS_FOR_A_STATE if self.block_tokens else 1
             if kind.token_bytes:
                 tokens_per_block, tokens = self._page_bytes // kind.token_bytes, context
                 if kind.window:  # Blocks are freed only after the batches that still need them.

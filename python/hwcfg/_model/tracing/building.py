@@ -109,6 +109,8 @@ def _sanitize(value: Any, depth: int) -> Any:
         return type(value)(_sanitize(item, depth + 1) for item in value)
     if not isinstance(value, Mapping):
         return value
+    if value.keys() == {"__float__"}:  # This is how save_pretrained() writes an infinity.
+        return float(value["__float__"])
     fields = {}
     for key, item in value.items():
         name = str(key)

@@ -37,6 +37,10 @@ class Device(NamedTuple):
     is_occupied: bool
     budget_bytes: int
 
+    @property
+    def total_bytes(self) -> int:
+        return (self.card and self.card.total_bytes) or self.capacity_bytes
+
 
 class Devices(NamedTuple):
     """A node as inference sees it.

@@ -32,6 +32,7 @@ def choose_dtype(request: Request, devices: Devices) -> Choice:
 
     stored = model.loaded_dtype or model.stored_dtype
     is_kept = {"bfloat16": has_bf16, "float16": not no_float16, "float32": not is_vllm}
+    is_kept["float16"] &= not (is_vllm and request.model.quant_method == "mxfp4")
     if stored in DTYPES and is_kept[stored]:
         return Choice(stored, "the checkpoint's own")
     cause = f"the checkpoint is {stored}" if stored in DTYPES else "the config does not give one"
@@ -44,11 +45,9 @@ def choose_dtype(request: Request, devices: Devices) -> Choice:
     return Choice("float16", f"{cause}, and a GPU lacks native bfloat16")
 
 
-def choose_kv_dtype(request: Request, devices: Devices, dtype: str) -> Choice:
+def choose_kv_dtype(request: Request, dtype: str) -> Choice:
     given, weight_format = request.kv_dtype, request.model.weight_format
     if request.engine == "vllm" and given == "fp8":
-        if not has_capability(devices, (8, 0)):
-            raise KeywordError("{kv_dtype}='fp8' needs GPUs of compute capability 8.0 or later")
         return as_given(given)
     if given not in (None, dtype):
         cause = "vLLM keeps its cache in the model's type or in 'fp8'"
@@ -64,7 +63,7 @@ def choose_kv_dtype(request: Request, devices: Devices, dtype: str) -> Choice:
 
 def why_transformers_expands(request: Request, devices: Devices) -> str | None:
     """Returns why transformers would convert the quantized weights to the dtype, if it would."""
-    method = request.model.weight_format and request.model.weight_format.method
+    method = request.model.quant_method
     machine = devices.machine
     on_cuda = machine.device == "cuda"
     if method == "compressed-tensors":

@@ -23,6 +23,7 @@ class InferencePlan(Record):
         gpu_count: The GPUs that it uses.
         dtype_name: The type of the activations and of the weights that are not quantized.
         kv_dtype_name: The type of the cache.
+        quant_method: That of the checkpoint's `quantization_config`, or None.
         fullest_device: The device that uses the largest share of its budget, such as "cuda:0". The
             sizes below are all for that one.
         weights_bytes: The weights that it holds.
@@ -67,6 +68,7 @@ class InferencePlan(Record):
     gpu_count: int
     dtype_name: Dtype
     kv_dtype_name: KvDtype
+    quant_method: str | None
     fullest_device: str
     weights_bytes: int
     kv_bytes: int
@@ -137,6 +139,7 @@ class InferencePlan(Record):
 
 def vllm_arguments(fields: dict[str, Any], context: int) -> dict[str, Any]:
     """Takes the fields of a plan for vLLM."""
+    is_deprecated = fields["quant_method"] == "fbgemm_fp8"
     return {
         "tensor_parallel_size": fields["gpu_count"],
         "max_model_len": context,
@@ -145,6 +148,7 @@ def vllm_arguments(fields: dict[str, Any], context: int) -> dict[str, Any]:
         "gpu_memory_utilization": fields["gpu_memory_utilization"],
         "max_num_seqs": fields["max_num_seqs"],
         "max_num_batched_tokens": fields["max_num_batched_tokens"],
+        **({"allow_deprecated_quantization": True} if is_deprecated else {}),
     }
 
 

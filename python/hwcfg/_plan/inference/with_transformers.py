@@ -31,7 +31,7 @@ class TransformersAttempt:
         require_kernel_runs(attention.value, machine)
         self._choices = {
             "dtype": dtype,
-            "kv_dtype": choose_kv_dtype(request, devices, dtype.value),
+            "kv_dtype": choose_kv_dtype(request, dtype.value),
             "attn_implementation": attention,
         }
         self._why_expanded = why_transformers_expands(request, devices)
@@ -74,8 +74,8 @@ class TransformersAttempt:
 
     def _product_bytes(self) -> int:
         """bitsandbytes multiplies in int32 or float32, and on the CPU scales that in two steps."""
-        weight_format, devices = self._request.model.weight_format, self._devices
-        if weight_format and weight_format.method == "bitsandbytes":
+        devices = self._devices
+        if self._request.model.quant_method == "bitsandbytes":
             return FLOAT32 * (1 if devices.machine.device == "cuda" else 3)
         return FLOAT32 * (devices.widens_bfloat16 and self._choices["dtype"].value == "bfloat16")
 
@@ -144,6 +144,7 @@ class TransformersAttempt:
             "dtype_name": self._choices["dtype"].value,
             "kv_dtype_name": self._choices["kv_dtype"].value,
             "attn_implementation": self._choices["attn_implementation"].value,
+            "quant_method": request.model.quant_method,
             "gpu_count": sum(on.name != "cpu" for on, _ in placed),
             "fullest_device": device.name,
             "weights_bytes": memory.weight_bytes(share),

@@ -5,96 +5,53 @@ from collections.abc import Iterator
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._base.units import format_gib
 from hwcfg._cost.inference.vllm import Scheduler, VllmMemory, default_scheduler
-from hwcfg._cost.inference.weights import ModelWeights, weights_of
+from hwcfg._cost.inference.weights import weights_of
+from hwcfg._gpu.records import Gpu
 from hwcfg._plan.choice import Choice, as_given
+from hwcfg._plan.inference import vllm_limits
 from hwcfg._plan.inference.devices import Devices
-from hwcfg._plan.inference.dtypes import choose_dtype, choose_kv_dtype, has_capability
+from hwcfg._plan.inference.dtypes import choose_dtype, choose_kv_dtype
 from hwcfg._plan.inference.outcome import Outcome
 from hwcfg._plan.inference.request import DEFAULT_GPU_MEMORY_UTILIZATION, ITEMSIZES, Request
 from hwcfg._plan.inference.result import vllm_arguments
 from hwcfg._plan.wording.reason import Reason, listed_choices
 
-_OLDEST_CAPABILITY = (7, 5)
-_OLDEST_CAPABILITY_BY_METHOD = {"mxfp4": (8, 0), "fp8": (8, 0), "fbgemm_fp8": (8, 0)}
 _LEAST_CONTEXT_BYTES = 256 << 20  # A CUDA context takes this, or a hundredth of a large card.
 _LEAST_TOKENS_WITH_IMAGES = 8192  # vLLM refuses a batch that is too small for one image.
-_ROW_PARALLEL = ("o_proj", "down_proj")  # The GPUs divide the inputs of these.
 
 
-def _require_supported(request: Request, devices: Devices) -> None:
-    if devices.machine.device != "cuda":
-        raise KeywordError(
-            "{engine}='vllm' is planned only for NVIDIA's and AMD's GPUs; name one with {gpu}"
-        )
-    weight_format = request.model.weight_format
-    least = _OLDEST_CAPABILITY_BY_METHOD.get(weight_format.method if weight_format else "")
-    if not has_capability(devices, least or _OLDEST_CAPABILITY):
-        raise KeywordError(
-            "vLLM needs GPUs of compute capability {major}.{minor} or later{why}",
-            major=(least or _OLDEST_CAPABILITY)[0],
-            minor=(least or _OLDEST_CAPABILITY)[1],
-            why=f" for {weight_format.name} weights" if least and weight_format else "",
-        )
-
-
-def _why_indivisible(weights: ModelWeights, gpus: int, *, pads_experts: bool) -> str | None:
-    """Returns what stops tensor parallelism from splitting the model over so many GPUs."""
-    stack = weights.stack
-    if gpus == 1 or stack.attention_heads is None:
-        return None
-    if stack.attention_heads % gpus:
-        return f"do not divide the model's {stack.attention_heads} attention heads"
-    for heads in (cache.key_heads for cache in weights.caches):
-        if heads % gpus and gpus % heads:
-            return f"neither divide the model's {heads} key heads, nor are a multiple of them"
-    for parameter, _, encoding in (weight for kind in weights.kinds for weight in kind):
-        is_down = parameter.role == "experts" and parameter.shape[1] == stack.hidden_size
-        if parameter.role == "linear" and parameter.module.endswith(_ROW_PARALLEL):
-            is_down = True
-        group = (encoding and encoding.group) or 1
-        if is_down and not pads_experts and parameter.shape[-1] % (group * gpus):
-            units = f" into whole groups of {group} quantized weights" if group > 1 else ""
-            return f"do not divide the {parameter.shape[-1]} inputs of {parameter.module}{units}"
-    return None
+def _pads_experts(card: Gpu) -> bool:
+    """The kernels for unquantized experts pad them on Blackwell's datacenter cards and on AMD's."""
+    return card.vendor == "amd" or (card.compute_capability or (0, 0))[0] == 10
 
 
 class VllmAttempt:
     """Uses all of `devices`. Raises KeywordError if vLLM would refuse to run the model on them."""
 
     def __init__(self, request: Request, devices: Devices) -> None:
-        _require_supported(request, devices)
+        vllm_limits.require_gpus(devices)
         self._request, self._devices, gpus = request, devices, len(devices.usable)
         dtype = choose_dtype(request, devices)
-        kv_dtype = choose_kv_dtype(request, devices, dtype.value)
+        kv_dtype = choose_kv_dtype(request, dtype.value)
         self._choices = {"dtype": dtype, "kv_dtype": kv_dtype}
-        model, weight_format, positions = request.model
+        model, _, positions = request.model
         weights = weights_of(request.model, ITEMSIZES[dtype.value])
-        if any(cache.compresses for cache in weights.caches):
-            raise KeywordError(
-                "vLLM's cache cannot be sized for {kind}, which compresses groups of tokens",
-                kind=model.model_type,
-            )
-        pads = bool(weight_format and weight_format.method == "mxfp4")
-        if cause := _why_indivisible(weights, gpus, pads_experts=pads):
-            raise KeywordError(
-                "vLLM cannot split this model with {gpu_count}={gpus}: that many GPUs {cause}",
-                gpus=gpus,
-                cause=cause,
-            )
-        rotary_positions = 0 if model.max_positions else positions.scaled or request.context
+        vllm_limits.require_runs(request, devices, weights, dtype.value, kv_dtype.value)
+        self._warning = vllm_limits.warning_about_release(request, devices)
         self._memory = memory = VllmMemory(
             weights,
             gpus,
             kv_itemsize=ITEMSIZES[kv_dtype.value],
-            rotary_positions=rotary_positions,
-            pads_experts=pads,
+            rotary_rows=0 if model.max_positions else positions.rotary_rows or request.context,
+            is_mxfp4=request.model.quant_method == "mxfp4",
+            pads_experts=any(map(_pads_experts, devices.cards)),
         )
 
         # Every GPU gets as many blocks as the smallest has room for.
-        self._device = device = min(devices.usable, key=lambda on: on.card.total_bytes or 0)  # type: ignore[union-attr]
+        self._device = device = min(devices.usable, key=lambda on: on.total_bytes)
         assert device.card
         self._utilization = request.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
-        self._total = device.card.total_bytes or device.capacity_bytes
+        self._total = device.total_bytes
         self._budget = int(self._total * self._utilization)
         sequences, tokens = default_scheduler(device.card.name or "", self._total)
         sequences = max(sequences, request.concurrency)
@@ -104,15 +61,17 @@ class VllmAttempt:
         self._fixed = memory.weight_bytes + self._activations + memory.overhead_bytes
         # One block is set aside to stand for "no block".
         self._blocks = max((self._budget - self._fixed) // memory.block_bytes - 1, 0)
-        if memory.has_state:  # vLLM refuses to start with more sequences than it has states for.
-            sequences = max(min(sequences, self._blocks), request.concurrency)
-        self._scheduler = scheduler._replace(max_num_seqs=sequences)
         self._request_blocks = memory.blocks_per_request(request.context, scheduler)
+        if memory.has_state:
+            # vLLM refuses to start with more sequences than blocks, whose number is an estimate.
+            most = max(self._blocks // 2, self._blocks // self._request_blocks, request.concurrency)
+            scheduler = scheduler._replace(max_num_seqs=min(sequences, most))
+        self._scheduler = scheduler
 
     def _why_not_free(self) -> str | None:
         """vLLM does not start unless its whole share of each GPU is free."""
         for device in self._devices.usable:
-            total = (device.card and device.card.total_bytes) or device.capacity_bytes
+            total = device.total_bytes
             free = device.capacity_bytes - max(total // 100, _LEAST_CONTEXT_BYTES)
             if self._devices.machine.in_ram:
                 free = device.budget_bytes
@@ -142,6 +101,7 @@ class VllmAttempt:
         fields = {
             "dtype_name": self._choices["dtype"].value,
             "kv_dtype_name": self._choices["kv_dtype"].value,
+            "quant_method": request.model.quant_method,
             "gpu_count": gpus,
             "fullest_device": self._device.name,
             "weights_bytes": memory.weight_bytes,
@@ -164,8 +124,8 @@ class VllmAttempt:
         rates = [device.bandwidth or 0 for device in self._devices.usable]
         reads = [(memory.bytes_read(request.longest_prompt), min(rates) or None)]
         flags = (
-            f"--{k.replace('_', '-')} {v}"
-            for k, v in vllm_arguments(fields, request.context).items()
+            f"--{name.replace('_', '-')} {value}".removesuffix(" True")
+            for name, value in vllm_arguments(fields, request.context).items()
         )
         command = Reason("fact", "command", "", f"vllm serve MODEL {' '.join(flags)}")
         return Outcome(fields, [*self._reasons(), command], verdict, reads)
@@ -188,9 +148,11 @@ class VllmAttempt:
                 ),
             }
         )
-        if request.model.weight_format and request.model.weight_format.method == "bitsandbytes":
-            text = "newer releases of vLLM need a plugin to load bitsandbytes' weights"
+        if request.model.quant_method == "bitsandbytes":
+            text = "recent releases of vLLM need vllm-bnb-plugin to load bitsandbytes' weights"
             yield Reason("warning", "quantization", "", text)
+        if self._warning:
+            yield Reason("warning", "vLLM's release", "", self._warning)
         assumptions = [
             "vLLM supports this model, and is started with vllm_args()",
             "there is no speculative decoding or LoRA, and requests share no prefix",
