@@ -106,12 +106,13 @@ def test_python_imports_make_no_circle(trees):
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_only_the_renderers_use_rich_and_matplotlib(trees):
+def test_only_the_renderers_and_the_progress_bar_use_rich_and_matplotlib(trees):
     users = {
         module
         for module, tree in trees.items()
         if any(name.partition(".")[0] in ("rich", "matplotlib") for name in imports_in(tree))
     }
+    users.remove("hwcfg.device._progress")
     assert {module.rpartition(".")[0] for module in users} == {"hwcfg._cli.render"}
 
 

@@ -24,20 +24,21 @@ EMBEDDING = (50_000, 2560)
 TWO_GB = [EMBEDDING, *BLOCK * 13]
 
 
+def folder_on_disk() -> "tempfile.TemporaryDirectory[str]":
+    """Makes a folder in BENCH_FOLDER, or else in build/, because the default may be a tmpfs."""
+    parent = Path(os.environ.get("BENCH_FOLDER") or Path(__file__).parents[2] / "build")
+    parent.mkdir(exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=parent)
+
+
 @contextlib.contextmanager
 def checkpoint(shapes: list[tuple[int, ...]]) -> Iterator[str]:
-    """Writes a temporary file of random bf16 tensors, and yields its path.
-
-    The file is in BENCH_FOLDER, or else in build/, because the default temporary folder may be a
-    tmpfs.
-    """
+    """Writes a temporary file of random bf16 tensors, and yields its path."""
     import torch
     from safetensors.torch import save_file
 
-    parent = Path(os.environ.get("BENCH_FOLDER") or Path(__file__).parents[2] / "build")
-    parent.mkdir(exist_ok=True)
     draw = np.random.default_rng(0).integers
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+    with folder_on_disk() as folder:
         path = os.path.join(folder, "model.safetensors")
         bits = (torch.from_numpy(draw(0, 1 << 14, shape, np.int16)) for shape in shapes)
         save_file({f"w{n:03}": t.view(torch.bfloat16) for n, t in enumerate(bits)}, path)
@@ -51,7 +52,7 @@ def warm(path: str) -> None:
             pass
 
 
-def _touch_free_memory(size: int) -> None:
+def touch_free_memory(size: int) -> None:
     """Makes the hypervisor back this much free memory before a load is timed.
 
     A VM's host reclaims free pages, and getting them back can be slower than reading the disk.
@@ -107,7 +108,7 @@ def rate(load: Loader, path: str, device: str, prepare: Callable[[str], None]) -
     import torch
 
     prepare(path)
-    _touch_free_memory(2 * os.path.getsize(path))  # for the tensors and the page cache
+    touch_free_memory(2 * os.path.getsize(path))  # for the tensors and the page cache
     start = time.perf_counter()
     tensors = load(path, device)
     if device != "cpu":

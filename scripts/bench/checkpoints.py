@@ -1,7 +1,7 @@
 """Times loading 2 GB into host memory, from the disk and from the page cache.
 
-Needs Linux and fio. Each figure is the best of its rounds, because other users of the disk or the
-host can only slow a round down.
+Needs Linux, transformers and fio. Each rate is the best of its rounds, because other users of the
+disk or the host can only slow a round down.
 """
 
 import json
@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+from bench import _model_loads
 from bench._loaders import PEERS, TWO_GB, checkpoint, ours, rate, warm
-from bench.harness import Row, alternate, at_least
+from bench.harness import Row, alternate, at_least, at_most
 from support.disk import evict
 
 ROUNDS = 7
@@ -47,7 +48,40 @@ def _vs_best_peer(measure: str, mine: float, peers: dict[str, float], target: fl
     return at_least(measure, f"{mine:.2f} GB/s", peer, mine / peers[name], target)
 
 
+def _peak_row(measure: str, loads: dict[str, list[_model_loads.Load]]) -> Row:
+    """The weights are the model's, in the dtype that it was loaded in."""
+    mine, peer = (max(load.peak_bytes for load in loads[name]) for name in _model_loads.LOADERS)
+    weights = loads["load_model"][0].weight_bytes
+    peer_text = f"from_pretrained {peer / 1e9:.2f} GB"
+    return at_most(measure, f"{mine / 1e9:.2f} GB", peer_text, mine / weights, 1.1)
+
+
+def _rate_row(measure: str, loads: dict[str, list[_model_loads.Load]], target: float | None) -> Row:
+    mine, peer = (max(load.rate for load in loads[name]) for name in _model_loads.LOADERS)
+    row = _vs_best_peer(measure, mine, {"from_pretrained": peer}, target or 0)
+    return row if target else replace(row, target="", met=None)
+
+
+def model_rows() -> Iterator[Row]:
+    """Races load_model against from_pretrained, with every weight touched."""
+    race = _model_loads.race
+    with _model_loads.saved_model(_model_loads.LLAMA) as folder:
+        cold = race(folder, evict, ROUNDS)
+        yield _rate_row("load_model of 2 GB, cold", cold, 1.7)
+        yield _peak_row("Its peak memory, over the weights", cold)
+        yield _rate_row("load_model of 2 GB, page cache warm", race(folder, warm, ROUNDS), None)
+    with _model_loads.saved_model(_model_loads.LLAMA, "float32") as folder:
+        cold = race(folder, evict, 3, dtype="bfloat16")
+        yield _rate_row("load_model of 4 GB of float32 as bfloat16, cold", cold, None)
+        yield _peak_row("Its peak memory, over the weights", cold)
+    with _model_loads.saved_model(_model_loads.EXPERTS) as folder:
+        cold = race(folder, evict, 3)
+        yield _rate_row("load_model of 2 GB of experts to stack, cold", cold, None)
+        yield _peak_row("Its peak memory, over the weights", cold)
+
+
 def rows() -> Iterator[Row]:
+    yield from model_rows()
     best_rates = partial(alternate, rounds=ROUNDS, summary=max)
     with checkpoint(TWO_GB) as path:
         evict(path)  # so that the file's write-back does not slow a round

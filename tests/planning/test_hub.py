@@ -12,7 +12,7 @@ import pytest
 
 import hwcfg
 from hwcfg._cli import main
-from hwcfg._model import hub
+from hwcfg._model import hub_access
 from support.models import tiny
 from support.process import evaluate
 
@@ -182,7 +182,7 @@ def test_the_cache_is_used_if_the_hub_is_unreachable(monkeypatch):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         use_hub_at_port(monkeypatch, not_listening.getsockname()[1])
-        monkeypatch.setattr(hub, "_REQUEST_SECONDS", 0.5)  # macOS hangs instead of refusing.
+        monkeypatch.setattr(hub_access, "REQUEST_SECONDS", 0.5)  # macOS hangs instead of refusing.
         assert estimate("lab/llama") == expected
         with pytest.raises(ConnectionError, match="could not be reached"):
             estimate("lab/adapter")
@@ -217,7 +217,7 @@ def test_a_cached_config_that_is_known_to_be_outdated_is_never_used(server, monk
 @pytest.mark.parametrize("verb", ["HEAD", "GET"])
 def test_a_hub_that_never_answers_times_out(server, monkeypatch, verb):
     server.hanging_method = verb
-    monkeypatch.setattr(hub, "_DEADLINE_SECONDS", 0.3)
+    monkeypatch.setattr(hub_access, "DEADLINE_SECONDS", 0.3)
     with pytest.raises(ConnectionError, match=r"no answer in 0\.3 s"):
         estimate("lab/llama")
 

@@ -242,7 +242,7 @@ def test_a_file_that_is_replaced_while_open_keeps_its_old_bits(tmp_path):
         ((".", None), {}, TypeError, "target"),
         ((".", lambda name: 1.5), {}, TypeError, "target of 'b'"),
         ((".", "cpu"), {"progress": True}, TypeError, "progress"),
-        (("absent", "cpu"), {}, FileNotFoundError, "absent"),
+        (("./absent", "cpu"), {}, FileNotFoundError, "absent"),
     ],
 )
 def test_an_error_names_the_wrong_argument(tmp_path, monkeypatch, arguments, options, error, words):

@@ -7,18 +7,14 @@ repository's own code never runs.
 import contextlib
 import errno
 import os
-import re
 from typing import Any, NamedTuple
 
-from hwcfg._base import no_fork
 from hwcfg._base.deadline import run_with_deadline
 from hwcfg._base.user_files import STANDARD_INPUT, name_of, read_json_object
+from hwcfg._model import hub_access
+from hwcfg._model.hub_access import ADAPTER_CONFIG, CONFIG, CONFIG_LIMIT_MIB
 
-_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_LIMIT_MIB = 16
 _MAX_ADAPTER_CHAIN = 8
-_REQUEST_SECONDS = 10.0
-_DEADLINE_SECONDS = 20.0
 
 Config = dict[str, Any]
 
@@ -48,7 +44,7 @@ def read_config(model: str | os.PathLike[str]) -> tuple[str, Config, Config | No
             if adapter_name is None:
                 raise
             raise type(error)(f"the base model of the adapter {adapter_name}: {error}") from None
-        if "peft_type" not in config and file_name != _ADAPTER_CONFIG:
+        if "peft_type" not in config and file_name != ADAPTER_CONFIG:
             return source_name, config, adapter_config
         base = config.get("base_model_name_or_path")
         if not isinstance(base, str) or not base.strip():
@@ -62,7 +58,7 @@ def read_config(model: str | os.PathLike[str]) -> tuple[str, Config, Config | No
 
 
 def _read_file(path: str) -> _ConfigFile:
-    return _ConfigFile(os.path.basename(path), read_json_object(path, limit_mib=_LIMIT_MIB))
+    return _ConfigFile(os.path.basename(path), read_json_object(path, limit_mib=CONFIG_LIMIT_MIB))
 
 
 def _find_config(model: str | os.PathLike[str]) -> tuple[str, _ConfigFile]:
@@ -71,20 +67,13 @@ def _find_config(model: str | os.PathLike[str]) -> tuple[str, _ConfigFile]:
     if model == STANDARD_INPUT:
         return name_of(name), _read_file(name)
     if os.path.isdir(name):
-        for file_name in (_CONFIG, _ADAPTER_CONFIG):
+        for file_name in (CONFIG, ADAPTER_CONFIG):
             if os.path.exists(path := os.path.join(name, file_name)):
                 return path, _read_file(path)
-        raise _no_such_file(os.path.join(name, _CONFIG))
+        raise _no_such_file(os.path.join(name, CONFIG))
     if os.path.lexists(name):
         return name, _read_file(name)
-    if not isinstance(model, str) or not _is_valid_repository_name(name):
-        raise _no_such_file(name)
-    try:
-        return name, _fetch_from_hub(name)
-    except (FileNotFoundError, ConnectionError):
-        if os.path.isdir(os.path.dirname(name)):  # The name is probably a path with a typo.
-            raise _no_such_file(name) from None
-        raise
+    return name, hub_access.look_up(model, _fetch_from_hub, _no_such_file(name))
 
 
 def _no_such_file(path: str) -> FileNotFoundError:
@@ -92,23 +81,9 @@ def _no_such_file(path: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, advice, path)
 
 
-def _is_valid_repository_name(name: str) -> bool:
-    part = r"\w([\w.-]{0,94}\w)?"
-    if not re.fullmatch(f"({part}/)?{part}", name, re.ASCII):
-        return False
-    return not re.search(r"--|\.\.|\.(json|git)$", name, re.IGNORECASE)
-
-
 def _fetch_from_hub(name: str) -> _ConfigFile:
     """Returns the repository's newest config, or the cached one if the Hub does not answer."""
-    try:
-        with no_fork:
-            from huggingface_hub import constants, try_to_load_from_cache
-    except ImportError:
-        raise FileNotFoundError(
-            f"{name!r} is not a file or folder, and looking it up on the Hugging Face Hub needs "
-            "huggingface_hub, which hwcfg's 'hub' extra installs"
-        ) from None
+    from huggingface_hub import constants, errors, try_to_load_from_cache
 
     hub_has_answered = False
 
@@ -120,7 +95,7 @@ def _fetch_from_hub(name: str) -> _ConfigFile:
 
     try:
         # huggingface_hub retries its requests, and the environment can lengthen its time-outs.
-        return run_with_deadline(fetch, _DEADLINE_SECONDS)
+        return run_with_deadline(fetch, hub_access.DEADLINE_SECONDS)
     except Exception as error:
         # A plain ValueError means a damaged or oversized file. The Hub's errors are subclasses.
         if type(error) is ValueError:
@@ -128,15 +103,18 @@ def _fetch_from_hub(name: str) -> _ConfigFile:
         failure = error
     if hub_has_answered:
         # The newest commit's config is not in the cache, so any config that is there is outdated.
+        cause = hub_access.short_cause(failure)
         raise ConnectionError(
             f"{name}: its config could not be downloaded from {constants.ENDPOINT}, either into "
-            f"{constants.HF_HUB_CACHE} or into a temporary folder ({_short_cause(failure)})"
+            f"{constants.HF_HUB_CACHE} or into a temporary folder ({cause})"
         )
     # Like from_pretrained(), fall back on the cache whatever the reason for the failure.
-    for file_name in (_CONFIG, _ADAPTER_CONFIG):
+    for file_name in (CONFIG, ADAPTER_CONFIG):
         if isinstance(cached_path := try_to_load_from_cache(name, file_name), str):
             return _read_file(cached_path)
-    raise _error_for_user(name, failure, constants.ENDPOINT)
+    if isinstance(failure, errors.EntryNotFoundError) and hub_access.http_status(failure) == 404:
+        raise FileNotFoundError(f"the repository {name} has no {CONFIG} or {ADAPTER_CONFIG}")
+    raise hub_access.error_for_user(name, failure)
 
 
 def _find_newest_commit(name: str) -> tuple[str, str | None]:
@@ -146,18 +124,18 @@ def _find_newest_commit(name: str) -> tuple[str, str | None]:
     def commit_of(file_name: str) -> str | None:
         # Unlike a download, this request is not retried, and it gives the file's size in advance.
         url = hub.hf_hub_url(name, file_name)
-        metadata = hub.get_hf_file_metadata(url, timeout=_REQUEST_SECONDS)
-        if metadata.size and metadata.size > _LIMIT_MIB << 20:
+        metadata = hub.get_hf_file_metadata(url, timeout=hub_access.REQUEST_SECONDS)
+        if metadata.size and metadata.size > CONFIG_LIMIT_MIB << 20:
             raise ValueError(
-                f"{name}: its {file_name} is larger than the limit of {_LIMIT_MIB} MiB"
+                f"{name}: its {file_name} is larger than the limit of {CONFIG_LIMIT_MIB} MiB"
             )
         commit: str | None = metadata.commit_hash
         return commit
 
     try:
-        return _CONFIG, commit_of(_CONFIG)
+        return CONFIG, commit_of(CONFIG)
     except hub.errors.EntryNotFoundError:
-        return _ADAPTER_CONFIG, commit_of(_ADAPTER_CONFIG)
+        return ADAPTER_CONFIG, commit_of(ADAPTER_CONFIG)
 
 
 def _download(name: str, file_name: str, commit: str | None) -> _ConfigFile:
@@ -176,46 +154,3 @@ def _download(name: str, file_name: str, commit: str | None) -> _ConfigFile:
             return _read_file(path)
     with tempfile.TemporaryDirectory() as folder:
         return _read_file(hub.hf_hub_download(name, file_name, cache_dir=folder))
-
-
-def _http_status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _short_cause(error: Exception) -> str:
-    status = _http_status(error)
-    return f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
-
-
-def _error_for_user(name: str, error: Exception, endpoint: str) -> OSError:
-    """Converts an error from huggingface_hub into a built-in one that says what to do."""
-    from huggingface_hub import errors
-
-    status, not_local = _http_status(error), f"{name!r} is not a file or folder"
-    if isinstance(error, errors.GatedRepoError):
-        return PermissionError(
-            f"{name} is a gated repository: accept its terms at {endpoint}/{name}, "
-            "then run `hf auth login` or set HF_TOKEN"
-        )
-    if isinstance(error, errors.RepositoryNotFoundError) or (
-        status == 404 and not isinstance(error, errors.EntryNotFoundError)
-    ):
-        return FileNotFoundError(
-            f"{not_local}, and {endpoint} has no such repository. "
-            "If it is private, run `hf auth login` or set HF_TOKEN"
-        )
-    if status == 404:
-        return FileNotFoundError(f"the repository {name} has no {_CONFIG} or {_ADAPTER_CONFIG}")
-    if status in (401, 403):
-        return PermissionError(
-            f"{not_local}, and {endpoint} refused access to that repository (HTTP {status}): "
-            "check the name, and the token from `hf auth login` or in HF_TOKEN"
-        )
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return ConnectionError(
-            f"{not_local}, it is not in the Hub's cache, and HF_HUB_OFFLINE forbids looking it up"
-        )
-    return ConnectionError(
-        f"{not_local}, it is not in the Hub's cache, "
-        f"and {endpoint} could not be reached ({_short_cause(error)})"
-    )

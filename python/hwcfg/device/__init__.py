@@ -1,4 +1,4 @@
-"""Loads checkpoints, copies tensors to NVIDIA GPUs, caches weights and assigns layers to GPUs."""
+"""Loads models and checkpoints, copies tensors to NVIDIA GPUs, caches weights and places layers."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from hwcfg.device import _dtypes, _host_array, _placement, _sources
 from hwcfg.device._cuda_runtime import cuda_available
 from hwcfg.device._dispatcher import DeviceDispatcher
 from hwcfg.device._placement import DevicePlacement, Target
+from hwcfg.device._pretrained import load_model
 from hwcfg.device._weight_cache import WeightCache
 from hwcfg.device._weights import load_weights, open_weights
 
@@ -20,6 +21,7 @@ __all__ = [
     "cuda_available",
     "ensure_on",
     "ensure_on_cached",
+    "load_model",
     "load_weights",
     "open_weights",
 ]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +12,7 @@ from hwcfg import _tensor
 from hwcfg._base import user_files
 from hwcfg._base.units import short_list
 from hwcfg.device import _descriptors, _dtypes, _safetensors
+from hwcfg.device._folders import Folder, Location
 from hwcfg.device._safetensors import quoted
 
 _MAX_INDEX_MIB = 100
@@ -19,6 +21,7 @@ _MAX_INDEX_MIB = 100
 _VARIANT_INDEX = re.compile(r"\.safetensors\.index\..+\.json$", re.IGNORECASE)
 # Matches one shard of several. A name with "-00001-of-00001" is a whole checkpoint.
 _SHARD_NAME = re.compile(r"-\d+-of-(?!0*1\.)\d+(\..+)?\.safetensors$", re.IGNORECASE)
+_PICKLE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt")
 
 
 class StoredTensor:
@@ -58,15 +61,27 @@ class Shard(NamedTuple):
     indexed_names: list[str]  # the tensors that the index lists for this file
 
 
-def _find_in_folder(folder: str) -> str:
-    """Returns the path of the folder's index, or of its only .safetensors file.
+def _no_safetensors(folder: Folder, names: list[str]) -> ValueError:
+    message = f"{folder.name}: has no .safetensors file"
+    pickles = [n for n in names if n.lower().endswith(_PICKLE_ENDINGS) and n != "training_args.bin"]
+    if pickles:
+        message += (
+            f". hwcfg does not read pickles such as {quoted(pickles[0])}, because they can run "
+            "code. If you trust it, load it with transformers' from_pretrained, and convert it "
+            "with save_pretrained"
+        )
+    return ValueError(message)
+
+
+def find_in_folder(folder: Folder) -> str:
+    """Returns the name of the folder's index, or of its only .safetensors file.
 
     The standard names are tried first, in the same order as transformers tries them.
     """
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    names = sorted(name for name in folder.names() if not name.startswith("."))
     for standard in ("model.safetensors", "model.safetensors.index.json"):
         if standard in names:
-            return os.path.join(folder, standard)
+            return standard
     indexes = [name for name in names if name.lower().endswith(".safetensors.index.json")]
     files = [name for name in names if name.lower().endswith(".safetensors")]
     variants = [*filter(_VARIANT_INDEX.search, names)]
@@ -77,63 +92,74 @@ def _find_in_folder(folder: str) -> str:
         # Each variant whose shards are in the folder counts as one checkpoint, and so does each
         # unsharded file that no variant's index lists.
         shards = {
-            name: {*_read_weight_map(os.path.join(folder, name)).values()} for name in variants
+            name: {*read_index(folder.fetch(name))["weight_map"].values()} for name in variants
         }
         present = [name for name in variants if not shards[name].isdisjoint(files)]
         found = present + sorted({*unsharded}.difference(*shards.values())) or variants
     elif unsharded == files:
         found = files
     else:
-        raise ValueError(f"{folder}: has shards, but not their model.safetensors.index.json")
+        raise ValueError(f"{folder.name}: has shards, but not their model.safetensors.index.json")
     if not found:
-        raise ValueError(f"{folder}: has no .safetensors file")
+        raise _no_safetensors(folder, names)
     if len(found) > 1:
         listed = short_list([*map(quoted, found)], 3)
-        raise ValueError(f"{folder}: has several checkpoints, so pass the path of one: {listed}")
-    return os.path.join(folder, found[0])
+        raise ValueError(
+            f"{folder.name}: has several checkpoints, so pass the path of one: {listed}"
+        )
+    return found[0]
 
 
-def _shard_path(index: str, name: str) -> str:
-    """Returns the path of a shard that the index names, which must be in the index's folder.
+def name_within(folder: Folder, name: str, named_by: str) -> str:
+    """Checks that the folder has a file that the file `named_by` names, and normalizes the name.
 
     Only the name is checked, not the target of a symlink, because the Hugging Face cache consists
     of symlinks that point outside the folder.
     """
     relative = PureWindowsPath(name)  # understands both kinds of slash, and drive letters
     if relative.anchor or ".." in relative.parts or not relative.parts or not name.isprintable():
-        raise ValueError(f"{index}: the shard {quoted(name)} is not a file within this folder")
-    path = os.path.join(os.path.dirname(index), *relative.parts)
-    if not os.path.isfile(path):
-        raise ValueError(f"{index}: the shard {quoted(name)} is missing")
-    return path
+        raise ValueError(f"{named_by}: the shard {quoted(name)} is not a file within this folder")
+    if not folder.has(relative.as_posix()):
+        raise ValueError(f"{named_by}: the shard {quoted(name)} is missing")
+    return relative.as_posix()
 
 
-def _read_weight_map(index: str) -> dict[str, str]:
-    if os.path.exists(index) and not os.path.isfile(index):
-        raise ValueError(f"{index}: not a regular file")
-    weight_map = user_files.read_json_object(index, limit_mib=_MAX_INDEX_MIB).get("weight_map")
+def is_index(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
+def read_index(path: str) -> dict[str, Any]:
+    """Returns the contents of an index, whose "weight_map" is known to be valid."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"{path}: not a regular file")
+    index = user_files.read_json_object(path, limit_mib=_MAX_INDEX_MIB)
+    weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
-        raise ValueError(f"{index}: needs a weight_map that maps tensor names to file names")
-    return weight_map
+        raise ValueError(f"{path}: needs a weight_map that maps tensor names to file names")
+    return index
 
 
-def _read_index(index: str) -> list[Shard]:
-    weight_map = _read_weight_map(index)
-    paths = {name: _shard_path(index, name) for name in dict.fromkeys(weight_map.values())}
-    shards = {path: Shard(path, []) for path in sorted(paths.values())}
+def find_shards(
+    location: Location, is_wanted: Callable[[str], bool] = lambda name: True
+) -> list[Shard]:
+    """Lists a checkpoint's files, and downloads those that are on the Hub.
+
+    A shard is not downloaded if `is_wanted` refuses every tensor that the index lists for it.
+    """
+    folder = location.folder
+    file = find_in_folder(folder) if location.file is None else location.file
+    path = folder.fetch(file)
+    if not is_index(file):
+        return [Shard(path, [])]
+    weight_map = read_index(path)["weight_map"]
+    if not folder.is_local:
+        needed = {name for tensor, name in weight_map.items() if is_wanted(tensor)}
+        weight_map = {tensor: name for tensor, name in weight_map.items() if name in needed}
+    files = {name: name_within(folder, name, path) for name in dict.fromkeys(weight_map.values())}
+    shards = {file: Shard(folder.fetch(file), []) for file in sorted({*files.values()})}
     for tensor, name in weight_map.items():
-        shards[paths[name]].indexed_names.append(tensor)
+        shards[files[name]].indexed_names.append(tensor)
     return list(shards.values())
-
-
-def find_shards(path: user_files.StrPath) -> list[Shard]:
-    """Lists a checkpoint's files. `path` is a .safetensors file, an index, or their folder."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
-    chosen = os.fsdecode(path)
-    if os.path.isdir(chosen):
-        chosen = _find_in_folder(chosen)
-    return _read_index(chosen) if chosen.lower().endswith(".json") else [Shard(chosen, [])]
 
 
 def _open_shard(shard: Shard, *, direct: bool, keep_open: bool) -> list[StoredTensor]:

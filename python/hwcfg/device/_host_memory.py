@@ -36,6 +36,10 @@ class MemoryDemand(NamedTuple):
 
     path: str
     size: int
+    remedy: str = (
+        "or load fewer weights at once: pass a function as target to skip some, or stream them "
+        "with open_weights"
+    )
 
     def _bytes_needed(self, done: int) -> int:
         left = self.size - done
@@ -44,9 +48,7 @@ class MemoryDemand(NamedTuple):
     def _memory_error(self, room: int, when: str) -> MemoryError:
         return MemoryError(
             f"{self.path}: the weights need {decimal_size(self._bytes_needed(0))} of host memory, "
-            f"and {when} room for {decimal_size(room)}. Raise the memory limit, or load fewer "
-            "weights at once: pass a function as target to skip some, or stream them with "
-            "open_weights"
+            f"and {when} room for {decimal_size(room)}. Raise the memory limit, {self.remedy}"
         )
 
     def check(self) -> int:

@@ -23,8 +23,10 @@ _HUGE_PAGE = 2 << 20
 _SHARED_BUFFER_BYTES = 32 << 20
 _SMALL_TENSOR_BYTES = 1 << 20
 _ARRAY_OBJECT_BYTES = 512  # Python's overhead for an array object, its shape and its dict entry
-_REPORT_SECONDS = 0.05
+REPORT_SECONDS = 0.05
 _CANCEL_SECONDS = 0.05
+
+Report = Callable[[float], object]  # takes the fraction of the bytes that has been read
 
 
 class PendingRead(NamedTuple):
@@ -90,14 +92,16 @@ def _allocate_buffer(size: int, shift: int, *, streamed: bool) -> Array:
 
 
 def prepare_host_read(
-    stored: Sequence[StoredTensor], path: str, *, streamed: bool = False
+    stored: Sequence[StoredTensor], path: str, *, streamed: bool = False, separate: bool = False
 ) -> PendingRead:
     """Allocates NumPy arrays for the tensors, without reading them yet.
 
     Each buffer covers whole blocks of its file, so direct I/O can read into it without a copy.
+    With `separate`, no tensors share a buffer, so dropping any of them frees its memory.
     Raises MemoryError, with `path` in the message, if there is not enough host memory.
     """
-    groups = [(group, *_block_range(group)) for group in _group_by_buffer(stored)]
+    sharing = ([tensor] for tensor in stored) if separate else _group_by_buffer(stored)
+    groups = [(group, *_block_range(group)) for group in sharing]
     needed_bytes = sum(
         size + 2 * _BLOCK + len(group) * _ARRAY_OBJECT_BYTES for group, _, size in groups
     )
@@ -150,7 +154,7 @@ def _run_read(read: PendingRead, report: Callable[[int], None]) -> None:
             finished.set()
 
     def throttle() -> float:
-        return min(demand.throttle(progress), _REPORT_SECONDS) if demand else _REPORT_SECONDS
+        return min(demand.throttle(progress), REPORT_SECONDS) if demand else REPORT_SECONDS
 
     pause = throttle()
     reader = threading.Thread(target=work, args=([read.run],), name="hwcfg reader", daemon=False)
@@ -169,14 +173,14 @@ def _run_read(read: PendingRead, report: Callable[[int], None]) -> None:
         raise failures.pop()
 
 
-def run_reads(reads: Sequence[PendingRead], report: Callable[[float], object]) -> None:
+def run_reads(reads: Sequence[PendingRead], report: Report) -> None:
     """Runs the reads in order, and passes `report` the fraction done about 20 times a second."""
     size, earlier_bytes = sum(read.size for read in reads) or 1, 0
     last_report = time.monotonic()
 
     def report_if_due(done: int) -> None:
         nonlocal last_report
-        if time.monotonic() - last_report >= _REPORT_SECONDS:
+        if time.monotonic() - last_report >= REPORT_SECONDS:
             report((earlier_bytes + done) / size)
             last_report = time.monotonic()
 
@@ -196,6 +200,14 @@ def releasing_on_error() -> Iterator[None]:
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise
+
+
+def read_separately(stored: Sequence[StoredTensor], path: str, report: Report) -> dict[str, Array]:
+    """Reads each tensor into a buffer of its own, in the order that suits the disk."""
+    in_file_order = sorted(stored, key=lambda tensor: (tensor.file.path, tensor.header.start))
+    read = prepare_host_read(in_file_order, path, separate=True)
+    run_reads([read], report)
+    return read.tensors
 
 
 def _read_single_tensor(tensor: StoredTensor) -> Array:

@@ -57,6 +57,21 @@ def read_threads() -> int:
     return _int_from_env("HWCFG_READ_THREADS", _READ_THREADS, 1, 64)
 
 
+def _is_child_of_multiprocessing() -> bool:
+    """torch.multiprocessing.spawn starts ranks without setting any variable."""
+    processes = sys.modules.get("multiprocessing")
+    return bool(processes and processes.parent_process())
+
+
+def is_first_rank() -> bool:
+    """Returns whether this process is known to be rank 0, or to be alone."""
+    try:
+        rank = launcher.this_rank()
+    except ValueError:
+        return False
+    return not _is_child_of_multiprocessing() if rank.launcher is None else not rank.rank
+
+
 def _may_share_node() -> bool:
     """Returns whether other ranks may be running on this node and reading the same files."""
     try:
@@ -65,9 +80,7 @@ def _may_share_node() -> bool:
         return True
     if rank.launcher is not None:
         return rank.local_world_size != 1
-    # torch.multiprocessing.spawn starts ranks without setting any variable.
-    processes = sys.modules.get("multiprocessing")
-    return bool(processes and processes.parent_process())
+    return _is_child_of_multiprocessing()
 
 
 def direct_io(preferred_when_alone: bool) -> bool:

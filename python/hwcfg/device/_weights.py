@@ -1,6 +1,7 @@
 """`load_weights` reads a whole checkpoint, and `open_weights` reads it one tensor at a time."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -9,7 +10,16 @@ from typing import Any
 from hwcfg import _tensor
 from hwcfg._base.errors import DeviceError
 from hwcfg._base.user_files import StrPath
-from hwcfg.device import _checkpoint, _cuda_runtime, _host_memory, _placement, _reading, _settings
+from hwcfg.device import (
+    _checkpoint,
+    _cuda_runtime,
+    _folders,
+    _host_memory,
+    _placement,
+    _progress,
+    _reading,
+    _settings,
+)
 from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._placement import CPU_INDEX, Target
 
@@ -38,6 +48,7 @@ def load_weights(
     path: StrPath,
     target: "Target | Callable[[str], Target | None]",
     *,
+    revision: str | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> dict[str, Any]:
     """Reads a safetensors checkpoint into host or GPU memory, on several threads.
@@ -48,11 +59,15 @@ def load_weights(
     Ctrl-C stops the load.
 
     Args:
-        path: A .safetensors file, a sharded model's index, or a folder that has either.
+        path: A .safetensors file, a sharded model's index, a folder that has either, or the name
+            of a repository on the Hugging Face Hub, whose checkpoint is downloaded first.
         target: Where the tensors go, as for `ensure_on`. It can also be a function that takes a
-            tensor's name and returns its device, or None to skip the tensor.
+            tensor's name and returns its device, or None to skip the tensor. A shard whose tensors
+            are all skipped is not downloaded.
+        revision: The repository's branch, tag or commit.
         progress: Called with the bytes done and the total bytes, about 20 times a second and once
-            at the end, on the calling thread. An exception from it stops the load.
+            at the end, on the calling thread. An exception from it stops the load. Without it, a
+            long load shows a progress bar on a terminal.
 
     Returns:
         The tensors by name, in file order: NumPy arrays on the CPU and CudaTensors on a GPU.
@@ -60,7 +75,7 @@ def load_weights(
 
     Raises:
         ValueError: The checkpoint is malformed or incomplete, or a file changed during the load.
-        OSError: `path` does not exist, or a file cannot be read.
+        OSError: `path` does not exist, or a file cannot be downloaded or read.
         TypeError: An argument has the wrong type.
         MemoryError: There is not enough host memory for the CPU's tensors, at the start or because
             other processes took memory during the load.
@@ -77,37 +92,43 @@ def load_weights(
         >>> weights["embed"].shape, weights["head"]
         ((8, 4), CudaTensor(shape=(8,), dtype=float16, device='cuda:0'))
     """
-    if progress is not None and not callable(progress):
-        raise TypeError(f"progress must be a function or None, not {type(progress).__name__}")
+    _progress.check_callback(progress)
     if not callable(target):
         _placement.device_index(target)  # a wrong target is reported even if there are no tensors
-    stored = _checkpoint.open_shards(
-        _checkpoint.find_shards(path), direct=_settings.direct_io(preferred_when_alone=True)
+
+    @functools.cache
+    def device_of(name: str) -> int | None:
+        place = target(name) if callable(target) else target
+        return None if place is None else _placement.device_index(place, f"the target of {name!r}")
+
+    shards = _checkpoint.find_shards(
+        _folders.locate(path, revision), lambda name: device_of(name) is not None
     )
+    stored = _checkpoint.open_shards(shards, direct=_settings.direct_io(preferred_when_alone=True))
     by_device: dict[int, list[StoredTensor]] = {}
     for name, tensor in stored.items():
-        if (place := target(name) if callable(target) else target) is not None:
-            gpu = _placement.device_index(place, f"the target of {name!r}")
+        if (gpu := device_of(name)) is not None:
             by_device.setdefault(gpu, []).append(tensor)
     total = sum(tensor.nbytes for tensors in by_device.values() for tensor in tensors)
 
-    def report(fraction: float) -> None:
-        if progress is not None:
-            progress(min(int(fraction * total), total), total)
+    with _progress.callback_or_bar(progress, os.fsdecode(path)) as show:
 
-    try:
-        with _reading.releasing_on_error():
-            loaded = _allocate_and_read(os.fsdecode(path), by_device, report)
-    except Exception:
-        for gpu in by_device:
-            with contextlib.suppress(DeviceError):
-                _tensor.trim(gpu)
-        raise
-    report(1)
+        def report(fraction: float) -> None:
+            show(min(int(fraction * total), total), total)
+
+        try:
+            with _reading.releasing_on_error():
+                loaded = _allocate_and_read(os.fsdecode(path), by_device, report)
+        except Exception:
+            for gpu in by_device:
+                with contextlib.suppress(DeviceError):
+                    _tensor.trim(gpu)
+            raise
+        report(1)
     return {name: loaded[name] for name in stored if name in loaded}
 
 
-def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
+def open_weights(path: StrPath, *, revision: str | None = None) -> Mapping[str, StoredTensor]:
     """Opens a safetensors checkpoint and reads only its headers, so that it can be streamed.
 
     A tensor is read each time that `ensure_on`, `ensure_on_cached` or a WeightCache needs it. Reads
@@ -115,7 +136,9 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
     is the only rank on its node.
 
     Args:
-        path: A .safetensors file, a sharded model's index, or a folder that has either.
+        path: A .safetensors file, a sharded model's index, a folder that has either, or the name
+            of a repository on the Hugging Face Hub, whose checkpoint is downloaded first.
+        revision: The repository's branch, tag or commit.
 
     Returns:
         A read-only mapping with the same keys as the result of `load_weights`. Its values are
@@ -124,7 +147,7 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
 
     Raises:
         ValueError: The checkpoint is malformed or incomplete.
-        OSError: `path` does not exist, or a file cannot be read.
+        OSError: `path` does not exist, or a file cannot be downloaded or read.
 
     Example:
         >>> import tempfile, numpy as np, safetensors.numpy
@@ -135,7 +158,7 @@ def open_weights(path: StrPath) -> Mapping[str, StoredTensor]:
         ...     ensure_on_cached(weights["head"], "cuda:0", cache, "head")
         CudaTensor(shape=(8,), dtype=float64, device='cuda:0')
     """
-    shards = _checkpoint.find_shards(path)
+    shards = _checkpoint.find_shards(_folders.locate(path, revision))
     # Streaming reads the same bytes on every pass, and direct I/O would never cache them.
     size = sum(os.path.getsize(shard.path) for shard in shards)
     too_large_to_cache = 2 * size > (_host_memory.available() or 0)

@@ -1,0 +1,87 @@
+"""Converts the target of `load_model` into keywords for transformers' `from_pretrained`."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from hwcfg._base.errors import DeviceError
+from hwcfg.device import _placement
+
+if TYPE_CHECKING:
+    from hwcfg._plan.inference.result import InferencePlan
+
+
+def as_plan(target: object) -> "InferencePlan | None":
+    """Returns `target` if it is a plan, and None if it is a placement. Raises for anything else."""
+    try:
+        _placement.device_index(target)
+    except TypeError:
+        # No plan can exist before its module has been imported.
+        plans = sys.modules.get("hwcfg._plan.inference.result")
+        if plans and isinstance(target, plans.InferencePlan):
+            plan: InferencePlan = target
+            return plan
+        raise TypeError(
+            "target must be a device, such as 'cpu' or 'cuda:0', or the result of "
+            f"plan_inference(), not {type(target).__name__}"
+        ) from None
+    return None
+
+
+def _torch_dtype(dtype: object) -> Any:
+    import torch
+
+    if not isinstance(dtype, str | torch.dtype):
+        raise TypeError(
+            f"dtype must be a torch.dtype, its name or None, not {type(dtype).__name__}"
+        )
+    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point or found.itemsize < 2:
+        raise ValueError(f"dtype must be bfloat16, float16, float32 or float64, not {dtype!r}")
+    return found
+
+
+def _check_torch_has(place: int | str) -> None:
+    import torch
+
+    device = torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise DeviceError(
+            f"there is no {device} for torch {torch.__version__}, which sees {count} GPUs; "
+            "`hwcfg check` says why a GPU cannot be used"
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise DeviceError(f"torch {torch.__version__} cannot use an Apple GPU (mps) here")
+
+
+def _plan_keywords(plan: "InferencePlan", dtype: Any) -> dict[str, Any]:
+    if plan.engine == "transformers" and not plan.fits:
+        raise ValueError(
+            f"the plan does not fit, so the model was not loaded: {plan.reasons[0]} "
+            "Print the plan to see what would fit"
+        )
+    keywords = dict(plan.model_args())
+    if dtype is not None and dtype != _torch_dtype(keywords["dtype"]):
+        raise ValueError(
+            f"dtype is {dtype}, but the plan is for {keywords['dtype']}; "
+            "give the dtype to plan_inference() instead"
+        )
+    return keywords
+
+
+def keywords_for(target: object, dtype: object) -> dict[str, Any]:
+    """Returns "dtype", "device_map" and a plan's other keywords. Checks that the devices exist."""
+    import torch
+
+    chosen = None if dtype is None or dtype == "auto" else _torch_dtype(dtype)
+    if plan := as_plan(target):
+        keywords = _plan_keywords(plan, chosen)
+    else:
+        gpu = _placement.device_index(target)
+        device_map = {"": "cpu" if gpu == _placement.CPU_INDEX else gpu}
+        keywords = {"dtype": chosen or "auto", "device_map": device_map}
+    for place in set(keywords["device_map"].values()):
+        _check_torch_has(place)
+    # Any device_map needs accelerate, and the CPU needs none.
+    if keywords["device_map"] == {"": "cpu"} and torch.get_default_device().type == "cpu":
+        keywords["device_map"] = None
+    return keywords
