@@ -37,6 +37,18 @@ def _batches(tensors: Sequence[StoredTensor], total: int) -> Iterator[list[Store
         yield batch
 
 
+def _lifetime(tensor: StoredTensor) -> str:
+    """A layer's experts are all stacked or all kept. Others may outlive their neighbours."""
+    return tensor.header.name.partition(".experts.")[0]
+
+
+def _read_now(tensors: list[StoredTensor], label: str, report: _reading.Report) -> dict[str, Array]:
+    in_file_order = sorted(tensors, key=lambda tensor: (tensor.file.path, tensor.header.start))
+    read = _reading.prepare_host_read(in_file_order, label, lifetime=_lifetime)
+    _reading.run_reads([read], report)
+    return read.tensors
+
+
 class ReadAhead:
     """Hands out tensors to any thread. It is fastest if they are taken in the order of `tensors`.
 
@@ -123,7 +135,7 @@ class ReadAhead:
     def _fill(self, tensors: list[StoredTensor], report: _reading.Report) -> dict[str, Array]:
         try:
             with _reading.releasing_on_error():
-                return _reading.read_separately(tensors, self._label, report)
+                return _read_now(tensors, self._label, report)
         except MemoryError:
             raise MemoryError(
                 f"{self._label}: host memory ran out after {decimal_size(sum(self._bytes_done))} "

@@ -1,10 +1,11 @@
 """Allocates memory for a checkpoint's tensors, and runs the C readers that fill it."""
 
 import contextlib
+import itertools
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def _can_share_buffer(group: list[StoredTensor], tensor: StoredTensor) -> bool:
     )
 
 
-def _group_by_buffer(tensors: Sequence[StoredTensor]) -> Iterator[list[StoredTensor]]:
+def _group_by_buffer(tensors: Iterable[StoredTensor]) -> Iterator[list[StoredTensor]]:
     group: list[StoredTensor] = []
     for tensor in tensors:
         if group and not _can_share_buffer(group, tensor):
@@ -92,16 +93,20 @@ def _allocate_buffer(size: int, shift: int, *, streamed: bool) -> Array:
 
 
 def prepare_host_read(
-    stored: Sequence[StoredTensor], path: str, *, streamed: bool = False, separate: bool = False
+    stored: Sequence[StoredTensor],
+    path: str,
+    *,
+    streamed: bool = False,
+    lifetime: Callable[[StoredTensor], object] = lambda tensor: None,
 ) -> PendingRead:
     """Allocates NumPy arrays for the tensors, without reading them yet.
 
     Each buffer covers whole blocks of its file, so direct I/O can read into it without a copy.
-    With `separate`, no tensors share a buffer, so dropping any of them frees its memory.
+    Tensors share a buffer only if `lifetime` gives equal values for them.
     Raises MemoryError, with `path` in the message, if there is not enough host memory.
     """
-    sharing = ([tensor] for tensor in stored) if separate else _group_by_buffer(stored)
-    groups = [(group, *_block_range(group)) for group in sharing]
+    runs = (run for _, run in itertools.groupby(stored, lifetime))
+    groups = [(group, *_block_range(group)) for run in runs for group in _group_by_buffer(run)]
     needed_bytes = sum(
         size + 2 * _BLOCK + len(group) * _ARRAY_OBJECT_BYTES for group, _, size in groups
     )
@@ -200,14 +205,6 @@ def releasing_on_error() -> Iterator[None]:
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise
-
-
-def read_separately(stored: Sequence[StoredTensor], path: str, report: Report) -> dict[str, Array]:
-    """Reads each tensor into a buffer of its own, in the order that suits the disk."""
-    in_file_order = sorted(stored, key=lambda tensor: (tensor.file.path, tensor.header.start))
-    read = prepare_host_read(in_file_order, path, separate=True)
-    run_reads([read], report)
-    return read.tensors
 
 
 def _read_single_tensor(tensor: StoredTensor) -> Array:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hwcfg.device import _dtypes
 from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._progress import Callback
 from hwcfg.device._read_ahead import ReadAhead
@@ -17,7 +18,7 @@ class _LazyTensor:
     """
 
     def __init__(self, stored: StoredTensor, reader: ReadAhead) -> None:
-        self._stored, self._reader = stored, reader
+        self._bits, self._reader = _as_integers(stored), reader
         self.dtype, self.shape = torch_dtype(stored), stored.shape
 
     def is_floating_point(self) -> bool:
@@ -29,8 +30,14 @@ class _LazyTensor:
     def __getitem__(self, index: Any) -> Any:
         import torch
 
-        tensor = torch.from_dlpack(self._reader.take(self._stored))
+        tensor = torch.from_numpy(self._reader.take(self._bits)).view(self.dtype)
         return tensor if index is ... else tensor[index]
+
+
+def _as_integers(tensor: StoredTensor) -> StoredTensor:
+    """NumPy's bfloat16 needs ml_dtypes, whose import can take as long as reading gigabytes."""
+    integers = _dtypes.describe_name(f"int{8 * tensor.header.dtype.itemsize}")
+    return StoredTensor(tensor.file, tensor.header._replace(dtype=integers))
 
 
 def torch_dtype(tensor: StoredTensor) -> Any:
@@ -55,5 +62,6 @@ def lazy_state_dict(
     """Starts reading, and yields the state dict, which works only inside the context."""
     # If the config has no dtype, transformers takes that of the first tensor in this order.
     tensors = sorted(stored, key=lambda tensor: (tensor.file.path, tensor.header.name))
-    with ReadAhead(sorted(tensors, key=_order_of_use), label, progress) as reader:
+    in_order_of_use = sorted(map(_as_integers, tensors), key=_order_of_use)
+    with ReadAhead(in_order_of_use, label, progress) as reader:
         yield {tensor.header.name: _LazyTensor(tensor, reader) for tensor in tensors}
