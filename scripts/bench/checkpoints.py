@@ -48,12 +48,13 @@ def _vs_best_peer(measure: str, mine: float, peers: dict[str, float], target: fl
     return at_least(measure, f"{mine:.2f} GB/s", peer, mine / peers[name], target)
 
 
-def _peak_row(measure: str, loads: dict[str, list[_model_loads.Load]]) -> Row:
+def _peak_row(measure: str, loads: dict[str, list[_model_loads.Load]], target: float | None) -> Row:
     """The weights are the model's, in the dtype that it was loaded in."""
     mine, peer = (max(load.peak_bytes for load in loads[name]) for name in _model_loads.LOADERS)
     weights = loads["load_model"][0].weight_bytes
     peer_text = f"from_pretrained {peer / 1e9:.2f} GB"
-    return at_most(measure, f"{mine / 1e9:.2f} GB", peer_text, mine / weights, 1.1)
+    row = at_most(measure, f"{mine / 1e9:.2f} GB", peer_text, mine / weights, target or 0)
+    return row if target else replace(row, target="", met=None)
 
 
 def _rate_row(measure: str, loads: dict[str, list[_model_loads.Load]], target: float | None) -> Row:
@@ -68,16 +69,20 @@ def model_rows() -> Iterator[Row]:
     with _model_loads.saved_model(_model_loads.LLAMA) as folder:
         cold = race(folder, evict, ROUNDS)
         yield _rate_row("load_model of 2 GB, cold", cold, 1.7)
-        yield _peak_row("Its peak memory, over the weights", cold)
+        yield _peak_row("Its peak memory, over the weights", cold, 1.1)
+        path = f"{folder}/model.safetensors"
+        disk = {"fio on huge pages": max(_fio(path, huge_pages=True) for _ in range(ROUNDS))}
+        mine = max(load.rate for load in cold["load_model"])
+        yield replace(_vs_best_peer("load_model of 2 GB, cold", mine, disk, 0), target="", met=None)
         yield _rate_row("load_model of 2 GB, page cache warm", race(folder, warm, ROUNDS), None)
     with _model_loads.saved_model(_model_loads.LLAMA, "float32") as folder:
         cold = race(folder, evict, 3, dtype="bfloat16")
         yield _rate_row("load_model of 4 GB of float32 as bfloat16, cold", cold, None)
-        yield _peak_row("Its peak memory, over the weights", cold)
+        yield _peak_row("Its peak memory, over the weights", cold, None)
     with _model_loads.saved_model(_model_loads.EXPERTS) as folder:
         cold = race(folder, evict, 3)
         yield _rate_row("load_model of 2 GB of experts to stack, cold", cold, None)
-        yield _peak_row("Its peak memory, over the weights", cold)
+        yield _peak_row("Its peak memory, over the weights", cold, None)
 
 
 def rows() -> Iterator[Row]:

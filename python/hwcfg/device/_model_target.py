@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hwcfg._plan.inference.result import InferencePlan
 
 
-def as_plan(target: object) -> "InferencePlan | None":
+def _as_plan(target: object) -> "InferencePlan | None":
     """Returns `target` if it is a plan, and None if it is a placement. Raises for anything else."""
     try:
         _placement.device_index(target)
@@ -27,7 +27,7 @@ def as_plan(target: object) -> "InferencePlan | None":
     return None
 
 
-def _torch_dtype(dtype: object) -> Any:
+def torch_dtype(dtype: object) -> Any:
     import torch
 
     if not isinstance(dtype, str | torch.dtype):
@@ -60,7 +60,7 @@ def _plan_keywords(plan: "InferencePlan", dtype: Any) -> dict[str, Any]:
             "Print the plan to see what would fit"
         )
     keywords = dict(plan.model_args())
-    if dtype is not None and dtype != _torch_dtype(keywords["dtype"]):
+    if dtype is not None and dtype != torch_dtype(keywords["dtype"]):
         raise ValueError(
             f"dtype is {dtype}, but the plan is for {keywords['dtype']}; "
             "give the dtype to plan_inference() instead"
@@ -72,8 +72,8 @@ def keywords_for(target: object, dtype: object) -> dict[str, Any]:
     """Returns "dtype", "device_map" and a plan's other keywords. Checks that the devices exist."""
     import torch
 
-    chosen = None if dtype is None or dtype == "auto" else _torch_dtype(dtype)
-    if plan := as_plan(target):
+    chosen = None if dtype is None or dtype == "auto" else torch_dtype(dtype)
+    if plan := _as_plan(target):
         keywords = _plan_keywords(plan, chosen)
     else:
         gpu = _placement.device_index(target)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from hwcfg._base.errors import OutOfMemoryError
@@ -16,6 +16,7 @@ from hwcfg.device import (
     _host_memory,
     _model_target,
     _progress,
+    _read_ahead,
     _reading,
     _settings,
     _state_dict,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from hwcfg._plan.inference.result import InferencePlan
 
 _OLDEST_TRANSFORMERS = (5, 1)
+_NEARLY_ALL = 0.99  # Many 16-bit checkpoints have a few small tensors in float32.
 
 
 def _check_libraries() -> None:
@@ -53,21 +55,25 @@ def _check_libraries() -> None:
         raise ValueError("DeepSpeed ZeRO-3 shards a model as it is built, so use from_pretrained")
 
 
-def _check_host_memory(tensors: Iterable[StoredTensor], dtype: Any, label: str) -> None:
-    """Raises MemoryError if the weights cannot fit. `dtype` may be a name, or None if unknown."""
-    import torch
+def _bytes_once_loaded(tensor: StoredTensor, dtype: Any) -> int:
+    stored = _state_dict.torch_dtype(tensor)
+    is_converted = dtype is not None and stored.is_floating_point and stored.itemsize > 1
+    return math.prod(tensor.shape) * dtype.itemsize if is_converted else tensor.nbytes
 
-    item_bytes = getattr(getattr(torch, str(dtype).removeprefix("torch."), None), "itemsize", None)
 
-    def loaded_bytes(tensor: StoredTensor) -> int:
-        stored = _state_dict.torch_dtype(tensor)
-        is_converted = stored.is_floating_point and stored.itemsize > 1
-        return (
-            math.prod(tensor.shape) * item_bytes if item_bytes and is_converted else tensor.nbytes
-        )
-
+def _choose_pace(
+    tensors: Collection[StoredTensor], config: Any, keywords: dict[str, Any], name: str
+) -> _read_ahead.Pace:
+    """Also raises MemoryError if the model is for the host, and cannot fit there."""
+    if keywords["device_map"] is not None or "quantization_config" in keywords:
+        return _read_ahead.FRUGAL
+    dtype = config.dtype if keywords["dtype"] == "auto" else keywords["dtype"]
+    dtype = dtype and _model_target.torch_dtype(dtype)
+    size = sum(_bytes_once_loaded(tensor, dtype) for tensor in tensors)
     remedy = "or choose a smaller dtype; plan_inference() says what fits"
-    _host_memory.MemoryDemand(label, sum(map(loaded_bytes, tensors)), remedy).check()
+    _host_memory.MemoryDemand(name, size, remedy).check()
+    shrinks = size < _NEARLY_ALL * sum(tensor.nbytes for tensor in tensors)
+    return _read_ahead.FRUGAL if shrinks else _read_ahead.EAGER
 
 
 @contextlib.contextmanager
@@ -160,19 +166,16 @@ def load_model(
         ('LlamaForCausalLM', torch.bfloat16, False)
     """
     _progress.check_callback(progress)
-    plan = _model_target.as_plan(target)
     _check_libraries()
     keywords = _model_target.keywords_for(target, dtype)
     files = read_model_files(_folders.locate(name_or_path, revision))
     name, shards = os.fsdecode(name_or_path), _checkpoint.find_shards(files.checkpoint)
     stored = _checkpoint.open_shards(shards, direct=_settings.direct_io(preferred_when_alone=True))
-    if plan is None and keywords["device_map"] is None:
-        chosen = files.config.dtype if keywords["dtype"] == "auto" else keywords["dtype"]
-        _check_host_memory(stored.values(), chosen, name)
+    pace = _choose_pace(stored.values(), files.config, keywords, name)
     with (
         _reading.releasing_on_error(),
         _progress.callback_or_bar(progress, name) as report,
-        _state_dict.lazy_state_dict(stored.values(), name, report) as state_dict,
+        _state_dict.lazy_state_dict(stored.values(), name, report, pace) as state_dict,
     ):
         model, missing = _build(files, state_dict, keywords, name)
     if missing:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from hwcfg._base.units import decimal_size
 from hwcfg.device import _reading
@@ -15,17 +16,24 @@ from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._host_array import Array
 from hwcfg.device._progress import Callback
 
-_BATCHES = 32  # A checkpoint is cut into this many, if their size is then within the limits below.
 _SMALLEST_BATCH_BYTES = 8 << 20
 _LARGEST_BATCH_BYTES = 256 << 20
 _CONCURRENT_BATCHES = 2  # One keeps the disk busy while the other waits for its last chunks.
-_BATCHES_AHEAD = 2
 # A consumer's threads take tensors slightly out of order. What lies further back was not wanted.
 _BATCHES_BEHIND = 4
 
 
-def _batches(tensors: Sequence[StoredTensor], total: int) -> Iterator[list[StoredTensor]]:
-    enough = min(max(total // _BATCHES, _SMALLEST_BATCH_BYTES), _LARGEST_BATCH_BYTES)
+class Pace(NamedTuple):
+    batches: int  # The checkpoint is cut into this many, within the limits on their size.
+    ahead: int  # the batches that are read past the one that the consumer has reached
+
+
+# Reading far ahead keeps the disk busy, and costs no memory if the tensors will stay on the host.
+EAGER, FRUGAL = Pace(batches=8, ahead=8), Pace(batches=64, ahead=2)
+
+
+def _batches(tensors: Sequence[StoredTensor], wanted_bytes: int) -> Iterator[list[StoredTensor]]:
+    enough = min(max(wanted_bytes, _SMALLEST_BATCH_BYTES), _LARGEST_BATCH_BYTES)
     batch, size = [], 0
     for tensor in tensors:
         batch.append(tensor)
@@ -56,10 +64,12 @@ class ReadAhead:
     at a time, and once more on leaving the context without an error.
     """
 
-    def __init__(self, tensors: Sequence[StoredTensor], label: str, progress: Callback) -> None:
-        self._label, self._progress = label, progress
+    def __init__(
+        self, tensors: Sequence[StoredTensor], label: str, progress: Callback, pace: Pace
+    ) -> None:
+        self._label, self._progress, self._pace = label, progress, pace
         self._total = sum(tensor.nbytes for tensor in tensors)
-        self._batches = list(_batches(tensors, self._total))
+        self._batches = list(_batches(tensors, self._total // pace.batches))
         self._batch_of = {t.header.name: n for n, batch in enumerate(self._batches) for t in batch}
         self._readers = ThreadPoolExecutor(_CONCURRENT_BATCHES, "hwcfg read-ahead")
         self._lock = threading.Lock()  # guards the next two
@@ -98,7 +108,7 @@ class ReadAhead:
     def _advance_to(self, number: int) -> Future[dict[str, Array]] | None:
         """Starts the batches up to a few past this one. Returns it, unless it has been passed."""
         with self._lock:
-            first, end = number - _BATCHES_BEHIND, number + _BATCHES_AHEAD + 1
+            first, end = number - _BATCHES_BEHIND, number + self._pace.ahead + 1
             for passed in [n for n in self._started if n < first]:
                 del self._started[passed]
             for n in range(self._next_batch, min(end, len(self._batches))):

@@ -8,7 +8,7 @@ from typing import Any
 from hwcfg.device import _dtypes
 from hwcfg.device._checkpoint import StoredTensor
 from hwcfg.device._progress import Callback
-from hwcfg.device._read_ahead import ReadAhead
+from hwcfg.device._read_ahead import Pace, ReadAhead
 
 
 class _LazyTensor:
@@ -57,11 +57,11 @@ def _order_of_use(tensor: StoredTensor) -> list[tuple[str, int]]:
 
 @contextlib.contextmanager
 def lazy_state_dict(
-    stored: Iterable[StoredTensor], label: str, progress: Callback
+    stored: Iterable[StoredTensor], label: str, progress: Callback, pace: Pace
 ) -> Iterator[dict[str, Any]]:
     """Starts reading, and yields the state dict, which works only inside the context."""
     # If the config has no dtype, transformers takes that of the first tensor in this order.
     tensors = sorted(stored, key=lambda tensor: (tensor.file.path, tensor.header.name))
     in_order_of_use = sorted(map(_as_integers, tensors), key=_order_of_use)
-    with ReadAhead(in_order_of_use, label, progress) as reader:
+    with ReadAhead(in_order_of_use, label, progress, pace) as reader:
         yield {tensor.header.name: _LazyTensor(tensor, reader) for tensor in tensors}
