@@ -87,13 +87,17 @@ def _status_bytes(key: str) -> int:
     return int(re.findall(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
 
 
-def _measure(loader: str, folder: str, device: str, dtype: str) -> Load:
-    load, size = LOADERS[loader], os.path.getsize(f"{folder}/model.safetensors")
-    # A first, tiny load does every import, and starts CUDA if the device needs it.
+def import_everything(load: Callable[..., Any], folder: str, device: str, dtype: str) -> None:
+    """Loads a tiny model of the same type as the folder's, so that no import is timed later."""
     with tempfile.TemporaryDirectory() as tiny:
         model_type = json.loads(Path(folder, "config.json").read_bytes())["model_type"]
         _save({"model_type": model_type, **_TINY}, "float32", tiny)
         _touch(load(tiny, device, dtype=dtype))
+
+
+def _measure(loader: str, folder: str, device: str, dtype: str) -> Load:
+    load, size = LOADERS[loader], os.path.getsize(f"{folder}/model.safetensors")
+    import_everything(load, folder, device, dtype)
     touch_free_memory(2 * size)  # for the tensors and the page cache
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = _status_bytes("VmRSS"), time.perf_counter()

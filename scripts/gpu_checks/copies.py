@@ -1,10 +1,11 @@
-"""Times GPU copies against torch, checkpoint loads against other libraries, and a cache hit."""
+"""Times GPU copies against torch, loads against other libraries, and a cache hit."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from bench import _loaders, cache
+from bench import _loaders, _model_loads, cache
 from bench.harness import Row, alternate, at_least
 from gpu_checks._runner import Checks, require
 from gpu_checks._transfers import download, large_array, rate, upload, weights
@@ -39,6 +40,32 @@ def checkpoint_rows(shapes: list[tuple[int, ...]] = _loaders.TWO_GB) -> Iterator
                     "",
                     None,
                 )
+
+
+def model_rows(
+    fields: dict[str, Any] = _model_loads.LLAMA, device: str = "cuda:0"
+) -> Iterator[Row]:
+    """Loads a model onto the GPU with load_model, and compares it with from_pretrained's."""
+    require("torch", "transformers", "accelerate")
+    import torch
+
+    with _model_loads.saved_model(fields) as folder:
+        models, seconds = [], []
+        torch.ones(1, device=device)  # so that neither load is timed with CUDA's start
+        for load in _model_loads.LOADERS.values():
+            _model_loads.import_everything(load, folder, device, "auto")
+            evict(f"{folder}/model.safetensors")
+            start = time.perf_counter()
+            models.append(load(folder, device, dtype="auto"))
+            seconds.append(time.perf_counter() - start)
+    ours, tokens = models[0], torch.arange(8, device=device)[None]
+    placed = {t.device for t in (*ours.parameters(), *ours.buffers())} == {torch.device(device)}
+    with torch.no_grad():
+        same = placed and torch.equal(*(model(tokens).logits for model in models))
+    result, target = "the same" if same else "different", "the same logits, on the GPU"
+    yield Row("load_model to the GPU", "", "from_pretrained", result, target, same)
+    times = f"{seconds[0]:.2f} s", f"from_pretrained {seconds[1]:.2f} s"
+    yield Row("Its time, page cache cold", *times, f"{seconds[1] / seconds[0]:.2f}x", "", None)
 
 
 def _torch_upload(array: Any) -> Any:
@@ -91,4 +118,7 @@ def cache_hit() -> Iterator[Row]:
 
 def checks() -> Checks:
     rows = (large_upload, large_download, many_uploads, cache_hit)
-    return {row.__name__: row for row in rows} | {"checkpoint": checkpoint_rows}
+    return {row.__name__: row for row in rows} | {
+        "checkpoint": checkpoint_rows,
+        "model": model_rows,
+    }

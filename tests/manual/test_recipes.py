@@ -14,7 +14,11 @@ from support.manual import BLOCKS, OUTCOMES, RECIPES, outcomes_of, run_in
 from support.process import run_python
 
 # Packages that a recipe needs without importing them, by a word that appears in its code.
-IMPLIED_PACKAGES = {"transformers": ("torch", "accelerate"), "nf4": ("bitsandbytes",)}
+IMPLIED_PACKAGES = {
+    "transformers": ("torch", "accelerate"),
+    "load_model": ("torch", "transformers", "accelerate"),
+    "nf4": ("bitsandbytes",),
+}
 # Maps a recipe to the recipe that reads its output files, and so must run after it.
 FOLLOWED_BY = {"planning.how_do_i_train_with_the_plan": "planning.a_saved_adapter"}
 

@@ -1,11 +1,8 @@
 """Looks up Hub names with the real huggingface_hub, against a fake Hub server on loopback."""
 
-import hashlib
 import json
 import socket
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -13,10 +10,9 @@ import pytest
 import hwcfg
 from hwcfg._cli import main
 from hwcfg._model import hub_access
+from support.hub import downloaded_files, serving, use_hub_at_port
 from support.models import tiny
 from support.process import evaluate
-
-constants = pytest.importorskip("huggingface_hub.constants")
 
 LLAMA = tiny("llama")
 REMOTE_CODE = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
@@ -29,94 +25,16 @@ REPOSITORIES = {
     "lab/own-type": {"config.json": {"model_type": "own", "auto_map": REMOTE_CODE}, "own.py": ""},
     "lab/own-code": {"config.json": tiny("phi", auto_map=REMOTE_CODE), "own.py": ""},
 }
-# The HTTP statuses and error codes that huggingface_hub's hf_raise_for_status() distinguishes.
-REFUSALS = {
-    "lab/gated": (403, "GatedRepo"),
-    "lab/gated-anonymous": (401, "GatedRepo"),
-    "lab/absent-anonymous": (401, "RepoNotFound"),
-    "lab/forbidden": (403, None),
-    "lab/down": (503, None),
-    "lab/busy": (429, None),
-}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        repository, _, rest = self.path[1:].partition("/resolve/")
-        file = rest.partition("/")[2]
-        self.server.requests.append((self.command, repository, file))
-        if self.server.hanging_method == self.command:
-            self.server.released.wait()
-            return
-        files, body = REPOSITORIES.get(repository), b""
-        headers = {"X-Repo-Commit": self.server.commit}
-        if repository in REFUSALS:
-            status, code = REFUSALS[repository]
-        elif self.server.refused_method == self.command:
-            status, code = 403, None
-        elif files is None or file not in files:
-            status, code = 404, "EntryNotFound" if files else "RepoNotFound"
-        else:
-            status, code, body = 200, None, json.dumps(files[file]).encode()
-            headers["ETag"] = f'"{hashlib.sha1(body).hexdigest()}"'
-        self.send_response(status)
-        headers |= {"Content-Length": len(body)} | ({"X-Error-Code": code} if code else {})
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def use_hub_at_port(monkeypatch, port):
-    endpoint = f"http://127.0.0.1:{port}"
-    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setenv("HF_ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
 
 
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.requests, server.hanging_method, server.released = [], None, threading.Event()
-    server.commit, server.refused_method = "1" * 40, None
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    use_hub_at_port(monkeypatch, server.server_port)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    settings = {
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    yield server
-    server.hanging_method = None
-    server.released.set()
-    for thread in threading.enumerate():  # A request must not outlive the settings above.
-        if thread.name == "hwcfg-deadline":
-            thread.join()
-    server.shutdown()
-    server.server_close()
+    with serving(REPOSITORIES, monkeypatch, tmp_path) as server:
+        yield server
 
 
 def estimate(model, **recipe):
     return hwcfg.estimate_memory(model, seq_len=64, micro_batch=1, **recipe)
-
-
-def downloaded_files(server):
-    return [f"{repository}/{file}" for verb, repository, file in server.requests if verb == "GET"]
 
 
 def save(path, config):

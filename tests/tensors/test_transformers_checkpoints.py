@@ -1,31 +1,33 @@
-"""Runs the manual's `load_weights` recipe on each kind of checkpoint that transformers reads."""
+"""Loads each kind of checkpoint that transformers reads."""
 
 import json
+from functools import partial
 
 import pytest
 
-from support.manual import RECIPES
+from hwcfg.device import load_model, load_weights
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-pytest.importorskip("accelerate")
 safetensors = pytest.importorskip("safetensors.torch")
 
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOKENS = {"input_ids": torch.tensor([[3, 1, 4]])}
 
 
-@pytest.fixture
-def load_with_recipe(tmp_path, monkeypatch):
-    """Runs the recipe unchanged, with `snapshot_download` returning the test's folder."""
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(tmp_path))
+@pytest.fixture(params=["load_model", "load_weights"])
+def load(request, tmp_path):
+    """Loads the test's folder with load_model, or by giving from_pretrained a state dict."""
 
-    def run():
-        variables = {}
-        exec(RECIPES["gpu_weights.load_a_checkpoint"].code, variables)
-        return variables["model"].cpu()
+    def from_state_dict():
+        weights = {key: torch.from_dlpack(t) for key, t in load_weights(tmp_path, "cpu").items()}
+        config = transformers.AutoConfig.from_pretrained(tmp_path)
+        model_class = getattr(transformers, config.architectures[0])
+        return model_class.from_pretrained(None, config=config, state_dict=weights)
 
-    return run
+    return (
+        partial(load_model, tmp_path, "cpu") if request.param == "load_model" else from_state_dict
+    )
 
 
 def gpt2():
@@ -52,7 +54,7 @@ def vit():
     ids=["gpt2", "bert", "vit"],
 )
 def test_checkpoint_names_that_differ_from_the_models_are_mapped(
-    tmp_path, load_with_recipe, build, published_name, inputs
+    tmp_path, load, build, published_name, inputs
 ):
     model, path = build().eval(), tmp_path / "model.safetensors"
     for parameter in model.parameters():
@@ -60,20 +62,18 @@ def test_checkpoint_names_that_differ_from_the_models_are_mapped(
     model.save_pretrained(tmp_path)
     saved = safetensors.load(path.read_bytes())
     safetensors.save_file({published_name(key): tensor for key, tensor in saved.items()}, path)
-    torch.testing.assert_close(load_with_recipe()(**inputs).logits, model(**inputs).logits)
+    torch.testing.assert_close(load()(**inputs).logits, model(**inputs).logits)
 
 
 @pytest.mark.parametrize("variant", [None, "fp16", "non_ema.v2"])
 @pytest.mark.parametrize("shard_size", ["2KB", "1GB"])
-def test_every_file_layout_of_save_pretrained_loads(
-    tmp_path, load_with_recipe, variant, shard_size
-):
+def test_every_file_layout_of_save_pretrained_loads(tmp_path, load, variant, shard_size):
     model = gpt2().eval()
     model.save_pretrained(tmp_path, variant=variant, max_shard_size=shard_size)
-    torch.testing.assert_close(load_with_recipe()(**TOKENS).logits, model(**TOKENS).logits)
+    torch.testing.assert_close(load()(**TOKENS).logits, model(**TOKENS).logits)
 
 
-def test_an_overlay_shard_loads_as_in_from_pretrained(tmp_path, load_with_recipe):
+def test_an_overlay_shard_loads_as_in_from_pretrained(tmp_path, load):
     gpt2().save_pretrained(tmp_path, max_shard_size="2KB")
     path, key = tmp_path / "model.safetensors.index.json", "transformer.ln_f.bias"
     index = json.loads(path.read_text())
@@ -81,8 +81,4 @@ def test_an_overlay_shard_loads_as_in_from_pretrained(tmp_path, load_with_recipe
     path.write_text(json.dumps(index))
     safetensors.save_file({key: torch.ones(8)}, tmp_path / index["weight_map"][key])
     plain = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
-    assert (
-        load_with_recipe().get_parameter(key).tolist()
-        == plain.get_parameter(key).tolist()
-        == [1] * 8
-    )
+    assert load().get_parameter(key).tolist() == plain.get_parameter(key).tolist() == [1] * 8

@@ -1,6 +1,7 @@
 """Lists one commit of a repository on the Hugging Face Hub, and downloads files from it."""
 
 import contextlib
+from functools import partial
 from pathlib import Path
 
 from hwcfg._base.deadline import run_with_deadline
@@ -21,11 +22,11 @@ class Repository:
 
         self.name = self._id = name
         self._revision = revision
+        describe = partial(
+            hub.HfApi().model_info, name, revision=revision, timeout=hub_access.REQUEST_SECONDS
+        )
         try:
-            info = run_with_deadline(
-                lambda: hub.model_info(name, revision=revision, timeout=hub_access.REQUEST_SECONDS),
-                hub_access.DEADLINE_SECONDS,
-            )
+            info = run_with_deadline(describe, hub_access.DEADLINE_SECONDS)
             self._commit, self._files = info.sha, {file.rfilename for file in info.siblings}
         except Exception as error:
             # Like from_pretrained(), fall back on the cache whatever the reason for the failure.

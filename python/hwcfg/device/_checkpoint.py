@@ -155,7 +155,8 @@ def find_shards(
     if not folder.is_local:
         needed = {name for tensor, name in weight_map.items() if is_wanted(tensor)}
         weight_map = {tensor: name for tensor, name in weight_map.items() if name in needed}
-    files = {name: name_within(folder, name, path) for name in dict.fromkeys(weight_map.values())}
+    label = path if folder.is_local else f"{folder.name}: {file}"
+    files = {name: name_within(folder, name, label) for name in dict.fromkeys(weight_map.values())}
     shards = {file: Shard(folder.fetch(file), []) for file in sorted({*files.values()})}
     for tensor, name in weight_map.items():
         shards[files[name]].indexed_names.append(tensor)

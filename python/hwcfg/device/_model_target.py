@@ -55,10 +55,10 @@ def _check_torch_has(place: int | str) -> None:
 
 def _plan_keywords(plan: "InferencePlan", dtype: Any) -> dict[str, Any]:
     if plan.engine == "transformers" and not plan.fits:
-        raise ValueError(
-            f"the plan does not fit, so the model was not loaded: {plan.reasons[0]} "
-            "Print the plan to see what would fit"
-        )
+        from hwcfg._plan.wording.reason import reasons_of
+
+        verdict = [r.sentence() for r in reasons_of(plan) if r.kind in ("verdict", "remedy")]
+        raise ValueError("\n  ".join(["the plan does not fit, so nothing was loaded", *verdict]))
     keywords = dict(plan.model_args())
     if dtype is not None and dtype != torch_dtype(keywords["dtype"]):
         raise ValueError(
