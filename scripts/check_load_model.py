@@ -58,7 +58,6 @@ def same_tensors(ours: Any, theirs: Any) -> bool:
     )
 
 
-@torch.no_grad()
 def comparisons(name: str, auto_class: str, device: str) -> Iterator[tuple[str, bool]]:
     ours = load_model(name, device)
     theirs = getattr(transformers, auto_class).from_pretrained(name, device_map=device)
@@ -81,6 +80,7 @@ def main(device: str = "cpu") -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     failed = False
     with tempfile.TemporaryDirectory(prefix="mixtral-") as experts:
         save_mixture_of_experts(experts)

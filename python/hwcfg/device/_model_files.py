@@ -38,9 +38,10 @@ def _refuse_adapter(folder: Folder) -> None:
 
 def _check_supported(config: Any) -> None:
     quantization = getattr(config, "quantization_config", None)
+    extra_files = getattr(type(config), "extra_files", ())
     if isinstance(quantization, dict) and quantization.get("quant_method") == "torchao":
         cause = "torchao's weights need the files' metadata"
-    elif config.model_type in _TYPES_WITH_OTHER_FILES or getattr(type(config), "extra_files", ()):
+    elif config.model_type in _TYPES_WITH_OTHER_FILES or extra_files:
         cause = f"a {config.model_type} model needs files besides its checkpoint"
     else:
         return
