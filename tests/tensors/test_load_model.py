@@ -158,7 +158,7 @@ def test_a_repositorys_code_is_neither_fetched_nor_run(llama, monkeypatch, tmp_p
         ({"architectures": ["Reward"]}, "none of transformers' classes for llama"),
         ({"model_type": None}, "'model_type' is missing"),
         ({"vision_config": {"backbone": "lab/other"}}, "another repository"),
-        ({"num_attention_heads": "two"}, "transformers rejects this config"),
+        ({"id2label": 3}, "transformers rejects this config"),
         ({"quantization_config": {"quant_method": "torchao"}}, "torchao.*from_pretrained"),
         ({"transformers_weights": "../w.safetensors"}, "not a file within this folder"),
     ],
