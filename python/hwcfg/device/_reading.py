@@ -1,10 +1,11 @@
 """Allocates memory for a checkpoint's tensors, and runs the C readers that fill it."""
 
 import contextlib
+import itertools
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,8 +24,10 @@ _HUGE_PAGE = 2 << 20
 _SHARED_BUFFER_BYTES = 32 << 20
 _SMALL_TENSOR_BYTES = 1 << 20
 _ARRAY_OBJECT_BYTES = 512  # Python's overhead for an array object, its shape and its dict entry
-_REPORT_SECONDS = 0.05
+REPORT_SECONDS = 0.05
 _CANCEL_SECONDS = 0.05
+
+Report = Callable[[float], object]  # takes the fraction of the bytes that has been read
 
 
 class PendingRead(NamedTuple):
@@ -57,7 +60,7 @@ def _can_share_buffer(group: list[StoredTensor], tensor: StoredTensor) -> bool:
     )
 
 
-def _group_by_buffer(tensors: Sequence[StoredTensor]) -> Iterator[list[StoredTensor]]:
+def _group_by_buffer(tensors: Iterable[StoredTensor]) -> Iterator[list[StoredTensor]]:
     group: list[StoredTensor] = []
     for tensor in tensors:
         if group and not _can_share_buffer(group, tensor):
@@ -90,14 +93,20 @@ def _allocate_buffer(size: int, shift: int, *, streamed: bool) -> Array:
 
 
 def prepare_host_read(
-    stored: Sequence[StoredTensor], path: str, *, streamed: bool = False
+    stored: Sequence[StoredTensor],
+    path: str,
+    *,
+    streamed: bool = False,
+    lifetime: Callable[[StoredTensor], object] = lambda tensor: None,
 ) -> PendingRead:
     """Allocates NumPy arrays for the tensors, without reading them yet.
 
     Each buffer covers whole blocks of its file, so direct I/O can read into it without a copy.
+    Tensors share a buffer only if `lifetime` gives equal values for them.
     Raises MemoryError, with `path` in the message, if there is not enough host memory.
     """
-    groups = [(group, *_block_range(group)) for group in _group_by_buffer(stored)]
+    runs = (run for _, run in itertools.groupby(stored, lifetime))
+    groups = [(group, *_block_range(group)) for run in runs for group in _group_by_buffer(run)]
     needed_bytes = sum(
         size + 2 * _BLOCK + len(group) * _ARRAY_OBJECT_BYTES for group, _, size in groups
     )
@@ -150,7 +159,7 @@ def _run_read(read: PendingRead, report: Callable[[int], None]) -> None:
             finished.set()
 
     def throttle() -> float:
-        return min(demand.throttle(progress), _REPORT_SECONDS) if demand else _REPORT_SECONDS
+        return min(demand.throttle(progress), REPORT_SECONDS) if demand else REPORT_SECONDS
 
     pause = throttle()
     reader = threading.Thread(target=work, args=([read.run],), name="hwcfg reader", daemon=False)
@@ -169,14 +178,14 @@ def _run_read(read: PendingRead, report: Callable[[int], None]) -> None:
         raise failures.pop()
 
 
-def run_reads(reads: Sequence[PendingRead], report: Callable[[float], object]) -> None:
+def run_reads(reads: Sequence[PendingRead], report: Report) -> None:
     """Runs the reads in order, and passes `report` the fraction done about 20 times a second."""
     size, earlier_bytes = sum(read.size for read in reads) or 1, 0
     last_report = time.monotonic()
 
     def report_if_due(done: int) -> None:
         nonlocal last_report
-        if time.monotonic() - last_report >= _REPORT_SECONDS:
+        if time.monotonic() - last_report >= REPORT_SECONDS:
             report((earlier_bytes + done) / size)
             last_report = time.monotonic()
 
