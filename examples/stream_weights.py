@@ -13,7 +13,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import init_empty_weights
@@ -132,7 +132,7 @@ def stream(model: Any, weights: Mapping[str, Any], dispatcher: DeviceDispatcher)
 
 def generate(folder: str, tokens: list[int], *, check: bool) -> list[int]:
     weights, model = open_weights(folder), empty_model(folder)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device: Literal["cuda", "cpu"] = "cuda" if torch.cuda.is_available() else "cpu"
     context = len(tokens) + NEW_TOKENS
     plan = hwcfg.plan_inference(folder, context=context, dtype=model.dtype, device=device)
     dispatcher = dispatcher_for(model, plan)

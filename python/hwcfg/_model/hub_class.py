@@ -61,7 +61,7 @@ def config_and_class(fields: dict[str, Any]) -> tuple[Any, Any]:
         except Exception as error:  # Each config class validates its fields in its own way.
             raise ValueError(f"transformers rejects this config: {error}") from error
     try:
-        model_class = building._find_model_class(config)
+        model_class = building.find_model_class(config)
     except Untraceable as error:
         raise ValueError(str(error)) from None
-    return building._configs_by_class(config).get(model_class.config_class, config), model_class
+    return building.configs_by_class(config).get(model_class.config_class, config), model_class

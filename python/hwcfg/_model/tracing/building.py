@@ -65,9 +65,9 @@ def from_config(fields: Mapping[str, Any], *, eager_attention: bool = False) -> 
             "and a repository's own code is never run. Build the model and give that, with example"
         )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
-    model_class = _find_model_class(config)
+    model_class = find_model_class(config)
     # A class may take only a sub-config, such as that of a multimodal model's decoder.
-    config = _configs_by_class(config).get(model_class.config_class, config)
+    config = configs_by_class(config).get(model_class.config_class, config)
     if eager_attention:
         config._attn_implementation = "eager"
     with torch.device("meta"), _SkipInitialization().active():
@@ -95,7 +95,7 @@ def has_untied_head(fields: Mapping[str, Any], model: Any) -> bool:
     return False in published or model_type in _ALWAYS_COUNTED_UNTIED
 
 
-def _configs_by_class(config: Any) -> dict[type, Any]:
+def configs_by_class(config: Any) -> dict[type, Any]:
     """Returns the config and its sub-configs, keyed by their classes."""
     sub_configs = (getattr(config, name, None) for name in config.sub_configs)
     return {type(part): part for part in (*filter(None, sub_configs), config)}
@@ -138,7 +138,7 @@ def _check_count(key: str, value: object, limit: int) -> None:
             raise Untraceable(f"{key!r} must be from 0 to {limit:,}, not {number}")
 
 
-def _find_model_class(config: Any) -> Any:
+def find_model_class(config: Any) -> Any:
     """Returns the class that `architectures` names, or else this model type's usual one."""
     import transformers
 
@@ -166,7 +166,7 @@ def _find_model_class(config: Any) -> Any:
     for candidate in (*replacements, name, *same_task):
         cls: Any = registered_by_name.get(candidate) or getattr(transformers, candidate, None)
         is_model = isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
-        if is_model and (candidate in known_names or cls.config_class in _configs_by_class(config)):
+        if is_model and (candidate in known_names or cls.config_class in configs_by_class(config)):
             return cls
     raise Untraceable(
         f"'architectures' names {name[:80]!r}, which is none of transformers' classes for "
