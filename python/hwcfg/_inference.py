@@ -84,7 +84,7 @@ def plan_inference(
     return make_inference_plan(dict(locals()), as_keywords, measure_bandwidth)
 
 
-def measure_bandwidth(size: int) -> float:
+def measure_bandwidth(size: int) -> tuple[float, bool]:
     with no_fork:
         from hwcfg._measure.suite import read_rate
 

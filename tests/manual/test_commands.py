@@ -45,7 +45,7 @@ OUTCOMES = {
     "hwcfg plan path/to/model --lora-rank 16 --quantization nf4 --compare-gpus": "H100 79 1 0",
     "hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct --inference --context 2K": "0 to 29 on cuda:0",
     "hwcfg plan path/to/model --inference --engine vllm --gpu 2xH100 --context 8K "
-    "--concurrency 16": "--tensor-parallel-size 2",
+    "--concurrency 16": "--tensor-parallel-size=2",
     "hwcfg plan 70B --gpu 64xH100 --ram-gib 1024": "Fits:",
     "hwcfg plan 8B --gpu T4 --lora-rank 16 --quantization nf4 --loss chunked": "Fits:",
     "hwcfg plan 8B --gpu H100 --trainer dpo --lora-rank 16": "give hf_args() to DPOConfig",

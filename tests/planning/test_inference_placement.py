@@ -51,6 +51,7 @@ def test_the_first_gpu_keeps_the_cache_of_the_offloaded_layers_and_room_for_one_
     assert result.host_bytes == in_ram * (LAYER_BYTES + 4 * 4096 * TOKEN_BYTES)
     assert result.model_args()["device_map"]["model.layers.31"] == "cpu"
     assert result.tokens_per_second is None and "which is slow" in lines(result, "speed")[0]
+    assert "8-bit GPTQ, or with gpu_count=2" in lines(result, "offloading")[0]
 
 
 def test_nothing_is_offloaded_to_ram_that_is_unknown_or_too_small():
@@ -136,11 +137,21 @@ def test_a_format_that_the_installed_vllm_has_dropped_is_an_error(plan_on, insta
         plan_on([sim.H100], model=model, engine="vllm")
 
 
-def test_a_rank_plans_for_its_own_gpu(plan_on):
+def test_a_busy_or_an_old_gpu_does_not_hold_back_another(plan_on):
+    busy = [sim.H100.but(used_mib=80000), sim.H100]
+    assert plan_on(busy).device_map == {"": 1}
+    assert lines(plan_on(busy, engine="vllm"), "would fit")[0].startswith(
+        "only the idle GPUs, cuda:1"
+    )
+    assert plan_on([sim.T4, sim.H100]).dtype_name == "bfloat16"
+
+
+def test_each_rank_plans_for_gpus_of_its_own(plan_on):
     env = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2}
     assert plan_on([sim.H100] * 2, env=env).device_map == {"": 1}
+    assert {*plan_on([sim.T4] * 4, env=env, gpu_count=2, context=64).device_map.values()} == {2, 3}
 
 
-def test_a_gpu_that_shares_the_ram_offloads_nothing(plan_on):
-    result = plan_on([sim.GB10], ram_gib=16)
-    assert (result.fits, result.host_bytes, set(result.layer_devices)) == (False, None, {"cuda:0"})
+def test_gpus_that_share_the_ram_divide_it_and_offload_nothing(plan_on):
+    result = plan_on([sim.GB10] * 2, ram_gib=16)
+    assert (result.fits, result.host_bytes, result.budget_bytes) == (False, None, 5 * GIB)

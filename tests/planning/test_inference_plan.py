@@ -48,7 +48,9 @@ def test_vllm_args_pin_everything_that_the_plan_counted_on():
         "max_num_seqs": 256,
         "max_num_batched_tokens": 2048,
     }
-    assert "--tensor-parallel-size 2 --max-model-len 8192" in lines(result, "command")[0]
+    assert (
+        "--tensor-parallel-size=2 --max-model-len=8192" in lines(result, "flags for vllm serve")[0]
+    )
     assert plan(engine="vllm", context=64, concurrency=3000).vllm_args()["max_num_seqs"] == 3000
 
 
@@ -98,7 +100,7 @@ def test_the_dtype_is_the_checkpoints_where_that_works(model, keywords, dtype):
         ({"engine": "vllm", "gpu": "T4", "dtype": "bfloat16"}, "vLLM will not start"),
         ({"engine": "vllm", "gpu_memory_utilization": 90}, "a share of at most 1, not 90"),
         ({"gpu_memory_utilization": 0.9}, "is a setting of engine='vllm'"),
-        ({"kv_dtype": "fp8"}, "from_pretrained has no setting for the cache's type"),
+        ({"kv_dtype": "fp8"}, "transformers keeps its cache in the model's type, bfloat16"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"gpu": "16xH100"}, "planned for one node"),
         ({"memory_bandwidth": 400}, "bytes a second, such as 400e9"),
@@ -119,6 +121,12 @@ def test_yarn_extends_the_positions_only_for_transformers():
     for keywords in ({"context": 4097}, {"context": 1025, "engine": "vllm"}):
         with pytest.raises(ValueError, match="positions"):
             plan(model, **keywords)
+
+
+def test_a_config_that_turns_the_cache_off_is_planned_with_a_whole_pass_for_each_token():
+    uncached = plan(LLAMA_8B | {"use_cache": False}, prompt_len=1)
+    assert uncached.peak_bytes == plan().peak_bytes > plan(prompt_len=1).peak_bytes
+    assert uncached.tokens_per_second == plan(prompt_len=1).tokens_per_second
 
 
 def test_an_adapter_is_refused(tmp_path):
@@ -171,6 +179,12 @@ def test_the_cpu_has_a_ceiling_only_once_it_is_measured():
     assert unknown.tokens_per_second is None
     assert "give memory_bandwidth='measure'" in lines(unknown, "speed")[0]
     assert 0.5 < plan(**keywords, memory_bandwidth="measure").tokens_per_second < 5000
+
+
+def test_a_disturbed_measurement_is_said_to_be(monkeypatch):
+    monkeypatch.setattr("hwcfg._measure.suite.read_rate", lambda size: (size, True))
+    result = plan("1B", gpu=None, device="cpu", memory_bandwidth="measure")
+    assert result.tokens_per_second == 1 and "may be too low" in lines(result, "speed")[0]
 
 
 def random_jobs(count):
@@ -242,6 +256,7 @@ def test_the_command_prints_remedies_as_flags_and_exits_with_the_verdict(tmp_pat
         ("--context 8K", "--context needs --inference"),
         ("--inference --context 8K --seq-len 8K", "--seq-len is for training"),
         ("--inference --context 8K --no-attention-mask", "is for training"),
+        ("--inference --context 8K --quantization nf4", "has a quantization_config"),
         ("--inference --context 8K --compare-gpus", "--compare-gpus is for training"),
         ("--inference --context 8K --memory-bandwidth fast", "--memory-bandwidth must be"),
     ],

@@ -57,6 +57,8 @@ def test_gptq_and_awq_have_a_scale_and_a_zero_point_for_each_group(method, index
     "patterns",
     [
         ["model.layers.1.mlp"],
+        [".layers.1.mlp."],
+        ["*.1.mlp.*"],
         ["model.language_model.layers.1.mlp"],
         [f"language_model.model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")],
         [r"re:.*layers\.1\.mlp"],
@@ -109,6 +111,17 @@ def test_weights_that_transformers_expands_take_their_full_size(name, keywords, 
     assert [cause in warning for warning in lines(result, "quantization")] == [True] * bool(cause)
 
 
+def test_a_config_can_ask_transformers_to_expand_its_weights():
+    assert plan(FP8 | {"dequantize": True}).weights_bytes > 16e9
+
+
+def test_what_transformers_cannot_run_is_refused():
+    with pytest.raises(ValueError, match="experts in awq cannot be planned for transformers"):
+        plan({"quant_method": "awq"}, CONFIGS["qwen3-moe-30b"])
+    with pytest.raises(ValueError, match=r"only on GPUs of compute capability 9\.0"):
+        plan({"quant_method": "fbgemm_fp8"}, gpu="A100-80GB")
+
+
 def test_a_checkpoint_can_ask_vllm_for_an_fp8_cache():
     settings = RECORDED["w8a8"]["quantization_config"] | {"kv_cache_scheme": {"num_bits": 8}}
     assert plan(settings, engine="vllm").kv_dtype_name == "fp8"
@@ -126,6 +139,8 @@ def test_a_checkpoint_can_ask_vllm_for_an_fp8_cache():
         (FP8 | {"modules_to_not_convert": "lm_head"}, "is not a list of names"),
         (FP8 | {"modules_to_not_convert": ["re:("]}, "is malformed"),
         (FP8 | {"modules_to_not_convert": ["re:(.*)*x"]}, "is too complex"),
+        (FP8 | {"modules_to_not_convert": ["re:" + ".?" * 29 + "x" * 28]}, "is too complex"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {1: {}}}, "'dynamic' is not an object"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "x"}}, "are sparse"),
         ("fp8", "must be an object"),
     ],

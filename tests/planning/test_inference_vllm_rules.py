@@ -72,7 +72,7 @@ def test_what_vllm_accepts_is_planned():
     assert plan(scaled).fits
     result = plan(stored={"quant_method": "fbgemm_fp8"})
     assert result.vllm_args()["allow_deprecated_quantization"] is True
-    assert lines(result, "command")[0].endswith(" --allow-deprecated-quantization")
+    assert lines(result, "flags for vllm serve")[0].endswith(" --allow-deprecated-quantization")
 
 
 def test_blackwell_pads_each_gpus_part_of_an_expert():

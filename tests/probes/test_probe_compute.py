@@ -9,10 +9,9 @@ import hwcfg
 from hwcfg import _core
 from hwcfg._measure import compute
 from hwcfg.report import probe_compute
+from support.arithmetic import FEATURES
 
 PLAN = ((-1,), 2, 0, 10**11, True)
-# For each format, the features of which a CPU needs one.
-FEATURES = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "int8": {"avx2", "asimddp"}}
 KERNELS = [
     (dtype, index, name)
     for dtype in compute.BYTES_PER_ELEMENT

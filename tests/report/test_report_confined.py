@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.arithmetic import cannot_be_measured
 from support.process import evaluate
 
 pytestmark = pytest.mark.linux
@@ -61,7 +62,8 @@ def test_one_usable_cpu():
     assert "two usable CPUs" in refusal
     assert data["limits"]["usable_cpus"] == 1
     assert data["probes"]["sync_block"]["setup"]["cpus"] == data["limits"]["affinity"] * 2
-    assert [name for name, probe in data["probes"].items() if probe["error"]] == ["sync_spin"]
+    failed = [name for name, probe in data["probes"].items() if probe["error"]]
+    assert [name for name in failed if not cannot_be_measured(name)] == ["sync_spin"]
 
 
 def test_a_memory_limit_of_256_mb():

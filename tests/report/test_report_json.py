@@ -15,6 +15,7 @@ from hwcfg import _core, report
 from hwcfg._machine.host import Host
 from hwcfg._report import sections
 from support import DATA, sim
+from support.arithmetic import cannot_be_measured
 from support.process import evaluate, run_python
 
 MEASUREMENT_KEYS = ["value", "unit", "spread", "method", "flags", "error", "setup"]
@@ -69,7 +70,9 @@ def test_ladder_and_round_trip_repeat_the_probes(data):
 def test_all_measurements_have_the_same_keys(data):
     for name, probe in data["probes"].items():
         assert list(probe) == MEASUREMENT_KEYS
-        if name != "sync_spin" or hwcfg.cpu().usable > 1:
+        if cannot_be_measured(name):
+            assert probe["value"] is None and "instructions" in probe["error"]
+        elif name != "sync_spin" or hwcfg.cpu().usable > 1:
             assert probe["value"] > 0
             assert probe["spread"] >= 0
             assert probe["method"]

@@ -189,6 +189,7 @@ def test_a_folder_that_is_not_a_whole_model_is_refused(llama, removed, added, er
     ("target", "options", "error", "words"),
     [
         (str.upper, {}, TypeError, "target must be a device"),
+        ("auto", {}, hwcfg.DeviceError, "plan_inference"),
         ("cuda:99", {}, hwcfg.DeviceError, "there is no cuda:99"),
         ("cpu", {"dtype": "int8"}, ValueError, "dtype must be"),
         ("cpu", {"dtype": 16}, TypeError, "dtype must be"),
@@ -226,6 +227,25 @@ def test_a_plan_gives_the_dtype_and_the_attention_kernel(llama):
     assert_same(model, from_pretrained(llama, dtype="float32", attn_implementation="eager"))
     with pytest.raises(ValueError, match="the plan is for float32"):
         load_model(llama, plan, dtype="bfloat16")
+
+
+def test_another_models_plan_is_refused(llama, mixtral):
+    plan = hwcfg.plan_inference(llama, context=8, device="cpu")
+    with pytest.raises(ValueError, match="the plan is for another model"):
+        load_model(mixtral, plan)
+    assert load_model(llama, hwcfg.plan_inference("1B", context=8, device="cpu", ram_gib=64))
+
+
+def test_a_plan_selects_the_cache_that_it_counted_and_warns_of_beams(llama):
+    edit(llama / "generation_config.json", cache_implementation="static", num_beams=4)
+    with pytest.warns(UserWarning, match="generates 4 sequences for each prompt"):
+        model = load_model(llama, hwcfg.plan_inference(llama, context=8, device="cpu"))
+    settings = model.generation_config
+    assert (settings.use_cache, settings.cache_implementation, settings.num_beams) == (
+        True,
+        None,
+        4,
+    )
 
 
 def test_a_plans_device_map_places_weights_that_are_renamed(mixtral, monkeypatch):

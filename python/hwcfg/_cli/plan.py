@@ -238,6 +238,11 @@ def _as_flags(changes: dict[str, Any]) -> str:
 
 
 def _require_one_purpose(names: list[str], is_inference: bool) -> None:
+    if is_inference and "quantization" in names:
+        raise KeywordError(
+            "{quantization} is for training; for inference, give a checkpoint or a config that "
+            "has a quantization_config"
+        )
     for name in names:
         if is_inference and name not in (*_ONLY_FOR_INFERENCE, *_FOR_BOTH):
             raise KeywordError(

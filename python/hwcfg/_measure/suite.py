@@ -68,16 +68,19 @@ class _LabelledSeries(NamedTuple):
     series: Series
 
 
-def read_rate(size: int) -> float:
+def read_rate(size: int) -> tuple[float, bool]:
     """Returns the most bytes a second at which the usable CPUs read so many bytes repeatedly.
 
-    Any size that the caches cannot hold is read at the RAM's rate, so the buffer is no larger.
+    Any size that the caches cannot hold is read at the RAM's rate, so the buffer is no larger. The
+    second result says whether the CPUs were busy or throttled.
     """
     factory = ProbeFactory(fast=False)
     threads = factory.usable_cpus
     size = min(max(size, threads << 16), factory.buffers.for_ram(threads).size)
     series = factory.bandwidth(Buffer(size), threads)
-    return max(float(series.measure()["value"]) for _ in range(_BURSTS_FOR_A_RATE)) * 1e9
+    results = [series.measure() for _ in range(_BURSTS_FOR_A_RATE)]
+    is_disturbed = not {"busy", "throttled"}.isdisjoint(results[-1]["flags"])
+    return max(float(result["value"]) for result in results) * 1e9, is_disturbed
 
 
 def _standard_probes(factory: ProbeFactory) -> dict[str, _LabelledSeries]:

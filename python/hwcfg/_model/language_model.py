@@ -39,7 +39,7 @@ def describe_language_model(model: Any, method: object) -> LanguageModel:
     if description.task != "CAUSAL_LM":
         raise ValueError(
             f"inference can be planned only for a causal language model, and {description.summary} "
-            "is not one"
+            "is not one; load_model() takes any model with a device"
         )
     if description.layer_count > MOST_LAYERS:
         raise ValueError(f"the model has more layers than the limit of {MOST_LAYERS:,}")

@@ -22,13 +22,18 @@ class Positions(NamedTuple):
     rotary_rows: int | None = None
 
 
+def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the config's `text_config` if it has one, and otherwise the config itself."""
+    nested = config.get("text_config")
+    return nested if isinstance(nested, Mapping) and nested else config
+
+
 def read_positions(config: Mapping[str, Any], trained_positions: int | None) -> Positions:
     """`trained_positions` may be a default of transformers', which only a nested config means."""
-    text_config = config.get("text_config")
-    is_nested = isinstance(text_config, Mapping) and bool(text_config)
+    own = language_config(config)
+    is_nested = own is not config
     if not trained_positions or not (is_nested or any(map(_LENGTH_KEY.search, map(str, config)))):
         return Positions()
-    own: Any = text_config if is_nested else config
     rope = own.get("rope_parameters") or own.get("rope_scaling")
     rope = rope.get("full_attention", rope) if isinstance(rope, Mapping) else {}
     rope = rope if isinstance(rope, Mapping) else {}

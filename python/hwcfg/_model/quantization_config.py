@@ -39,6 +39,11 @@ def quantization_settings(config: Mapping[str, object]) -> Mapping[str, Any]:
     return settings
 
 
+def loads_in_bits(settings: Mapping[str, Any], bits: int) -> bool:
+    """Reads bitsandbytes' `load_in_4bit` or `load_in_8bit`, which has two spellings."""
+    return bool(settings.get(f"load_in_{bits}bit") or settings.get(f"_load_in_{bits}bit"))
+
+
 def read_quantization(config: Mapping[str, object]) -> StoredQuantization:
     """Raises BadConfig if the checkpoint's format cannot be trained."""
     if not (settings := quantization_settings(config)):
@@ -48,7 +53,7 @@ def read_quantization(config: Mapping[str, object]) -> StoredQuantization:
         return StoredQuantization(is_mxfp4=True)
     if method != "bitsandbytes":
         raise _unsupported(f"quant_method {str(method)[:40]!r}")
-    if not (settings.get("load_in_4bit") or settings.get("_load_in_4bit")):
+    if not loads_in_bits(settings, 4):
         raise _unsupported("another format")
     if (settings.get("llm_int8_skip_modules") or []) not in ([], ["lm_head"]):
         raise BadConfig(

@@ -3,23 +3,22 @@
 Where it is in doubt whether a weight is quantized, it is taken not to be, which errs high.
 """
 
-import fnmatch
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from hwcfg._model.description import FLOAT32, Parameter
-from hwcfg._model.formulas import BadConfig
-from hwcfg._model.quantization_config import NF4_SCALES_PER_NESTED_SCALE, NF4_WEIGHTS_PER_SCALE
+from hwcfg._model.module_patterns import ModulePatterns, cannot_size
+from hwcfg._model.quantization_config import (
+    NF4_SCALES_PER_NESTED_SCALE,
+    NF4_WEIGHTS_PER_SCALE,
+    loads_in_bits,
+)
 
 Settings = Mapping[str, Any]
 
 _HALF = 2  # the bytes of a 16-bit scale
 _MATRICES = ("linear", "experts")
-# Matching takes very long for a pattern that repeats a group, or that has many repetitions.
-_MOST_REPETITIONS, _LONGEST_PATTERN = 4, 10_000
-_LOOKS_LIKE_A_REGEX = re.compile(r"[\\$^(\[+]|\w\.\*$|^\.\*")
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Encoding(NamedTuple):
@@ -44,73 +43,6 @@ class Encoding(NamedTuple):
         scales = -(-outputs // (self.rows or outputs)) * -(-inputs // (self.group or inputs))
         one = outputs * inputs * self.bits / 8 + scales * self.scale_bytes
         return experts * round(one + inputs * self.index_bytes)
-
-
-class ModulePatterns:
-    """A config's list of modules: dotted parts of names, globs, or "re:" and a regex."""
-
-    def __init__(self, key: str, patterns: object) -> None:
-        patterns = patterns or []
-        if not isinstance(patterns, list | tuple) or not all(type(p) is str for p in patterns):
-            raise _bad(f"its {key!r} is not a list of names")
-        self._parts: set[str] = set()
-        self._expressions = []
-        self._by_layer: dict[str, set[tuple[str, ...]]] = {}
-        for pattern in patterns:
-            if pattern.startswith("re:") or _LOOKS_LIKE_A_REGEX.search(pattern):
-                self._expressions.append(_compiled(key, pattern.removeprefix("re:")))
-            elif "*" in pattern:
-                globs = (fnmatch.translate(f"*{pattern}{inside}") for inside in ("", ".*"))
-                self._expressions += map(re.compile, globs)
-            else:
-                # A stack of experts counts as listed if any one of them is.
-                part = "".join(_plain_name(pattern).partition(".experts")[:2])
-                self._parts.add(part)
-                if number := _LAYER_NUMBER.search(part):
-                    around = part[: number.start()], part[number.end() :]
-                    self._by_layer.setdefault(number[0], set()).add(around)
-        self._lengths = {part.count(".") + 1 for part in self._parts}
-        self._may_count = any(re.search(r"\d|\\d|\.\.", e.pattern) for e in self._expressions)
-
-    def about_layers(self, count: int) -> Sequence[object]:
-        """Returns values that are equal for the layers that these patterns treat alike."""
-        if self._may_count:
-            return range(count)
-        if not self._by_layer:
-            return [None] * count
-        return [frozenset(self._by_layer.get(str(index), ())) for index in range(count)]
-
-    def __contains__(self, name: str) -> bool:
-        name = _plain_name(name)
-        pieces = name.split(".") if self._parts else []
-        for length in self._lengths:
-            for start in range(len(pieces) - length + 1):
-                if ".".join(pieces[start : start + length]) in self._parts:
-                    return True
-        if not self._expressions:
-            return False
-        names = [f"{name}.0.{matrix}" for matrix in ("up_proj", "w1")] * name.endswith("experts")
-        names.append(name)
-        names += [f"language_model.{n}" for n in names] + [
-            n.replace("model.", "model.language_model.", 1) for n in names
-        ]
-        return any(expression.match(n) for expression in self._expressions for n in names)
-
-
-def _plain_name(name: str) -> str:
-    """A multimodal checkpoint and its model put "language_model" at different places in a name."""
-    return name.replace("language_model.", "").replace("block_sparse_moe", "mlp")
-
-
-def _compiled(key: str, pattern: str) -> re.Pattern[str]:
-    repetitions = max(len(re.findall(r"[*+{]", branch)) for branch in pattern.split("|"))
-    is_slow = repetitions > _MOST_REPETITIONS or re.search(r"\)[*+{]", pattern)
-    if is_slow or len(pattern) > _LONGEST_PATTERN:
-        raise _bad(f"the pattern {pattern[:40]!r} in its {key!r} is too complex")
-    try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise _bad(f"the pattern {pattern[:40]!r} in its {key!r} is malformed ({error})") from None
 
 
 class _Rule(NamedTuple):
@@ -149,15 +81,11 @@ class WeightFormat(NamedTuple):
         return [*zip(*(patterns.about_layers(count) for patterns in lists), strict=True)]
 
 
-def _bad(cause: str) -> BadConfig:
-    return BadConfig(f"its 'quantization_config' cannot be sized, because {cause}")
-
-
 def _whole(settings: Settings, key: str, default: int | None, allowed: range) -> int:
     value = default if settings.get(key) is None else settings[key]
     if type(value) is not int or value not in allowed:
         limits = f"from {allowed[0]} to {allowed[-1]}"
-        raise _bad(f"its {key!r} must be a whole number {limits}, not {str(value)[:40]}")
+        raise cannot_size(f"its {key!r} must be a whole number {limits}, not {str(value)[:40]}")
     return value
 
 
@@ -172,7 +100,7 @@ def _group(settings: Settings, default: int) -> int | None:
 def _block(key: str, size: object) -> Encoding:
     """Returns FP8 with one float32 scale for each block of a matrix."""
     if not isinstance(size, list | tuple) or len(size) != 2:
-        raise _bad(f"its {key!r} is not a pair of numbers")
+        raise cannot_size(f"its {key!r} is not a pair of numbers")
     rows, group = (_whole({key: n}, key, None, range(1, 1 << 24)) for n in size)
     return Encoding(8, group, rows, FLOAT32)
 
@@ -195,14 +123,14 @@ def _mxfp4(settings: Settings) -> _Reading:
 
 
 def _bitsandbytes(settings: Settings) -> _Reading:
-    if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):
+    if loads_in_bits(settings, 4):
         is_nested = settings.get("bnb_4bit_use_double_quant")
         scale_bytes = 1 + FLOAT32 / NF4_SCALES_PER_NESTED_SCALE if is_nested else FLOAT32
         encoding = Encoding(4, NF4_WEIGHTS_PER_SCALE, scale_bytes=scale_bytes)
-    elif settings.get("load_in_8bit") or settings.get("_load_in_8bit"):
+    elif loads_in_bits(settings, 8):
         encoding = Encoding(8, None, scale_bytes=FLOAT32)
     else:
-        raise _bad("it has no 'quant_method', 'load_in_4bit' or 'load_in_8bit'")
+        raise cannot_size("it has no 'quant_method', 'load_in_4bit' or 'load_in_8bit'")
     return f"{encoding.bits}-bit bitsandbytes", (_Rule(encoding, ("linear",)),)
 
 
@@ -234,7 +162,7 @@ def _gptq(settings: Settings) -> _Reading:
 
 def _compressed_tensors(settings: Settings) -> _Reading:
     if _object(settings, "sparsity_config").get("format", "dense") != "dense":
-        raise _bad("its weights are sparse")
+        raise cannot_size("its weights are sparse")
     by_name, by_class, names = [], [], set()
     for key in (groups := _object(settings, "config_groups")):
         group = _object(groups, key)
@@ -265,8 +193,8 @@ def _compressed_encoding(weights: Settings) -> Encoding:
 
 def _object(settings: Settings, key: str) -> Settings:
     value = settings.get(key) or {}
-    if not isinstance(value, Mapping):
-        raise _bad(f"its {key[:40]!r} is not an object")
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise cannot_size(f"its {key[:40]!r} is not an object")
     return value
 
 
@@ -287,7 +215,7 @@ def read_weight_format(settings: Settings) -> WeightFormat:
     method = settings.get("quant_method") or "bitsandbytes"
     method = str(getattr(method, "value", method)).strip().lower()  # transformers has an enum.
     if method not in _METHODS:
-        raise _bad(f"its quant_method {method[:40]!r} is not one of {', '.join(_METHODS)}")
+        raise cannot_size(f"its quant_method {method[:40]!r} is not one of {', '.join(_METHODS)}")
     read, keys = _METHODS[method]
     key = next((key for key in keys if settings.get(key)), keys[0])
     has_fp8_cache = method == "compressed-tensors" and bool(settings.get("kv_cache_scheme"))

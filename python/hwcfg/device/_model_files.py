@@ -16,6 +16,7 @@ _TYPES_WITH_OTHER_FILES = ("qwen2_5_omni", "timm_backbone")
 
 
 class ModelFiles(NamedTuple):
+    fields: dict[str, Any]  # of config.json
     model_class: Any
     config: Any
     generation_config: Any  # None if the model cannot generate
@@ -97,4 +98,4 @@ def read_model_files(location: Location) -> ModelFiles:
         warnings.warn(f"{folder.name}: {message}", stacklevel=3)
     config.dtype = config.dtype or _dtype_in_index(checkpoint)
     generation_config = _generation_config(folder, fields) if model_class.can_generate() else None
-    return ModelFiles(model_class, config, generation_config, checkpoint)
+    return ModelFiles(fields, model_class, config, generation_config, checkpoint)

@@ -1,6 +1,7 @@
-"""Converts the target of `load_model` into keywords for transformers' `from_pretrained`."""
+"""Converts the target of `load_model`, a device or a plan, into settings for transformers."""
 
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from hwcfg._base.errors import DeviceError
@@ -9,10 +10,14 @@ from hwcfg.device import _placement
 if TYPE_CHECKING:
     from hwcfg._plan.inference.result import InferencePlan
 
+_MOST_ABOVE_A_SIZE = 1.1  # A model called "7B" can have 7.6 billion parameters.
 
-def _as_plan(target: object) -> "InferencePlan | None":
+
+def as_plan(target: object) -> "InferencePlan | None":
     """Returns `target` if it is a plan, and None if it is a placement. Raises for anything else."""
     try:
+        if isinstance(target, str) and target == "auto":
+            raise DeviceError("there is no device 'auto'; plan_inference() chooses the devices")
         _placement.device_index(target)
     except TypeError:
         # No plan can exist before its module has been imported.
@@ -73,7 +78,7 @@ def keywords_for(target: object, dtype: object) -> dict[str, Any]:
     import torch
 
     chosen = None if dtype is None or dtype == "auto" else torch_dtype(dtype)
-    if plan := _as_plan(target):
+    if plan := as_plan(target):
         keywords = _plan_keywords(plan, chosen)
     else:
         gpu = _placement.device_index(target)
@@ -85,3 +90,34 @@ def keywords_for(target: object, dtype: object) -> dict[str, Any]:
     if keywords["device_map"] == {"": "cpu"} and torch.get_default_device().type == "cpu":
         keywords["device_map"] = None
     return keywords
+
+
+def require_planned_model(plan: "InferencePlan", fields: dict[str, Any], name: str) -> None:
+    """A plan from a size is for any model of about that size."""
+    from hwcfg._model.language_model import describe_language_model
+
+    own = describe_language_model(fields, "auto")
+    parameters = own.description.parameters
+    if plan.model_type is None:
+        is_planned = parameters <= _MOST_ABOVE_A_SIZE * plan.parameters
+    else:
+        planned = plan.model_type, plan.parameters, plan.quant_method
+        is_planned = (own.description.model_type, parameters, own.quant_method) == planned
+    if not is_planned:
+        raise ValueError(
+            f"the plan is for another model, with {plan.parameters:,} parameters and "
+            f"{plan.quant_method or 'no'} quantization, and {name} has {parameters:,} and "
+            f"{own.quant_method or 'none'}; plan it by its own name"
+        )
+
+
+def generate_as_planned(generation_config: Any, name: str) -> None:
+    """Selects the dynamic cache, which changes no result. Beams would, so they stay."""
+    generation_config.use_cache, generation_config.cache_implementation = True, None
+    copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+    if copies > 1:
+        warnings.warn(
+            f"{name} generates {copies} sequences for each prompt by default, and each of them "
+            "counts toward the plan's concurrency",
+            stacklevel=3,
+        )

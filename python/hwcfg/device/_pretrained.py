@@ -57,7 +57,7 @@ def _check_libraries() -> None:
 
 def _bytes_once_loaded(tensor: StoredTensor, dtype: Any) -> int:
     stored = _state_dict.torch_dtype(tensor)
-    is_converted = dtype is not None and stored.is_floating_point and stored.itemsize > 1
+    is_converted = dtype is not None and stored.is_floating_point  # The CPU expands FP8 too.
     return math.prod(tensor.shape) * dtype.itemsize if is_converted else tensor.nbytes
 
 
@@ -65,7 +65,7 @@ def _choose_pace(
     tensors: Collection[StoredTensor], config: Any, keywords: dict[str, Any], name: str
 ) -> _read_ahead.Pace:
     """Also raises MemoryError if the model is for the host, and cannot fit there."""
-    if keywords["device_map"] is not None or "quantization_config" in keywords:
+    if keywords["device_map"] is not None:
         return _read_ahead.FRUGAL
     dtype = config.dtype if keywords["dtype"] == "auto" else keywords["dtype"]
     dtype = dtype and _model_target.torch_dtype(dtype)
@@ -73,7 +73,8 @@ def _choose_pace(
     remedy = "or choose a smaller dtype; plan_inference() says what fits"
     _host_memory.MemoryDemand(name, size, remedy).check()
     shrinks = size < _NEARLY_ALL * sum(tensor.nbytes for tensor in tensors)
-    return _read_ahead.FRUGAL if shrinks else _read_ahead.EAGER
+    is_quantized = getattr(config, "quantization_config", None)
+    return _read_ahead.FRUGAL if shrinks or is_quantized else _read_ahead.EAGER
 
 
 @contextlib.contextmanager
@@ -151,7 +152,8 @@ def load_model(
 
     Raises:
         ValueError: There is no safetensors checkpoint, a file is malformed, the model needs its
-            repository's code or is an adapter, or the plan does not fit or is for vLLM.
+            repository's code or is an adapter, or the plan does not fit, or is for vLLM or for
+            another model.
         OSError: There is no such path or repository, or a file cannot be downloaded or read.
         TypeError: An argument has the wrong type.
         ImportError: torch or transformers is missing or too old.
@@ -169,7 +171,10 @@ def load_model(
     _check_libraries()
     keywords = _model_target.keywords_for(target, dtype)
     files = read_model_files(_folders.locate(name_or_path, revision))
-    name, shards = os.fsdecode(name_or_path), _checkpoint.find_shards(files.checkpoint)
+    name, plan = os.fsdecode(name_or_path), _model_target.as_plan(target)
+    if plan:
+        _model_target.require_planned_model(plan, files.fields, name)
+    shards = _checkpoint.find_shards(files.checkpoint)
     stored = _checkpoint.open_shards(shards, direct=_settings.direct_io(preferred_when_alone=True))
     pace = _choose_pace(stored.values(), files.config, keywords, name)
     with (
@@ -178,6 +183,8 @@ def load_model(
         _state_dict.lazy_state_dict(stored.values(), name, report, pace) as state_dict,
     ):
         model, missing = _build(files, state_dict, keywords, name)
+    if plan:
+        _model_target.generate_as_planned(model.generation_config, name)
     if missing:
         warnings.warn(
             f"{name}: the checkpoint lacks {len(missing)} of {type(model).__name__}'s weights, "

@@ -1,7 +1,6 @@
 """What each device holds while transformers' generate() runs some of a model's layers on it."""
 
 import bisect
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from hwcfg._model.description import FLOAT32, Moment, PassProfile, PassSettings
 CATEGORIES = ("weights", "cache", "activations", "logits", "buffers")
 
 
-class Share(NamedTuple):
+class Portion(NamedTuple):
     """The part of a model that one device has.
 
     Attributes:
@@ -90,19 +89,19 @@ class GenerateMemory:
     def layer_count(self) -> int:
         return len(self._layer_bytes)
 
-    def weight_bytes(self, share: Share) -> int:
-        return _sum_over(self._weight_sums, share.layers) + share.is_first * self._outer_bytes
+    def weight_bytes(self, portion: Portion) -> int:
+        return _sum_over(self._weight_sums, portion.layers) + portion.is_first * self._outer_bytes
 
-    def cache_bytes(self, share: Share, batch: int) -> int:
+    def cache_bytes(self, portion: Portion, batch: int) -> int:
         """Returns the size of its cache when every sequence has reached the context."""
-        return batch * _sum_over(self._full_cache, share.layers, share.offloaded)
+        return batch * _sum_over(self._full_cache, portion.layers, portion.offloaded)
 
-    def peak_bytes(self, share: Share, batch: int) -> int:
+    def peak_bytes(self, portion: Portion, batch: int) -> int:
         running = max(
-            batch * _sum_over(cache, share.layers, share.offloaded) + working
+            batch * _sum_over(cache, portion.layers, portion.offloaded) + working
             for cache, working in self._working_bytes(batch)
         )
-        return self.weight_bytes(share) + self._visiting_bytes(share) + running
+        return self.weight_bytes(portion) + self._visiting_bytes(portion) + running
 
     def fill(self, budgets: Iterable[float], batch: int, offloaded: range) -> list[int] | None:
         """Fills each device in turn with layers before `offloaded`, and returns where each stops.
@@ -115,7 +114,7 @@ class GenerateMemory:
                 for cache, _ in self._working_bytes(batch)
             ]
         stages = [*zip(self._layer_sums[batch], self._working_bytes(batch), strict=True)]
-        first_only = self._outer_bytes + self._visiting_bytes(Share(range(0), True, offloaded))
+        first_only = self._outer_bytes + self._visiting_bytes(Portion(range(0), True, offloaded))
         stops, start = list[int](), 0
         for budget in budgets:
             stop = offloaded.start
@@ -138,35 +137,30 @@ class GenerateMemory:
             ]
         return self._working[batch]
 
-    def at_peak(self, share: Share, batch: int) -> tuple[str, dict[str, int]]:
+    def at_peak(self, portion: Portion, batch: int) -> tuple[str, dict[str, int]]:
         """Returns the name of a device's fullest moment, and its bytes by category."""
         candidates = []
         for cache, phases in self._stages(batch):
-            cache_bytes = _sum_over(cache, share.layers, share.offloaded)
+            cache_bytes = _sum_over(cache, portion.layers, portion.offloaded)
             held = (
-                Term("weights", "the weights", self.weight_bytes(share)),
+                Term("weights", "the weights", self.weight_bytes(portion)),
                 Term("cache", "the cache", batch * cache_bytes),
-                Term("buffers", "an offloaded layer's weights", self._visiting_bytes(share)),
+                Term("buffers", "an offloaded layer's weights", self._visiting_bytes(portion)),
             )
             for moment, terms in (phase.at_peak(batch) for phase in phases):
                 candidates.append((moment, breakdown((*held, *terms), CATEGORIES)))
         return max(candidates, key=lambda candidate: sum(candidate[1].values()))
 
-    def bytes_read(self, share: Share) -> float:
+    def bytes_read(self, portion: Portion, prompt_len: int) -> int:
         """Returns what it reads for the token after one prompt, without any offloaded layers."""
-        weights, layers = self.weights, share.layers
-        outer = sum(w.read_bytes * weights.share_read(w.parameter) for w in weights.outer)
-        return _sum_over(self._read_sums, layers) + share.is_first * outer
+        in_layers, outside = self.weights.bytes_read(lambda weight: weight.read_bytes)
+        caches = (self._stack.layers[index].cache for index in portion.layers)
+        cache_bytes = sum(cache.bytes_read_at(prompt_len) for cache in caches)
+        own_layers = in_layers[portion.layers.start : portion.layers.stop]
+        return sum(own_layers) + portion.is_first * outside + cache_bytes
 
-    @lazy_attribute
-    def _read_sums(self) -> list[int]:
-        share_read = self.weights.share_read
-        weights = self.weights.per_layer(lambda w: int(w.read_bytes * share_read(w.parameter)))
-        caches = self._cache_sums(lambda cache: cache.bytes_read_at(self._prompt_len))
-        return [*map(operator.add, _running_sums(weights), caches)]
-
-    def _visiting_bytes(self, share: Share) -> int:
-        return max(self._layer_bytes[share.offloaded.start : share.offloaded.stop], default=0)
+    def _visiting_bytes(self, portion: Portion) -> int:
+        return max(self._layer_bytes[portion.offloaded.start : portion.offloaded.stop], default=0)
 
     def _stages(self, batch: int) -> list[_Stage]:
         """Several prompts may or may not need padding, and either can take the more memory."""

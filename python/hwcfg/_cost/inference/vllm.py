@@ -192,15 +192,13 @@ class VllmMemory:
             blocks += own * -(-layers // self._group_size)
         return blocks
 
-    def bytes_read(self, prompt_len: int) -> float:
+    def bytes_read(self, prompt_len: int) -> int:
         """Returns what this GPU reads for the token after one prompt."""
         weights = self._weights
-
-        def read(weight: Weight) -> int:
-            return int(self._own_bytes(weight) * weights.share_read(weight.parameter))
 
         cache = sum(
             layers * self._own_cache(cache).bytes_read_at(prompt_len)
             for cache, layers in weights.caches.items()
         )
-        return sum(weights.per_layer(read)) + sum(map(read, weights.outer)) + cache
+        in_layers, outside = weights.bytes_read(self._own_bytes)
+        return sum(in_layers) + outside + cache

@@ -89,11 +89,24 @@ class ModelWeights:
     def is_quantized(self) -> bool:
         return not self._expanded and any(w.encoding for kind in self.kinds for w in kind)
 
-    def share_read(self, parameter: Parameter) -> float:
-        """Returns how much of a parameter one token reads. Of an embedding, that is one row."""
-        if parameter.role == "experts":
-            return (self.model.experts_per_token or 1) / parameter.shape[0]
-        return 0.0 if parameter.role == "embedding" else 1.0
+    def bytes_read(self, size_of: Callable[[Weight], int]) -> tuple[list[int], int]:
+        """Returns what one token of text reads in each layer, and outside the layers.
+
+        Where that is in doubt, a weight counts as unread, so that a ceiling from this errs high.
+        """
+
+        def read(weight: Weight) -> int:
+            module, role, shape, *_ = weight.parameter
+            if role == "experts":
+                return size_of(weight) * (self.model.experts_per_token or 1) // shape[0]
+            is_routed = "expert" in module and "shared" not in module
+            return size_of(weight) if role in ("linear", "head") and not is_routed else 0
+
+        def is_for_images(weights: list[Weight]) -> bool:
+            return any(weight.parameter.module.startswith("cross_attn") for weight in weights)
+
+        sums = [0 if is_for_images(kind) else sum(map(read, kind)) for kind in self.kinds]
+        return [sums[kind] for kind in self._layer_kinds], sum(map(read, self.outer))
 
 
 def weights_of(model: LanguageModel, itemsize: int, *, expanded: bool = False) -> ModelWeights:

@@ -4,6 +4,7 @@ One process makes this plan for itself. So unlike a plan for training, on which 
 agree, it counts only the memory that is free now.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hwcfg import _core
@@ -18,7 +19,7 @@ from hwcfg._plan.hardware.machine import Machine, describe_machine
 MOST_GPUS = 128
 
 
-class Device(NamedTuple):
+class UsableDevice(NamedTuple):
     """A GPU, or the CPU.
 
     Attributes:
@@ -26,8 +27,8 @@ class Device(NamedTuple):
         card: The GPU, if it is one.
         capacity_bytes: The memory that this process may use.
         bandwidth: Its memory's rated bytes a second, if it is a known card.
-        is_occupied: Whether that is less than usual, because some of it is in use now.
-        budget_bytes: How much of that transformers' tensors may take.
+        is_occupied: Whether its capacity is less than usual, because some is in use now.
+        budget_bytes: How much of its capacity transformers' tensors may take.
     """
 
     name: str
@@ -51,17 +52,28 @@ class Devices(NamedTuple):
         is_count_given: Whether the caller said how many GPUs to use.
         offload_bytes: The RAM for layers that the GPUs have no room for, or None if it is unknown.
         widens_bfloat16: Whether they are a CPU that makes each bfloat16 product in float32 first.
+        has_unused_gpus: Whether `usable` leaves out some that the plan could have used.
     """
 
     machine: Machine
-    usable: tuple[Device, ...]
+    usable: tuple[UsableDevice, ...]
     is_count_given: bool
     offload_bytes: int | None
     widens_bfloat16: bool = False
+    has_unused_gpus: bool = False
 
     @property
     def cards(self) -> list[Gpu]:
         return [device.card for device in self.usable if device.card]
+
+    def has_capability(self, least: tuple[int, int]) -> bool:
+        """Whether they are all CUDA's with it. A card known only by its size is assumed to be."""
+        capabilities = (card.compute_capability or least for card in self.cards)
+        return self.machine.device == "cuda" and all(own >= least for own in capabilities)
+
+    def only(self, chosen: Iterable[UsableDevice]) -> "Devices":
+        usable = tuple(chosen)
+        return self._replace(usable=usable, has_unused_gpus=len(usable) < len(self.usable))
 
     def with_gpu_count(self, count: int) -> "Devices":
         """Returns a node that has so many GPUs like the first."""
@@ -75,12 +87,15 @@ def host_budget(ram_bytes: int) -> int:
 
 def find_devices(hardware: GivenHardware) -> Devices:
     count = hardware.gpu_count
-    if (count or 0) > MOST_GPUS or hardware.world_size:
+    if hardware.world_size:
         raise KeywordError(
-            "inference is planned for one node of at most {most} GPUs; for a node with more than "
-            "is usual for its card, give {gpu_count} too",
-            most=MOST_GPUS,
+            "inference is planned for one node, and a node of that card has {usual} GPUs; for one "
+            "that has more, give {gpu_count}={number} too",
+            usual=count,
+            number=hardware.world_size,
         )
+    if (count or 0) > MOST_GPUS:
+        raise KeywordError("{gpu_count} may be at most {most} for inference", most=MOST_GPUS)
     if hardware.root is None and this_rank().world_size is None:
         hardware = hardware._replace(world_size=1)  # Inference has no use for the number of ranks.
     machine = describe_machine(hardware)
@@ -90,12 +105,18 @@ def find_devices(hardware: GivenHardware) -> Devices:
     # Each process that a launcher started runs a model of its own.
     sharers = machine.local_ranks if machine.rank.world_size != 1 else 1
 
-    if machine.device != "cuda" or machine.in_ram:
-        usable = [_in_ram(machine, name, card, free_ram) for name, card in _cards(machine, count)]
+    cards = _cards(machine, count)
+
+    if machine.in_ram:
+        # The machine's capacity is already one part for each rank that it would train with.
+        parts = sharers * len(cards)
+        capacity = machine.capacity_bytes * min(machine.local_ranks, parts) // parts
+        free = free_ram and free_ram // parts
+        usable = [_in_ram(machine, name, card, capacity, free) for name, card in cards]
         features = _core.cpu(hardware.root, None).features if machine.device == "cpu" else None
         widens = cpu_widens_bfloat16_products(features or ())
         return Devices(machine, tuple(usable), bool(count), None, widens)
-    usable = [_gpu(machine, name, card) for name, card in _cards(machine, count) if card]
+    usable = [_gpu(machine, name, card) for name, card in cards if card]
     ram = min(filter(None, (machine.ram.shared_bytes, free_ram)), default=0) // sharers
     ram = min(ram, machine.ram.own_bytes or ram)
     return Devices(machine, tuple(usable), bool(count), host_budget(ram) if ram else None)
@@ -115,12 +136,28 @@ def _cards(machine: Machine, count: int | None) -> list[tuple[str, Gpu | None]]:
         return [(f"cuda:{index}", gpus.usable[0]) for index in range(count or 1)]
     if gpus.source == "captured":
         return [(f"cuda:{index}", card) for index, card in enumerate(gpus.usable[:count])]
-    is_one_of_several = machine.rank.world_size != 1 and not count
-    cards = (machine.own_card,) if is_one_of_several and machine.own_card else gpus.usable[:count]
+    cards = gpus.usable[:count] if machine.rank.world_size == 1 else _own_cards(machine, count or 1)
     return [(f"cuda:{card.index}", card) for card in cards]
 
 
-def _gpu(machine: Machine, name: str, card: Gpu) -> Device:
+def _own_cards(machine: Machine, count: int) -> tuple[Gpu, ...]:
+    """Returns the GPUs of one of several ranks. No two get the same ones unless they must share."""
+    usable = machine.gpus.usable
+    if count == 1 and machine.own_card:
+        return (machine.own_card,)
+    if count * machine.local_ranks > len(usable):
+        raise KeywordError(
+            "{gpu_count}={count} for each of this node's {ranks} ranks needs more than the "
+            "{usable} GPUs that they see",
+            count=count,
+            ranks=machine.local_ranks,
+            usable=len(usable),
+        )
+    position = usable.index(machine.own_card) if machine.own_card else 0
+    return usable[position * count : (position + 1) * count]
+
+
+def _gpu(machine: Machine, name: str, card: Gpu) -> UsableDevice:
     if not card.total_bytes:
         raise KeywordError(
             "the memory of {name} cannot be read, so give {gpu} or {gpu_memory_gib}", name=name
@@ -132,14 +169,15 @@ def _gpu(machine: Machine, name: str, card: Gpu) -> Device:
     if is_occupied and free is not None:
         capacity = free
     budget = budget_of(capacity, machine.headroom_percent)
-    return Device(name, card, capacity, card.memory_bandwidth, is_occupied, budget)
+    return UsableDevice(name, card, capacity, card.memory_bandwidth, is_occupied, budget)
 
 
-def _in_ram(machine: Machine, name: str, card: Gpu | None, free_ram: int | None) -> Device:
+def _in_ram(
+    machine: Machine, name: str, card: Gpu | None, capacity: int, free: int | None
+) -> UsableDevice:
     """The usual headroom is for the system too, so a machine is seldom too busy for it."""
     bandwidth = card.memory_bandwidth if card else None
-    if free_ram is not None:
-        free = free_ram // machine.local_ranks
-        if host_budget(free) < machine.budget_bytes:
-            return Device(name, card, free, bandwidth, True, host_budget(free))
-    return Device(name, card, machine.capacity_bytes, bandwidth, False, machine.budget_bytes)
+    budget = budget_of(capacity, machine.headroom_percent)
+    if free is not None and host_budget(free) < budget:
+        return UsableDevice(name, card, free, bandwidth, True, host_budget(free))
+    return UsableDevice(name, card, capacity, bandwidth, False, budget)

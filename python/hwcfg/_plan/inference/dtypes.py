@@ -1,18 +1,11 @@
-"""Chooses the types of the weights and the cache, and says when quantized weights are expanded."""
+"""Chooses the types of the weights and the cache."""
 
-from hwcfg._base import no_fork
 from hwcfg._base.keyword_error import KeywordError
-from hwcfg._gpu.software import find_module
 from hwcfg._plan.choice import AS_GIVEN, Choice, as_given
 from hwcfg._plan.inference.devices import Devices
 from hwcfg._plan.inference.request import DTYPES, Request
 
 _VLLM_REFUSES_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
-
-
-def has_capability(devices: Devices, least: tuple[int, int]) -> bool:
-    """Whether every GPU has it. A card that is known only by its size is assumed to."""
-    return all((card.compute_capability or least) >= least for card in devices.cards)
 
 
 def choose_dtype(request: Request, devices: Devices) -> Choice:
@@ -50,30 +43,12 @@ def choose_kv_dtype(request: Request, dtype: str) -> Choice:
     if request.engine == "vllm" and given == "fp8":
         return as_given(given)
     if given not in (None, dtype):
-        cause = "vLLM keeps its cache in the model's type or in 'fp8'"
+        cause = "vLLM keeps its cache in the model's type, {own}, or in fp8"
         if request.engine == "transformers":
-            cause = "from_pretrained has no setting for the cache's type, which {engine}='vllm' has"
+            cause = "transformers keeps its cache in the model's type, {own}; vLLM also has fp8"
         raise KeywordError(
-            "{kv_dtype}={given!r} contradicts {dtype}={own!r}: " + cause, given=given, own=dtype
+            "{kv_dtype}={given!r} cannot be planned: " + cause, given=given, own=dtype
         )
     if request.engine == "vllm" and weight_format and weight_format.has_fp8_cache and not given:
         return Choice("fp8", "the checkpoint's quantization_config asks for it")
     return as_given(given) if given else Choice(dtype, "the same as the weights'")
-
-
-def why_transformers_expands(request: Request, devices: Devices) -> str | None:
-    """Returns why transformers would convert the quantized weights to the dtype, if it would."""
-    method = request.model.quant_method
-    machine = devices.machine
-    on_cuda = machine.device == "cuda"
-    if method == "compressed-tensors":
-        return "transformers expands this format in its first forward pass; vLLM does not"
-    if method == "fp8" and not (on_cuda and has_capability(devices, (8, 9))):
-        return "transformers expands FP8 except on GPUs of compute capability 8.9 or later"
-    if method == "mxfp4" and not (on_cuda and has_capability(devices, (7, 5))):
-        return "transformers expands MXFP4 except on GPUs of compute capability 7.5 or later"
-    if method == "mxfp4" and not machine.described:
-        with no_fork:
-            if not (find_module("triton") and find_module("kernels")):
-                return "transformers expands MXFP4 unless triton and kernels are installed"
-    return None

@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     fields: dict[str, Any]
     reasons: list[Reason]
     verdict: str
-    bytes_read: list[tuple[float, float | None]]
+    bytes_read: list[tuple[int, float | None]]
 
 
 class Attempt(Protocol):

@@ -3,67 +3,67 @@
 import bisect
 from collections.abc import Sequence
 
-from hwcfg._cost.inference.generate import GenerateMemory, Share
+from hwcfg._cost.inference.generate import GenerateMemory, Portion
 
 _BALANCING_STEPS = 8
 
 
-def _shares(stops: list[int], offloaded: range) -> list[Share]:
+def _portions(stops: list[int], offloaded: range) -> list[Portion]:
     first, *later = map(range, [0, *stops], stops)
-    return [Share(first, True, offloaded), *map(Share, later)]
+    return [Portion(first, True, offloaded), *map(Portion, later)]
 
 
 def without_offloading(
     memory: GenerateMemory, budgets: Sequence[float], batch: int
-) -> list[Share] | None:
-    """Returns each device's share, or None if the devices have no room for all the layers."""
+) -> list[Portion] | None:
+    """Returns each device's portion, or None if the devices have no room for all the layers."""
     count = memory.layer_count
     stops = memory.fill(budgets, batch, range(count, count))
-    return _shares(stops, range(0)) if stops and stops[-1] == count else None
+    return _portions(stops, range(0)) if stops and stops[-1] == count else None
 
 
 def with_offloading(
     memory: GenerateMemory, budgets: Sequence[int], batch: int
-) -> list[Share] | None:
+) -> list[Portion] | None:
     """Offloads the last layers. Each of them adds to the first GPU, so more may have to follow."""
     offloaded = range(memory.layer_count, memory.layer_count)
     while stops := memory.fill(budgets, batch, offloaded):
         if stops[-1] == offloaded.start:
-            return _shares(stops, offloaded)
+            return _portions(stops, offloaded)
         offloaded = range(stops[-1], offloaded.stop)
     return None
 
 
-def balanced(memory: GenerateMemory, budgets: Sequence[int], batch: int) -> list[Share]:
+def balanced(memory: GenerateMemory, budgets: Sequence[int], batch: int) -> list[Portion]:
     """Spreads all the layers so that the fullest device uses the least share of its budget."""
     budgets = [max(budget, 1) for budget in budgets]
-    best = [Share(range(memory.layer_count), is_first=True)]
+    best = [Portion(range(memory.layer_count), is_first=True)]
     if len(budgets) == 1:
         return best
     most = memory.peak_bytes(best[0], batch) / budgets[0]
-    if shares := without_offloading(memory, budgets, batch):
-        best, most = shares, min(most, 1)
+    if portions := without_offloading(memory, budgets, batch):
+        best, most = portions, min(most, 1)
     least = 0.0
     for _ in range(_BALANCING_STEPS):
         scale = (least + most) / 2
-        if shares := without_offloading(memory, [scale * size for size in budgets], batch):
-            best, most = shares, scale
+        if portions := without_offloading(memory, [scale * size for size in budgets], batch):
+            best, most = portions, scale
         else:
             least = scale
     return best
 
 
-def largest_batch(memory: GenerateMemory, placed: Sequence[tuple[Share, int]]) -> int:
-    """Returns the most sequences that these shares can run, each within its budget."""
+def largest_batch(memory: GenerateMemory, placed: Sequence[tuple[Portion, int]]) -> int:
+    """Returns the most sequences that these portions can run, each within its budget."""
 
     def overflows(batch: int) -> bool:
-        return any(memory.peak_bytes(share, batch) > budget for share, budget in placed)
+        return any(memory.peak_bytes(portion, batch) > budget for portion, budget in placed)
 
     if overflows(1):
         return 0
     most = min(
-        (budget - memory.weight_bytes(share)) // cache_bytes
-        for share, budget in placed
-        if (cache_bytes := memory.cache_bytes(share, 1))
+        (budget - memory.weight_bytes(portion)) // cache_bytes
+        for portion, budget in placed
+        if (cache_bytes := memory.cache_bytes(portion, 1))
     )
     return bisect.bisect_left(range(1, most + 1), True, key=overflows)

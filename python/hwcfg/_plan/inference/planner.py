@@ -6,16 +6,22 @@ from typing import Any
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._base.units import binary_size, counted, decimal_size, figure
 from hwcfg._plan.hardware.keywords import read_hardware
+from hwcfg._plan.inference.attempts import attempt
 from hwcfg._plan.inference.devices import Devices, find_devices
 from hwcfg._plan.inference.outcome import Outcome
-from hwcfg._plan.inference.remedies import attempt, list_remedies
+from hwcfg._plan.inference.remedies import list_remedies, ways_not_to_offload
 from hwcfg._plan.inference.request import MEASURE, Request, read_bandwidth, read_request
 from hwcfg._plan.inference.result import InferencePlan
 from hwcfg._plan.wording.reason import Reason, Spelling, with_reasons
 
-# It is given the bytes that a token reads, and returns the bytes a second that the CPUs read.
-Measure = Callable[[int], float]
+# It is given the bytes that a token reads, and returns the bytes a second that the CPUs read, and
+# whether that measurement is in doubt.
+Measure = Callable[[int], tuple[float, bool]]
 
+_DOUBTFUL_RATE = (
+    "the measurement of the bandwidth was disturbed, as by other work on the CPUs, so the ceiling "
+    "may be too low; plan again on an idle machine"
+)
 _ENGINES = {
     "transformers": "give model_args() to from_pretrained, or this plan to load_model()",
     "vllm": "give vllm_args() to vllm.LLM",
@@ -35,13 +41,20 @@ def make_inference_plan(
     request = read_request(keywords)
     tried = attempt(request, devices)
     outcome = tried.outcome()
+    warnings = []
     if isinstance(bandwidth, str):
-        bandwidth = measure(int(outcome.bytes_read[0][0]))
+        bandwidth, is_doubtful = measure(outcome.bytes_read[0][0])
+        if is_doubtful:
+            warnings.append(Reason("warning", "speed", "", _DOUBTFUL_RATE))
+    if outcome.fields.get("host_bytes") and (ways := ways_not_to_offload(request, devices, spell)):
+        text = f"no layer would be offloaded with {', or with '.join(ways)}"
+        warnings.append(Reason("warning", "offloading", "", text))
     ceiling, speed = _ceiling(request, devices, outcome, bandwidth, spell)
 
     reasons = [
         *_about_the_request(request, devices),
         *outcome.reasons,
+        *warnings,
         Reason("fact", "cache", "", _capacity(request, outcome)),
         Reason("fact", "speed", "", speed),
         *(Reason("assumption", "assumes", "", text) for text in _assumptions(devices)),
@@ -55,6 +68,9 @@ def make_inference_plan(
         reasons,
         **outcome.fields,
         fits=tried.fits,
+        model_type=request.model.description.model_type,
+        parameters=request.model.description.parameters,
+        quant_method=request.model.quant_method,
         engine=request.engine,
         device=machine.device,
         context=request.context,

@@ -9,24 +9,18 @@ from hwcfg._base.keyword_error import KeywordError
 from hwcfg._base.units import GIB
 from hwcfg._cost.headroom import FIXED_HEADROOM, HOST_HEADROOM_PERCENT
 from hwcfg._model.weight_formats import WeightFormat, read_weight_format
+from hwcfg._plan.inference.attempts import attempt
 from hwcfg._plan.inference.devices import Devices
 from hwcfg._plan.inference.dtypes import choose_dtype
 from hwcfg._plan.inference.outcome import Attempt, Outcome
 from hwcfg._plan.inference.request import DEFAULT_GPU_MEMORY_UTILIZATION, Request
 from hwcfg._plan.inference.with_transformers import TransformersAttempt
-from hwcfg._plan.inference.with_vllm import attempt_with_vllm
 from hwcfg._plan.wording.reason import Spelling
 
 _MOST_NODE_GPUS = 8
 _SHORTEST_LENGTH, _SHORT_CONTEXT = 256, 2048
 _HIGHEST_UTILIZATION_PERCENT = 95
 _QUANTIZED_BITS = (8, 4)
-
-
-def attempt(request: Request, devices: Devices) -> Attempt:
-    if request.engine == "vllm":
-        return attempt_with_vllm(request, devices)
-    return TransformersAttempt(request, devices)
 
 
 def _fits(request: Request, devices: Devices) -> bool:
@@ -47,6 +41,7 @@ def list_remedies(
 ) -> list[str]:
     """Returns each remedy in words, those that give up the least first."""
     remedies = [
+        *_idle_gpus(request, devices),
         *_settings(request, devices, outcome.fields["max_concurrency"], spell),
         *_more_gpus(request, devices, spell),
         *_quantized(request, devices),
@@ -54,6 +49,20 @@ def list_remedies(
     if isinstance(failed, TransformersAttempt):
         remedies += _more_ram(devices, failed.host_bytes, outcome.fields["peak_bytes"], spell)
     return remedies
+
+
+def ways_not_to_offload(request: Request, devices: Devices, spell: Spelling) -> list[str]:
+    on_gpus = devices._replace(offload_bytes=None)
+    return [*_quantized(request, on_gpus), *_more_gpus(request, on_gpus, spell)]
+
+
+def _idle_gpus(request: Request, devices: Devices) -> Iterator[str]:
+    """vLLM takes the first GPUs that it sees, even if they are in use."""
+    idle = [device for device in devices.usable if not device.is_occupied]
+    can_help = request.engine == "vllm" and not devices.is_count_given
+    if can_help and 0 < len(idle) < len(devices.usable) and _fits(request, devices.only(idle)):
+        names = ", ".join(device.name for device in idle)
+        yield f"only the idle GPUs, {names} (hide the others with CUDA_VISIBLE_DEVICES)"
 
 
 def _settings(

@@ -17,6 +17,8 @@ class InferencePlan(Record):
 
     Attributes:
         fits: Whether every device has room for `concurrency` sequences of `context` tokens.
+        model_type: transformers' name for the model's family, or None if it is only a size.
+        parameters: The number of the model's parameters.
         engine, context, concurrency: As plan_inference() was given them.
         prompt_len: The most tokens of a prompt.
         device: "cuda" (AMD's GPUs too), "mps" or "cpu".
@@ -60,6 +62,8 @@ class InferencePlan(Record):
     __module__ = "hwcfg"
 
     fits: bool
+    model_type: str | None
+    parameters: int
     engine: Engine
     context: int
     concurrency: int
@@ -92,7 +96,8 @@ class InferencePlan(Record):
     def model_args(self) -> dict[str, Any]:
         """Keywords for `from_pretrained`: the type, the attention kernel and the device map.
 
-        It warns if the plan does not fit.
+        The map is for the class that the config's `architectures` names. For a multimodal model,
+        `AutoModelForCausalLM` may build another. It warns if the plan does not fit.
 
         Raises:
             ValueError: The plan is for vLLM, or it has several devices and was made from a size or
@@ -119,7 +124,7 @@ class InferencePlan(Record):
             ValueError: The plan is for transformers.
         """
         self._require_engine("vllm", "model_args()")
-        return vllm_arguments(vars(self), self.context)
+        return vllm_arguments(vars(self))
 
     def _require_engine(self, engine: Engine, other_method: str) -> None:
         if self.engine != engine:
@@ -137,12 +142,12 @@ class InferencePlan(Record):
         return page_of(self).html()
 
 
-def vllm_arguments(fields: dict[str, Any], context: int) -> dict[str, Any]:
+def vllm_arguments(fields: dict[str, Any]) -> dict[str, Any]:
     """Takes the fields of a plan for vLLM."""
     is_deprecated = fields["quant_method"] == "fbgemm_fp8"
     return {
         "tensor_parallel_size": fields["gpu_count"],
-        "max_model_len": context,
+        "max_model_len": fields["context"],
         "dtype": fields["dtype_name"],
         "kv_cache_dtype": "fp8" if fields["kv_dtype_name"] == "fp8" else "auto",
         "gpu_memory_utilization": fields["gpu_memory_utilization"],

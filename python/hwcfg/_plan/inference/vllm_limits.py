@@ -9,9 +9,9 @@ from typing import Any
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._cost.inference.weights import ModelWeights
 from hwcfg._cost.library_versions import release_name
+from hwcfg._model.positions import language_config
 from hwcfg._model.quantization_config import quantization_settings
 from hwcfg._plan.inference.devices import Devices
-from hwcfg._plan.inference.dtypes import has_capability
 from hwcfg._plan.inference.request import Request
 
 _LAST_READ_RELEASE = (0, 36)
@@ -42,7 +42,7 @@ def require_gpus(devices: Devices) -> None:
 
 
 def _require_capability(devices: Devices, least: tuple[int, int], purpose: str) -> None:
-    if not has_capability(devices, least):
+    if not devices.has_capability(least):
         raise KeywordError(
             "vLLM needs GPUs of compute capability {least} or later {purpose}",
             least=".".join(map(str, least)),
@@ -91,7 +91,7 @@ def _why_indivisible(weights: ModelWeights, gpus: int, method: str) -> str | Non
     for heads in (cache.key_heads for cache in weights.caches):
         if heads % gpus and gpus % heads:
             return f"neither divide the model's {heads} key heads, nor are a multiple of them"
-    text_config = config.get("text_config") or config
+    text_config = language_config(config)
     for key in _RECURRENT_HEAD_KEYS:
         if isinstance(count := text_config.get(key), int) and count > 1 and count % gpus:
             return f"do not divide the model's {key} of {count}"

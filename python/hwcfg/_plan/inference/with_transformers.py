@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from hwcfg._base.lazy import lazy_attribute
 from hwcfg._base.units import counted, format_gib
-from hwcfg._cost.inference.generate import GenerateMemory, Share
+from hwcfg._cost.inference.generate import GenerateMemory, Portion
 from hwcfg._cost.inference.weights import weights_of
 from hwcfg._cost.library_versions import DECODES_WITHOUT_COPIES
 from hwcfg._model.description import FLOAT32, PassSettings
+from hwcfg._model.positions import language_config
 from hwcfg._plan.choice import Choice, as_given
 from hwcfg._plan.choices.settings import choose_attention, require_kernel_runs
-from hwcfg._plan.inference import placement
-from hwcfg._plan.inference.devices import Device, Devices
-from hwcfg._plan.inference.dtypes import choose_dtype, choose_kv_dtype, why_transformers_expands
+from hwcfg._plan.inference import placement, transformers_limits
+from hwcfg._plan.inference.devices import Devices, UsableDevice
+from hwcfg._plan.inference.dtypes import choose_dtype, choose_kv_dtype
 from hwcfg._plan.inference.outcome import Outcome
 from hwcfg._plan.inference.request import ITEMSIZES, Request
 from hwcfg._plan.wording.reason import Reason, describe_budget, listed_choices
@@ -34,9 +35,13 @@ class TransformersAttempt:
             "kv_dtype": choose_kv_dtype(request, dtype.value),
             "attn_implementation": attention,
         }
-        self._why_expanded = why_transformers_expands(request, devices)
+        self._why_expanded = transformers_limits.why_expanded(request, devices)
         itemsize, is_expanded = ITEMSIZES[dtype.value], bool(self._why_expanded)
         self._weights = weights = weights_of(request.model, itemsize, expanded=is_expanded)
+        transformers_limits.require_runs(request, devices, weights)
+        # Without a cache, every token is a pass over the whole sequence.
+        self._is_uncached = language_config(model.config).get("use_cache") is False
+        self._longest_pass = request.context - 1 if self._is_uncached else request.longest_prompt
         self._budgets = [device.budget_bytes for device in devices.usable]
         # These two rule a request out without a look at its passes, which may have to be traced.
         cache_bytes = sum(
@@ -63,13 +68,13 @@ class TransformersAttempt:
             return GenerateMemory(
                 self._weights,
                 settings,
-                request.longest_prompt,
+                self._longest_pass,
                 memory_bandwidth=max(rates) if all(rates) else None,
                 product_bytes=product_bytes,
                 is_old_release=devices.machine.versions["transformers"] < DECODES_WITHOUT_COPIES,
             )
 
-        key = self._weights, settings, request.longest_prompt, product_bytes
+        key = self._weights, settings, self._longest_pass, product_bytes
         return model.memoized(key, measure)
 
     def _product_bytes(self) -> int:
@@ -80,7 +85,7 @@ class TransformersAttempt:
         return FLOAT32 * (devices.widens_bfloat16 and self._choices["dtype"].value == "bfloat16")
 
     @lazy_attribute
-    def _on_devices(self) -> list[Share] | None:
+    def _on_devices(self) -> list[Portion] | None:
         if self._weight_bytes > self._room_beside_cache:
             return None
         return placement.without_offloading(self._memory, self._budgets, self._request.concurrency)
@@ -92,7 +97,7 @@ class TransformersAttempt:
         return not (machine.in_ram or self._request.model.weight_format)
 
     @lazy_attribute
-    def _offloaded(self) -> list[Share] | None:
+    def _offloaded(self) -> list[Portion] | None:
         """The placement if there were enough RAM, for a model that the GPUs have no room for."""
         if self._on_devices or not self._can_offload or self._room_beside_cache < 0:
             return None
@@ -105,8 +110,8 @@ class TransformersAttempt:
             return None
         return self._host_bytes(self._offloaded, self._request.concurrency)
 
-    def _host_bytes(self, shares: list[Share], batch: int) -> int:
-        in_ram = Share(shares[0].offloaded)
+    def _host_bytes(self, portions: list[Portion], batch: int) -> int:
+        in_ram = Portion(portions[0].offloaded)
         return self._memory.weight_bytes(in_ram) + self._memory.cache_bytes(in_ram, batch)
 
     @property
@@ -116,50 +121,52 @@ class TransformersAttempt:
         room = self._devices.offload_bytes
         return bool(room and self.host_bytes and self.host_bytes <= room)
 
-    def _shares(self) -> list[Share]:
+    def _portions(self) -> list[Portion]:
         if self.fits and self._offloaded:
             return self._offloaded
-        if self._on_devices and not any(share.layers for share in self._on_devices[1:]):
+        if self._on_devices and not any(portion.layers for portion in self._on_devices[1:]):
             return self._on_devices[:1]
         return placement.balanced(self._memory, self._budgets, self._request.concurrency)
 
     def outcome(self) -> Outcome:
-        memory, request, shares = self._memory, self._request, self._shares()
-        batch, offloaded = request.concurrency, shares[0].offloaded
-        pairs = zip(self._devices.usable, shares, strict=False)
-        placed = [(device, share) for device, share in pairs if share.layers or share.is_first]
-        device, share = max(
+        memory, request, portions = self._memory, self._request, self._portions()
+        batch, offloaded = request.concurrency, portions[0].offloaded
+        pairs = zip(self._devices.usable, portions, strict=False)
+        placed = [
+            (device, portion) for device, portion in pairs if portion.layers or portion.is_first
+        ]
+        device, portion = max(
             placed, key=lambda on: memory.peak_bytes(on[1], batch) / max(on[0].budget_bytes, 1)
         )
-        moment, breakdown = memory.at_peak(share, batch)
+        moment, breakdown = memory.at_peak(portion, batch)
         peak = sum(breakdown.values())
         most = placement.largest_batch(memory, [(own, on.budget_bytes) for on, own in placed])
         if offloaded:
-            spare = (self._devices.offload_bytes or 0) - self._host_bytes(shares, 0)
-            most = min(most, spare // max(memory.cache_bytes(Share(offloaded), 1), 1))
-        layer_devices = [on.name for on, own in placed for _ in own.layers] + ["cpu"] * len(
-            offloaded
-        )
+            spare = (self._devices.offload_bytes or 0) - self._host_bytes(portions, 0)
+            most = min(most, spare // max(memory.cache_bytes(Portion(offloaded), 1), 1))
+        layer_devices = [on.name for on, own in placed for _ in own.layers]
+        layer_devices += ["cpu"] * len(offloaded)
         fields = {
             "dtype_name": self._choices["dtype"].value,
             "kv_dtype_name": self._choices["kv_dtype"].value,
             "attn_implementation": self._choices["attn_implementation"].value,
-            "quant_method": request.model.quant_method,
             "gpu_count": sum(on.name != "cpu" for on, _ in placed),
             "fullest_device": device.name,
-            "weights_bytes": memory.weight_bytes(share),
-            "kv_bytes": memory.cache_bytes(share, batch),
+            "weights_bytes": memory.weight_bytes(portion),
+            "kv_bytes": memory.cache_bytes(portion, batch),
             "peak_bytes": peak,
             "peak_moment": moment,
             "breakdown": breakdown,
             "budget_bytes": device.budget_bytes,
-            "host_bytes": self._host_bytes(shares, batch) if offloaded else None,
+            "host_bytes": self._host_bytes(portions, batch) if offloaded else None,
             "max_concurrency": most,
             "max_tokens": most * request.context,
             "layer_devices": tuple(layer_devices),
             "device_map": self._device_map(placed[0][0].name, layer_devices),
         }
-        reads = [(memory.bytes_read(own), on.bandwidth) for on, own in placed]
+        reads = [
+            (memory.bytes_read(own, request.longest_prompt), on.bandwidth) for on, own in placed
+        ]
         reasons = [*self._reasons(placed, offloaded)]
         return Outcome(fields, reasons, self._verdict(device, peak), [] if offloaded else reads)
 
@@ -178,7 +185,7 @@ class TransformersAttempt:
         values = {on: int(on[5:]) if on.startswith("cuda:") else on for on in {*places.values()}}
         return {module: values[on] for module, on in places.items()}
 
-    def _verdict(self, device: Device, peak: int) -> str:
+    def _verdict(self, device: UsableDevice, peak: int) -> str:
         machine = self._devices.machine
         whose = "of RAM" if machine.in_ram else "on the GPU"
         whose = "that is free now" if device.is_occupied else whose
@@ -196,7 +203,9 @@ class TransformersAttempt:
             verdict += "; a quantized model's layers cannot be offloaded to RAM"
         return verdict
 
-    def _reasons(self, placed: list[tuple[Device, Share]], offloaded: range) -> Iterator[Reason]:
+    def _reasons(
+        self, placed: list[tuple[UsableDevice, Portion]], offloaded: range
+    ) -> Iterator[Reason]:
         request, model = self._request, self._request.model
         prompt = Choice(
             request.longest_prompt, "all but one token; a shorter one takes less memory"
@@ -206,16 +215,25 @@ class TransformersAttempt:
         if model.weight_format and self._why_expanded:
             text = f"the {model.weight_format.name} weights take their full size, because "
             yield Reason("warning", "quantization", "", text + self._why_expanded)
+        if self._is_uncached:
+            text = (
+                "the config turns the cache off, which is slow and is planned for; load_model() "
+                "turns it on, and so does use_cache=True in generate()"
+            )
+            yield Reason("warning", "use_cache", "", text)
         if offloaded:
             text = (
                 f"the GPUs have no room for {counted(len(offloaded), 'layer')}, whose weights stay "
                 f"in RAM and are copied to {placed[0][0].name} for every token, which is slow"
             )
             yield Reason("warning", "speed", "", text)
-        spans = [f"{_span(share.layers)} on {on.name}" for on, share in placed if share.layers]
+        spans = [
+            f"{_span(portion.layers)} on {on.name}" for on, portion in placed if portion.layers
+        ]
         if offloaded:
             spans.append(f"{_span(offloaded)} in {format_gib(self.host_bytes or 0)} of RAM")
-        if len(placed) == 1 < len(self._devices.usable) and self.fits and not offloaded:
+        has_others = len(self._devices.usable) > 1 or self._devices.has_unused_gpus
+        if len(placed) == 1 and has_others and self.fits and not offloaded:
             spans[0] += ", which has room for them all, so the other GPUs stay free"
         yield Reason("fact", "layers", "", ", ".join(spans))
         for text in self._assumptions():
@@ -225,11 +243,12 @@ class TransformersAttempt:
         weight_format, stack = self._request.model.weight_format, self._weights.stack
         yield "the model is loaded with model_args(), or by load_model() with this plan"
         yield (
-            "generate() runs one batch at a time with its default cache; count each beam or "
-            "returned sequence in concurrency"
+            "generate() runs one batch at a time with its dynamic cache; count each beam or "
+            "returned sequence in concurrency, also if generation_config.json asks for them"
         )
         yield "generate() returns only tokens, and no scores or hidden states"
         if stack.towers:
+            yield "from_pretrained is that of the whole model's class, and not AutoModelForCausalLM"
             yield "a prompt has at most one image or sound, of the largest size that fits in it"
         if any(cache.state_bytes and not cache.compresses for cache in self._weights.caches):
             yield "recurrent layers run in torch, without optional kernel packages"

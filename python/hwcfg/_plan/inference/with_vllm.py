@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from hwcfg._base.keyword_error import KeywordError
 from hwcfg._base.units import format_gib
 from hwcfg._cost.inference.vllm import Scheduler, VllmMemory, default_scheduler
 from hwcfg._cost.inference.weights import weights_of
@@ -101,7 +100,6 @@ class VllmAttempt:
         fields = {
             "dtype_name": self._choices["dtype"].value,
             "kv_dtype_name": self._choices["kv_dtype"].value,
-            "quant_method": request.model.quant_method,
             "gpu_count": gpus,
             "fullest_device": self._device.name,
             "weights_bytes": memory.weight_bytes,
@@ -123,12 +121,15 @@ class VllmAttempt:
         verdict = "; ".join(filter(None, (self._why_not_free(), verdict)))
         rates = [device.bandwidth or 0 for device in self._devices.usable]
         reads = [(memory.bytes_read(request.longest_prompt), min(rates) or None)]
-        flags = (
-            f"--{name.replace('_', '-')} {value}".removesuffix(" True")
-            for name, value in vllm_arguments(fields, request.context).items()
-        )
-        command = Reason("fact", "command", "", f"vllm serve MODEL {' '.join(flags)}")
-        return Outcome(fields, [*self._reasons(), command], verdict, reads)
+        reasons = [*self._reasons()]
+        if self.fits:
+            asked = {"context": request.context, "quant_method": request.model.quant_method}
+            flags = (
+                f"--{name.replace('_', '-')}={value}".removesuffix("=True")
+                for name, value in vllm_arguments(fields | asked).items()
+            )
+            reasons.append(Reason("fact", "flags for vllm serve", "", " ".join(flags)))
+        return Outcome(fields, reasons, verdict, reads)
 
     def _reasons(self) -> Iterator[Reason]:
         request, devices, gpus = self._request, self._devices, len(self._devices.usable)
@@ -136,15 +137,17 @@ class VllmAttempt:
             gpus, "the fewest that fit" if self.fits else "all that it can be split over"
         )
         share = Choice(self._utilization, "the share of each GPU that vLLM takes")
-        limit = "vLLM reserves memory for a batch of this many"
+        limit = "vLLM reserves memory for this many"
         yield from listed_choices(
             {
                 **self._choices,
                 "gpu_count": as_given(gpus) if devices.is_count_given else count,
                 "gpu_memory_utilization": share,
-                "max_num_seqs": Choice(self._scheduler.max_num_seqs, f"{limit} requests"),
+                "max_num_seqs": Choice(
+                    self._scheduler.max_num_seqs, f"{limit} requests in a batch"
+                ),
                 "max_num_batched_tokens": Choice(
-                    self._scheduler.max_num_batched_tokens, f"{limit} tokens"
+                    self._scheduler.max_num_batched_tokens, f"{limit} tokens in a batch"
                 ),
             }
         )
@@ -160,18 +163,3 @@ class VllmAttempt:
             "graphs",
         ]
         yield from (Reason("assumption", "assumes", "", text) for text in assumptions)
-
-
-def attempt_with_vllm(request: Request, devices: Devices) -> VllmAttempt:
-    """Unless their number is given, takes the fewest of the GPUs that the model fits on."""
-    if devices.is_count_given or len(devices.usable) == 1:
-        return VllmAttempt(request, devices)
-    attempt = VllmAttempt(request, devices._replace(usable=devices.usable[:1]))
-    for count in range(2, len(devices.usable) + 1):
-        if attempt.fits:
-            break
-        try:
-            attempt = VllmAttempt(request, devices._replace(usable=devices.usable[:count]))
-        except KeywordError:
-            continue
-    return attempt
