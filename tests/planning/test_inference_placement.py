@@ -9,7 +9,7 @@ import hwcfg
 from hwcfg import _core
 from hwcfg.device import DeviceDispatcher
 from support import sim
-from support.models import CONFIGS, GIB
+from support.models import CONFIGS, GIB, script
 from support.plans import lines
 from support.process import evaluate
 
@@ -155,3 +155,22 @@ def test_each_rank_plans_for_gpus_of_its_own(plan_on):
 def test_gpus_that_share_the_ram_divide_it_and_offload_nothing(plan_on):
     result = plan_on([sim.GB10] * 2, ram_gib=16)
     assert (result.fits, result.host_bytes, result.budget_bytes) == (False, None, 5 * GIB)
+
+
+def test_the_gpu_checks_rows_have_the_placements_that_they_are_named_for_and_can_fail():
+    rows = script("gpu_checks.inference")
+
+    def planned(name):
+        model, case = rows.CASES[name]
+        return plan(CONFIGS[model], **case | ({} if "gpu_memory_gib" in case else {"gpu": "H100"}))
+
+    plans = {name: planned(name) for name in rows.CASES}
+    assert all(result.fits for result in plans.values())
+    assert {*plans["offloaded"].layer_devices} == {"cuda:0", "cpu"}
+    assert {*plans["two-gpus"].layer_devices} == {"cuda:0", "cuda:1"}
+    result = plans["one-sequence"]
+    figures = result.peak_bytes, result.kv_bytes, result.tokens_per_second
+    for factor, met in ((1, True), (1.06, False)):
+        assert [row.met for row in rows.compared(result, *(x * factor for x in figures))] == [
+            met
+        ] * 3

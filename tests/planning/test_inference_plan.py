@@ -174,11 +174,12 @@ def test_only_tensor_parallelism_raises_the_ceiling():
 
 
 def test_the_cpu_has_a_ceiling_only_once_it_is_measured():
-    keywords = {"model": CONFIGS["llama-135m"], "context": 64, "gpu": None, "device": "cpu"}
+    keywords = {"model": tiny("llama"), "context": 64, "gpu": None, "device": "cpu"}
     unknown = plan(**keywords)
     assert unknown.tokens_per_second is None
     assert "give memory_bandwidth='measure'" in lines(unknown, "speed")[0]
-    assert 0.5 < plan(**keywords, memory_bandwidth="measure").tokens_per_second < 5000
+    measured = plan(**keywords, memory_bandwidth="measure")
+    assert 1e8 < measured.tokens_per_second * measured.weights_bytes < 1e14
 
 
 def test_a_disturbed_measurement_is_said_to_be(monkeypatch):

@@ -49,7 +49,7 @@ def test_gptq_and_awq_have_a_scale_and_a_zero_point_for_each_group(method, index
         o * i // 2 + o * i // 64 * 2 + o * i // 64 // 2 + i * index_bytes for o, i in shapes
     )
     saved = 2 * (2 * sum(o * i for o, i in shapes) - packed)
-    settings = {"quant_method": method, "bits": 4, "group_size": 64}
+    settings = {"quant_method": method, "bits": 4.0, "group_size": 64}
     assert stored_bytes(settings) == stored_bytes(None) - saved
 
 

@@ -83,6 +83,8 @@ class WeightFormat(NamedTuple):
 
 def _whole(settings: Settings, key: str, default: int | None, allowed: range) -> int:
     value = default if settings.get(key) is None else settings[key]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if type(value) is not int or value not in allowed:
         limits = f"from {allowed[0]} to {allowed[-1]}"
         raise cannot_size(f"its {key!r} must be a whole number {limits}, not {str(value)[:40]}")
