@@ -61,6 +61,13 @@ def test_nothing_is_offloaded_to_ram_that_is_unknown_or_too_small():
         assert lines(result, "fits=False")[0].endswith(cause)
 
 
+def test_the_ram_can_limit_the_concurrency():
+    job = {"gpu_memory_gib": 14, "context": 64}
+    roomy = plan(**job, ram_gib=64)
+    tight = plan(**job, ram_gib=(roomy.host_bytes + 1000 + GIB) / 0.9 / GIB)
+    assert tight.fits and tight.max_concurrency == 1 < roomy.max_concurrency
+
+
 def test_offloading_does_not_help_a_cache_that_the_gpu_has_no_room_for():
     assert not plan(gpu="L4", ram_gib=1024, concurrency=64, prompt_len=16).fits
 
@@ -97,6 +104,18 @@ def test_an_older_transformers_copies_experts_for_every_sequence(installed):
     installed("5.17.0")
     expert_bytes = 3 * 4096 * 14336 * 2
     assert plan(CONFIGS["mixtral-8x7b"], **job).breakdown["buffers"] == 64 * 2 * expert_bytes
+
+
+def test_before_torch_2_9_the_cpu_keeps_the_scores_of_grouped_keys(monkeypatch):
+    def peaks(torch):
+        versions = {"torch": torch, "transformers": (5, 27), "accelerate": (1, 16)}
+        monkeypatch.setattr("hwcfg._cost.library_versions.installed_version", versions.get)
+        machine = {"device": "cpu", "ram_gib": 1024}
+        training = hwcfg.plan(LLAMA_8B, seq_len=8192, micro_batch=1, checkpointing=False, **machine)
+        return plan(context=8192, **machine).peak_bytes, training.memory.peak_bytes
+
+    scores = 32 * 8191 * 8191 * 4
+    assert all(old > new + scores for old, new in zip(peaks((2, 8)), peaks((2, 9)), strict=True))
 
 
 def test_the_cpu_plans_against_the_ram_that_is_free_now(monkeypatch):

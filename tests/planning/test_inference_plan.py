@@ -33,6 +33,9 @@ def test_an_8b_model_for_16_users_at_32k_holds_79_gib(engine):
 def test_vllm_splits_weights_and_cache_and_copies_key_heads_that_are_too_few():
     one, two, sixteen = (plan(engine="vllm", gpu_count=count) for count in (1, 2, 16))
     assert (two.kv_bytes, sixteen.kv_bytes) == (one.kv_bytes // 2, one.kv_bytes // 8)
+    # Halving the GPUs' part again leaves each with a whole key head of k_proj and v_proj.
+    eight, keys = plan(engine="vllm", gpu_count=8), 32 * 2 * 128 * 4096 * 2
+    assert 2 * sixteen.weights_bytes - eight.weights_bytes > keys + (32 << 20)
     assert two.weights_bytes == pytest.approx(one.weights_bytes / 2, rel=0.01)
     assert plan(engine="vllm", kv_dtype="fp8").kv_bytes == one.kv_bytes // 2
 
@@ -66,6 +69,28 @@ def test_a_layer_keeps_its_whole_cache_if_the_config_lists_it_as_full_attention(
     token_bytes = 2 * 8 * 4 * 2
     assert plan(mistral, context=1000).kv_bytes == (16 + 16) * token_bytes
     assert plan(listed, context=1000).kv_bytes == (1000 + 16) * token_bytes
+
+
+def test_a_window_holds_the_whole_prompt_until_the_first_new_token():
+    result = plan(tiny("mistral", sliding_window=16, num_key_value_heads=8), context=1000)
+    assert result.breakdown["cache"] == result.kv_bytes * 999 // 16
+
+
+def test_without_a_flash_kernel_a_layer_with_no_mask_keeps_the_scores_of_its_grouped_keys():
+    """Gemma 3's full layers have no mask, and nor does a prompt that is within Mistral's window."""
+    gemma = plan(CONFIGS["gemma3-4b"], gpu="T4").breakdown["activations"]
+    assert gemma > 2 * 4 * 8 * 8191 * 8191
+    mistral = plan(CONFIGS["mistral-7b"] | {"sliding_window": 4096}, gpu="T4")
+    assert mistral.breakdown["activations"] > 2 * 4 * 32 * 4095 * 4095
+
+
+def test_experts_are_copied_as_they_are_stacked_and_for_a_small_batch():
+    loading = plan(CONFIGS["mixtral-8x7b"], gpu="H200", context=8)
+    assert loading.peak_moment == "loading"
+    assert loading.breakdown["buffers"] == 2 * (8 * 2 * 14336 * 4096 * 2)
+    decoding = plan(CONFIGS["mixtral-8x7b"], gpu="B200", prompt_len=1, concurrency=8)
+    assert decoding.peak_moment == "decoding"
+    assert decoding.breakdown["buffers"] >= 2 * (3 * 14336 * 4096 * 2)
 
 
 @pytest.mark.parametrize(

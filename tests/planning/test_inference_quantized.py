@@ -111,6 +111,10 @@ def test_weights_that_transformers_expands_take_their_full_size(name, keywords, 
     assert [cause in warning for warning in lines(result, "quantization")] == [True] * bool(cause)
 
 
+def test_transformers_has_room_to_expand_the_largest_quantized_matrix():
+    assert plan({"quant_method": "awq"}).breakdown["buffers"] == 4 * 14336 * 4096
+
+
 def test_a_config_can_ask_transformers_to_expand_its_weights():
     assert plan(FP8 | {"dequantize": True}).weights_bytes > 16e9
 

@@ -36,8 +36,13 @@ def test_a_request_takes_the_blocks_that_vllm_gives_it(case):
         pytest.importorskip("torch")
         pytest.importorskip("transformers", "5.27")
     job = {"context": case["context"], "gpu_count": case["tensor_parallel"], "dtype": "bfloat16"}
-    ratio = plan(case["config"], **job, kv_dtype=case["kv_dtype"]).kv_bytes / case["request_bytes"]
-    assert 1 <= ratio <= MOST_EXCESS.get(case["name"].partition("-")[0], 1)
+    result, kind = (
+        plan(case["config"], **job, kv_dtype=case["kv_dtype"]),
+        case["name"].split("-")[0],
+    )
+    assert 1 <= result.kv_bytes / case["request_bytes"] <= MOST_EXCESS.get(kind, 1)
+    if kind == "mamba2":  # A request is one block, and there may be no more sequences than blocks.
+        assert result.max_num_seqs == result.max_tokens // case["context"] < 1024
 
 
 GPTQ, AWQ = {"quant_method": "gptq", "bits": 4}, {"quant_method": "awq"}

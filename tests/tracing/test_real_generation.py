@@ -15,11 +15,32 @@ transformers = pytest.importorskip("transformers", "5.27")
 CHECK = script("check_inference")
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma3_text", "deepseek_v3", "lfm2"])
-def test_the_cache_and_the_peak_are_those_of_a_real_generate(name):
-    call = CHECK.Call(3, 200, 202, "bfloat16", padded=True)
-    cache_error, peak_error = CHECK.errors_of(CHECK.config_of(name), call)
-    assert abs(cache_error) <= 0.02 and 1 / 1.05 <= 1 + peak_error <= 1.4
+PADDED = CHECK.Call(3, 200, 202, "bfloat16", padded=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "call"),
+    [
+        *((name, {}, PADDED) for name in ("phi3", "gemma3_text", "deepseek_v32", "lfm2")),
+        ("llama", {"num_hidden_layers": 2}, CHECK.Call(2, 900, 901, "float32", padded=True)),
+        ("llama", {"vocab_size": 8192}, CHECK.Call(32, 1, 4, "float32")),
+    ],
+    ids=["fused", "windows", "latent and indexed", "recurrent", "the mask", "sampling"],
+)
+def test_the_cache_and_the_peak_are_those_of_a_real_generate(name, changes, call):
+    cache_error, peak_error = CHECK.errors_of(CHECK.config_of(name) | changes, call)
+    assert abs(cache_error) <= max(
+        0.02, 1.001 / (call.context - 1)
+    )  # The last token is not cached.
+    assert 1 / 1.05 <= 1 + peak_error <= 1.4
+
+
+def test_a_formula_counts_the_padded_copy_of_a_mask_as_a_trace_for_a_gpu_does():
+    job = {"context": 1024, "prompt_len": 1008, "concurrency": 2, "gpu": "H100"}
+    config = CHECK.config_of("llama") | {"num_hidden_layers": 2}
+    formula, trace = (hwcfg.plan_inference(config, method=m, **job) for m in ("formula", "trace"))
+    assert formula.peak_bytes == pytest.approx(trace.peak_bytes, rel=0.05)
+    assert trace.breakdown["activations"] > 2 * 1008 * 1008 * (1 + 2 + 2)
 
 
 def spread(config):

@@ -21,6 +21,8 @@ _NEWEST: dict[Library, Version] = {
     "trl": (1, 21),
     "vllm": (),  # No release is assumed, since servers often keep an old one.
 }
+# Before this release of torch, SDPA on the CPU keeps the full scores if the keys are grouped.
+CPU_SDPA_TAKES_GROUPED_KEYS = (2, 9)
 # While older releases of transformers generate, they copy an expert's weights for each of its
 # tokens, and grouped keys for each of their heads.
 DECODES_WITHOUT_COPIES = (5, 27)

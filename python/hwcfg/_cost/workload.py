@@ -34,6 +34,7 @@ class Workload(NamedTuple):
     Attributes:
         device: Where the step runs.
         ampere_or_later: Whether the GPU has the kernels that NVIDIA's have had since Ampere.
+        old_cpu_sdpa: Whether this is the CPU, under a torch whose fused SDPA takes no grouped keys.
         mask_may_be_dropped: Whether some batches may have no padding, even though the recipe
             allows for an attention mask.
         always_ddp: Whether DistributedDataParallel wraps the model even if there is one rank.
@@ -56,6 +57,7 @@ class Workload(NamedTuple):
     attn_implementation: Attention = "sdpa"
     device: Device = "cuda"
     ampere_or_later: bool = True
+    old_cpu_sdpa: bool = False
     mask_may_be_dropped: bool = False
     always_ddp: bool = False
     may_be_launched: bool = False
@@ -106,6 +108,7 @@ class Workload(NamedTuple):
             attn_implementation=self.attn_implementation,
             device=self.device,
             ampere_or_later=self.ampere_or_later,
+            old_cpu_sdpa=self.old_cpu_sdpa,
             has_triton=self.has_triton and self.device == "cuda",
             labelled_len=recipe.completion_len,
         )
@@ -135,16 +138,16 @@ class Workload(NamedTuple):
         transformers drops a mask that hides nothing, as in any batch of one. It then passes grouped
         keys straight to SDPA, which keeps the full scores for them unless it has its flash kernel.
         """
-        return (
-            self.mask_may_be_dropped
-            and model.grouped_keys
-            and (self.device, self.attn_implementation) == ("cuda", "sdpa")
-            and not kernel_rules.sdpa_has_flash_kernel(
-                self.device,
-                ampere_or_later=self.ampere_or_later,
-                itemsize=FLOAT32 if self.precision == "32-true" else 2,
-            )
+        if not (
+            self.mask_may_be_dropped and model.grouped_keys and self.attn_implementation == "sdpa"
+        ):
+            return False
+        has_flash = kernel_rules.sdpa_has_flash_kernel(
+            self.device,
+            ampere_or_later=self.ampere_or_later,
+            itemsize=FLOAT32 if self.precision == "32-true" else 2,
         )
+        return not has_flash if self.device == "cuda" else self.old_cpu_sdpa
 
     def check(self, model: Model) -> None:
         """Raises an error if the settings contradict each other or the model."""

@@ -120,6 +120,7 @@ class PassSettings(NamedTuple):
         loss: How the loss is computed.
         keep_logits, attention_mask, attn_implementation, device: As in plan().
         ampere_or_later: Whether the GPU has the kernels that NVIDIA's have had since Ampere.
+        old_cpu_sdpa: Whether this is the CPU, under a torch whose fused SDPA takes no grouped keys.
         has_triton: Whether the tiled loss runs as Triton's kernels.
         labelled_len: The most tokens of a sequence that have a label, if that is not all of them.
         dropout: Which of the model's own dropout is on.
@@ -138,6 +139,7 @@ class PassSettings(NamedTuple):
     attn_implementation: Attention = "sdpa"
     device: Device = "cuda"
     ampere_or_later: bool = True
+    old_cpu_sdpa: bool = False
     has_triton: bool = True
     labelled_len: int | None = None
     dropout: Dropout = "on"

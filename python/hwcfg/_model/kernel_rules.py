@@ -17,6 +17,8 @@ ATTENTION_IMPLEMENTATIONS: tuple[Attention, ...] = get_args(Attention)
 FLASH_ATTENTION_KERNELS = {"flash_attention_2": "flash_attn2", "flash_attention_3": "flash_attn3"}
 # SDPA's flash kernel takes no wider head, so transformers repeats the grouped keys of wider ones.
 LARGEST_FLASH_HEAD_DIM = 256
+# On a GPU, SDPA makes a padded copy of a mask or a head whose rows are not a multiple of this.
+SDPA_ALIGNMENT = 8
 
 
 def default_attention(supported: Iterable[Attention]) -> Attention:
@@ -65,6 +67,7 @@ def attention_kernel(
     sdpa_has_flash: bool,
     grouped_keys: bool,
     dropout: bool,
+    old_cpu_sdpa: bool = False,
 ) -> AttentionKernel:
     """Returns the kernel that runs an attention layer during training.
 
@@ -74,6 +77,7 @@ def attention_kernel(
         sdpa_has_flash: The result of sdpa_has_flash_kernel() for the inputs.
         grouped_keys: Whether the kernel is given fewer key heads than query heads.
         dropout: Whether the attention weights have dropout.
+        old_cpu_sdpa: Whether the CPU's fused kernel is one that does not take grouped keys.
     """
     if implementation == "eager":
         return "eager"
@@ -81,6 +85,8 @@ def attention_kernel(
         return "flash_attn"
     if device == "cuda":
         return "sdpa_math" if grouped_keys and not sdpa_has_flash else "sdpa_fused"
+    if old_cpu_sdpa and grouped_keys:
+        return "sdpa_math"
     # The CPU's fused kernel does not support dropout, and mps has no fused kernel for backward.
     return "sdpa_math" if device == "mps" or dropout else "sdpa_fused"
 

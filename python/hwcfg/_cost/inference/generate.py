@@ -182,7 +182,32 @@ class GenerateMemory:
 
     @lazy_attribute
     def _one_sequence(self) -> tuple[list[Phase], list[Phase]]:
-        return self._phases(batch=1)
+        prompt, decoding = self._phases(batch=1)
+        if shorter := self._within_the_window():
+            more = shorter._one_sequence
+            return prompt + more[0], decoding + more[1]
+        return prompt, decoding
+
+    def _within_the_window(self) -> "GenerateMemory | None":
+        """A sequence that is too short for a window's mask can take more than a longer one.
+
+        Its grouped keys go straight to SDPA, which may have no fused kernel for them.
+        """
+        settings, windows = self._settings, {cache.window for cache in self.weights.caches}
+        is_fused = settings.sdpa_has_flash_kernel or settings.device == "cpu"
+        if None in windows or (is_fused and not settings.old_cpu_sdpa):
+            return None
+        length = max(window or 0 for window in windows) - 1
+        if not 1 < length < self._context:
+            return None
+        return GenerateMemory(
+            self.weights,
+            settings._replace(seq_len=length),
+            min(self._prompt_len, length),
+            memory_bandwidth=self._bandwidth,
+            product_bytes=self._product_bytes,
+            is_old_release=self._is_old_release,
+        )
 
     @lazy_attribute
     def _padded(self) -> tuple[list[Phase], list[Phase]]:

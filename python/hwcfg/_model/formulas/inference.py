@@ -24,7 +24,7 @@ from hwcfg._model.formulas.operations import (
     mask_bytes_per_token,
 )
 from hwcfg._model.formulas.shape import LayerParameters, Shape, head_matrix
-from hwcfg._model.kernel_rules import AttentionKernel, mixed_sum_bytes
+from hwcfg._model.kernel_rules import SDPA_ALIGNMENT, AttentionKernel, mixed_sum_bytes
 
 # transformers' RMSNorm holds two float32 tensors at once, or one and two 16-bit ones.
 _RMS_NORM_BYTES = 2 * FLOAT32
@@ -53,6 +53,11 @@ class Inference:
         self._key_itemsize = settings.weight_itemsize if widens_keys else self._value_itemsize
         self._cache_bytes_per_token = (self._key_itemsize + self._value_itemsize) * self._kv_width
         self._layer_casts = sum(n * self._cached_casts(layer.all) for n, layer in layer_kinds)
+        # Without padding, only a window has a mask, so the other layers may run another kernel.
+        self._kinds_of_attention = [self]
+        if 0 < shape.sliding_window_layers < shape.num_layers and not settings.attention_mask:
+            without_windows = shape._replace(sliding_window_layers=0)
+            self._kinds_of_attention.append(Inference(without_windows, layer_kinds, settings))
 
     def scoring(self) -> PassProfile:
         """Returns the profile of a pass that computes the loss."""
@@ -97,7 +102,8 @@ class Inference:
         )
         held = full_cache + TOKEN_BYTES * seq_len
         one_token = self._last_layer(1, cache_bytes=0)
-        attending = held + one_token.activations + longest * self._decoding_bytes_per_key()
+        per_key = max(kind._decoding_bytes_per_key() for kind in self._kinds_of_attention)
+        attending = held + one_token.activations + longest * per_key
         prefill = [self._last_layer(prompt_len, prompt_cache), self._next_logits(prompt_cache)]
         decoding = [one_token._replace(activations=attending), self._next_logits(held)]
         return Generation(
@@ -142,7 +148,10 @@ class Inference:
 
         layer_bytes = weight_bytes = 0
         for _, layer in self._layer_kinds:
-            attention = self._attention(layer, tokens, is_cached=cache_bytes > 0)
+            attention = max(
+                kind._attention(layer, tokens, is_cached=cache_bytes > 0)
+                for kind in self._kinds_of_attention
+            )
             layer_bytes = max(layer_bytes, attention, self._mlp(layer, tokens))
             weight_bytes = max(weight_bytes, self._temporary_weight_bytes(layer))
         activations = cache_bytes + tokens * (per_token + layer_bytes)
@@ -196,8 +205,9 @@ class Inference:
             return shape.num_heads * (masked_itemsize + 2 * FLOAT32)
         mask = self._itemsize if kernel != "flash_attn" and self._is_masked(tokens) else 0
         if kernel == "sdpa_math":
+            mask = mask or FLOAT32  # It makes a causal mask of its own.
             return mask + shape.num_heads * (2 * FLOAT32 + max(dropout, 1))
-        return mask
+        return 2 * mask if settings.device == "cuda" and tokens % SDPA_ALIGNMENT else mask
 
     def _decoding_bytes_per_key(self) -> int:
         """Appending to the cache copies a layer's keys, and attention may copy them again."""

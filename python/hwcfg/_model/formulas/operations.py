@@ -49,6 +49,7 @@ def layer_attention_kernel(
         sdpa_has_flash=settings.sdpa_has_flash_kernel,
         grouped_keys=key_heads < shape.num_heads,
         dropout=shape.attention_dropout > 0,
+        old_cpu_sdpa=settings.old_cpu_sdpa,
     )
     return kernel, key_heads * shape.head_dim
 

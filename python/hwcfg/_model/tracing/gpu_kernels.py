@@ -31,7 +31,6 @@ _FLOAT32_OUTPUT_FUNCTIONS = frozenset(
 )
 # SDPA pads to a multiple of this many elements: each head for the flash kernel, and each row of the
 # mask for the memory-efficient kernel.
-_ALIGNMENT = 8
 
 # torch turns a function mode off while the mode handles a call, so the mode would miss the SDPA and
 # dropout inside this function. This copy does not hand itself to the mode, and runs with it on.
@@ -155,12 +154,19 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
 
 def _fused_sdpa(query: Any, key: Any, value: Any, mask: Any, share: float) -> Any:
     """Makes the padded copies that torch's attention.cpp does, which the kernel then saves."""
-    if mask is not None and any(stride % _ALIGNMENT for stride in mask.stride()[:-1]):
+    if mask is not None and any(
+        stride % kernel_rules.SDPA_ALIGNMENT for stride in mask.stride()[:-1]
+    ):
         length = mask.shape[-1]
-        mask = functional.pad(mask, (0, _ALIGNMENT - length % _ALIGNMENT))[..., :length]
+        mask = functional.pad(
+            mask, (0, kernel_rules.SDPA_ALIGNMENT - length % kernel_rules.SDPA_ALIGNMENT)
+        )[..., :length]
     head_dim = value.shape[-1]
-    if value.element_size() == 2 and head_dim % _ALIGNMENT:
-        padded = (functional.pad(t, (0, -head_dim % _ALIGNMENT)) for t in (query, key, value))
+    if value.element_size() == 2 and head_dim % kernel_rules.SDPA_ALIGNMENT:
+        padded = (
+            functional.pad(t, (0, -head_dim % kernel_rules.SDPA_ALIGNMENT))
+            for t in (query, key, value)
+        )
         return FusedAttention.apply(*padded, mask, share)[..., :head_dim]
     return FusedAttention.apply(query, key, value, mask, share)
 

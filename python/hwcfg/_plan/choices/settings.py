@@ -50,6 +50,7 @@ def make_job(request: Request, machine: Machine) -> tuple[Job, dict[str, Choice]
         **{name: choice.value for name, choice in choices.items()},
         device=machine.device,
         ampere_or_later=machine.bf16,
+        old_cpu_sdpa=machine.old_cpu_sdpa,
         mask_may_be_dropped=True,
         always_ddp=wraps_one_rank_in_ddp(machine.device),
         may_be_launched=machine.described or has_local_rank(),

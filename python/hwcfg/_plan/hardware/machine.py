@@ -16,7 +16,7 @@ from hwcfg._cost.headroom import (
     RAM_HEADROOM_PERCENT,
     budget_of,
 )
-from hwcfg._cost.library_versions import InstalledVersions
+from hwcfg._cost.library_versions import CPU_SDPA_TAKES_GROUPED_KEYS, InstalledVersions
 from hwcfg._gpu.cards import card_of
 from hwcfg._gpu.records import Gpu
 from hwcfg._machine.host import MemoryLimits
@@ -86,6 +86,10 @@ class Machine(NamedTuple):
     @property
     def bf16(self) -> bool:
         return self.device != "cpu" and all(card.bf16 for card in self.cards)
+
+    @property
+    def old_cpu_sdpa(self) -> bool:
+        return self.device == "cpu" and self.versions["torch"] < CPU_SDPA_TAKES_GROUPED_KEYS
 
     @property
     def headroom_percent(self) -> int:

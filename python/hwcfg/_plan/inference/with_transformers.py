@@ -8,6 +8,7 @@ from hwcfg._cost.inference.generate import GenerateMemory, Portion
 from hwcfg._cost.inference.weights import weights_of
 from hwcfg._cost.library_versions import DECODES_WITHOUT_COPIES
 from hwcfg._model.description import FLOAT32, PassSettings
+from hwcfg._model.kernel_rules import SDPA_ALIGNMENT
 from hwcfg._model.positions import language_config
 from hwcfg._plan.choice import Choice, as_given
 from hwcfg._plan.choices.settings import choose_attention, require_kernel_runs
@@ -42,6 +43,8 @@ class TransformersAttempt:
         # Without a cache, every token is a pass over the whole sequence.
         self._is_uncached = language_config(model.config).get("use_cache") is False
         self._longest_pass = request.context - 1 if self._is_uncached else request.longest_prompt
+        if machine.device == "cuda" and not self._longest_pass % SDPA_ALIGNMENT:
+            self._longest_pass += 1  # A slightly shorter prompt would have its mask padded too.
         self._budgets = [device.budget_bytes for device in devices.usable]
         # These two rule a request out without a look at its passes, which may have to be traced.
         cache_bytes = sum(
@@ -59,6 +62,7 @@ class TransformersAttempt:
             attn_implementation=self._choices["attn_implementation"].value,
             device=devices.machine.device,
             ampere_or_later=all(card.bf16 for card in devices.cards),
+            old_cpu_sdpa=devices.machine.old_cpu_sdpa,
             dropout="off",
         )
         product_bytes = self._product_bytes()
