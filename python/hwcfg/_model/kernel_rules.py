@@ -17,7 +17,8 @@ ATTENTION_IMPLEMENTATIONS: tuple[Attention, ...] = get_args(Attention)
 FLASH_ATTENTION_KERNELS = {"flash_attention_2": "flash_attn2", "flash_attention_3": "flash_attn3"}
 # SDPA's flash kernel takes no wider head, so transformers repeats the grouped keys of wider ones.
 LARGEST_FLASH_HEAD_DIM = 256
-# On a GPU, SDPA makes a padded copy of a mask or a head whose rows are not a multiple of this.
+# On a GPU, SDPA pads to a multiple of this many elements: each head for the flash kernel, and each
+# row of the mask for the memory-efficient kernel.
 SDPA_ALIGNMENT = 8
 
 

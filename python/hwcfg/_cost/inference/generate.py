@@ -151,13 +151,15 @@ class GenerateMemory:
                 candidates.append((moment, breakdown((*held, *terms), CATEGORIES)))
         return max(candidates, key=lambda candidate: sum(candidate[1].values()))
 
-    def bytes_read(self, portion: Portion, prompt_len: int) -> int:
-        """Returns what it reads for the token after one prompt, without any offloaded layers."""
+    def bytes_read(self, portions: Iterable[Portion], prompt_len: int) -> list[int]:
+        """Returns what each reads for the token after one prompt, without any offloaded layers."""
         in_layers, outside = self.weights.bytes_read(lambda weight: weight.read_bytes)
-        caches = (self._stack.layers[index].cache for index in portion.layers)
-        cache_bytes = sum(cache.bytes_read_at(prompt_len) for cache in caches)
-        own_layers = in_layers[portion.layers.start : portion.layers.stop]
-        return sum(own_layers) + portion.is_first * outside + cache_bytes
+        weights = _running_sums(in_layers)
+        cache = self._cache_sums(lambda own: own.bytes_read_at(prompt_len))
+        return [
+            _sum_over(weights, layers) + _sum_over(cache, layers) + is_first * outside
+            for layers, is_first, _ in portions
+        ]
 
     def _visiting_bytes(self, portion: Portion) -> int:
         return max(self._layer_bytes[portion.offloaded.start : portion.offloaded.stop], default=0)

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from hwcfg._model import kernel_rules
 from hwcfg._model.description import PassSettings
+from hwcfg._model.kernel_rules import SDPA_ALIGNMENT
 from hwcfg._model.tracing import torch_private, work_log
 from hwcfg._model.tracing.autocast import Autocast
 from hwcfg._model.tracing.operator_work import attention_work
@@ -29,8 +30,6 @@ _FLOAT32_OUTPUT_FUNCTIONS = frozenset(
     """softmax log_softmax softmin cumprod cumsum prod sum linalg_norm linalg_vector_norm
     linalg_matrix_norm special_softmax special_log_softmax""".split()  # noqa: SIM905
 )
-# SDPA pads to a multiple of this many elements: each head for the flash kernel, and each row of the
-# mask for the memory-efficient kernel.
 
 # torch turns a function mode off while the mode handles a call, so the mode would miss the SDPA and
 # dropout inside this function. This copy does not hand itself to the mode, and runs with it on.
@@ -154,19 +153,12 @@ class GpuKernelMode(TorchFunctionMode):  # type: ignore[misc]
 
 def _fused_sdpa(query: Any, key: Any, value: Any, mask: Any, share: float) -> Any:
     """Makes the padded copies that torch's attention.cpp does, which the kernel then saves."""
-    if mask is not None and any(
-        stride % kernel_rules.SDPA_ALIGNMENT for stride in mask.stride()[:-1]
-    ):
+    if mask is not None and any(stride % SDPA_ALIGNMENT for stride in mask.stride()[:-1]):
         length = mask.shape[-1]
-        mask = functional.pad(
-            mask, (0, kernel_rules.SDPA_ALIGNMENT - length % kernel_rules.SDPA_ALIGNMENT)
-        )[..., :length]
+        mask = functional.pad(mask, (0, SDPA_ALIGNMENT - length % SDPA_ALIGNMENT))[..., :length]
     head_dim = value.shape[-1]
-    if value.element_size() == 2 and head_dim % kernel_rules.SDPA_ALIGNMENT:
-        padded = (
-            functional.pad(t, (0, -head_dim % kernel_rules.SDPA_ALIGNMENT))
-            for t in (query, key, value)
-        )
+    if value.element_size() == 2 and head_dim % SDPA_ALIGNMENT:
+        padded = (functional.pad(t, (0, -head_dim % SDPA_ALIGNMENT)) for t in (query, key, value))
         return FusedAttention.apply(*padded, mask, share)[..., :head_dim]
     return FusedAttention.apply(query, key, value, mask, share)
 

@@ -75,10 +75,13 @@ def _settings(
                 return
 
     def longest(name: str, lengths: list[Any]) -> Iterator[str]:
-        """Searches by halves, since each length may have to be traced."""
-        index = bisect.bisect_left(
-            lengths, True, key=lambda length: _fits(request._replace(**{name: length}), devices)
-        )
+        """Tries the longest, and then searches by halves, since each may have to be traced."""
+
+        def fits(length: Any) -> bool:
+            return _fits(request._replace(**{name: length}), devices)
+
+        is_first = not lengths or fits(lengths[0])
+        index = 0 if is_first else bisect.bisect_left(lengths, True, lo=1, key=fits)
         yield from (spell({name: length}) for length in lengths[index : index + 1])
 
     if request.engine == "vllm":

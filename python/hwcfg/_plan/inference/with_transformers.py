@@ -168,9 +168,8 @@ class TransformersAttempt:
             "layer_devices": tuple(layer_devices),
             "device_map": self._device_map(placed[0][0].name, layer_devices),
         }
-        reads = [
-            (memory.bytes_read(own, request.longest_prompt), on.bandwidth) for on, own in placed
-        ]
+        sizes = memory.bytes_read((own for _, own in placed), request.longest_prompt)
+        reads = [*zip(sizes, (on.bandwidth for on, _ in placed), strict=True)]
         reasons = [*self._reasons(placed, offloaded)]
         return Outcome(fields, reasons, self._verdict(device, peak), [] if offloaded else reads)
 
