@@ -168,6 +168,8 @@ def test_a_busy_or_an_old_gpu_does_not_hold_back_another(plan_on):
 def test_each_rank_plans_for_gpus_of_its_own(plan_on):
     env = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2}
     assert plan_on([sim.H100] * 2, env=env).device_map == {"": 1}
+    with pytest.raises(AssertionError, match="vLLM takes the first GPUs that it sees"):
+        plan_on([sim.H100] * 2, env=env, engine="vllm")
     assert {*plan_on([sim.T4] * 4, env=env, gpu_count=2, context=64).device_map.values()} == {2, 3}
 
 

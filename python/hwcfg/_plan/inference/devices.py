@@ -75,10 +75,14 @@ class Devices(NamedTuple):
         usable = tuple(chosen)
         return self._replace(usable=usable, has_unused_gpus=len(usable) < len(self.usable))
 
+    def renumbered(self) -> "Devices":
+        """Returns the GPUs as a process that sees no others names them."""
+        usable = (device._replace(name=f"cuda:{n}") for n, device in enumerate(self.usable))
+        return self._replace(usable=tuple(usable))
+
     def with_gpu_count(self, count: int) -> "Devices":
         """Returns a node that has so many GPUs like the first."""
-        usable = tuple(self.usable[0]._replace(name=f"cuda:{index}") for index in range(count))
-        return self._replace(usable=usable, is_count_given=True)
+        return self._replace(usable=self.usable[:1] * count, is_count_given=True).renumbered()
 
 
 def host_budget(ram_bytes: int) -> int:

@@ -60,7 +60,8 @@ def _idle_gpus(request: Request, devices: Devices) -> Iterator[str]:
     """vLLM takes the first GPUs that it sees, even if they are in use."""
     idle = [device for device in devices.usable if not device.is_occupied]
     can_help = request.engine == "vllm" and not devices.is_count_given
-    if can_help and 0 < len(idle) < len(devices.usable) and _fits(request, devices.only(idle)):
+    can_help = can_help and 0 < len(idle) < len(devices.usable)
+    if can_help and _fits(request, devices.only(idle).renumbered()):
         names = ", ".join(device.name for device in idle)
         yield f"only the idle GPUs, {names} (hide the others with CUDA_VISIBLE_DEVICES)"
 

@@ -38,6 +38,12 @@ def require_gpus(devices: Devices) -> None:
         raise KeywordError(
             "{engine}='vllm' is planned only for NVIDIA's and AMD's GPUs; name one with {gpu}"
         )
+    if devices.renumbered().usable != devices.usable:
+        raise KeywordError(
+            "vLLM takes the first GPUs that it sees, and this process's are {names}; set "
+            "CUDA_VISIBLE_DEVICES so that it sees only those",
+            names=", ".join(device.name for device in devices.usable),
+        )
     _require_capability(devices, _OLDEST_CAPABILITY, "to run at all")
 
 
