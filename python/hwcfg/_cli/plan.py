@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from hwcfg._base.keyword_error import KeywordError, field
 from hwcfg._cli.render.terminal import write_json
-from hwcfg._inference import measure_bandwidth
 from hwcfg._model.kernel_rules import ATTENTION_IMPLEMENTATIONS, DEVICES
 from hwcfg._model.recipe import ALL_LINEAR, LOSSES, OPTIMIZERS, QUANTIZATIONS
 from hwcfg._model.sources import METHODS
@@ -17,19 +16,17 @@ from hwcfg._plan.batch import DEFAULT_GLOBAL_BATCH
 from hwcfg._plan.choices.settings import DEFAULT_SEQ_LEN
 from hwcfg._plan.compare_gpus import compare_gpus
 from hwcfg._plan.hardware.keywords import HARDWARE_KEYWORDS
-from hwcfg._plan.inference.planner import make_inference_plan
 from hwcfg._plan.inference.request import DEFAULT_GPU_MEMORY_UTILIZATION, DTYPES, ENGINES, MEASURE
-from hwcfg._plan.inference.result import InferencePlan
-from hwcfg._plan.inference.result import page_of as inference_page_of
 from hwcfg._plan.planner import make_plan
 from hwcfg._plan.request import PLANNED_PRECISIONS, read_request
 from hwcfg._plan.result import Plan, page_of
 from hwcfg._plan.wording.reason import as_keywords
 
 if TYPE_CHECKING:
+    from hwcfg._plan.inference.result import InferencePlan
     from hwcfg._plan.wording.page import Page
 
-_Plan = TypeVar("_Plan", Plan, InferencePlan)
+_Plan = TypeVar("_Plan", Plan, "InferencePlan")
 
 EXAMPLES = (
     ("hwcfg plan HuggingFaceTB/SmolLM2-135M-Instruct", "Plan full training on this machine."),
@@ -261,8 +258,13 @@ def _train(keywords: dict[str, Any], *, as_json: bool) -> int:
 
 
 def _infer(keywords: dict[str, Any], *, as_json: bool) -> int:
-    plan = make_inference_plan(keywords, as_keywords if as_json else _as_flags, measure_bandwidth)
-    return _show(plan, inference_page_of, as_json)
+    from hwcfg._inference import measure_bandwidth
+    from hwcfg._plan.inference import planner, result
+
+    plan = planner.make_inference_plan(
+        keywords, as_keywords if as_json else _as_flags, measure_bandwidth
+    )
+    return _show(plan, result.page_of, as_json)
 
 
 def _show(plan: _Plan, page: Callable[[_Plan], "Page"], as_json: bool) -> int:

@@ -13,3 +13,8 @@ HOST_HEADROOM_PERCENT = 10  # for the system, while a GPU's weights pass through
 def budget_of(capacity_bytes: int, headroom_percent: int) -> int:
     """Returns the most that a plan's tensors may take on a device with this capacity."""
     return max(capacity_bytes * (100 - headroom_percent) // 100 - FIXED_HEADROOM, 0)
+
+
+def capacity_for(tensor_bytes: int, headroom_percent: int) -> int:
+    """Returns the least capacity whose budget has room for these tensors."""
+    return -(-(tensor_bytes + FIXED_HEADROOM) * 100 // (100 - headroom_percent))

@@ -78,9 +78,9 @@ def read_rate(size: int) -> tuple[float, bool]:
     threads = factory.usable_cpus
     size = min(max(size, threads << 16), factory.buffers.for_ram(threads).size)
     series = factory.bandwidth(Buffer(size), threads)
-    results = [series.measure() for _ in range(_BURSTS_FOR_A_RATE)]
-    is_disturbed = not {"busy", "throttled"}.isdisjoint(results[-1]["flags"])
-    return max(float(result["value"]) for result in results) * 1e9, is_disturbed
+    for _ in range(_BURSTS_FOR_A_RATE):
+        best = series.measure()  # of all the bursts so far
+    return float(best["value"]) * 1e9, not {"busy", "throttled"}.isdisjoint(best["flags"])
 
 
 def _standard_probes(factory: ProbeFactory) -> dict[str, _LabelledSeries]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hwcfg._base.errors import OutOfMemoryError
 from hwcfg._base.units import short_list
 from hwcfg._base.user_files import StrPath
+from hwcfg._gpu.software import version_numbers
 from hwcfg.device import (
     _checkpoint,
     _folders,
@@ -43,7 +44,7 @@ def _check_libraries() -> None:
         import transformers
     except ImportError as error:
         raise ImportError(f"load_model needs torch and transformers, {remedy}: {error}") from None
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+    if version_numbers(transformers.__version__) < _OLDEST_TRANSFORMERS:
         oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
         raise ImportError(
             f"load_model needs transformers {oldest} or later, {remedy}, "

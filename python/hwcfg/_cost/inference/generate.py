@@ -178,7 +178,7 @@ class GenerateMemory:
     @lazy_attribute
     def _loading(self) -> Phase:
         """A checkpoint has each expert by itself. from_pretrained stacks them, and joins stacks."""
-        stacks = [w for kind in self.weights.kinds for w in kind if w.parameter.role == "experts"]
+        stacks = [w for w in self.weights.in_layers if w.parameter.role == "experts"]
         largest = max((weight.held_bytes for weight in stacks), default=0)
         return Phase(["loading"], [Term("buffers", "experts on their way to a stack", 2 * largest)])
 
@@ -249,7 +249,7 @@ class GenerateMemory:
         if not (size := self._product_bytes):
             return
         weights = self.weights
-        widest = max(w.outputs for kind in weights.kinds for w in kind)
+        widest = max(w.outputs for w in weights.in_layers)
         in_layers = size * widest * self._prompt_len
         sizes = [size * m.logits // weights.itemsize or in_layers for m in prefill.moments]
         yield Term("activations", "a matmul's result in a wider type", sizes, per_sample)
@@ -257,7 +257,7 @@ class GenerateMemory:
     def _dequantizing(self) -> Iterator[Term]:
         """A kernel for quantized weights may expand a matrix to float32 for each matmul."""
         if self.weights.is_quantized:
-            shapes = (w.parameter.shape for kind in self.weights.kinds for w in kind if w.encoding)
+            shapes = (w.parameter.shape for w in self.weights.in_layers if w.encoding)
             elements = max(shape[-2] * shape[-1] for shape in shapes)
             yield Term("buffers", "a dequantized matrix", FLOAT32 * elements)
 

@@ -46,6 +46,7 @@ class ModelWeights:
         outer, towers: The weights of the stack's parameters of those names. A tower is taken to be
             unquantized, as it nearly always is.
         kinds: The weights of each layer that differs from the others.
+        in_layers: The weights of all those kinds together.
         layer_bytes: The size of each layer's weights.
         outer_bytes: The size of all the other weights.
         caches: Each kind of cache, with the number of layers that have it.
@@ -67,6 +68,7 @@ class ModelWeights:
             if number == len(self.kinds):
                 self.kinds.append([self._weight(f"{name}.{p.module}", p) for p in parameters])
             self._layer_kinds.append(number)
+        self.in_layers = [weight for kind in self.kinds for weight in kind]
         self.layer_bytes = self.per_layer(lambda weight: weight.held_bytes)
         self.outer_bytes = total_held(self.outer) + total_held(self.towers)
         self.caches = Counter(layer.cache for layer in stack.layers)
@@ -87,7 +89,7 @@ class ModelWeights:
 
     @property
     def is_quantized(self) -> bool:
-        return not self._expanded and any(w.encoding for kind in self.kinds for w in kind)
+        return not self._expanded and any(w.encoding for w in self.in_layers)
 
     def bytes_read(self, size_of: Callable[[Weight], int]) -> tuple[list[int], int]:
         """Returns what one token of text reads in each layer, and outside the layers.

@@ -5,7 +5,6 @@ high. A time should err neither way, so its work is that of a plain Llama of the
 """
 
 from hwcfg._base.lazy import lazy_attribute
-from hwcfg._model.decoder_stack import DecoderStack
 from hwcfg._model.description import Parameter, PassSettings
 from hwcfg._model.formulas.config import read_shape
 from hwcfg._model.formulas.decoder import Decoder
@@ -37,10 +36,6 @@ class _SizedDecoder(Decoder):
     @lazy_attribute
     def _plain(self) -> Decoder:
         return Decoder(_llama_shape(self.parameters, _USUAL_VOCAB_SIZE))
-
-    def decoder_stack(self, itemsize: int) -> DecoderStack:
-        """Its number of heads is made up, so it must not decide how many GPUs can share it."""
-        return super().decoder_stack(itemsize)._replace(attention_heads=None)
 
     def work(self, settings: PassSettings, micro_batch: int) -> PassWork:
         return self._plain.work(settings, micro_batch)

@@ -10,11 +10,11 @@ from hwcfg import _core
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._base.units import counted, format_gib
 from hwcfg._cost.headroom import (
-    FIXED_HEADROOM,
     GPU_HEADROOM_PERCENT,
     HOST_HEADROOM_PERCENT,
     RAM_HEADROOM_PERCENT,
     budget_of,
+    capacity_for,
 )
 from hwcfg._cost.library_versions import CPU_SDPA_TAKES_GROUPED_KEYS, InstalledVersions
 from hwcfg._gpu.cards import card_of
@@ -106,8 +106,7 @@ class Machine(NamedTuple):
         return shared and shared * (100 - HOST_HEADROOM_PERCENT) // 100
 
     def capacity_for(self, tensor_bytes: int) -> int:
-        """Returns the least capacity whose budget has room for these tensors."""
-        return -(-(tensor_bytes + FIXED_HEADROOM) * 100 // (100 - self.headroom_percent))
+        return capacity_for(tensor_bytes, self.headroom_percent)
 
     def with_world_size(self, world_size: int) -> "Machine":
         """Returns a cluster with this many of the same GPUs, in nodes of the same size."""

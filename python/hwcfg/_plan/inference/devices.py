@@ -66,6 +66,11 @@ class Devices(NamedTuple):
     def cards(self) -> list[Gpu]:
         return [device.card for device in self.usable if device.card]
 
+    @property
+    def has_bf16(self) -> bool:
+        """Whether no GPU among them lacks native bfloat16."""
+        return all(card.bf16 for card in self.cards)
+
     def has_capability(self, least: tuple[int, int]) -> bool:
         """Whether they are all CUDA's with it. A card known only by its size is assumed to be."""
         capabilities = (card.compute_capability or least for card in self.cards)

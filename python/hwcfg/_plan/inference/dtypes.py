@@ -10,7 +10,7 @@ _VLLM_REFUSES_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma
 
 def choose_dtype(request: Request, devices: Devices) -> Choice:
     model, is_vllm = request.model.description, request.engine == "vllm"
-    has_bf16 = all(card.bf16 for card in devices.cards)
+    has_bf16 = devices.has_bf16
     no_float16 = model.overflows_float16 and f"float16 overflows for {model.overflows_float16}"
     if is_vllm and model.model_type in _VLLM_REFUSES_FLOAT16:
         no_float16 = "vLLM refuses float16 for this model"

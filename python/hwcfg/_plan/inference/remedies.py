@@ -7,7 +7,7 @@ from typing import Any
 
 from hwcfg._base.keyword_error import KeywordError
 from hwcfg._base.units import GIB
-from hwcfg._cost.headroom import FIXED_HEADROOM, HOST_HEADROOM_PERCENT
+from hwcfg._cost.headroom import HOST_HEADROOM_PERCENT, capacity_for
 from hwcfg._model.weight_formats import WeightFormat, read_weight_format
 from hwcfg._plan.inference.attempts import attempt
 from hwcfg._plan.inference.devices import Devices
@@ -111,7 +111,7 @@ def _half_dtypes(request: Request, devices: Devices) -> list[str]:
     """Returns a 16-bit type that the hardware has, if the request is in float32."""
     if choose_dtype(request, devices).value != "float32":
         return []
-    return ["bfloat16" if all(card.bf16 for card in devices.cards) else "float16"]
+    return ["bfloat16" if devices.has_bf16 else "float16"]
 
 
 def _more_gpus(request: Request, devices: Devices, spell: Spelling) -> Iterator[str]:
@@ -178,7 +178,7 @@ def _more_ram(
         needed = machine.capacity_for(peak_bytes) * machine.local_ranks
         cost = "a machine with that much RAM free"
     elif host_bytes:
-        needed = (host_bytes + FIXED_HEADROOM) * 100 // (100 - HOST_HEADROOM_PERCENT) + 1
+        needed = capacity_for(host_bytes, HOST_HEADROOM_PERCENT)
         cost = "some layers then stay in that much free RAM, which is slow"
     else:
         return

@@ -40,7 +40,7 @@ def require_runs(request: Request, devices: Devices, weights: ModelWeights) -> N
         )
     if method not in _WITHOUT_EXPERTS or (method == "fbgemm_fp8" and "llama4" in model_type):
         return
-    if any(w.encoding and w.parameter.role == "experts" for kind in weights.kinds for w in kind):
+    if any(w.encoding and w.parameter.role == "experts" for w in weights.in_layers):
         raise KeywordError(
             "experts in {method} cannot be planned for transformers, which has modules for that "
             "format only in place of a Linear; use {engine}='vllm'",

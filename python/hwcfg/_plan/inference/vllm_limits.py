@@ -104,7 +104,7 @@ def _why_indivisible(weights: ModelWeights, gpus: int, method: str) -> str | Non
     vocabulary = weights.model.vocabulary
     if (vocabulary + -vocabulary % _VOCABULARY_MULTIPLE) % gpus:
         return f"do not divide the model's vocabulary of {vocabulary}"
-    for parameter, _, encoding in (weight for kind in weights.kinds for weight in kind):
+    for parameter, _, encoding in weights.in_layers:
         group = (encoding and encoding.group) or 1
         if parameter.role == "experts":
             is_divided = parameter.shape[1] == stack.hidden_size and method != "mxfp4"

@@ -61,7 +61,7 @@ class TransformersAttempt:
             weight_itemsize=self._weights.itemsize,
             attn_implementation=self._choices["attn_implementation"].value,
             device=devices.machine.device,
-            ampere_or_later=all(card.bf16 for card in devices.cards),
+            ampere_or_later=devices.has_bf16,
             old_cpu_sdpa=devices.machine.old_cpu_sdpa,
             dropout="off",
         )
