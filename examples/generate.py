@@ -1,7 +1,7 @@
 """Goes from a model's name to generated text: it plans, loads and generates.
 
     python examples/generate.py
-    python examples/generate.py Qwen/Qwen3-8B --prompt "Why is the sky blue?" --new-tokens 200
+    python examples/generate.py openai-community/gpt2 --prompt "The sky is" --new-tokens 20
 
 Needs transformers and accelerate. It uses this machine's GPUs if it has any.
 """

@@ -290,3 +290,8 @@ def test_the_command_prints_remedies_as_flags_and_exits_with_the_verdict(tmp_pat
 def test_the_command_keeps_training_and_inference_apart(flags, message, capsys):
     assert main(["plan", "8B", *flags.split()]) == 2
     assert message in " ".join(capsys.readouterr().err.split())
+
+
+def test_the_example_goes_from_a_name_to_text(run_example):
+    pytest.importorskip("transformers")
+    assert run_example("generate.py", "--new-tokens", 6) == "The capital of France is Paris\n"

@@ -90,3 +90,5 @@ def test_a_format_that_vllm_dropped_is_a_warning_where_its_release_is_not_known(
     assert not lines(plan(stored=GPTQ), "vLLM's release")
     [warning] = lines(plan(stored=GPTQ | {"desc_act": True}), "vLLM's release")
     assert warning.startswith("vLLM 0.36 no longer runs GPTQ with desc_act")
+    in_capitals = GPTQ | {"quant_method": "GPTQ", "desc_act": True}
+    assert lines(plan(stored=in_capitals), "vLLM's release") == [warning]

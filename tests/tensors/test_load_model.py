@@ -248,6 +248,13 @@ def test_a_plan_selects_the_cache_that_it_counted_and_warns_of_beams(llama):
     )
 
 
+def test_a_plan_without_room_for_one_prompts_beams_is_refused(llama):
+    plan = hwcfg.plan_inference(llama, context=8, device="cpu")
+    edit(llama / "generation_config.json", num_beams=plan.max_concurrency + 1)
+    with pytest.raises(ValueError, match="plan again with concurrency="):
+        load_model(llama, plan)
+
+
 def test_a_plans_device_map_places_weights_that_are_renamed(mixtral, monkeypatch):
     """torch's meta device stands in for a second device."""
     pytest.importorskip("accelerate")

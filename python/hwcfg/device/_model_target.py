@@ -111,10 +111,15 @@ def require_planned_model(plan: "InferencePlan", fields: dict[str, Any], name: s
         )
 
 
-def generate_as_planned(generation_config: Any, name: str) -> None:
+def generate_as_planned(plan: "InferencePlan", generation_config: Any, name: str) -> None:
     """Selects the dynamic cache, which changes no result. Beams would, so they stay."""
     generation_config.use_cache, generation_config.cache_implementation = True, None
     copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+    if copies > max(plan.max_concurrency, 1):
+        raise ValueError(
+            f"{name} generates {copies} sequences for each prompt by default, and the plan has "
+            f"room for {plan.max_concurrency}; plan again with concurrency={copies}"
+        )
     if copies > 1:
         warnings.warn(
             f"{name} generates {copies} sequences for each prompt by default, and each of them "

@@ -175,6 +175,7 @@ def load_model(
     name, plan = os.fsdecode(name_or_path), _model_target.as_plan(target)
     if plan:
         _model_target.require_planned_model(plan, files.fields, name)
+        _model_target.generate_as_planned(plan, files.generation_config, name)
     shards = _checkpoint.find_shards(files.checkpoint)
     stored = _checkpoint.open_shards(shards, direct=_settings.direct_io(preferred_when_alone=True))
     pace = _choose_pace(stored.values(), files.config, keywords, name)
@@ -184,8 +185,6 @@ def load_model(
         _state_dict.lazy_state_dict(stored.values(), name, report, pace) as state_dict,
     ):
         model, missing = _build(files, state_dict, keywords, name)
-    if plan:
-        _model_target.generate_as_planned(model.generation_config, name)
     if missing:
         warnings.warn(
             f"{name}: the checkpoint lacks {len(missing)} of {type(model).__name__}'s weights, "

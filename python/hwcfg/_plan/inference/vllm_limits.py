@@ -123,7 +123,7 @@ def warning_about_release(request: Request, devices: Devices) -> str | None:
     if model.model_type in _REMOVED_MODEL_TYPES:
         dropped: str | None = f"models of the type {model.model_type}"
     else:
-        dropped = _dropped_format(quantization_settings(model.config))
+        dropped = _dropped_format(request.model.quant_method, quantization_settings(model.config))
     if not dropped:
         return None
     text = f"{release_name('vLLM', _LAST_READ_RELEASE)} no longer runs {dropped}, as 0.19 did"
@@ -132,14 +132,14 @@ def warning_about_release(request: Request, devices: Devices) -> str | None:
     return text
 
 
-def _dropped_format(settings: Mapping[str, Any]) -> str | None:
+def _dropped_format(method: str | None, settings: Mapping[str, Any]) -> str | None:
     """`settings` have been read as a WeightFormat, so they are well formed."""
-    if settings.get("quant_method") == "gptq":
+    if method == "gptq":
         if settings.get("desc_act") and settings.get("group_size") != -1:
             return "GPTQ with desc_act"
-        if settings.get("sym") is False or settings["bits"] not in (4, 8):
+        if settings.get("sym") is False or settings.get("bits", 4) not in (4, 8):
             return "GPTQ that is not symmetric with 4 or 8 bits"
-    if settings.get("quant_method") == "compressed-tensors":
+    if method == "compressed-tensors":
         for group in (settings.get("config_groups") or {}).values():
             if ((group or {}).get("weights") or {}).get("actorder") in ("group", True):
                 return "compressed-tensors with actorder 'group'"
